@@ -1,0 +1,35 @@
+# EXTRA picks the ONNX Runtime wheel. The wheels overwrite each other, so each extra has its own venv.
+EXTRA ?= openvino
+PYTHON ?= python3
+VENV := $(if $(filter openvino,$(EXTRA)),.venv,.venv-$(EXTRA))
+BIN := $(VENV)/bin
+PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+
+.PHONY: serve test lint bench install install-dev
+
+serve: install
+	$(BIN)/ortserve serve models $(ARGS)
+
+test: install-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: install-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+install: $(VENV)/.installed
+install-dev: $(VENV)/.installed-dev
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP_INSTALL) --editable ".[$(EXTRA)]"
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(PIP_INSTALL) --editable ".[$(EXTRA),dev]"
+	touch $@

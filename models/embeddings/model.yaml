@@ -1,0 +1,3 @@
+source: sentence-transformers/all-MiniLM-L6-v2
+task: embedding
+optional: true

@@ -1,0 +1,3 @@
+source: microsoft/resnet-50
+task: image-classification
+optional: true

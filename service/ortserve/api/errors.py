@@ -1,0 +1,41 @@
+"""The one table from errors to HTTP statuses."""
+
+import logging
+from typing import Any
+
+import orjson
+from fastapi import Response
+
+from ortserve import errors
+
+log = logging.getLogger(__name__)
+
+STATUSES: dict[type[Exception], tuple[int, str]] = {
+    errors.MalformedBodyError: (400, "malformed_body"),
+    errors.UnauthorizedError: (401, "unauthorized"),
+    errors.UnknownModelError: (404, "unknown_model"),
+    errors.TooLargeError: (413, "too_large"),
+    errors.UnsupportedBodyError: (415, "unsupported_body"),
+    errors.InvalidInputError: (422, "invalid_value"),
+    errors.OverloadedError: (429, "overloaded"),
+    errors.NotReadyError: (503, "not_ready"),
+    errors.DeadlineError: (504, "deadline_passed"),
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+def json_response(content: Any, status: int = 200, headers: Any = None) -> Response:
+    body = orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
+    return Response(body, status, headers, media_type="application/json")
+
+
+def error_body(code: str, message: str) -> dict[str, Any]:
+    return {"error": {"code": code, "message": message}}
+
+
+def error_response(error: Exception) -> Response:
+    if type(error) not in STATUSES:
+        log.error("a request failed", exc_info=error)
+        return json_response(error_body("internal_error", "the server failed; its log has the cause"), 500)
+    status, code = STATUSES[type(error)]
+    return json_response(error_body(code, str(error)), status, _HEADERS.get(status))

@@ -1,0 +1,57 @@
+"""The OpenAPI document, with examples that work on the models being served."""
+
+from typing import Any
+
+import orjson
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+
+from ortserve.api.schemas import Parameters, PredictRequest
+from ortserve.serving.repository import Repository
+
+_LARGEST_EXAMPLE_BYTES = 20_000
+_FILE = {"type": "string", "format": "binary"}
+
+
+def openapi_document(app: FastAPI, repository: Repository) -> dict[str, Any]:
+    document = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
+    request = PredictRequest.model_json_schema(ref_template="#/components/schemas/{model}")
+    document["components"]["schemas"] |= request.pop("$defs") | {"PredictRequest": request}
+    locked = repository.settings.api_key is not None
+    # The document needs no key, so it must not tell what a locked server serves.
+    examples = {} if locked else _examples(repository)
+    in_query = [
+        {"name": name, "in": "query", "schema": schema}
+        for name, schema in Parameters.model_json_schema()["properties"].items()
+    ]
+    for path, place in (("/predict", "query"), ("/predict/{model}", "path")):
+        model = {"name": "model", "in": place, "required": place == "path", "schema": {"type": "string"}}
+        if place == "path":
+            model["examples"] = {name: {"value": name} for name in examples}
+        bodies = {
+            name: {"value": {"inputs": inputs} | ({"model": name} if place == "query" else {})}
+            for name, inputs in examples.items()
+        }
+        form = {"type": "object", "properties": {"file": {"type": "array", "items": _FILE}}}
+        content = {
+            "application/json": {"schema": {"$ref": "#/components/schemas/PredictRequest"}, "examples": bodies},
+            "application/octet-stream": {"schema": _FILE},
+            "multipart/form-data": {"schema": form},
+        }
+        document["paths"][path]["post"] |= {
+            "parameters": [model, *in_query],
+            "requestBody": {"required": True, "content": content},
+        }
+    if locked:
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        for operations in document["paths"].values():
+            for operation in operations.values():
+                if "401" in operation["responses"]:
+                    operation["security"] = [{"key": []}]
+    return document
+
+
+def _examples(repository: Repository) -> dict[str, Any]:
+    slots = sorted(repository.slots.values(), key=lambda slot: not slot.entry.config.default)
+    examples = {slot.entry.name: slot.model.task.example() for slot in slots if slot.model}
+    return {name: inputs for name, inputs in examples.items() if len(orjson.dumps(inputs)) <= _LARGEST_EXAMPLE_BYTES}

@@ -1,0 +1,54 @@
+"""POST /predict and /predict/{model}."""
+
+import time
+
+from fastapi import APIRouter, Request, Response
+
+from ortserve.api.auth import require_key
+from ortserve.api.body import agreed_model, read_prediction
+from ortserve.api.errors import STATUSES, error_response, json_response
+from ortserve.api.schemas import ErrorResponse, PredictResponse
+from ortserve.errors import UnsupportedBodyError
+from ortserve.serving.repository import Repository
+
+
+def predict_routes(repository: Repository) -> APIRouter:
+    async def predict(request: Request) -> Response:
+        """Send JSON, or for an image model the file itself: as the raw body or as multipart."""
+        started = time.perf_counter()
+        name = request.path_params.get("model")
+        label = name if name in repository.slots else ""
+        try:
+            require_key(request, repository.settings)
+            asked = await read_prediction(request, repository.settings)
+            slot = repository.find(agreed_model(name, asked.model))
+            label = slot.entry.name
+            model = slot.ready_model()
+            if asked.has_files and not model.task.takes_files:
+                raise UnsupportedBodyError(f"the model {label!r} takes JSON, not files; name an image model")
+            parameters = asked.parameters
+            answer = await model.predict(asked.inputs, asked.body_bytes, parameters.top_k, parameters.timeout_ms)
+            response = json_response(
+                {
+                    "model": label,
+                    "version": model.version,
+                    "predictions": answer.predictions,
+                    "truncated": answer.truncated,
+                }
+            )
+        except Exception as error:
+            response = error_response(error)
+        repository.metrics.count_request(label, response.status_code, time.perf_counter() - started)
+        return response
+
+    router = APIRouter(tags=["predict"])
+    for path, operation in (("/predict", "predict"), ("/predict/{model}", "predict_with_model")):
+        router.add_api_route(
+            path,
+            predict,
+            methods=["POST"],
+            operation_id=operation,
+            response_model=PredictResponse,
+            responses={status: {"model": ErrorResponse, "description": code} for status, code in STATUSES.values()},
+        )
+    return router

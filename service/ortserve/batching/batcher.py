@@ -1,0 +1,179 @@
+"""Streams that pull batches from a bounded queue. Knows nothing of tensors, models or HTTP."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ortserve.batching.queue import Limits, RowQueue
+from ortserve.errors import NotReadyError, OverloadedError
+
+
+class Item(NamedTuple):
+    payload: Any
+    length: int = 1
+    group: Hashable = None
+
+
+class BatchReport(NamedTuple):
+    waits_s: list[float]  # for each row, in the queue
+    lengths: list[int]
+    run_s: float
+
+
+class RowError(Exception):
+    """The row at `index` of a job failed even when run alone. The cause is chained."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+class Job(Future[list[Any]]):
+    """One request's rows, and their results in the same order. Cancel it to free its room and skip its rows."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.results: list[Any] = [None] * size
+        self.remaining = size
+
+
+@dataclass(slots=True, eq=False)
+class _Entry:
+    job: Job
+    index: int
+    payload: Any
+    length: int
+    group: Hashable
+    queued_at: float
+    taken: bool = False
+
+
+class Batcher:
+    """Every method may be called from any thread.
+
+    A batch is formed only when a stream is free to run it: load fills batches, and a lone row never waits.
+    """
+
+    def __init__(
+        self,
+        run: Callable[[list[Any]], Sequence[Any]],
+        limits: Limits,
+        *,
+        streams: int,
+        capacity: int,
+        max_wait_s: float = 0,
+        observe: Callable[[BatchReport], None] = lambda report: None,
+    ) -> None:
+        self._run, self._limits, self._observe = run, limits, observe
+        self._capacity, self._max_wait_s = capacity, max_wait_s
+        self._queue: RowQueue[_Entry] = RowQueue(lambda entry: not entry.job.done())
+        self._changed = threading.Condition()
+        self._admitted = 0
+        self._idle = streams
+        self._closing = False
+        self._streams = [threading.Thread(target=self._stream, name="stream", daemon=True) for _ in range(streams)]
+        for stream in self._streams:
+            stream.start()
+
+    @property
+    def depth(self) -> int:
+        return len(self._queue)
+
+    def admit(self, size: int) -> Job:
+        """Reserves room before any effort goes into encoding. A job larger than the capacity needs an empty queue."""
+        with self._changed:
+            if self._admitted and self._admitted + size > self._capacity:
+                raise OverloadedError(f"the queue is full ({self._capacity} rows); try again shortly")
+            self._admitted += size
+        job = Job(size)
+        job.add_done_callback(lambda _: self._release(size))
+        return job
+
+    def submit(self, job: Job, items: Sequence[Item]) -> None:
+        now = time.monotonic()
+        with self._changed:
+            if self._closing:
+                raise NotReadyError("the model is shutting down")
+            for index, item in enumerate(items):
+                self._queue.add(_Entry(job, index, item.payload, item.length, item.group, now))
+            self._changed.notify(len(items))
+
+    def close(self) -> None:
+        """Returns once every submitted row has its result."""
+        with self._changed:
+            self._closing = True
+            self._changed.notify_all()
+        for stream in self._streams:
+            stream.join()
+
+    def _release(self, size: int) -> None:
+        with self._changed:
+            self._admitted -= size
+
+    def _stream(self) -> None:
+        while batch := self._next_batch():
+            started = time.monotonic()
+            outcomes = self._outcomes(batch)
+            waits = [started - entry.queued_at for entry in batch]
+            self._observe(BatchReport(waits, [entry.length for entry in batch], time.monotonic() - started))
+            self._deliver(outcomes)
+            del batch, outcomes  # not to be held while idle
+
+    def _next_batch(self) -> list[_Entry]:
+        with self._changed:
+            while True:
+                oldest = self._queue.oldest()
+                if oldest is None:
+                    if self._closing:
+                        return []
+                    self._changed.wait()
+                    continue
+                wait_s = oldest.queued_at + self._max_wait_s - time.monotonic()
+                full = min(self._limits.max_rows, self._limits.max_tokens // oldest.length)
+                if wait_s > 0 and len(self._queue) < full and not self._closing:
+                    self._changed.wait(wait_s)
+                    continue
+                # Leave a share for the other idle streams, unless the config asks to wait for full batches.
+                share = len(self._queue) if self._max_wait_s else math.ceil(len(self._queue) / self._idle)
+                if batch := self._queue.take(Limits(min(self._limits.max_rows, share), self._limits.max_tokens)):
+                    self._idle -= 1
+                    if len(self._queue):
+                        self._changed.notify()
+                    return batch
+
+    def _outcomes(self, batch: list[_Entry]) -> list[tuple[_Entry, Any]]:
+        """Halves a batch that fails, until the rows at fault stand alone: fewer than two runs a row at worst."""
+        batch = [entry for entry in batch if not entry.job.done()]
+        if not batch:
+            return []
+        try:
+            results = self._run([entry.payload for entry in batch])
+            if len(results) != len(batch):
+                raise RuntimeError(f"the model gave {len(results)} results for {len(batch)} rows")
+            return list(zip(batch, results, strict=True))
+        except Exception as cause:
+            if len(batch) == 1:
+                error = RowError(batch[0].index)
+                error.__cause__ = cause
+                with suppress(InvalidStateError):
+                    batch[0].job.set_exception(error)
+                return []
+        middle = len(batch) // 2
+        return self._outcomes(batch[:middle]) + self._outcomes(batch[middle:])
+
+    def _deliver(self, outcomes: list[tuple[_Entry, Any]]) -> None:
+        finished = []
+        with self._changed:
+            self._idle += 1
+            for entry, result in outcomes:
+                entry.job.results[entry.index] = result
+                entry.job.remaining -= 1
+                if not entry.job.remaining:
+                    finished.append(entry.job)
+        for job in finished:
+            with suppress(InvalidStateError):  # cancelled meanwhile
+                job.set_result(job.results)

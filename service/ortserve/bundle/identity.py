@@ -1,0 +1,66 @@
+"""Names a bundle by what it was built from, without loading the model or asking the hub."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from ortserve.config.source import Source
+
+# Raise this when a change to the converter makes earlier graphs worth rebuilding.
+_CONVERTER_REVISION = 1
+_MODEL_FILE_SUFFIXES = {".json", ".safetensors", ".bin", ".txt", ".model", ".py", ".jinja", ".codes", ".tiktoken"}
+
+
+class Origin(BaseModel):
+    """What only a download or a build can tell about a source; the cache remembers it."""
+
+    commit: str | None = None  # of a hub source
+    files: list[str] = []  # other files that loading read, relative to the source's folder
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:12]
+
+
+def recipe_key(source: Source) -> str:
+    """Covers the source's settings and the content of every file that they name, but not where those are."""
+    settings = source.model_dump(exclude={"location", "weights", "samples"})
+    if source.kind == "hub":
+        content: Any = source.location
+    elif source.kind == "folder":
+        content = _hashes(source.path, (file for file in _walk(source.path) if file.suffix in _MODEL_FILE_SUFFIXES))
+    else:
+        content = _hash(source.path)
+    extras = [
+        path and (_hashes(path, _walk(path)) if path.is_dir() else _hash(path))
+        for path in (source.weights, source.samples)
+    ]
+    return digest(_CONVERTER_REVISION, settings, content, extras)
+
+
+def bundle_version(source: Source, recipe: str, origin: Origin) -> str:
+    folder = source.path.parent
+    return digest(recipe, origin.commit, _hashes(folder, (folder / name for name in origin.files)))
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith((".", "__"))]
+        yield from (Path(parent, name) for name in files if not name.startswith("."))
+
+
+def _hashes(folder: Path, files: Iterable[Path]) -> list[tuple[str, str | None]]:
+    return sorted((os.path.relpath(file, folder), _hash(file)) for file in files)
+
+
+def _hash(file: Path) -> str | None:
+    try:
+        with file.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,94 @@
+"""Calls a function in a fresh Python process, so that its imports, memory and crashes stay out of the server."""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any
+
+from ortserve import errors
+
+Progress = Callable[[str], None]
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Children:
+    """Starts child processes from any thread, and ends those still running on `close`."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running: set[subprocess.Popen[str]] = set()
+        self._closed = False
+
+    def call(self, function: str, arguments: dict[str, Any], progress: Progress) -> Any:
+        """Returns `function(**arguments, progress=...)`, where `function` is "module:name" and values are JSON.
+
+        An `OrtserveError` in the child is raised here with its class and message.
+        """
+        with self._lock:
+            if self._closed:
+                raise errors.OrtserveError("stopped before it was done")
+            # -P: files in the working directory must not shadow libraries.
+            command = [sys.executable, "-P", "-m", __name__, function, json.dumps(arguments)]
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
+            self._running.add(process)
+        outcome: dict[str, Any] = {}
+        with process:
+            for message in map(json.loads, process.stdout or ()):
+                if "progress" in message:
+                    progress(message["progress"])
+                else:
+                    outcome = message
+        with self._lock:
+            self._running.discard(process)
+        if "result" in outcome:
+            return outcome["result"]
+        if "error" in outcome:
+            raise getattr(errors, outcome["class"])(outcome["error"])
+        code = process.returncode
+        ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        hint = "; the machine may have run out of memory" if code == -9 else ""
+        raise errors.OrtserveError(f"the child process {ending}{hint}")
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            running = list(self._running)
+        for process in running:
+            process.kill()
+            process.wait()
+
+
+def _main(function: str, arguments: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # Messages get the real stdout to themselves; whatever a model or library prints goes to stderr.
+    channel = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+
+    def send(message: dict[str, Any]) -> None:
+        print(json.dumps(message), file=channel)
+
+    try:
+        call = resolve_name(function)
+        send({"result": call(**json.loads(arguments), progress=lambda text: send({"progress": text}))})
+    except errors.OrtserveError as error:
+        send({"class": type(error).__name__, "error": str(error)})
+    except ModuleNotFoundError as error:
+        mend = "converting needs one of the extras [openvino], [cuda] or [cpu]; or serve the result of `ortserve build`"
+        send({"class": "OrtserveError", "error": f"{error.name} is not installed: {mend}"})
+    except Exception as error:
+        if os.environ.get("ORTSERVE_LOG_LEVEL", "").lower() == "debug":
+            sys.excepthook(type(error), error, error.__traceback__)
+        send({"class": "OrtserveError", "error": errors.first_line(error)})
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

@@ -1,0 +1,80 @@
+"""`ortserve build`."""
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import yaml
+
+from ortserve.batching.queue import Limits
+from ortserve.bundle.folder import Bundle
+from ortserve.child import Progress
+from ortserve.config.discovery import ModelEntry, discover
+from ortserve.config.model import FORMAT
+from ortserve.config.server import Settings
+from ortserve.config.source import MANIFEST_FILE
+from ortserve.errors import BundleError, OrtserveError
+from ortserve.runtime.cpu import usable_cores
+from ortserve.runtime.providers.base import Target
+from ortserve.serving.loader import Loader
+from ortserve.tuning.plan import Setup
+from ortserve.tuning.verification import verify
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_SERVING_KEYS = {"default", "optional", "provider", "backend", "precision", "fallbacks", "batching"}
+
+
+def for_each_model(
+    target: str, settings: Settings, work: Callable[[Loader, ModelEntry, Progress], Result]
+) -> Iterator[tuple[ModelEntry, Result]]:
+    """An optional model that fails is skipped with a warning, unless it is the only one."""
+    entries = discover([target], settings.model)
+    with closing(Loader(settings)) as loader:
+        for entry in entries:
+            try:
+                yield entry, work(loader, entry, partial(log.info, "%s: %s", entry.name))
+            except OrtserveError as error:
+                if not entry.config.optional or len(entries) == 1:
+                    raise OrtserveError(f"{entry.name}: {error}") from error
+                log.warning("%s is optional, and is skipped: %s", entry.name, error)
+
+
+def build_models(target: str, out: Path | None, settings: Settings) -> None:
+    """Checks on the CPU provider: the machine that builds need not have the device that will serve."""
+
+    def build(loader: Loader, entry: ModelEntry, progress: Progress) -> tuple[Bundle, float]:
+        bundle = loader.bundle(entry, progress)
+        setup = Setup(target=Target("cpu"), streams=1, threads=usable_cores(), limits=Limits(1, 1))
+        return bundle, verify(setup.load(bundle, settings.cache_dir), bundle.probes, setup.limits).max_error
+
+    for entry, (bundle, error) in for_each_model(target, settings, build):
+        folder = _copy_out(entry, bundle, out) if out else bundle.folder
+        print(
+            f"{entry.name}: version {bundle.manifest.version}, within {error:.1e} of {bundle.manifest.reference}: {folder}"
+        )
+
+
+def _copy_out(entry: ModelEntry, bundle: Bundle, out: Path) -> Path:
+    folder = out / entry.name
+    if folder.exists() and not (folder / MANIFEST_FILE).exists():
+        raise BundleError(f"{folder} exists and is not a bundle, so it is left alone; choose another --out")
+    kept = entry.config.model_dump(mode="json", include=_SERVING_KEYS, exclude_defaults=True)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out, prefix=".") as scratch:
+            copy = shutil.copytree(bundle.folder, Path(scratch, "new"))
+            (copy / "model.yaml").write_text(yaml.safe_dump({"format": FORMAT, "source": "."} | kept, sort_keys=False))
+            if folder.exists():
+                folder.rename(Path(scratch, "old"))
+            copy.rename(folder)
+    except OSError as error:
+        raise BundleError(f"cannot write {folder}: {error}") from error
+    return folder

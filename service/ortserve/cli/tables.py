@@ -1,0 +1,87 @@
+"""What the commands print."""
+
+import json
+import shlex
+from collections.abc import Iterable, Sequence
+from urllib.parse import quote
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ortserve.runtime.providers import PROVIDERS, all_devices
+from ortserve.serving.model import ServedModel
+from ortserve.serving.repository import Repository, Slot
+from ortserve.tuning.plan import Candidate, Plan
+
+_LONGEST_EXAMPLE = 1000
+
+
+def print_devices() -> None:
+    rows = []
+    for device in all_devices():
+        precisions = PROVIDERS[device.provider].precisions(device.backend.partition(".")[0])
+        status = f"missing: {device.problem}" if device.problem else "works"
+        rows.append((device.provider, device.backend, ", ".join(precisions), status))
+    _print_table(("Provider", "Backend", "Precisions", "Status"), rows)
+
+
+def print_candidates(name: str, plan: Plan) -> None:
+    def row(candidate: Candidate) -> Sequence[str]:
+        setup = candidate.setup
+        if setup is None:
+            return str(candidate.target), "", "", "", "", "", candidate.verdict
+        return (
+            str(candidate.target),
+            f"{setup.streams} x {setup.threads}",
+            str(setup.limits.max_tokens),
+            f"{candidate.rows_per_second:,.0f}",
+            f"{candidate.memory_mb} MB",
+            f"{candidate.max_error:.1e}",
+            candidate.verdict,
+        )
+
+    _print_table(
+        (name, "Streams x threads", "Batch budget", "Rows/s", "Memory", "Error", "Verdict"), map(row, plan.candidates)
+    )
+
+
+def print_served(repository: Repository, url: str) -> None:
+    def row(slot: Slot) -> Sequence[str]:
+        if slot.model is None:
+            return slot.entry.name, "", "", "", f"not served: {slot.error}"
+        loaded = slot.model.loaded
+        execution, verification = loaded.engine.session.execution, loaded.verification
+        return (
+            slot.entry.name + (" (default)" if slot.entry.config.default else ""),
+            loaded.bundle.manifest.task,
+            f"{execution.provider} {execution.backend} {execution.precision}",
+            f"{verification.max_error:.1e}",
+            verification.note or "ready",
+        )
+
+    _print_table(("Model", "Task", "Runs on", "Error", "State"), map(row, repository.slots.values()))
+    slots = sorted(repository.slots.values(), key=lambda slot: not slot.entry.config.default)
+    if model := next((slot.model for slot in slots if slot.model), None):
+        key = ' -H "Authorization: Bearer $ORTSERVE_API_KEY"' if repository.settings.api_key else ""
+        print(f"Try it, or open {url}/docs\n\n  {_curl_line(model, url)}{key}\n", flush=True)
+
+
+def _curl_line(model: ServedModel, url: str) -> str:
+    address = shlex.quote(f"{url}/predict/{quote(model.name, safe='')}")
+    if model.task.takes_files:
+        return f"curl {address} --data-binary @photo.jpg"
+    body = json.dumps({"inputs": model.task.example()}).replace("1.0", "1")
+    return f"curl {address} -d {shlex.quote(body) if len(body) <= _LONGEST_EXAMPLE else '@request.json'}"
+
+
+def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD)
+    for title in header:
+        table.add_column(Text(title), overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))  # as Text, so that brackets in a name or message are not read as markup
+    console = Console()
+    console.width = console.width if console.is_terminal else 200
+    console.print(table)

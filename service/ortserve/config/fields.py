@@ -1,0 +1,44 @@
+"""What flags, environment variables and model.yaml have in common: loose spelling and helpful errors."""
+
+import difflib
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from ortserve.errors import quoted
+
+LOWER = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
+_YAML_BLANKS = ("", "~", "null")
+
+
+class Section(BaseModel):
+    """A mapping in model.yaml. Keys ignore case, a key without a value is absent, and an unknown key is an error."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        tidy = {}
+        for key, value in given.items():
+            name = str(key).lower()
+            if name not in cls.model_fields:
+                (nearest,) = difflib.get_close_matches(name, cls.model_fields, n=1, cutoff=0)
+                raise ValueError(f"unknown key {quoted(key)}; the nearest valid one is {nearest!r}")
+            if name in tidy:
+                raise ValueError(f"the key {name!r} is given twice")
+            tidy[name] = value
+        return {name: value for name, value in tidy.items() if value is not None and value not in _YAML_BLANKS}
+
+
+def explain(error: ValidationError, name_field: Callable[[str], str] = str) -> str:
+    """The first problem that pydantic found, on one line."""
+    problem = error.errors(include_url=False)[0]
+    field = ".".join(str(part)[:60] for part in problem["loc"])
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] not in ("value_error", "missing", "extra_forbidden"):
+        message += f", not {quoted(problem['input'])}"
+    return f"{name_field(field)}: {message}" if field else message

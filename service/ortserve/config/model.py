@@ -1,0 +1,91 @@
+"""model.yaml."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+
+from ortserve.config.device import DeviceChoice
+from ortserve.config.fields import LOWER, Section, explain
+from ortserve.errors import ConfigError, quoted
+
+FORMAT = 1
+
+TaskName = Annotated[
+    Literal["text-classification", "embedding", "image-classification", "tensor"],
+    BeforeValidator(lambda word: str(word).strip().lower().replace("_", "-")),
+]
+DType = Annotated[
+    Literal["float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool"],
+    LOWER,
+]
+
+
+def _check_size(size: int) -> int:
+    if size < 1 and size != -1:
+        raise ValueError(f"a size is positive, or -1 where it varies, not {size}")
+    return size
+
+
+def _check_format(number: int) -> int:
+    if number != FORMAT:
+        raise ValueError(f"this ortserve reads format {FORMAT}, not {number}; upgrade ortserve")
+    return number
+
+
+class InputConfig(Section):
+    dtype: DType = "float32"
+    shape: tuple[Annotated[int, AfterValidator(_check_size)], ...]
+
+
+class BatchingConfig(Section):
+    max_size: int | None = Field(None, ge=1)
+    max_wait_ms: float = Field(0, ge=0, le=60_000)
+
+
+class ModelConfig(DeviceChoice):
+    format: Annotated[int, AfterValidator(_check_format)] = FORMAT
+    source: str
+    task: TaskName | None = None
+    revision: str = "main"
+    trust_remote_code: bool = False
+    default: bool = False
+    optional: bool = False
+    fallbacks: tuple[DeviceChoice, ...] = ()
+    samples: str | None = None
+    batching: BatchingConfig = BatchingConfig()
+    weights: str | None = None
+    inputs: dict[str, InputConfig] | None = None
+
+    def device_choices(self, flags: DeviceChoice) -> list[DeviceChoice]:
+        """The devices to try, best first, once flags and environment have had their say."""
+        choices: dict[tuple[str, str, str], DeviceChoice] = {}
+        for written in (self, *self.fallbacks):
+            choice = written.overridden_by(flags)
+            choices.setdefault((choice.implied_provider, choice.backend or "CPU", choice.implied_precision), choice)
+        return list(choices.values())
+
+
+class _WordLoader(yaml.BaseLoader):
+    """Leaves every value a string for pydantic to convert, so that `revision: 0123e45` is not read as a number."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for index, key in enumerate(keys):
+            if key in keys[:index]:
+                raise yaml.YAMLError(f"the key {quoted(key)} is given twice")
+        return super().construct_mapping(node, deep)
+
+
+def read_model_config(path: Path) -> ModelConfig:
+    try:
+        with path.open("rb") as file:
+            written = yaml.load(file, _WordLoader)
+        if not isinstance(written, dict):
+            raise ConfigError(f"{path}: expected `key: value` lines, at least `source: <hub id or file>`")
+        return ModelConfig.model_validate(written)
+    except (OSError, yaml.YAMLError) as error:
+        raise ConfigError(f"{path}: {' '.join(str(error).split())}") from error
+    except ValidationError as error:
+        raise ConfigError(f"{path}: {explain(error)}") from error

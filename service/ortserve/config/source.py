@@ -1,0 +1,89 @@
+"""Where a model comes from, and the part of its config that shapes the converted graph."""
+
+import re
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from ortserve.config.model import InputConfig, ModelConfig, TaskName
+from ortserve.errors import ConfigError, quoted
+
+MANIFEST_FILE = "bundle.json"
+SourceKind = Literal["hub", "folder", "python", "pt2", "onnx", "bundle"]
+FILE_KINDS: dict[str, SourceKind] = {".onnx": "onnx", ".pt2": "pt2"}
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_PYTHON = re.compile(r"(?P<file>.+\.py)(:(?P<function>\w+))?", re.IGNORECASE)
+
+
+class Source(BaseModel):
+    """All that a build needs. Paths are absolute."""
+
+    model_config = ConfigDict(frozen=True)
+
+    kind: SourceKind
+    location: str  # a hub id, or a path
+    function: str | None = None
+    revision: str = "main"
+    trust_remote_code: bool = False
+    task: TaskName | None = None
+    weights: Path | None = None
+    samples: Path | None = None
+    inputs: dict[str, InputConfig] | None = None
+
+    @property
+    def path(self) -> Path:
+        return Path(self.location)
+
+
+def resolve_source(config: ModelConfig, folder: Path) -> Source:
+    """Reads `config`'s paths as relative to `folder`."""
+
+    def existing(key: str, written: str) -> Path:
+        path = (folder / Path(written).expanduser()).absolute()
+        if not path.exists():
+            raise ConfigError(f"{key}: {path} does not exist")
+        return path
+
+    kind, written, function = _classify(config.source, folder)
+    if kind == "python" and not config.inputs:
+        raise ConfigError(
+            "a Python source needs a model.yaml with `inputs`, such as `inputs: {x: {dtype: float32, shape: [64]}}`"
+        )
+    if kind != "python" and (config.inputs or config.weights):
+        raise ConfigError("`inputs` and `weights` belong to a `model.py:build` source only; remove them")
+    if kind in ("python", "pt2", "onnx") and config.task not in (None, "tensor"):
+        raise ConfigError(
+            f"task {config.task} needs the tokenizer or image settings of a Hugging Face folder or hub id; "
+            "this source can only be served with `task: tensor`"
+        )
+    return Source(
+        kind=kind,
+        location=written if kind == "hub" else str(existing("source", written)),
+        function=function,
+        revision=config.revision,
+        trust_remote_code=config.trust_remote_code,
+        task=config.task,
+        weights=existing("weights", config.weights) if config.weights else None,
+        samples=existing("samples", config.samples) if config.samples else None,
+        inputs=config.inputs,
+    )
+
+
+def _classify(written: str, folder: Path) -> tuple[SourceKind, str, str | None]:
+    path = folder / Path(written).expanduser()
+    if path.is_dir():
+        return ("bundle" if (path / MANIFEST_FILE).exists() else "folder"), written, None
+    if python := _PYTHON.fullmatch(written):
+        return "python", python["file"], python["function"] or "build"
+    if kind := FILE_KINDS.get(path.suffix.lower()):
+        return kind, written, None
+    if path.exists():
+        raise ConfigError(
+            f"source: {path} is not a .onnx, .pt2 or .py file. For a file of weights, write a model.yaml "
+            "with `source: model.py:build` and `weights: <file>`"
+        )
+    if _HUB_ID.fullmatch(written):
+        return "hub", written, None
+    raise ConfigError(f"source: {quoted(written, 200)} is neither an existing path nor a hub id")

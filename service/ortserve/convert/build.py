@@ -1,0 +1,147 @@
+"""Builds a bundle from a source. The server runs this in a child process."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ortserve.bundle.folder import GRAPH_FILE, Probe, finish_bundle
+from ortserve.bundle.identity import Origin, bundle_version
+from ortserve.bundle.manifest import Manifest, OutputSpec
+from ortserve.child import Progress
+from ortserve.config.source import Source
+from ortserve.convert import samples
+from ortserve.convert.sources import load_source
+from ortserve.convert.sources.original import LoadedModel
+from ortserve.errors import ConversionError, SourceError, first_line
+from ortserve.graph.guards import describe, holds
+from ortserve.runtime.session import Tensors
+
+_PROBED_SHAPES = 3
+
+
+def build(source: dict[str, Any], name: str, recipe: str, commit: str | None, out: str, progress: Progress) -> Any:
+    """Fills the new folder `out` from a local `source`, which users know as `name`. Returns its `Origin`."""
+    local, folder = Source.model_validate(source), Path(out)
+    folder.mkdir()
+    tempfile.tempdir = str(folder.parent)  # the server removes this, even if we are killed
+    progress("loading the model")
+    loaded = load_source(local, folder, progress)
+    origin = Origin(commit=commit, files=[os.path.relpath(file, local.path.parent) for file in loaded.files])
+    version = bundle_version(local, recipe, origin)
+    probes = _probes(loaded, local.samples)
+
+    progress("converting to ONNX")
+    batches = [_batch([probe.inputs], loaded) for probe in probes]
+    graph = loaded.original.write_graph(folder / GRAPH_FILE, batches)
+    served = []
+    for probe, batch in zip(probes, batches, strict=True):
+        shapes = {name: array.shape for name, array in batch.items()}
+        broken = next((describe(guard) for guard in graph.guards if not holds(guard, shapes)), None)
+        if broken is None:
+            served.append(probe)
+        elif loaded.rows:
+            raise ConversionError(f"the model branches on its input's shape: one graph only holds where {broken}")
+        else:
+            progress(f"warning: the graph only holds where {broken}; other shapes will be refused")
+
+    batch_first = _batch_first_outputs(loaded, served[0])
+    served = [
+        Probe(
+            probe.inputs, {key: array[0, ...] if key in batch_first else array for key, array in probe.outputs.items()}
+        )
+        for probe in served
+    ]
+    outputs = tuple(
+        OutputSpec(
+            name=output,
+            graph_name=graph_name,
+            dtype=served[0].outputs[output].dtype.name,
+            shape=_common_shape([probe.outputs[output].shape for probe in served]),
+            batch_first=output in batch_first,
+        )
+        for output, graph_name in graph.output_names.items()
+    )
+    settings = loaded.interface.settings or {
+        "example_shapes": {key: array.shape for key, array in served[0].inputs.items()}
+    }
+    manifest = Manifest(
+        task=loaded.interface.task,
+        inputs=loaded.interface.inputs,
+        settings=settings,
+        version=version,
+        source=name,
+        reference=loaded.original.name,
+        outputs=outputs,
+        guards=tuple(graph.guards),
+        fixed_batch=loaded.fixed_batch,
+        pad_values=loaded.pad_values,
+    )
+    finish_bundle(folder, manifest, served)
+    return origin.model_dump()
+
+
+def _batch(rows: Sequence[Tensors], loaded: LoadedModel) -> Tensors:
+    rows = [rows[0]] * loaded.fixed_batch if loaded.fixed_batch else rows
+    return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+
+
+def _probe(row: Tensors, loaded: LoadedModel) -> Probe:
+    try:
+        outputs = loaded.original.run(_batch([row], loaded))
+    except ConversionError:
+        raise
+    except Exception as error:
+        shapes = {name: list(array.shape) for name, array in row.items()}
+        raise SourceError(f"the model fails on a row with the shapes {shapes}: {first_line(error)}") from error
+    if any(array.dtype.kind == "f" and np.isnan(array).any() for array in outputs.values()):
+        raise SourceError("the model returns NaN")
+    return Probe(row, outputs)
+
+
+def _probes(loaded: LoadedModel, sample_file: Path | None) -> list[Probe]:
+    if loaded.rows:
+        return [_probe(row, loaded) for row in loaded.rows]
+    specs = loaded.interface.inputs
+    probes = [_probe(row, loaded) for row in samples.sample_rows(sample_file, loaded.interface)] if sample_file else []
+    failures: list[SourceError] = []
+
+    def add_probes(shapes: dict[str, tuple[int, ...]]) -> bool:
+        before = len(probes)
+        for row in samples.invented_rows(specs, shapes):
+            try:
+                probes.append(_probe(row, loaded))
+            except SourceError as error:
+                failures.append(error)
+        return len(probes) > before
+
+    candidates = [*filter(None, [loaded.known_shapes]), *samples.candidate_shapes(specs)]
+    working = 0
+    for index, shapes in enumerate(candidates):
+        if working < _PROBED_SHAPES and shapes not in candidates[:index]:
+            working += add_probes(shapes)
+    if (smallest := samples.smallest_shapes(specs)) not in candidates:
+        add_probes(smallest)
+    if not probes:
+        raise SourceError(f"{failures[0]}. Check `inputs`, or give real rows as `samples`")
+    return probes
+
+
+def _batch_first_outputs(loaded: LoadedModel, probe: Probe) -> set[str]:
+    """The outputs whose first axis follows the batch size."""
+    size = loaded.fixed_batch or 1
+    names = {name for name, array in probe.outputs.items() if array.shape[:1] == (size,)}
+    if loaded.fixed_batch:
+        return names
+    try:
+        outputs = loaded.original.run(_batch([probe.inputs] * 3, loaded))
+    except Exception:  # the model takes one row at a time; the check at load finds that again, and reports it
+        return names
+    return {name for name in names if name in outputs and outputs[name].shape[:1] == (3,)}
+
+
+def _common_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    return tuple(sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*shapes, strict=False))

@@ -1,0 +1,185 @@
+"""`ORTInferenceModule`: a PyTorch module that runs on ONNX Runtime."""
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+import torch
+from torch import nn
+
+from ortserve.convert.checked_graph import CheckedGraph, Placement, converting
+from ortserve.convert.graph_set import GraphSet
+from ortserve.convert.options import CUDAProviderOptions, DebugOptions, ProviderOptions
+from ortserve.convert.reference import Reference
+from ortserve.convert.structure import flatten
+from ortserve.errors import ConversionError, DeviceError, InvalidInputError
+from ortserve.runtime.cpu import usable_cores
+from ortserve.runtime.providers import PROVIDERS, require
+from ortserve.runtime.providers.base import Resources, Target
+from ortserve.runtime.session import Execution
+
+# Sharing these with the wrapped module gives the wrapper its parameters and state_dict keys, also inside a parent.
+_SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_load_state_dict_post_hooks")
+
+
+class _Runner:
+    """The wrapper's own state, apart from the module's attributes. A copy or pickle of it starts cold."""
+
+    def __init__(
+        self, module: nn.Module, debug: DebugOptions, options: ProviderOptions | None, fallback: str | None
+    ) -> None:
+        self.module, self.debug, self.options, self.fallback = module, debug, options, fallback
+        self.execution: Execution | None = None
+        self.graphs: GraphSet | None = None
+        self._lock = threading.RLock()
+        self._warned = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Runner, (self.module, self.debug, self.options, self.fallback)
+
+    def graph_set(self) -> GraphSet:
+        with self._lock:
+            if self.graphs is None:
+                tf32 = isinstance(self.options, CUDAProviderOptions) and self.options.use_tf32
+                resources = Resources(threads=usable_cores(), tf32=tf32)
+                target = require(self.options._target() if self.options else _default_target())
+                self.graphs = GraphSet(self.module, Placement(target, resources, self.debug), not self.fallback)
+            return self.graphs
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._call_graph(args, kwargs)
+        except ConversionError as error:
+            if not self.fallback or isinstance(error, DeviceError):
+                raise
+            with self._lock:
+                first, self._warned = not self._warned, True
+            if first:
+                warnings.warn(f"{type(self.module).__name__} runs in PyTorch, because {error}", stacklevel=5)
+        return self._call_torch(args, kwargs)
+
+    def _call_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors, layout = flatten((args, kwargs))
+        graph = (self.graphs or self.graph_set()).graph_for(layout, tensors)
+        try:
+            outcome = graph.run(tensors)
+        except InvalidInputError as error:
+            with converting():  # if PyTorch refuses this input too, its error is the answer
+                Reference(self.module).run(layout, tensors)
+            raise ConversionError(f"on {graph.session.target}, unlike in PyTorch, {error}") from error
+        if outcome.changed_inputs:
+            _write_back(tensors, outcome.changed_inputs)
+        self.execution = graph.session.execution
+        return outcome.result
+
+    def _call_torch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """On the real module, whose state a stateful `forward` has to advance."""
+        with self._lock, torch.no_grad():
+            self.execution = Execution("torch", "CPU", "fp32", {}, 0)
+            modes = [(module, module.training) for module in self.module.modules()]
+            if not any(training for _, training in modes):
+                return self.module(*args, **kwargs)
+            self.module.eval()
+            try:
+                return self.module(*args, **kwargs)
+            finally:
+                self.module.train(modes[0][1])
+                for module, training in modes:
+                    module.training = training
+
+
+def _default_target() -> Target:
+    usable = any(device.backend == "CPU" and not device.problem for device in PROVIDERS["openvino"].devices())
+    return Target("openvino" if usable else "cpu")
+
+
+def _write_back(tensors: Sequence[torch.Tensor], changed: dict[int, torch.Tensor]) -> None:
+    storages = [tensor.untyped_storage().data_ptr() for tensor in tensors]
+    if any(tensors[index].numel() and storages.count(storages[index]) > 1 for index in changed):
+        raise ConversionError("forward changes an input in place that shares memory with another; pass a clone")
+    with torch.no_grad():
+        for index, value in changed.items():
+            tensors[index].copy_(value)
+
+
+class ORTInferenceModule(nn.Module):
+    """Runs `module` on ONNX Runtime, always as in eval mode.
+
+    The first call exports a graph and compares it with PyTorch. Every call returns what `module` would, or raises
+    `ConversionError` naming the cause; with `fallback="torch"` such calls run in PyTorch instead, after one warning.
+    """
+
+    _ort_runner: _Runner
+
+    def __init__(
+        self,
+        module: nn.Module,
+        debug_options: DebugOptions | None = None,
+        provider_options: ProviderOptions | None = None,
+        *,
+        fallback: Literal["torch"] | None = None,
+    ) -> None:
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
+        if not isinstance(debug_options, DebugOptions | None):
+            raise TypeError("the second argument is debug_options; pass provider options as provider_options=...")
+        if not isinstance(provider_options, ProviderOptions | None):
+            raise TypeError("provider_options must be OpenVINOProviderOptions or CUDAProviderOptions")
+        if fallback not in (None, "torch"):
+            raise ValueError(f"fallback must be None or 'torch', not {fallback!r}")
+        if isinstance(module, ORTInferenceModule):
+            module = module._ort_runner.module
+        super().__init__()
+        own = vars(self)
+        del own["training"]
+        own.update({name: vars(module)[name] for name in _SHARED})
+        own["_ort_runner"] = _Runner(module, debug_options or DebugOptions(), provider_options, fallback)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._ort_runner.call(args, kwargs)
+
+    @property
+    def execution(self) -> Execution | None:
+        """What ran the latest call: `.provider`, `.backend`, `.precision` and `.nodes`. None before the first."""
+        execution = self._ort_runner.execution
+        return execution and replace(execution, precision=execution.precision.upper())
+
+    def refresh(self) -> None:
+        """Drops every graph. Needed after edits that PyTorch does not count: through `.data` or a NumPy view."""
+        self._ort_runner.graphs = None
+
+    def _graph_for(self, *args: Any, **kwargs: Any) -> CheckedGraph:
+        tensors, layout = flatten((args, kwargs))
+        return self._ort_runner.graph_set().graph_for(layout, tensors)
+
+    def __getattr__(self, name: str) -> Any:
+        # Special names, such as __deepcopy__, would make the wrapper pass for the module.
+        if name.startswith("__") or "_ort_runner" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._ort_runner.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or name in ("forward", "_compiled_call_impl"):
+            vars(self)[name] = value
+        else:
+            setattr(self._ort_runner.module, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._ort_runner.module, name)
+
+    def train(self, mode: bool = True) -> Self:
+        self._ort_runner.module.train(mode)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._ort_runner.module.state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.refresh()  # tensors made under inference_mode have no version counter
+        self._ort_runner.module._load_from_state_dict(*args, **kwargs)
+
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
+        self._ort_runner.module._apply(fn, recurse)
+        return self

@@ -1,0 +1,119 @@
+"""Inputs to check a model on: built-in ones, then the first of the user's `samples`."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from ortserve.bundle.manifest import InputSpec, Interface
+from ortserve.errors import RequestError, SourceError
+from ortserve.runtime.session import Tensors
+from ortserve.tasks.image import is_image, open_upright_rgb
+from ortserve.tasks.tensor import Tensor
+
+_SAMPLES_AS_PROBES = 8  # every start runs each probe
+_TEXTS = [
+    "The meal was better than we had hoped, although the service was slow and the room rather cold.",
+    # Three of one length, to try batching without padding.
+    "the dog was good and the cat was bad",
+    "the cat was good and the dog was bad",
+    "the bad was dog and the good was cat",
+    "No",
+    "  Zoë paid €12.50 for crème brûlée in 東京 🙂\tWHY?\n",
+    "Please send the signed contract by Friday, or tell us before then which of its twelve clauses you would like "
+    "to change, so that our lawyers have time to answer you in writing.",
+]
+_IMAGE_SIZES = ((320, 240), (201, 333), (97, 96))
+_VARIABLE_SIZES = (7, 12, 32, 64, 128, 224, 512, 1024, 4000, 16000)
+_MAX_INVENTED_VALUES = 2**21
+
+
+def probe_texts(samples: Path | None) -> list[str]:
+    return _TEXTS + (_lines(samples)[:_SAMPLES_AS_PROBES] if samples else [])
+
+
+def probe_images(samples: Path | None) -> list[Image.Image]:
+    random = np.random.default_rng(0)
+    images = [
+        Image.fromarray(random.integers(0, 256, (detail, detail, 3), np.uint8)).resize(size, Image.Resampling.BICUBIC)
+        for detail, size in zip((6, 24, 96), _IMAGE_SIZES, strict=True)
+    ]
+    return images + (_images(samples) if samples else [])
+
+
+def sample_rows(samples: Path, interface: Interface) -> list[Tensors]:
+    """From a file with one JSON row a line."""
+    task = Tensor(interface, samples.parent)
+    rows = []
+    for line in _lines(samples)[:_SAMPLES_AS_PROBES]:
+        try:
+            rows.append(task.encode(json.loads(line)).row)
+        except (ValueError, RequestError) as error:
+            raise SourceError(f"samples: each line of {samples} must be one row in JSON: {error}") from error
+    return rows
+
+
+def candidate_shapes(specs: tuple[InputSpec, ...]) -> Iterator[dict[str, tuple[int, ...]]]:
+    """Shapes for a row, growing, since a model may need a minimum size. Unequal axes come first: they prove more."""
+    for size in _VARIABLE_SIZES:
+        for step in (size // 2, 0):
+            shapes = {spec.name: _filled(spec.shape, size, step) for spec in specs}
+            if size == _VARIABLE_SIZES[0] or sum(map(math.prod, shapes.values())) <= _MAX_INVENTED_VALUES:
+                yield shapes
+
+
+def smallest_shapes(specs: tuple[InputSpec, ...]) -> dict[str, tuple[int, ...]]:
+    return {spec.name: _filled(spec.shape, 1, 0) for spec in specs}
+
+
+def invented_rows(specs: tuple[InputSpec, ...], shapes: dict[str, tuple[int, ...]]) -> list[Tensors]:
+    """Signed, positive and zero values. A model that is undefined on one kind is usually defined on another."""
+    random = np.random.default_rng(0)
+
+    def values(spec: InputSpec, kind: str) -> NDArray[Any]:
+        shape = shapes[spec.name]
+        if np.dtype(spec.dtype).kind == "f":
+            floats = random.standard_normal(shape) if kind == "signed" else random.random(shape) * (kind != "zero")
+            return np.asarray(floats, spec.dtype)
+        # 0 and 1 are valid as ids, masks and flags alike.
+        integers = np.asarray(random.integers(0, 2, shape) | (kind == "positive"), spec.dtype)
+        if integers.ndim:
+            integers[..., 0] = 1
+        return integers
+
+    kinds = ("signed", "positive", "signed", "positive", "zero")
+    return [{spec.name: values(spec, kind) for spec in specs} for kind in kinds]
+
+
+def _filled(shape: tuple[int, ...], size: int, step: int) -> tuple[int, ...]:
+    return tuple(size + step * shape[:axis].count(-1) if each == -1 else each for axis, each in enumerate(shape))
+
+
+def _lines(file: Path) -> list[str]:
+    try:
+        lines = [line for line in file.read_text("utf-8-sig").split("\n") if line.strip()]
+    except (OSError, UnicodeDecodeError) as error:
+        raise SourceError(f"samples: {file} must be a UTF-8 text file with one input a line: {error}") from error
+    if not lines:
+        raise SourceError(f"samples: {file} is empty")
+    return lines
+
+
+def _images(folder: Path) -> list[Image.Image]:
+    images = []
+    for file in sorted(folder.rglob("*")):
+        if file.is_file() and is_image(data := file.read_bytes()):
+            try:
+                images.append(open_upright_rgb(data))
+            except RequestError as error:
+                raise SourceError(f"samples: {file}: {error}") from error
+        if len(images) == _SAMPLES_AS_PROBES:
+            break
+    if not images:
+        raise SourceError(f"samples: {folder} must be a folder with images in it")
+    return images

@@ -1,0 +1,94 @@
+"""Reads, from torch.export's shape environment, what a trace assumed about its input sizes."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+
+from ortserve.graph.guards import OPERATIONS, Guard
+
+_TORCH_INTERNALS = tuple(
+    str(Path(torch.__file__).parent / prefix) for prefix in ("_", "fx", "export", "utils", "overrides.py")
+)
+
+
+class ShapeAssumptions:
+    """Create it from the traced inputs before the module runs: tracing replaces their symbols as it learns."""
+
+    def __init__(self, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
+        self._environment: Any = None
+        self._dims: dict[Any, Guard] = {}
+        self._sizes: dict[Any, int] = {}
+        self._given: list[Guard] = []
+        self._implied_minimum = 0
+        for name, tensor in zip(names, tensors, strict=True):
+            for axis, size in enumerate(tensor.shape):
+                dim = ["dim", name, axis]
+                node = size.node if isinstance(size, torch.SymInt) else None
+                if node is None or not node._expr.is_Symbol:
+                    self._given.append(["Equality", dim, int(size)])
+                elif node._expr in self._dims:
+                    self._given.append(["Equality", dim, self._dims[node._expr]])
+                else:
+                    self._environment = node.shape_env
+                    # Unless sizes are traced "obliviously", torch takes each to be at least 2, and records no guard.
+                    self._implied_minimum = 0 if node.shape_env.var_to_range[node._expr].lower else 2
+                    self._dims[node._expr], self._sizes[node._expr] = dim, node.hint
+
+    def guards(self, ignore_strides: bool = False) -> list[Guard]:
+        """Everything assumed so far.
+
+        torch's own operators ask whether a size is 1 to work out strides, which an ONNX graph does not have.
+        `ignore_strides` leaves those questions out.
+        """
+        guards = list(self._given)
+        for condition, asked_by_torch in self._conditions():
+            symbols = condition.free_symbols
+            # Other symbols are sizes that depend on values, which the graph computes as it runs.
+            if not symbols or not symbols <= self._dims.keys():
+                continue
+            if ignore_strides and asked_by_torch and isinstance(condition, sympy.Ne) and self._is_about_ones(condition):
+                continue
+            try:
+                found = [self._translate(condition)]
+            except KeyError:  # an operation that we cannot evaluate: allow only the sizes traced
+                found = [["Equality", self._dims[symbol], self._sizes[symbol]] for symbol in symbols]
+            guards += [guard for guard in found if guard not in guards]
+        return guards
+
+    def _conditions(self) -> Iterator[tuple[Any, bool]]:
+        environment = self._environment
+        if environment is None:
+            return
+        for guard in environment.guards:
+            place = guard.sloc.framework_loc
+            yield guard.expr, str(getattr(place, "filename", place)).startswith(_TORCH_INTERNALS)
+        for assertions in environment.deferred_runtime_asserts.values():
+            yield from ((assertion.expr, False) for assertion in assertions)
+        for symbol in self._dims:
+            if symbol in environment.replacements:
+                yield sympy.Eq(symbol, environment.replacements[symbol], evaluate=False), False
+            bounds = environment.var_to_range[symbol]
+            if bounds.lower > self._implied_minimum:
+                yield sympy.Ge(symbol, bounds.lower, evaluate=False), False
+            if isinstance(bounds.upper, sympy.Integer):
+                yield sympy.Le(symbol, bounds.upper, evaluate=False), False
+
+    @staticmethod
+    def _is_about_ones(inequality: Any) -> bool:
+        """Whether it fails where its sizes are 1, as `4 * n != 4` does."""
+        return not inequality.xreplace(dict.fromkeys(inequality.free_symbols, sympy.Integer(1)))
+
+    def _translate(self, expression: Any) -> Guard:
+        if expression.is_Symbol:
+            return self._dims[expression]
+        if isinstance(expression, sympy.Integer):
+            return int(expression)
+        if isinstance(expression, sympy.Float):
+            return float(expression)
+        operation = type(expression).__name__
+        if operation not in OPERATIONS:
+            raise KeyError(operation)
+        return [operation, *map(self._translate, expression.args)]

@@ -1,0 +1,109 @@
+"""Notices changes to a module: an exported graph holds its weights and attributes as they were."""
+
+import logging
+from collections.abc import Iterator
+from operator import attrgetter, getitem, is_
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+_REGISTRIES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+# torch's own bookkeeping, and `training`: graphs are always of eval mode.
+_IGNORED = frozenset(vars(nn.Module()))
+_SCALARS = (bool, int, float, str)
+_MAX_DEPTH = 4
+_MAX_ITEMS = 256  # of a larger plain container, such as a vocabulary, only the length is watched
+
+_version = attrgetter("_version")
+
+
+def _containers(module: nn.Module) -> Iterator[tuple[str, Any, list[Any]]]:
+    """Yields (path, container, keys) for each dict, list, tuple and set that holds the module's state."""
+    seen: set[int] = set()
+
+    def visit(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any, list[Any]]]:
+        if id(value) in seen or isinstance(value, torch.Tensor | ModuleType | logging.Logger):
+            return
+        seen.add(id(value))
+        if isinstance(value, nn.Module):
+            own = vars(value)
+            groups = [(own, [key for key in own if key not in _IGNORED])]
+            groups += [(own[name], list(own[name].keys())) for name in _REGISTRIES]
+            depth = 0
+        elif depth > _MAX_DEPTH:
+            return
+        elif isinstance(value, dict | list | tuple):
+            keys = value if isinstance(value, dict) else range(len(value))
+            groups = [(value, list(keys) if len(value) <= _MAX_ITEMS else [])]
+        elif isinstance(value, set):
+            groups = [(value, [])]
+        elif not isinstance(value, type) and isinstance(getattr(value, "__dict__", None), dict) and vars(value):
+            groups = [(vars(value), list(vars(value)))]
+        else:
+            return
+        for container, keys in groups:
+            yield path, container, keys
+            for key in keys:
+                yield from visit(f"{path}{key}.", container[key], depth + 1)
+
+    return visit("", module, 0)
+
+
+class StateWatch:
+    """A snapshot that is cheap to check on every call: flat lists, walked by C loops."""
+
+    def __init__(self, module: nn.Module) -> None:
+        found = list(_containers(module))
+        self._containers = [container for _, container, _ in found]
+        self._lengths = list(map(len, self._containers))
+        self._owners = [container for _, container, keys in found for _ in keys]
+        self._keys = [key for _, _, keys in found for key in keys]
+        self._values = list(map(getitem, self._owners, self._keys))
+        tensors = [
+            value for value in self._values if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
+        ]
+        self._versioned = [tensor for tensor in tensors if not tensor.is_inference()]
+        self._versions = list(map(_version, self._versioned))
+        # `.to()`, `.half()` and `.data = ...` swap the memory under a parameter and leave its version alone.
+        self._stored = [tensor for tensor in tensors if tensor.layout is torch.strided]
+        self._addresses = list(map(torch.Tensor.data_ptr, self._stored))
+
+    def changed(self) -> bool:
+        try:
+            return (
+                list(map(len, self._containers)) != self._lengths
+                or list(map(_version, self._versioned)) != self._versions
+                or list(map(torch.Tensor.data_ptr, self._stored)) != self._addresses
+                or not (
+                    all(map(is_, map(getitem, self._owners, self._keys), self._values))
+                    or all(map(_same_value, map(getitem, self._owners, self._keys), self._values))
+                )
+            )
+        except LookupError:
+            return True
+
+
+def _same_value(now: Any, then: Any) -> bool:
+    return now is then or (type(now) is type(then) and isinstance(now, _SCALARS) and repr(now) == repr(then))
+
+
+def summarise(module: nn.Module) -> dict[str, Any]:
+    """The module's state by value, keyed by path, for telling what a `forward` changed."""
+    summary: dict[str, Any] = {}
+    for path, container, keys in _containers(module):
+        if not keys and len(container):
+            summary.setdefault(path.rstrip("."), len(container))
+        for key in keys:
+            value = container[key]
+            if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_quantized:
+                summary[f"{path}{key}"] = (value.shape, repr(value.sum().item()))
+            else:
+                summary[f"{path}{key}"] = repr(value) if isinstance(value, _SCALARS) else type(value)
+    return summary
+
+
+def attribute_values(module: nn.Module) -> Iterator[Any]:
+    for _, container, keys in _containers(module):
+        yield from (container[key] for key in keys)

@@ -1,0 +1,77 @@
+"""Every failure that ortserve can explain. Messages are written for users: the cause, then the mend."""
+
+
+class OrtserveError(RuntimeError):
+    """Shown to the user as it is, without a traceback."""
+
+
+class ConfigError(OrtserveError):
+    """A flag, environment variable or model.yaml is wrong."""
+
+
+class SourceError(OrtserveError):
+    """A model's files cannot be fetched or loaded."""
+
+
+class ConversionError(OrtserveError):
+    """A model or call cannot be run on ONNX Runtime so that it gives PyTorch's answer."""
+
+
+class DeviceError(ConversionError):
+    """The provider, device or precision asked for does not work on this machine."""
+
+
+class BundleError(OrtserveError):
+    """A bundle cannot be read or written."""
+
+
+class RequestError(OrtserveError):
+    """One request is refused or has failed; the server carries on."""
+
+
+class MalformedBodyError(RequestError):
+    pass
+
+
+class UnauthorizedError(RequestError):
+    pass
+
+
+class UnknownModelError(RequestError):
+    pass
+
+
+class TooLargeError(RequestError):
+    pass
+
+
+class UnsupportedBodyError(RequestError):
+    pass
+
+
+class InvalidInputError(RequestError):
+    pass
+
+
+class OverloadedError(RequestError):
+    pass
+
+
+class NotReadyError(RequestError):
+    pass
+
+
+class DeadlineError(RequestError):
+    pass
+
+
+def first_line(error: BaseException, limit: int = 400) -> str:
+    """Another library's error, short enough to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:limit]}" if lines else type(error).__name__
+
+
+def quoted(value: object, limit: int = 60) -> str:
+    """A user's value for a message: escaped, so that it stays text in a log, and cut short."""
+    text = repr(value)
+    return text if len(text) <= limit else f"{text[:limit]}..."

@@ -1,0 +1,58 @@
+"""The registry of providers, and which of their devices work on this machine."""
+
+from dataclasses import replace
+
+from ortserve.config.device import DeviceChoice
+from ortserve.errors import DeviceError
+from ortserve.runtime.providers.base import Device, Provider, Target
+from ortserve.runtime.providers.cpu import CPUProvider
+from ortserve.runtime.providers.cuda import CUDAProvider
+from ortserve.runtime.providers.openvino import OpenVINOProvider
+
+PROVIDERS: dict[str, Provider] = {
+    provider.name: provider for provider in (CPUProvider(), OpenVINOProvider(), CUDAProvider())
+}
+
+
+def all_devices() -> list[Device]:
+    return [device for provider in PROVIDERS.values() for device in provider.devices()]
+
+
+def targets_for(choice: DeviceChoice) -> list[Target]:
+    """The targets that satisfy `choice` here: several for `auto`, else one. Raises `DeviceError` if none does."""
+    precision = choice.implied_precision
+    if choice.implied_provider != "auto":
+        provider = PROVIDERS[choice.implied_provider]
+        return [require(Target(provider.name, choice.backend or provider.default_backend, precision))]
+    working = [Target(device.provider, device.backend, precision) for device in all_devices() if not device.problem]
+    targets = [target for target in working if precision in PROVIDERS[target.provider].precisions(target.device_kind)]
+    if not targets:
+        raise DeviceError(f"no device here runs {precision}. {_available()}")
+    return targets
+
+
+def require(target: Target) -> Target:
+    """Returns `target` under its device's own name ("GPU" may be "GPU.0"), or says why it cannot be used.
+
+    ONNX Runtime itself would fall back to the CPU without raising.
+    """
+    provider = PROVIDERS[target.provider]
+    devices = {device.backend: device for device in provider.devices()}
+    spellings = (target.backend, f"{target.backend}.0", target.backend.removesuffix(".0"))
+    device = next((devices[name] for name in spellings if name in devices), None)
+    if device is None or device.problem:
+        kind = devices.get(target.device_kind)
+        problem = kind.problem if kind and kind.problem else "there is no such device"
+        raise DeviceError(f"{target.provider} {target.backend} is not available: {problem}. {_available()}")
+    precisions = provider.precisions(target.device_kind)
+    if target.precision not in precisions:
+        raise DeviceError(
+            f"{target.provider} {target.backend} does not run {target.precision}, only {' or '.join(precisions)}. "
+            f"{_available()}"
+        )
+    return replace(target, backend=device.backend)
+
+
+def _available() -> str:
+    working = [f"{device.provider} {device.backend}" for device in all_devices() if not device.problem]
+    return f"Available here: {', '.join(working)}"

@@ -1,0 +1,84 @@
+"""OpenVINO on the CPU, Intel GPUs and Intel NPUs, through onnxruntime-openvino or the onnxruntime-ep-openvino plugin."""
+
+import json
+from functools import cache
+from typing import Any
+
+from ortserve.runtime.ort import PLUGIN_WHEEL, installed_wheels, onnxruntime
+from ortserve.runtime.providers.base import Device, Provider, Resources, Target
+
+_ORT_NAME = "OpenVINOExecutionProvider"
+_PRECISIONS = {"CPU": ("fp32",), "GPU": ("fp32", "fp16"), "NPU": ("fp16",)}
+_MENDS = {
+    "CPU": "the onnxruntime-ep-openvino plugin lists Intel CPUs only; install the [openvino] extra for other CPUs",
+    "GPU": "OpenVINO finds no Intel GPU; install intel-opencl-icd, and give this user or container /dev/dri",
+    "NPU": (
+        "OpenVINO finds no Intel NPU; it needs a Core Ultra processor, Intel's NPU driver and access to /dev/accel "
+        "(Myriad sticks are no longer supported by OpenVINO)"
+    ),
+}
+
+
+@cache
+def _plugin_devices() -> dict[str, Any]:
+    """Cached because a plugin can be registered only once in a process."""
+    if PLUGIN_WHEEL not in installed_wheels():
+        return {}
+    ort = onnxruntime()
+    import onnxruntime_ep_openvino
+
+    ort.register_execution_provider_library("ortserve_openvino", onnxruntime_ep_openvino.get_library_path())
+    return {device.ep_metadata["ov_device"]: device for device in ort.get_ep_devices() if device.ep_name == _ORT_NAME}
+
+
+@cache
+def _wheel_devices() -> list[str]:
+    if "onnxruntime-openvino" not in installed_wheels():
+        return []
+    return list(onnxruntime().capi._pybind_state.get_available_openvino_device_ids())
+
+
+class OpenVINOProvider(Provider):
+    name = "openvino"
+    ort_name = _ORT_NAME
+
+    def devices(self) -> list[Device]:
+        present = sorted({*_plugin_devices(), *_wheel_devices()})
+        installed = {PLUGIN_WHEEL, "onnxruntime-openvino"} & installed_wheels().keys()
+        missing = [kind for kind in _PRECISIONS if not any(backend.startswith(kind) for backend in present)]
+        not_installed = "OpenVINO is not installed; install ortserve with the [openvino] extra (x86-64 only)"
+        return [Device(self.name, backend) for backend in present] + [
+            Device(self.name, kind, _MENDS[kind] if installed else not_installed) for kind in missing
+        ]
+
+    def precisions(self, device_kind: str) -> tuple[str, ...]:
+        return _PRECISIONS[device_kind]
+
+    def configure(self, options: Any, target: Target, resources: Resources) -> list[Any] | None:
+        # OpenVINO has its own thread pool and optimiser, and does not know ORT's fused operators.
+        options.intra_op_num_threads = 1
+        options.graph_optimization_level = onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL
+        properties = _properties(target, resources)
+        if device := _plugin_devices().get(target.backend):
+            # The plugin matches "GPU.1" exactly; the wheel wants it under "GPU".
+            options.add_provider_for_devices([device], {"load_config": json.dumps({target.backend: properties})})
+            return None
+        settings = {
+            "device_type": target.backend,
+            "precision": target.precision.upper(),
+            "load_config": json.dumps({target.device_kind: properties}),
+        }
+        return [(self.ort_name, settings)]
+
+
+def _properties(target: Target, resources: Resources) -> dict[str, str]:
+    # Without the hint, a CPU that has bfloat16 uses it and says nothing.
+    properties = {"INFERENCE_PRECISION_HINT": {"fp32": "f32", "fp16": "f16"}[target.precision]}
+    if target.device_kind != "NPU":
+        properties["NUM_STREAMS"] = str(resources.streams)
+    if target.device_kind == "CPU":
+        properties["INFERENCE_NUM_THREADS"] = str(resources.threads * resources.streams)
+        properties["ENABLE_CPU_PINNING"] = "NO"
+    if resources.cache_dir:
+        properties["CACHE_DIR"] = str(resources.cache_dir)
+    return properties

@@ -1,0 +1,78 @@
+"""The only place that creates an ONNX Runtime session."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ortserve.errors import ConversionError, DeviceError, InvalidInputError, first_line
+from ortserve.runtime.ort import onnxruntime
+from ortserve.runtime.providers import PROVIDERS, require
+from ortserve.runtime.providers.base import Resources, Target
+
+Tensors = dict[str, NDArray[Any]]
+
+_FATAL_ONLY = 4  # ORT's errors reach us as exceptions; its own log would repeat them
+
+
+@dataclass(frozen=True)
+class Execution:
+    """What runs a model, as read from its live session."""
+
+    provider: str
+    backend: str
+    precision: str
+    nodes: dict[str, int]  # how many of the graph's nodes each provider took
+    partitions: int  # pieces that OpenVINO compiled the graph into; 0 elsewhere
+
+
+class Session:
+    """A graph loaded on exactly the target asked for. `run` may be called from several threads at once."""
+
+    def __init__(
+        self, graph: Path, target: Target, resources: Resources, *, optimize: bool = True, log_level: int = _FATAL_ONLY
+    ) -> None:
+        ort = onnxruntime()
+        self.target = target = require(target)
+        provider = PROVIDERS[target.provider]
+        options = ort.SessionOptions()
+        options.log_severity_level = log_level
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        # Idle workers would otherwise spin on, using up CPU quota that the web server needs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if not optimize:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        providers = provider.configure(options, target, resources)
+        try:
+            self._session = ort.InferenceSession(str(graph), options, providers=providers, enable_fallback=0)
+        except Exception as error:  # ORT's exceptions share no narrower base
+            raise ConversionError(f"ONNX Runtime cannot load the graph on {target}: {first_line(error)}") from error
+        if provider.ort_name not in self._session.get_providers():
+            raise DeviceError(f"ONNX Runtime could not start {target}; `ortserve devices` lists what works here")
+        self.input_names = [value.name for value in self._session.get_inputs()]
+        self.output_names = [value.name for value in self._session.get_outputs()]
+        self.execution = self._inspect()
+
+    def run(self, inputs: Mapping[str, NDArray[Any]]) -> Tensors:
+        """Ignores inputs that the graph does not read. Raises `InvalidInputError` if the graph fails on the rest."""
+        try:
+            outputs = self._session.run(self.output_names, {name: inputs[name] for name in self.input_names})
+        except Exception as error:
+            reason = str(error).strip().rpartition("Status Message: ")[2].splitlines()[-1]
+            raise InvalidInputError(f"the model failed on this input: {reason[-300:]}") from error
+        return dict(zip(self.output_names, outputs, strict=True))
+
+    def _inspect(self) -> Execution:
+        names = {provider.ort_name: provider.name for provider in PROVIDERS.values()}
+        nodes: Counter[str] = Counter()
+        partitions = 0
+        for subgraph in self._session.get_provider_graph_assignment_info():
+            name = names.get(subgraph.ep_name, subgraph.ep_name)
+            nodes[name] += len(subgraph.get_nodes())
+            partitions += name == "openvino"
+        # A graph of which the provider asked for took nothing runs on ORT's CPU provider, and is reported so.
+        live = self.target if nodes[self.target.provider] or not nodes else Target("cpu")
+        return Execution(live.provider, live.backend, live.precision, dict(nodes), partitions)

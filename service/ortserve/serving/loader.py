@@ -1,0 +1,123 @@
+"""From a model's config to a checked engine: find or build its bundle, then tune, load and verify it."""
+
+import logging
+import threading
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from ortserve.batching.engine import Engine
+from ortserve.bundle.cache import Cache
+from ortserve.bundle.folder import Bundle
+from ortserve.bundle.identity import Origin, recipe_key
+from ortserve.child import Children, Progress
+from ortserve.config.discovery import ModelEntry
+from ortserve.config.server import Settings
+from ortserve.config.source import Source
+from ortserve.errors import ConversionError, DeviceError, SourceError
+from ortserve.runtime.providers import targets_for
+from ortserve.tuning.plan import Plan
+from ortserve.tuning.tuner import Tuner
+from ortserve.tuning.verification import Verification, verify
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    bundle: Bundle
+    engine: Engine
+    plan: Plan
+    verification: Verification
+    skipped: list[str]  # why each preferred device was not used
+
+
+class Loader:
+    """Loads any number of models at once, each from its own thread."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._cache = Cache(settings.cache_dir)
+        self._children = Children()
+        # One conversion or timing at a time: together they would spoil the timings and add up their memory.
+        self._heavy_work = threading.RLock()
+
+    def close(self) -> None:
+        self._children.close()
+
+    def load(self, entry: ModelEntry, progress: Progress, retune: bool = False) -> Loaded:
+        with ExitStack() as turn:
+            return self._load(entry, progress, retune, turn)
+
+    def bundle(self, entry: ModelEntry, progress: Progress) -> Bundle:
+        """The bundle alone. Unlike `load`, this asks the hub whether a hub source has a newer commit."""
+        with ExitStack() as turn:
+            return self._bundle(entry, progress, turn, ask_hub=True)
+
+    def _take_turn(self, turn: ExitStack, progress: Progress) -> None:
+        """Held until the model is loaded, so that it is not left converted but unserved behind other conversions."""
+        if not self._heavy_work.acquire(blocking=False):
+            progress("waiting for another model's conversion")
+            self._heavy_work.acquire()
+        turn.callback(self._heavy_work.release)
+
+    def _load(self, entry: ModelEntry, progress: Progress, retune: bool, turn: ExitStack) -> Loaded:
+        choices = entry.config.device_choices(self._settings.device)
+        skipped: list[str] = []
+        bundle = None
+        for choice in choices:
+            try:
+                targets = targets_for(choice)  # first, so that a missing device fails before a long conversion
+            except DeviceError as error:
+                skipped.append(str(error))
+            else:
+                bundle = bundle or self._bundle(entry, progress, turn)
+                tuner = Tuner(bundle, targets, entry.config.batching.max_size, self._cache)
+                try:
+                    plan = None if retune else tuner.remembered()
+                    if plan is None:
+                        self._take_turn(turn, progress)
+                        plan = tuner.tune(self._children, progress)
+                    progress(f"checking on {plan.setup.target}")
+                    engine = plan.setup.load(bundle, self._cache.root)
+                    return Loaded(bundle, engine, plan, verify(engine, bundle.probes, plan.setup.limits), skipped)
+                except ConversionError as error:
+                    skipped.append(str(error))
+            if choice is not choices[-1]:
+                log.warning("%s: trying the next fallback, because %s", entry.name, skipped[-1])
+        raise DeviceError("; and the fallback: ".join(skipped))
+
+    def _bundle(self, entry: ModelEntry, progress: Progress, turn: ExitStack, ask_hub: bool = False) -> Bundle:
+        """Without `ask_hub`, a hub source stays at the commit of its last build, and needs no network."""
+        source = entry.source()
+        if source.kind == "bundle":
+            return Bundle(source.path)
+        try:
+            recipe = recipe_key(source)
+        except OSError as error:
+            raise SourceError(f"cannot read the model's files: {error}") from error
+        if not (ask_hub and source.kind == "hub") and (bundle := self._cache.find(source, recipe)):
+            return bundle
+        local, origin = self._download(source, progress) if source.kind == "hub" else (source, None)
+        self._take_turn(turn, progress)
+        with self._cache.workspace(recipe) as workspace:
+            # Another process may have built it while we waited for the lock.
+            bundle = self._cache.find(source, recipe, origin)
+            if bundle is None:
+                arguments = {
+                    "source": local.model_dump(mode="json"),
+                    "name": source.location if source.kind == "hub" else source.path.name,
+                    "recipe": recipe,
+                    "commit": origin and origin.commit,
+                    "out": str(workspace / "bundle"),
+                }
+                origin = Origin.model_validate(self._children.call("ortserve.convert.build:build", arguments, progress))
+                bundle = self._cache.publish(workspace / "bundle")
+            if origin:
+                self._cache.write("origins", recipe, origin)
+        return bundle
+
+    def _download(self, source: Source, progress: Progress) -> tuple[Source, Origin]:
+        arguments = {"hub_id": source.location, "revision": source.revision, "with_code": source.trust_remote_code}
+        download = self._children.call("ortserve.convert.hub:download", arguments, progress)
+        local = source.model_copy(update={"kind": "folder", "location": download["folder"]})
+        return local, Origin(commit=download["commit"])

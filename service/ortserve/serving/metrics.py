@@ -1,0 +1,67 @@
+"""Prometheus metrics. Label values come from the config, never from a request."""
+
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+
+from ortserve.batching.batcher import BatchReport
+from ortserve.runtime.session import Execution
+
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(namespace="ortserve", registry=registry)
+
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
+            return Histogram(f"ortserve_{name}", meaning, ["model"], registry=registry, buckets=buckets)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"ortserve_{name}", meaning, ["model", *labels], registry=registry)
+
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(f"ortserve_{name}", meaning, ["model", *labels], registry=registry)
+
+        self.requests = counter("requests", "Prediction requests, by HTTP status.", "status")
+        self.request_seconds = histogram("request_seconds", "From a request's arrival to its response.")
+        self.encode_seconds = histogram("encode_seconds", "Validating and encoding a request's inputs.")
+        self.queue_seconds = histogram("queue_seconds", "A row's wait for a stream.")
+        self.inference_seconds = histogram("inference_seconds", "Running one batch.")
+        self.batch_size = histogram("batch_size", "Rows in a batch.", _ROWS)
+        self.tokens = counter("batch_tokens", "Tokens run, padding included; a row that is not text counts as one.")
+        self.padding = counter("padding_tokens", "Tokens run that were only padding.")
+        self.queue_depth = gauge("queue_depth", "Rows waiting for a stream.")
+        self.ready = gauge("model_ready", "1 once the model is checked and warm.")
+        self.info = gauge("model_info", "What runs the model.", "version", "provider", "backend", "precision")
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def count_request(self, model: str, status: int, seconds: float) -> None:
+        self.requests.labels(model, str(status)).inc()
+        self.request_seconds.labels(model).observe(seconds)
+
+    def announce(self, model: str, version: str, execution: Execution, depth: Callable[[], float]) -> None:
+        self.info.labels(model, version, execution.provider, execution.backend, execution.precision).set(1)
+        self.queue_depth.labels(model).set_function(depth)
+        self.requests.labels(model, "200")
+
+    def batch_observer(self, model: str) -> Callable[[BatchReport], None]:
+        waits, runs, sizes = (
+            each.labels(model) for each in (self.queue_seconds, self.inference_seconds, self.batch_size)
+        )
+        tokens, padding = self.tokens.labels(model), self.padding.labels(model)
+
+        def observe(report: BatchReport) -> None:
+            for wait in report.waits_s:
+                waits.observe(wait)
+            runs.observe(report.run_s)
+            sizes.observe(len(report.lengths))
+            padded = len(report.lengths) * max(report.lengths)
+            tokens.inc(padded)
+            padding.inc(padded - sum(report.lengths))
+
+        return observe

@@ -1,0 +1,79 @@
+"""Image files to pixel tensors, with Pillow and NumPy alone."""
+
+import io
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+from pydantic import BaseModel
+
+from ortserve.errors import InvalidInputError, TooLargeError
+
+# Pillow knows many more, some of which it opens by running other programs. JPEG covers multi-picture files.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+MAX_PIXELS = 120_000_000
+_MAX_RESIZED_PIXELS = 16_000_000
+
+Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS is checked instead, with a message of our own
+
+
+def is_image(data: bytes) -> bool:
+    """Whether `data` starts like an image; it may still be damaged."""
+    Image.init()
+    accepts = (Image.OPEN[name][1] for name in FORMATS if name in Image.OPEN)
+    return any(accept and accept(data[:16]) for accept in accepts)
+
+
+def open_upright_rgb(data: bytes) -> Image.Image:
+    """Alpha is dropped, as transformers' pipeline drops it."""
+    try:
+        image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise TooLargeError(f"the image has {image.width}x{image.height} pixels; the limit is {MAX_PIXELS:,}")
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+    except UnidentifiedImageError:
+        raise InvalidInputError(f"not a readable image; send one of {', '.join(FORMATS)}") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise InvalidInputError(f"the image is damaged: {error}") from error
+    if image.mode.startswith("I;16"):  # `convert` would clip it to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise InvalidInputError("a 32-bit image has no fixed range of values; send 8 or 16 bits a channel")
+    elif image.mode == "P":
+        image = image.convert("RGBA")
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+class ImageRecipe(BaseModel):
+    """Resize, crop the centre, then `(pixel * scale - mean) / std`. Sizes are (height, width)."""
+
+    resize: int | tuple[int, int]  # a number is the shorter edge
+    resample: int
+    crop: tuple[int, int] | None
+    scale: float
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+
+    def apply(self, image: Image.Image) -> NDArray[Any]:
+        if isinstance(self.resize, int):
+            shorter = min(image.size)
+            width, height = (int(self.resize * edge / shorter) for edge in image.size)
+        else:
+            height, width = self.resize
+        crop_height, crop_width = self.crop or (height, width)
+        left, top = (width - crop_width) // 2, (height - crop_height) // 2
+        right, bottom = left + crop_width, top + crop_height
+        if width * height <= _MAX_RESIZED_PIXELS or min(left, top) < 0:
+            image = image.resize((width, height), self.resample).crop((left, top, right, bottom))
+        else:  # a thin strip would grow to gigabytes, nearly all of it to be cropped away
+            across, down = image.width / width, image.height / height
+            box = (left * across, top * down, min(right * across, image.width), min(bottom * down, image.height))
+            image = image.resize((crop_width, crop_height), self.resample, box)
+        pixels = np.asarray(image).transpose(2, 0, 1).astype(np.float32, order="C")
+        mean, std = np.array([self.mean, self.std], dtype=np.float32)[..., None, None]
+        pixels *= self.scale
+        pixels -= mean
+        pixels /= std
+        return pixels

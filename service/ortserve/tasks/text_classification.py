@@ -1,0 +1,32 @@
+from pathlib import Path
+from typing import Any
+
+from ortserve.bundle.manifest import Interface
+from ortserve.errors import InvalidInputError
+from ortserve.runtime.session import Tensors
+from ortserve.tasks.base import Encoded, Task, json_type
+from ortserve.tasks.labels import Labels
+from ortserve.tasks.text import TextEncoder
+
+
+class TextClassification(Task):
+    def __init__(self, interface: Interface, folder: Path) -> None:
+        super().__init__(interface, folder)
+        self._encoder = TextEncoder(interface, folder)
+        self._labels = Labels.model_validate(interface.settings)
+
+    def encode(self, value: Any) -> Encoded:
+        if isinstance(value, str):
+            return self._encoder.encode(value)
+        if not isinstance(value, dict):
+            raise InvalidInputError(f'expected a string or {{"text": ..., "text_pair": ...}}, not {json_type(value)}')
+        text, pair = value.get("text"), value.get("text_pair")
+        if value.keys() - {"text", "text_pair"} or not isinstance(text, str) or not isinstance(pair, str | None):
+            raise InvalidInputError('an object needs a string "text", may have a string "text_pair", and nothing else')
+        return self._encoder.encode(text, pair)
+
+    def decode(self, outputs: Tensors, top_k: int) -> Any:
+        return self._labels.rank(outputs["logits"], top_k)
+
+    def example(self) -> Any:
+        return "A warm, funny film."

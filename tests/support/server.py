@@ -1,0 +1,94 @@
+"""Real `ortserve` processes for tests."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+COMMAND = [sys.executable, "-m", "ortserve"]
+
+
+def environment(cache, env=None):
+    clean = {name: value for name, value in os.environ.items() if not name.startswith("ORTSERVE_")}
+    return clean | {"ORTSERVE_CACHE_DIR": str(cache)} | (env or {})
+
+
+def ortserve(*arguments, cache, env=None, cwd=None):
+    """Runs a command that is expected to end by itself."""
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, env=environment(cache, env), cwd=cwd, capture_output=True, text=True, timeout=400)
+
+
+def wait_until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+class Server:
+    def __init__(self, process, log_file):
+        self.process, self._log_file = process, log_file
+        self.url = self.wait_for_log(r"listening on (http://[^\s\"]+)")[1]
+        self.http = httpx.Client(base_url=self.url, timeout=120, limits=httpx.Limits(max_connections=None))
+
+    @property
+    def log(self):
+        return Path(self._log_file).read_text()
+
+    def wait_for_log(self, pattern, timeout_s=600):
+        def found():
+            ended = self.process.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not ended, self.log
+            return match
+
+        return wait_until(found, timeout_s)
+
+    def predict(self, model, inputs, **parameters):
+        response = self.post(model, inputs, **parameters)
+        assert response.status_code == 200, response.text
+        return response.json()["predictions"]
+
+    def post(self, model, inputs, **parameters):
+        return self.http.post(f"/predict/{model}", json={"inputs": inputs, "parameters": parameters})
+
+    def status(self, model):
+        return self.http.get(f"/models/{model}").json()
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+@contextmanager
+def serving(*arguments, cache, env=None, wait=True):
+    with tempfile.NamedTemporaryFile() as log:
+        command = [*COMMAND, "serve", *map(str, arguments), "--port", "0"]
+        process = subprocess.Popen(command, env=environment(cache, env), stdout=log, stderr=log)
+        try:
+            server = Server(process, log.name)
+            if wait:
+                server.wait_for_log("Runs on")
+            with server.http:
+                yield server
+        finally:
+            process.terminate()
+            try:
+                process.wait(60)
+            finally:
+                process.kill()
+
+
+def error_of(response, status):
+    assert response.status_code == status, response.text
+    return response.json()["error"]["message"]

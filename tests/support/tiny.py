@@ -1,0 +1,92 @@
+"""Tiny models with seeded weights, saved as users save real ones."""
+
+import string
+import textwrap
+
+import onnx
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+WORDS = "the dog cat was good bad and film a it is not very meal we".split()  # noqa: SIM905
+TEXTS = ["the film was very good", "bad", "It is NOT a dog, and it is not a cat!", "", "naïve 東京 🙂", "we " * 20]
+_PIECES = [*WORDS, *(set(string.ascii_lowercase + ".,!?") - {"a"}), *(f"##{each}" for each in string.ascii_lowercase)]
+VOCABULARY = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *sorted(_PIECES)]
+# Large initial weights, so that a wrong token or a leak through padding moves the answer visibly.
+_SIZES = {"vocab_size": len(VOCABULARY), "initializer_range": 0.3}
+ENCODER = _SIZES | {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 32,
+    "max_position_embeddings": 48,
+    "pad_token_id": 1,
+}
+
+
+def wordpiece_tokenizer(**options):
+    return transformers.BertTokenizer(vocab={piece: index for index, piece in enumerate(VOCABULARY)}, **options)
+
+
+def save_text_model(folder, model_class, tokenizer=None, **config):
+    torch.manual_seed(0)
+    model_class(model_class.config_class(**ENCODER | config)).save_pretrained(folder)
+    (wordpiece_tokenizer() if tokenizer is None else tokenizer).save_pretrained(folder)
+    return folder
+
+
+def save_gpt2_classifier(folder):
+    """Has no pad token, and adds no special tokens."""
+    backend = Tokenizer(models.WordLevel({piece: index for index, piece in enumerate(VOCABULARY)}, "[UNK]"))
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(
+        **_SIZES, n_embd=16, n_layer=1, n_head=2, n_positions=48, num_labels=1, problem_type="regression"
+    )
+    transformers.GPT2ForSequenceClassification(config).save_pretrained(folder)
+
+
+def save_embedder(folder):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.base.modules import Dense, Normalize, Transformer
+    from sentence_transformers.sentence_transformer.modules import Pooling
+
+    base = save_text_model(
+        folder.with_name(".encoder"), transformers.BertModel, wordpiece_tokenizer(do_lower_case=False)
+    )
+    modules = [
+        Transformer(str(base), max_seq_length=24, do_lower_case=True),
+        Pooling(16, ("cls", "max", "mean", "weightedmean", "lasttoken")),
+        Dense(80, 12),
+        Normalize(),
+    ]
+    model = SentenceTransformer(modules=modules, prompts={"query": "it is "}, default_prompt_name="query")
+    model.save(str(folder), create_model_card=False)
+
+
+def save_image_classifier(folder):
+    torch.manual_seed(0)
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], num_labels=7)
+    transformers.ResNetForImageClassification(config).save_pretrained(folder)
+    transformers.ConvNextImageProcessorPil(size={"shortest_edge": 32}, crop_pct=0.8).save_pretrained(folder)
+
+
+def write_model(folder, config, **files):
+    """Each keyword is a Python file beside the model.yaml."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "model.yaml").write_text(textwrap.dedent(config))
+    for name, code in files.items():
+        (folder / f"{name}.py").write_text(textwrap.dedent(code))
+    return folder
+
+
+def save_onnx(path, graph):
+    """From ONNX's text format. These build in a second, so tests that are not about PyTorch use them."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> {graph}'), path)
+    return path
+
+
+def save_scaler(path, factor=2):
+    return save_onnx(path, f"g (float[N, 3] x) => (float[N, 3] y) <float k = {{{factor}}}> {{ y = Mul(x, k) }}")

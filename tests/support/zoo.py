@@ -1,0 +1,101 @@
+"""The repository of tiny models that most server tests share."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+import transformers
+from torch import nn
+
+from tests.support import tiny
+
+ROOT = Path(__file__).parents[2]
+
+SEQUENCE_MODEL = """
+    import torch
+    from torch import nn
+
+    class Reader(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.lstm = nn.Embedding(10, 4), nn.LSTM(4, 3, batch_first=True)
+
+        def forward(self, ids, gain):
+            states, _ = self.lstm(self.embed(ids))
+            unit = gain / (gain.norm(dim=1, keepdim=True) + 1e-8)
+            return {"states": states, "last": states[:, -1] * gain, "unit": unit, "top": ids.amax(1)}
+
+    def build():
+        return Reader()
+"""
+
+
+def sequence_model(folder):
+    namespace = {}
+    exec((folder / "model.py").read_text(), namespace)
+    model = namespace["build"]()
+    if (folder / "weights.pt").exists():
+        model.load_state_dict(torch.load(folder / "weights.pt"))
+    return model.eval()
+
+
+def linear_model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 3), nn.Tanh()).eval()
+
+
+def fill(folder):
+    labels = {"id2label": {0: "no", 1: "maybe", 2: "yes"}}
+    tiny.save_text_model(folder / "bert", transformers.BertForSequenceClassification, **labels)
+    tiny.write_model(folder / "bert", "source: .\ndefault: true")
+    tiny.save_text_model(
+        folder / "roberta",
+        transformers.RobertaForSequenceClassification,
+        tiny.wordpiece_tokenizer(truncation_side="left", padding_side="left"),
+        problem_type="multi_label_classification",
+        **labels,
+    )
+    tiny.write_model(folder / "roberta", "source: .\nprovider: OpenVINO" if has_openvino() else "source: .")
+    tiny.save_gpt2_classifier(folder / "gpt2")
+    tiny.save_embedder(folder / "embedder")
+    tiny.save_image_classifier(folder / "resnet")
+    shutil.copytree(ROOT / "models/digits", folder / "digits")
+
+    sequence = tiny.write_model(
+        folder / "sequence",
+        """
+        source: model.py:build
+        weights: weights.pt
+        inputs:
+          gain: {dtype: float32, shape: [3]}
+          ids: {dtype: INT64, shape: [-1]}
+        """,
+        model=SEQUENCE_MODEL,
+    )
+    torch.manual_seed(0)
+    torch.save(sequence_model(sequence).state_dict(), sequence / "weights.pt")
+    torch.export.save(torch.export.export(linear_model(), (torch.ones(2, 4),)), folder / "fixed.pt2")
+
+    tiny.save_scaler(folder / "double.onnx")
+    tiny.save_onnx(folder / "log.onnx", "g (float[N, 1] x) => (float[N, 1] y) { y = Log(x) }")
+    tiny.save_onnx(folder / "echo.onnx", "g (int64[N, L] x) => (int64[N, L] y) { y = Identity(x) }")
+    tiny.save_onnx(folder / "mixes.onnx", "g (float[N, 2] x) => (float[N, 2] y) { y = Softmax<axis = 0>(x) }")
+    tiny.save_onnx(folder / "columns.onnx", "g (float[N, 2] x) => (float[2, N] y) { y = Transpose(x) }")
+
+    unsupported = shutil.copytree(folder / "embedder", folder / "unsupported")
+    modules = json.loads((unsupported / "modules.json").read_text())
+    modules[2]["type"] = "sentence_transformers.models.LSTM"
+    (unsupported / "modules.json").write_text(json.dumps(modules))
+    tiny.write_model(unsupported, "source: .\noptional: true")
+    tiny.write_model(folder / "headless", "source: ../.encoder\ntask: text-classification\noptional: true")
+    remote = tiny.write_model(
+        folder / "remote", "source: .\noptional: true", custom=f"open({str(folder / '.code-ran')!r}, 'w')"
+    )
+    (remote / "config.json").write_text('{"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}')
+
+
+def has_openvino():
+    import onnxruntime
+
+    return "OpenVINOExecutionProvider" in onnxruntime.get_available_providers()

@@ -1,0 +1,107 @@
+import threading
+from contextlib import closing
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ortserve.batching.batcher import Batcher, Item, RowError
+from ortserve.batching.queue import Limits
+from ortserve.errors import OverloadedError
+
+
+class HeldModel:
+    """Holds its first batch until `release`, so that a test can fill the queue behind it."""
+
+    def __init__(self):
+        self.batches, self.entered, self.release = [], threading.Event(), threading.Event()
+
+    def __call__(self, payloads):
+        self.entered.set()
+        assert self.release.wait(10)
+        self.batches.append(payloads)
+        if "bad" in payloads:
+            raise ValueError("bad row")
+        return [("done", payload) for payload in payloads]
+
+
+def submit(batcher, items):
+    job = batcher.admit(len(items))
+    batcher.submit(job, items)
+    return job
+
+
+def held_batcher(limits, streams=1, capacity=10_000):
+    model = HeldModel()
+    batcher = Batcher(model, limits, streams=streams, capacity=capacity)
+    submit(batcher, [Item("first", group="own")])
+    assert model.entered.wait(10)
+    return model, batcher
+
+
+shapes = st.tuples(st.integers(1, 40), st.sampled_from("ab"))
+
+
+@given(
+    requests=st.lists(st.lists(shapes, min_size=1, max_size=12), min_size=1, max_size=10),
+    limits=st.builds(Limits, st.integers(1, 9), st.integers(1, 120)),
+    streams=st.integers(1, 3),
+)
+def test_every_row_runs_once_within_the_limits_and_returns_in_order(requests, limits, streams):
+    model, batcher = held_batcher(limits, streams)
+    payloads = [[(number, index, *shape) for index, shape in enumerate(rows)] for number, rows in enumerate(requests)]
+    jobs = [submit(batcher, [Item(payload, *payload[2:]) for payload in request]) for request in payloads]
+    model.release.set()
+    batcher.close()
+
+    for job, request in zip(jobs, payloads, strict=True):
+        assert job.result(0) == [("done", payload) for payload in request]
+    batches = [batch for batch in model.batches if batch != ["first"]]
+    assert sorted(row for batch in batches for row in batch) == [row for request in payloads for row in request]
+    for batch in batches:
+        lengths = [row[2] for row in batch]
+        padded = len(batch) * max(lengths)
+        assert len({row[3] for row in batch}) == 1
+        assert len(batch) <= limits.max_rows
+        assert len(batch) == 1 or padded <= limits.max_tokens
+        assert sum(lengths) >= 0.85 * padded
+    if streams == 1:  # nothing starves: each batch holds the oldest row that was still waiting
+        assert [min(batch) for batch in batches] == sorted(min(batch) for batch in batches)
+
+
+def test_rows_of_similar_length_meet_across_requests():
+    model, batcher = held_batcher(Limits(32, 1000))
+    for length in (10, 400, 11, 390, 10):
+        submit(batcher, [Item(length, length)])
+    model.release.set()
+    batcher.close()
+    assert model.batches[1:] == [[10, 10, 11], [400, 390]]
+
+
+def test_a_bad_row_fails_only_its_own_job():
+    model, batcher = held_batcher(Limits(32, 32))
+    jobs = [submit(batcher, [Item(row) for row in rows]) for rows in (["a", "b"], ["c", "bad"], ["d"])]
+    model.release.set()
+    batcher.close()
+    assert [jobs[0].result(0), jobs[2].result(0)] == [[("done", "a"), ("done", "b")], [("done", "d")]]
+    with pytest.raises(RowError) as failure:
+        jobs[1].result(0)
+    assert (failure.value.index, str(failure.value.__cause__)) == (1, "bad row")
+
+
+def test_a_full_queue_refuses_and_a_cancelled_job_frees_its_room_unrun():
+    model, batcher = held_batcher(Limits(32, 32), capacity=3)
+    job = submit(batcher, [Item("x"), Item("y")])
+    with pytest.raises(OverloadedError):
+        batcher.admit(1)
+    job.cancel()
+    submit(batcher, [Item("z")])
+    model.release.set()
+    batcher.close()
+    assert model.batches == [["first"], ["z"]]
+
+
+def test_a_model_that_loses_results_is_an_error():
+    with closing(Batcher(lambda payloads: [], Limits(4, 4), streams=1, capacity=4)) as batcher:
+        error = submit(batcher, [Item("x")]).exception(10)
+    assert "0 results for 1 rows" in str(error.__cause__)

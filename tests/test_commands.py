@@ -1,0 +1,85 @@
+import re
+import socket
+
+import pytest
+
+from ortserve.batching.queue import Limits
+from ortserve.runtime.providers import all_devices
+from ortserve.runtime.providers.base import Target
+from ortserve.tuning.plan import Candidate, Setup
+from ortserve.tuning.tuner import choose
+from tests.support import tiny
+from tests.support.server import ortserve, serving
+from tests.support.zoo import ROOT
+
+
+def refusal(*arguments, cache, **options):
+    result = ortserve(*arguments, cache=cache, **options)
+    assert result.returncode == 1, result.stderr
+    assert "Traceback" not in result.stderr
+    return result.stderr
+
+
+def is_present(provider, backend):
+    return any(each.provider == provider and backend in each.backend and not each.problem for each in all_devices())
+
+
+@pytest.mark.parametrize(
+    ("flags", "provider", "backend"),
+    [("--backend GPU", "openvino", "GPU"), ("--backend myriad", "openvino", "NPU"), ("--provider cuda", "cuda", "GPU")],
+)
+def test_a_missing_device_fails_at_load_and_says_what_is_available(tmp_path, cache, flags, provider, backend):
+    if is_present(provider, backend):
+        pytest.skip("this machine has the device")
+    log = refusal("serve", tiny.save_scaler(tmp_path / "m.onnx"), *flags.split(), "--port", "0", cache=cache)
+    assert re.search(f"{provider} {backend} is not available: .*Available here: cpu CPU", log)
+
+
+@pytest.mark.openvino
+def test_a_precision_that_the_device_lacks_fails_at_load(tmp_path, cache):
+    flags = ["--backend", "CPU", "--precision", "fp16", "--port", "0"]
+    assert "does not run fp16" in refusal("serve", tiny.save_scaler(tmp_path / "m.onnx"), *flags, cache=cache)
+
+
+def test_mistakes_end_the_process_with_one_line(tmp_path, cache):
+    assert "./models does not exist" in refusal("serve", cache=cache, cwd=tmp_path)
+    assert "--provider" in refusal("serve", "--provider", "tpu", cache=cache)
+    (tmp_path / "m.onnx").write_text("not a model")
+    assert "is not an ONNX model" in refusal("serve", tmp_path / "m.onnx", "--port", "0", cache=cache)
+    assert "ORTSERVE_CACHE_DIR" in refusal("build", tmp_path / "m.onnx", cache=tmp_path / "m.onnx")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "cannot listen" in refusal("serve", tmp_path / "m.onnx", "--port", taken.getsockname()[1], cache=cache)
+
+
+def test_a_crash_in_the_converter_is_reported(tmp_path, cache):
+    tiny.write_model(tmp_path, "source: model.py:build\ninputs: {x: {shape: [1]}}", model="import os; os.abort()")
+    assert "killed by SIGABRT" in refusal("serve", tmp_path, "--port", "0", cache=cache)
+
+
+def test_without_the_hub_the_examples_still_serve_digits(server, cache, tmp_path):
+    with serving(ROOT / "models", cache=tmp_path, env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}) as offline:
+        assert offline.http.get("/health/ready").status_code == 200
+        assert len(offline.predict("digits", [[0] * 64])[0]) == 10
+        assert "the hub cannot supply it" in offline.status("sentiment")["error"]
+        offline.wait_for_log(r"curl \S+/predict/digits")
+
+
+def test_devices_explains_what_is_missing(cache):
+    output = ortserve("devices", cache=cache).stdout
+    assert re.search(r"cpu +CPU .* works", output)
+    assert is_present("openvino", "NPU") or re.search(r"openvino +NPU .* missing: \w+", output)
+
+
+def test_tune_prints_the_candidates_and_the_winner(tmp_path, cache):
+    output = ortserve("tune", tiny.save_scaler(tmp_path / "m.onnx"), cache=cache).stdout
+    assert "cpu CPU fp32" in output
+    assert output.count("chosen") == 1
+
+
+@pytest.mark.parametrize(("large_rate", "winner"), [(105, "cpu"), (130, "openvino")])
+def test_a_near_tie_goes_to_the_candidate_that_needs_less_memory(large_rate, winner):
+    def candidate(provider, rate, memory):
+        setup = Setup(target=Target(provider), streams=1, threads=1, limits=Limits(1, 1))
+        return Candidate(target=setup.target, setup=setup, rows_per_second=rate, memory_mb=memory)
+
+    assert choose([candidate("openvino", large_rate, 900), candidate("cpu", 100, 300)]).setup.target.provider == winner

@@ -1,0 +1,41 @@
+import huggingface_hub
+import numpy as np
+import pytest
+import transformers
+
+from tests.support.server import serving
+from tests.support.tiny import TEXTS
+
+pytestmark = pytest.mark.hub
+
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+EMBEDDINGS = "sentence-transformers/all-MiniLM-L6-v2"
+INPUTS = [*TEXTS, "An hour too long, and it shows. " * 200]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _reachable_hub():
+    try:
+        huggingface_hub.model_info(SENTIMENT, timeout=20)
+    except Exception as error:
+        pytest.skip(f"the Hugging Face hub cannot be reached: {type(error).__name__}")
+
+
+def test_sentiment_equals_transformers_and_starts_again_offline(cache, tmp_path):
+    expected = transformers.pipeline("text-classification", SENTIMENT, device="cpu")(INPUTS, truncation=True)
+    for env in ({}, {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}):
+        with serving(SENTIMENT, "--provider", "cpu", cache=cache, env=env) as server:
+            answer = server.http.post("/predict", json={"inputs": INPUTS}).json()
+            assert ("converting" in server.log) == (not env)
+        assert [best for best, _ in answer["predictions"]] == [
+            {"label": each["label"], "score": pytest.approx(each["score"], abs=1e-4)} for each in expected
+        ]
+        assert answer["truncated"] == [len(TEXTS)]
+
+
+def test_embeddings_equal_sentence_transformers(cache):
+    from sentence_transformers import SentenceTransformer
+
+    with serving(EMBEDDINGS, "--provider", "cpu", cache=cache) as server:
+        vectors = server.predict("all-MiniLM-L6-v2", INPUTS)
+    np.testing.assert_allclose(vectors, SentenceTransformer(EMBEDDINGS, device="cpu").encode(INPUTS), atol=1e-4)
