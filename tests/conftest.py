@@ -18,7 +18,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("cache")
+    """Set TEST_CACHE_DIR to keep the tiny models' bundles between runs, while the converter is not what changes."""
+    return os.environ.get("TEST_CACHE_DIR") or tmp_path_factory.mktemp("cache")
 
 
 @pytest.fixture(scope="session")

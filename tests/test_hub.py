@@ -21,10 +21,10 @@ def _reachable_hub():
         pytest.skip(f"the Hugging Face hub cannot be reached: {type(error).__name__}")
 
 
-def test_sentiment_equals_transformers_and_starts_again_offline(cache, tmp_path):
+def test_sentiment_equals_transformers_and_starts_again_offline(tmp_path):
     expected = transformers.pipeline("text-classification", SENTIMENT, device="cpu")(INPUTS, truncation=True)
     for env in ({}, {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}):
-        with serving(SENTIMENT, "--provider", "cpu", cache=cache, env=env) as server:
+        with serving(SENTIMENT, "--provider", "cpu", cache=tmp_path / "cache", env=env) as server:
             answer = server.http.post("/predict", json={"inputs": INPUTS}).json()
             assert ("converting" in server.log) == (not env)
         assert [best for best, _ in answer["predictions"]] == [

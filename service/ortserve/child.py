@@ -1,7 +1,9 @@
 """Calls a function in a fresh Python process, so that its imports, memory and crashes stay out of the server."""
 
 import ctypes
+import gc
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -66,6 +68,9 @@ class Children:
 
 
 def _main(function: str, arguments: str) -> None:
+    gc.set_threshold(100_000)  # imports and tracing make millions of objects, and spend a tenth of their time here
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("ortserve").setLevel(os.environ.get("ORTSERVE_LOG_LEVEL", "").strip().upper() or "INFO")
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -85,10 +90,11 @@ def _main(function: str, arguments: str) -> None:
         mend = "converting needs one of the extras [openvino], [cuda] or [cpu]; or serve the result of `ortserve build`"
         send({"class": "OrtserveError", "error": f"{error.name} is not installed: {mend}"})
     except Exception as error:
-        if os.environ.get("ORTSERVE_LOG_LEVEL", "").lower() == "debug":
-            sys.excepthook(type(error), error, error.__traceback__)
+        logging.getLogger("ortserve").debug("%s failed", function, exc_info=True)
         send({"class": "OrtserveError", "error": errors.first_line(error)})
 
 
 if __name__ == "__main__":
     _main(*sys.argv[1:])
+    sys.stdout.flush()
+    os._exit(0)  # tearing torch down takes a second, and a model's stray thread would keep us alive

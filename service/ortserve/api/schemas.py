@@ -1,4 +1,4 @@
-"""The JSON of the native API, for OpenAPI. Inputs and predictions skip pydantic at run time: each task checks its own."""
+"""The JSON of the native API, for OpenAPI. At run time, inputs and predictions skip pydantic."""
 
 from typing import Any, Literal
 

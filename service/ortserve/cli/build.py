@@ -57,9 +57,8 @@ def build_models(target: str, out: Path | None, settings: Settings) -> None:
 
     for entry, (bundle, error) in for_each_model(target, settings, build):
         folder = _copy_out(entry, bundle, out) if out else bundle.folder
-        print(
-            f"{entry.name}: version {bundle.manifest.version}, within {error:.1e} of {bundle.manifest.reference}: {folder}"
-        )
+        manifest = bundle.manifest
+        print(f"{entry.name}: version {manifest.version}, within {error:.1e} of {manifest.reference}: {folder}")
 
 
 def _copy_out(entry: ModelEntry, bundle: Bundle, out: Path) -> Path:

@@ -2,10 +2,8 @@
 
 import shutil
 import tempfile
-import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,14 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
 
-from ortserve.convert.export import Dynamism, Export, UntraceableError, export
+from ortserve.convert.export import Export
 from ortserve.convert.options import DebugOptions, LogLevel
-from ortserve.convert.probes import variations
-from ortserve.convert.reference import Outcome, Reference
+from ortserve.convert.reference import Outcome
 from ortserve.convert.structure import Layout, flatten, unflatten
-from ortserve.errors import ConversionError, DeviceError, InvalidInputError
+from ortserve.errors import InvalidInputError
 from ortserve.graph.files import save_graph
 from ortserve.graph.guards import Guard, holds
 from ortserve.runtime.agreement import TOLERANCE, relative_error
@@ -29,7 +25,6 @@ from ortserve.runtime.session import Session
 
 CallShapes = tuple[tuple[int, ...], ...]
 
-_CONVERSION_LOCK = threading.RLock()
 _MAX_KNOWN_SHAPES = 4096
 
 
@@ -38,20 +33,6 @@ class Placement:
     target: Target
     resources: Resources
     debug: DebugOptions
-
-
-@contextmanager
-def converting() -> Iterator[None]:
-    """Holds the process's one conversion lock, and shuts out the caller's torch modes and random state."""
-    with _CONVERSION_LOCK, torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        # The fused attention path zeroes padded positions, and only without gradients; a graph takes the ordinary one.
-        fast_path = torch.backends.mha.get_fastpath_enabled()
-        torch.backends.mha.set_fastpath_enabled(False)
-        try:
-            with torch.autocast("cpu", enabled=False):
-                yield
-        finally:
-            torch.backends.mha.set_fastpath_enabled(fast_path)
 
 
 class CheckedGraph:
@@ -130,78 +111,6 @@ class CheckedGraph:
         return all(holds(guard, named) for guard in guards)
 
 
-def convert(
-    module: nn.Module, layout: Layout, tensors: Sequence[torch.Tensor], names: list[str], placement: Placement
-) -> CheckedGraph:
-    """The most general graph that gives `module`'s answers for this call and ones like it. Call under `converting`."""
-    reference = Reference(module)
-    expected = reference.run(layout, tensors)
-    keeps_notes = bool(reference.changed_attributes())
-    repeated = reference.run(layout, tensors)
-    # A cache is filled once; what changes again on the same input is state that later answers may depend on.
-    if changed := reference.changed_attributes():
-        raise ConversionError(f"forward changes the attribute {changed[0]!r} on every call; a graph keeps no state")
-    if difference(repeated, expected, TOLERANCE["fp32"]):
-        raise ConversionError("the module is random or stateful in eval mode: two equal calls gave different answers")
-
-    verbose = placement.debug.logging.log_level < LogLevel.WARNING
-    failure = None
-    shapes = tuple(tuple(tensor.shape) for tensor in tensors)
-    for example, dynamism in _attempts(reference, layout, tensors):
-        try:
-            exported = export(
-                reference.module, layout, example, names, list(expected.changed_inputs), dynamism, verbose
-            )
-            if not all(holds(guard, dict(zip(names, shapes, strict=True))) for guard in exported.guards):
-                raise ConversionError("the export is not valid at the call's own shapes")
-            _save_for_debugging(exported, placement.debug)
-            graph = CheckedGraph(exported, layout, placement)
-            del exported  # it holds a second copy of the weights
-            problem = graph.check(tensors, expected) or _check_variations(graph, reference, layout, tensors)
-            if keeps_notes and not problem:  # the answers must not depend on what the first call left behind
-                problem = _check_variations(graph, Reference(module), layout, tensors)
-            if not problem:
-                return graph
-            failure = ConversionError(f"the graph on {placement.target} does not match PyTorch: {problem}")
-        except ConversionError as error:
-            if isinstance(error, DeviceError) or (isinstance(error, UntraceableError) and example is tensors):
-                raise
-            failure = error
-    assert failure is not None
-    raise failure
-
-
-def _attempts(
-    reference: Reference, layout: Layout, tensors: Sequence[torch.Tensor]
-) -> Iterator[tuple[Sequence[torch.Tensor], Dynamism]]:
-    if {tensor.shape[0] for tensor in tensors if tensor.ndim} == {1}:
-        # Traced at 1, a batch axis is easily frozen by a broadcast or a question about strides.
-        doubled = [torch.cat([tensor, tensor]) if tensor.ndim else tensor for tensor in tensors]
-        if _outcome_if_valid(reference, layout, doubled):
-            yield doubled, Dynamism.ALL
-    for dynamism in Dynamism:
-        yield tensors, dynamism
-
-
-def _outcome_if_valid(reference: Reference, layout: Layout, invented: Sequence[torch.Tensor]) -> Outcome | None:
-    try:
-        outcome = reference.run(layout, invented)
-    except Exception:  # the module refuses it, in whatever way it likes
-        return None
-    reference.changed_attributes()
-    return None if any(leaf.isnan().any() for leaf in flatten(outcome.result)[0]) else outcome
-
-
-def _check_variations(
-    graph: CheckedGraph, reference: Reference, layout: Layout, tensors: Sequence[torch.Tensor]
-) -> str | None:
-    for varied in variations(tensors, graph.accepts):
-        expected = _outcome_if_valid(reference, layout, varied)
-        if expected and (problem := graph.check(varied, expected)):
-            return problem
-    return None
-
-
 def difference(actual: Outcome, expected: Outcome, tolerance: float) -> str | None:
     got, got_layout = flatten((actual.result, actual.changed_inputs), (torch.Tensor, float), share=False)
     wanted, wanted_layout = flatten((expected.result, expected.changed_inputs), (torch.Tensor, float), share=False)
@@ -219,9 +128,3 @@ def difference(actual: Outcome, expected: Outcome, tolerance: float) -> str | No
 
 def _array(tensor: torch.Tensor) -> NDArray[Any]:
     return np.asarray((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True))
-
-
-def _save_for_debugging(exported: Export, debug: DebugOptions) -> None:
-    saved = debug.save_onnx_models
-    if saved.save:
-        save_graph(exported.model, Path(saved.path) / f"{saved.name_prefix}_torch_exported_inference.onnx", inline=True)

@@ -92,7 +92,7 @@ def export(
     )
     try:
         with _quiet(verbose), dynamic_recurrent_layers():
-            with fx_config.patch(backed_size_oblivious=dynamism is Dynamism.ALL):
+            with fx_config.patch(backed_size_oblivious=dynamism is Dynamism.ALL):  # type: ignore[attr-defined]
                 program = torch.export.export(Flat(), examples, dynamic_shapes=(dims,) if dims else None, strict=False)
             converted = torch.onnx.export(program, dynamo=True, optimize=False, verbose=verbose)
             assert converted is not None

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ortserve.convert.checked_graph import CallShapes, CheckedGraph, Placement, convert, converting
+from ortserve.convert.checked_graph import CallShapes, CheckedGraph, Placement
+from ortserve.convert.conversion import Conversion, converting
 from ortserve.convert.reference import Reference
 from ortserve.convert.state import StateWatch
 from ortserve.convert.structure import Layout, leaf_names
@@ -74,7 +75,8 @@ class GraphSet:
             raise ConversionError(*failure.args)
         try:
             _require_graph_types(tensors)
-            graph = convert(self._module, layout, tensors, _input_names(self._module, layout), self._placement)
+            names = _input_names(self._module, layout)
+            graph = Conversion(self._module, layout, tensors, names, self._placement).graph()
         except ConversionError as error:
             generation.failures[key] = ConversionError(*error.args)  # without the traceback, which holds the copy
             raise

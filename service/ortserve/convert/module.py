@@ -9,7 +9,8 @@ from typing import Any, Literal, Self
 import torch
 from torch import nn
 
-from ortserve.convert.checked_graph import CheckedGraph, Placement, converting
+from ortserve.convert.checked_graph import CheckedGraph, Placement
+from ortserve.convert.conversion import converting
 from ortserve.convert.graph_set import GraphSet
 from ortserve.convert.options import CUDAProviderOptions, DebugOptions, ProviderOptions
 from ortserve.convert.reference import Reference

@@ -11,7 +11,7 @@ _RESIZES: tuple[Resize, ...] = (
     lambda axis, size: size + 1 if size < 4 and axis == 0 else 3 if axis == 0 else size,
     lambda axis, size: 1 if axis == 0 else size,
     lambda axis, size: size + 3 if axis == 1 else size,
-    lambda axis, size: size - 1 if axis == 1 and size > 2 else size,
+    lambda axis, size: max(size, 2) if axis == 0 else size - 1 if axis == 1 and size > 2 else size,
     lambda axis, size: size + 8 * (axis - 1) if axis > 1 else size,
     lambda axis, size: size + 2,
 )

@@ -27,6 +27,7 @@ def _containers(module: nn.Module) -> Iterator[tuple[str, Any, list[Any]]]:
         if id(value) in seen or isinstance(value, torch.Tensor | ModuleType | logging.Logger):
             return
         seen.add(id(value))
+        groups: list[tuple[Any, list[Any]]]
         if isinstance(value, nn.Module):
             own = vars(value)
             groups = [(own, [key for key in own if key not in _IGNORED])]
@@ -35,8 +36,12 @@ def _containers(module: nn.Module) -> Iterator[tuple[str, Any, list[Any]]]:
         elif depth > _MAX_DEPTH:
             return
         elif isinstance(value, dict | list | tuple):
-            keys = value if isinstance(value, dict) else range(len(value))
-            groups = [(value, list(keys) if len(value) <= _MAX_ITEMS else [])]
+            groups = [
+                (
+                    value,
+                    list(value if isinstance(value, dict) else range(len(value))) if len(value) <= _MAX_ITEMS else [],
+                )
+            ]
         elif isinstance(value, set):
             groups = [(value, [])]
         elif not isinstance(value, type) and isinstance(getattr(value, "__dict__", None), dict) and vars(value):
@@ -60,7 +65,7 @@ class StateWatch:
         self._lengths = list(map(len, self._containers))
         self._owners = [container for _, container, keys in found for _ in keys]
         self._keys = [key for _, _, keys in found for key in keys]
-        self._values = list(map(getitem, self._owners, self._keys))
+        self._values: list[Any] = list(map(getitem, self._owners, self._keys))
         tensors = [
             value for value in self._values if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
         ]

@@ -73,12 +73,10 @@ def _is_plain_object(item: Any) -> bool:
     """Whether its attributes are all there is to it."""
     if callable(item):
         return False
-    made_in_python = type(item).__new__ is object.__new__ and not hasattr(item, "__slots__")
-    return (
-        dataclasses.is_dataclass(item)
-        or isinstance(item, SimpleNamespace)
-        or (hasattr(item, "__dict__") and (made_in_python or not getattr(item, "__slots__", True)))
-    )
+    if dataclasses.is_dataclass(item) or isinstance(item, SimpleNamespace):
+        return True
+    allocator: Any = type(item).__new__
+    return allocator is object.__new__ and hasattr(item, "__dict__") and not getattr(item, "__slots__", None)
 
 
 def unflatten(layout: Layout, leaves: Sequence[Any]) -> Any:

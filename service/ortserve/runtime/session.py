@@ -61,7 +61,7 @@ class Session:
         try:
             outputs = self._session.run(self.output_names, {name: inputs[name] for name in self.input_names})
         except Exception as error:
-            reason = str(error).strip().rpartition("Status Message: ")[2].splitlines()[-1]
+            reason = " ".join(str(error).rpartition("Status Message: ")[2].split())
             raise InvalidInputError(f"the model failed on this input: {reason[-300:]}") from error
         return dict(zip(self.output_names, outputs, strict=True))
 

@@ -79,7 +79,8 @@ class Loader:
                         plan = tuner.tune(self._children, progress)
                     progress(f"checking on {plan.setup.target}")
                     engine = plan.setup.load(bundle, self._cache.root)
-                    return Loaded(bundle, engine, plan, verify(engine, bundle.probes, plan.setup.limits), skipped)
+                    verification = verify(engine, bundle.probes, plan.setup.limits, skip_long=True)
+                    return Loaded(bundle, engine, plan, verification, skipped)
                 except ConversionError as error:
                     skipped.append(str(error))
             if choice is not choices[-1]:

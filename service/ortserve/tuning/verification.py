@@ -15,7 +15,7 @@ from ortserve.runtime.session import Tensors
 
 # Between runs on one device only rounding differs, so a leak between rows has less room to hide in.
 _NEIGHBOUR_TOLERANCE = {"fp32": 1e-4, "fp16": TOLERANCE["fp16"]}
-_LONGEST_PADDED_PROBE = 128
+_LONG_TEXT = 256  # tokens
 
 
 class Verification(BaseModel):
@@ -28,8 +28,13 @@ class Verification(BaseModel):
     note: str | None = None  # why batching or padding is off
 
 
-def verify(engine: Engine, probes: Sequence[Probe], limits: Limits) -> Verification:
-    """Raises `ConversionError` if a row alone differs from the original. Batching and padding must earn their use."""
+def verify(engine: Engine, probes: Sequence[Probe], limits: Limits, skip_long: bool = False) -> Verification:
+    """Raises `ConversionError` if a row alone differs from the original. Batching and padding must earn their use.
+
+    `skip_long` is for a device that has passed before: the longest text would be a third of a warm start.
+    """
+    if skip_long:
+        probes = [probe for probe in probes if engine.item(probe.inputs, padding=False).length < _LONG_TEXT] or probes
     target, reference = engine.session.target, engine.manifest.reference
     try:
         alone = [Probe(probe.inputs, engine.run([probe.inputs])[0]) for probe in probes]
@@ -62,7 +67,7 @@ def verify(engine: Engine, probes: Sequence[Probe], limits: Limits) -> Verificat
 
 def _batching_problem(engine: Engine, alone: list[Probe], limits: Limits) -> str | None:
     if limits.max_rows == 1:
-        return "the batch size is 1"
+        return "the graph or the config allows only one row in a batch"
     for spec in engine.manifest.outputs:
         if not spec.batch_first:
             return f"the output {spec.name!r} does not have the batch as its first axis"
@@ -85,7 +90,7 @@ def _padding_problem(engine: Engine, alone: list[Probe], limits: Limits) -> str 
         return "tensors have no padding value" if engine.manifest.task == "tensor" else "the model has no pad token"
     by_length = {engine.item(probe.inputs, padding=True).length: probe for probe in alone}
     lengths = sorted(by_length)
-    lengths = lengths[:2] + [length for length in lengths[2:] if length <= _LONGEST_PADDED_PROBE]
+    lengths = lengths[:2] + [length for length in lengths[2:] if length < _LONG_TEXT]
     chosen = [lengths[-1], *lengths[:-1]][: min(limits.max_rows, 4)]
     return _neighbour_problem(engine, [by_length[length] for length in chosen], "padding")
 

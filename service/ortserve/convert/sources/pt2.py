@@ -31,7 +31,7 @@ def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
 
     def call(model: Any, inputs: dict[str, torch.Tensor]) -> Any:
         args, kwargs = structure.unflatten(
-            [inputs[each.name] if each.name in inputs else each.value for each in arguments]
+            [inputs[each.name] if isinstance(each, TensorArgument) else each.value for each in arguments]
         )
         return model(*args, **kwargs)
 

@@ -25,7 +25,7 @@ from ortserve.tasks.text import TOKENIZER_FILE, TextSettings
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _MODULES = ("Transformer", "Pooling", "Dense", "Normalize")
 _LENGTH_WHEN_UNLIMITED = 4096
-_LONGEST_PROBE = 1024  # tokens; every start runs it
+_LONGEST_PROBE = 1024  # tokens; attention is quadratic in it
 
 
 def load_classifier(source: Source, folder: Path) -> LoadedModel:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
-from ortserve.convert.checked_graph import converting
+from ortserve.convert.conversion import converting
 from ortserve.convert.module import ORTInferenceModule
 from ortserve.convert.options import OpenVINOProviderOptions
 from ortserve.convert.reference import Outcome

@@ -1,4 +1,4 @@
-"""OpenVINO on the CPU, Intel GPUs and Intel NPUs, through onnxruntime-openvino or the onnxruntime-ep-openvino plugin."""
+"""OpenVINO on the CPU, Intel GPUs and Intel NPUs, through onnxruntime-openvino or the plugin."""
 
 import json
 from functools import cache
