@@ -1,10 +1,14 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from tests.support import zoo as zoo_models
+from tests.support.devices import is_present
 from tests.support.server import serving
+
+HARDWARE = {"gpu": ("cuda", "GPU"), "intel_gpu": ("openvino", "GPU"), "npu": ("openvino", "NPU")}
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -12,14 +16,17 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("openvino") and not zoo_models.has_openvino():
+    if item.get_closest_marker("openvino") and not is_present("openvino", "CPU"):
         pytest.skip("onnxruntime-openvino is not installed")
+    for marker, device in HARDWARE.items():
+        if item.get_closest_marker(marker) and not is_present(*device):
+            pytest.skip(f"this machine has no {' '.join(device)} device")
 
 
 @pytest.fixture(scope="session")
 def cache(tmp_path_factory):
     """Set TEST_CACHE_DIR to keep the tiny models' bundles between runs, while the converter is not what changes."""
-    return os.environ.get("TEST_CACHE_DIR") or tmp_path_factory.mktemp("cache")
+    return Path(os.environ.get("TEST_CACHE_DIR") or tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

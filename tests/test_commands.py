@@ -4,11 +4,11 @@ import socket
 import pytest
 
 from ortserve.batching.queue import Limits
-from ortserve.runtime.providers import all_devices
 from ortserve.runtime.providers.base import Target
 from ortserve.tuning.plan import Candidate, Setup
 from ortserve.tuning.tuner import choose
 from tests.support import tiny
+from tests.support.devices import is_present
 from tests.support.server import ortserve, serving
 from tests.support.zoo import ROOT
 
@@ -18,10 +18,6 @@ def refusal(*arguments, cache, **options):
     assert result.returncode == 1, result.stderr
     assert "Traceback" not in result.stderr
     return result.stderr
-
-
-def is_present(provider, backend):
-    return any(each.provider == provider and backend in each.backend and not each.problem for each in all_devices())
 
 
 @pytest.mark.parametrize(

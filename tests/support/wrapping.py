@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from unittest import mock
 
 import onnxruntime
+import pytest
 import torch
 from torch import nn
 
-from ortserve import OpenVINOProviderOptions, ORTInferenceModule
+from ortserve import ConversionError, OpenVINOProviderOptions, ORTInferenceModule
 
 CPU = OpenVINOProviderOptions(provider="cpu")
 
@@ -44,3 +45,12 @@ def assert_runs_like(wrapper, model, *args, **kwargs):
 def counting_exports():
     with mock.patch("torch.export.export", side_effect=torch.export.export) as export:
         yield export
+
+
+def assert_refused(wrapper, cause, *args, **kwargs):
+    with pytest.raises(ConversionError, match=cause):
+        wrapper(*args, **kwargs)
+
+
+def random(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))

@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 
 from tests.support import tiny
+from tests.support.devices import is_present
 
 ROOT = Path(__file__).parents[2]
 
@@ -56,7 +57,9 @@ def fill(folder):
         problem_type="multi_label_classification",
         **labels,
     )
-    tiny.write_model(folder / "roberta", "source: .\nprovider: OpenVINO" if has_openvino() else "source: .")
+    tiny.write_model(
+        folder / "roberta", "source: .\nprovider: OpenVINO" if is_present("openvino", "CPU") else "source: ."
+    )
     tiny.save_gpt2_classifier(folder / "gpt2")
     tiny.save_embedder(folder / "embedder")
     tiny.save_image_classifier(folder / "resnet")
@@ -93,9 +96,3 @@ def fill(folder):
         folder / "remote", "source: .\noptional: true", custom=f"open({str(folder / '.code-ran')!r}, 'w')"
     )
     (remote / "config.json").write_text('{"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}')
-
-
-def has_openvino():
-    import onnxruntime
-
-    return "OpenVINOExecutionProvider" in onnxruntime.get_available_providers()

@@ -10,13 +10,13 @@ from ortserve.batching.batcher import Item
 from ortserve.bundle.manifest import Manifest
 from ortserve.errors import InvalidInputError
 from ortserve.graph.guards import describe, holds
-from ortserve.runtime.session import Session, Tensors
+from ortserve.runtime.session import Runner, Tensors
 
 
 class Engine:
     """`run` is thread-safe."""
 
-    def __init__(self, manifest: Manifest, session: Session) -> None:
+    def __init__(self, manifest: Manifest, session: Runner) -> None:
         self.manifest = manifest
         self.session = session
 

@@ -1,11 +1,19 @@
-"""The cache folder: `bundles/<version>/`, `origins/<recipe>.json`, and `plans/<key>.json` from the tuner."""
+"""The cache folder.
 
+bundles/<version>/        converted models
+origins/<recipe>.json     which bundle a source made last
+variants/<version>-<key>/ a bundle's graph, adapted to a target
+plans/<key>.json          the tuner's results
+compiled/                 OpenVINO's own
+"""
+
+import json
 import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,6 +26,8 @@ from ortserve.config.source import Source
 from ortserve.errors import BundleError
 
 log = logging.getLogger(__name__)
+
+_SIZES_FILE = "sizes.json"
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -61,13 +71,26 @@ class Cache:
     def publish(self, built: Path) -> Bundle:
         """Moves a finished bundle out of its workspace."""
         folder = self.root / "bundles" / Bundle(built).manifest.version
-        for file in built.iterdir():
-            with file.open("r+b") as stream:
-                os.fsync(stream.fileno())
-        folder.parent.mkdir(exist_ok=True)
-        shutil.rmtree(folder, ignore_errors=True)
-        built.rename(folder)
+        _move_whole(built, folder)
         return Bundle(folder)
+
+    def derived(self, name: str, write: Callable[[Path], None]) -> Path:
+        """A folder of files made from a bundle; `write` fills it if it is missing or damaged."""
+        folder = self.root / "variants" / name
+        if not _is_whole(folder):
+            with self.workspace(name) as workspace:
+                if not _is_whole(folder):
+                    (built := workspace / "variant").mkdir()
+                    write(built)
+                    (built / _SIZES_FILE).write_text(json.dumps(_sizes(built)))
+                    _move_whole(built, folder)
+        return folder
+
+    def compiled_models(self) -> Path | None:
+        folder = self.root / "compiled"
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+        return folder if os.access(folder, os.W_OK) else None
 
     def read(self, kind: str, key: str, record: type[Record]) -> Record | None:
         try:
@@ -86,3 +109,23 @@ class Cache:
                 file.replace(folder / file.name)
         except OSError as error:
             log.warning("cannot write to the cache, so the next start repeats this work: %s", error)
+
+
+def _move_whole(built: Path, folder: Path) -> None:
+    for file in built.iterdir():
+        with file.open("r+b") as stream:
+            os.fsync(stream.fileno())
+    folder.parent.mkdir(exist_ok=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    built.rename(folder)
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {file.name: file.stat().st_size for file in folder.iterdir() if file.name != _SIZES_FILE}
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return bool(json.loads((folder / _SIZES_FILE).read_bytes()) == _sizes(folder))
+    except (OSError, ValueError):
+        return False

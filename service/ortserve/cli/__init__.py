@@ -16,7 +16,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 _TARGET_HELP = "A folder of models, a model folder, a model file or a hub id."
 Target = Annotated[str, typer.Argument(help=_TARGET_HELP, metavar="PATH_OR_HUB_ID")]
 Only = Annotated[list[str] | None, typer.Option("--model", help="Only this model; may be repeated.")]
-Provider = Annotated[str | None, typer.Option(help="auto (default), openvino, cuda or cpu.")]
+Provider = Annotated[str | None, typer.Option(help="auto (default), openvino, cuda, cpu or torch.")]
 Backend = Annotated[str | None, typer.Option(help="OpenVINO's device: CPU, GPU or NPU (also VPU, MYRIAD).")]
 Precision = Annotated[str | None, typer.Option(help="fp32 or fp16.")]
 

@@ -12,13 +12,14 @@ from typing import TypeVar
 import yaml
 
 from ortserve.batching.queue import Limits
+from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import Bundle
 from ortserve.child import Progress
 from ortserve.config.discovery import ModelEntry, discover
 from ortserve.config.model import FORMAT
 from ortserve.config.server import Settings
 from ortserve.config.source import MANIFEST_FILE
-from ortserve.errors import BundleError, OrtserveError
+from ortserve.errors import BundleError, ConfigError, OrtserveError
 from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.providers.base import Target
 from ortserve.serving.loader import Loader
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-_SERVING_KEYS = {"default", "optional", "provider", "backend", "precision", "fallbacks", "batching"}
+_SERVING_KEYS = {"default", "optional", "provider", "backend", "precision", "fallbacks", "batching", "buckets", "tf32"}
 
 
 def for_each_model(
@@ -51,9 +52,13 @@ def build_models(target: str, out: Path | None, settings: Settings) -> None:
     """Checks on the CPU provider: the machine that builds need not have the device that will serve."""
 
     def build(loader: Loader, entry: ModelEntry, progress: Progress) -> tuple[Bundle, float]:
+        if entry.config.provider == "torch":
+            raise ConfigError(
+                "`provider: torch` runs the original model, so there is nothing to build; serve its folder"
+            )
         bundle = loader.bundle(entry, progress)
         setup = Setup(target=Target("cpu"), streams=1, threads=usable_cores(), limits=Limits(1, 1))
-        return bundle, verify(setup.load(bundle, settings.cache_dir), bundle.probes, setup.limits).max_error
+        return bundle, verify(setup.load(bundle, Cache(settings.cache_dir)), bundle.probes, setup).max_error
 
     for entry, (bundle, error) in for_each_model(target, settings, build):
         folder = _copy_out(entry, bundle, out) if out else bundle.folder

@@ -18,11 +18,11 @@ def canonical_backend(word: Any) -> str:
     return name
 
 
-ProviderName = Annotated[Literal["auto", "openvino", "cuda", "cpu"], LOWER]
+ProviderName = Annotated[Literal["auto", "openvino", "cuda", "cpu", "torch"], LOWER]
 Precision = Annotated[Literal["fp32", "fp16"], LOWER]
 Backend = Annotated[str, BeforeValidator(canonical_backend)]
 
-_ONLY_BACKEND = {"cpu": "CPU", "cuda": "GPU"}
+_BACKENDS = {"cpu": ("CPU",), "cuda": ("GPU",), "torch": ("CPU", "GPU")}
 
 
 class DeviceChoice(Section):
@@ -34,7 +34,7 @@ class DeviceChoice(Section):
 
     @model_validator(mode="after")
     def _check_pair(self) -> Self:
-        only = _ONLY_BACKEND.get(self.provider or "")
+        only = _BACKENDS.get(self.provider or "")
         if only and self.backend and not self.backend.startswith(only):
             raise ValueError(f"provider {self.provider} has no backend {self.backend}; use provider openvino for it")
         return self
@@ -54,7 +54,9 @@ class DeviceChoice(Section):
         """Takes each key that `stronger` sets. A backend belongs to its provider, and goes when that is replaced."""
         provider, backend = self.provider, self.backend
         if stronger.backend:
-            provider, backend = stronger.provider, stronger.backend
+            # A backend alone implies OpenVINO; but a model is on torch because it runs on nothing else.
+            provider = stronger.provider or ("torch" if provider == "torch" and stronger.backend != "NPU" else None)
+            backend = stronger.backend
         elif stronger.provider and stronger.provider != self.implied_provider:
             provider, backend = stronger.provider, None
         return DeviceChoice(provider=provider, backend=backend, precision=stronger.precision or self.precision)

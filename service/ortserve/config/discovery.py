@@ -22,8 +22,11 @@ class ModelEntry:
     config: ModelConfig
     folder: Path  # what the config's paths are relative to
 
-    def source(self) -> Source:
-        return resolve_source(self.config, self.folder)
+    def source(self, convert: bool = True) -> Source:
+        source = resolve_source(self.config, self.folder)
+        if not convert and source.kind in ("onnx", "bundle"):
+            raise ConfigError(f"provider torch needs a PyTorch model, and {source.location} holds only a graph")
+        return source.model_copy(update={"convert": convert})
 
 
 def discover(targets: Sequence[str], only: Sequence[str] = ()) -> list[ModelEntry]:

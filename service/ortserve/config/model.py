@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, ValidationError
 
 from ortserve.config.device import DeviceChoice
 from ortserve.config.fields import LOWER, Section, explain
@@ -44,6 +44,11 @@ class BatchingConfig(Section):
     max_wait_ms: float = Field(0, ge=0, le=60_000)
 
 
+class BucketsConfig(Section):
+    batch: tuple[PositiveInt, ...] = Field((1, 4), min_length=1)
+    length: tuple[PositiveInt, ...] = (32, 128)
+
+
 class ModelConfig(DeviceChoice):
     format: Annotated[int, AfterValidator(_check_format)] = FORMAT
     source: str
@@ -55,6 +60,8 @@ class ModelConfig(DeviceChoice):
     fallbacks: tuple[DeviceChoice, ...] = ()
     samples: str | None = None
     batching: BatchingConfig = BatchingConfig()
+    buckets: BucketsConfig | None = None
+    tf32: bool = False
     weights: str | None = None
     inputs: dict[str, InputConfig] | None = None
 

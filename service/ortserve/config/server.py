@@ -12,9 +12,17 @@ from ortserve.config.fields import LOWER, explain
 from ortserve.errors import ConfigError
 
 
-class Settings(BaseSettings):
+class CacheSettings(BaseSettings):
+    """The part that `ORTInferenceModule` shares with the server."""
+
     model_config = SettingsConfigDict(env_prefix="ORTSERVE_", env_ignore_empty=True, frozen=True)
 
+    cache_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
+        default_factory=lambda: platformdirs.user_cache_path("ortserve")
+    )
+
+
+class Settings(CacheSettings):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     model: Annotated[tuple[str, ...], NoDecode] = ()
@@ -22,9 +30,6 @@ class Settings(BaseSettings):
     backend: Backend | None = None
     precision: Precision | None = None
     api_key: SecretStr | None = Field(None, min_length=1)
-    cache_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
-        default_factory=lambda: platformdirs.user_cache_path("ortserve")
-    )
     log_level: Annotated[Literal["debug", "info", "warning", "error"], LOWER] = "info"
     max_body_bytes: int = Field(64 * 2**20, ge=1)
     max_inputs: int = Field(2048, ge=1)

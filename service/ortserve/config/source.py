@@ -31,6 +31,7 @@ class Source(BaseModel):
     weights: Path | None = None
     samples: Path | None = None
     inputs: dict[str, InputConfig] | None = None
+    convert: bool = True  # if not, the bundle has probes but no graph, and PyTorch runs the model
 
     @property
     def path(self) -> Path:

@@ -15,7 +15,7 @@ from ortserve.child import Progress
 from ortserve.config.source import Source
 from ortserve.convert import samples
 from ortserve.convert.sources import load_source
-from ortserve.convert.sources.original import LoadedModel
+from ortserve.convert.sources.original import LoadedModel, WrittenGraph
 from ortserve.errors import ConversionError, SourceError, first_line
 from ortserve.graph.guards import describe, holds
 from ortserve.runtime.session import Tensors
@@ -34,9 +34,11 @@ def build(source: dict[str, Any], name: str, recipe: str, commit: str | None, ou
     version = bundle_version(local, recipe, origin)
     probes = _probes(loaded, local.samples)
 
-    progress("converting to ONNX")
     batches = [_batch([probe.inputs], loaded) for probe in probes]
-    graph = loaded.original.write_graph(folder / GRAPH_FILE, batches)
+    graph = WrittenGraph({output: output for output in probes[0].outputs}, [])
+    if local.convert:
+        progress("converting to ONNX")
+        graph = loaded.original.write_graph(folder / GRAPH_FILE, batches)
     served = []
     for probe, batch in zip(probes, batches, strict=True):
         shapes = {name: array.shape for name, array in batch.items()}

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,9 +16,11 @@ from ortserve.convert.export import Export
 from ortserve.convert.options import DebugOptions, LogLevel
 from ortserve.convert.reference import Outcome
 from ortserve.convert.structure import Layout, flatten, unflatten
+from ortserve.convert.tensor_io import run_in_place, run_on_host
 from ortserve.errors import InvalidInputError
 from ortserve.graph.files import save_graph
 from ortserve.graph.guards import Guard, holds
+from ortserve.graph.prepare import prepare
 from ortserve.runtime.agreement import TOLERANCE, relative_error
 from ortserve.runtime.providers.base import Resources, Target
 from ortserve.runtime.session import Session
@@ -51,6 +53,9 @@ class CheckedGraph:
         folder = Path(tempfile.mkdtemp(prefix="ortserve-"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         self.file = folder / "model.onnx"
+        self._devices = exported.output_devices
+        self._all_on_host = all(device.type == "cpu" for device in self._devices)
+        prepare(exported.model, placement.target)
         save_graph(exported.model, self.file)
         level = placement.debug.logging.log_level
         self.session = Session(
@@ -75,10 +80,15 @@ class CheckedGraph:
         return self._guards + [guard for guard in frozen if guard not in self._disproved]
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Outcome:
-        arrays = {name: tensor.numpy(force=True) for name, tensor in zip(self.input_names, tensors, strict=True)}
-        leaves: list[Any] = [torch.from_numpy(array) for array in self.session.run(arrays).values()]
+        leaves: list[Any]
+        if self.session.target.provider == "cuda" and (on_gpu := [tensor for tensor in tensors if tensor.is_cuda]):
+            leaves = run_in_place(self.session, self.input_names, tensors, on_gpu[0].device)
+        else:
+            leaves = run_on_host(self.session, self.input_names, tensors)
+        if not self._all_on_host or leaves[0].is_cuda:
+            leaves = [leaf.to(device) for leaf, device in zip(leaves, self._devices, strict=True)]
         for index in self._number_outputs:
-            leaves[index] = leaves[index].item()
+            leaves[index] = cast(Any, leaves[index].item())
         new_values = leaves[len(leaves) - len(self._changed_inputs) :]
         return Outcome(unflatten(self.result_layout, leaves), dict(zip(self._changed_inputs, new_values, strict=True)))
 

@@ -35,7 +35,7 @@ def converting() -> Iterator[None]:
         fast_path = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
         try:
-            with torch.autocast("cpu", enabled=False):
+            with torch.autocast("cpu", enabled=False), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
                 yield
         finally:
             torch.backends.mha.set_fastpath_enabled(fast_path)
@@ -77,6 +77,9 @@ class Conversion:
 
     def _attempts(self) -> Iterator[tuple[Inputs, Dynamism]]:
         tensors = self._tensors
+        if self._placement.target.needs_static_shapes:
+            yield tensors, Dynamism.NONE
+            return
         if {tensor.shape[0] for tensor in tensors if tensor.ndim} == {1}:
             # Traced at 1, a batch axis is easily frozen by a broadcast or a question about strides.
             doubled = [torch.cat([tensor, tensor]) if tensor.ndim else tensor for tensor in tensors]

@@ -4,7 +4,7 @@ import io
 import logging
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -22,11 +22,16 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from ortserve.convert.recurrent import dynamic_recurrent_layers
 from ortserve.convert.shape_guards import ShapeAssumptions
 from ortserve.convert.structure import Layout, flatten, unflatten
+from ortserve.convert.translations import TRANSLATIONS
 from ortserve.errors import ConversionError, first_line
 from ortserve.graph.guards import Guard
 
 _NUMBER_TYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 _LARGEST_FOLDED_TENSOR = 2**30
+_GRAPH_DTYPES = {
+    *(torch.float16, torch.float32, torch.float64, torch.bool),
+    *(torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+}
 
 
 class Dynamism(Enum):
@@ -46,6 +51,7 @@ class Export:
     model: ir.Model
     input_names: list[str]
     output_names: list[str]  # the result's leaves, then the new values of `changed_inputs`
+    output_devices: list[torch.device]
     result_layout: Layout
     number_outputs: list[int]  # leaves that the module returns as Python numbers
     changed_inputs: list[int]
@@ -82,7 +88,10 @@ def export(
                 leaves[index] = torch.scalar_tensor(leaves[index], dtype=_NUMBER_TYPES[type(leaves[index])])
             if not leaves:
                 raise UntraceableError("the module returns no tensor, so there is nothing for ONNX Runtime to compute")
-            return (*leaves, *(own[index] for index in changed_inputs))
+            outputs = (*leaves, *(own[index] for index in changed_inputs))
+            require_graph_types(outputs)
+            seen["devices"] = [output.device for output in outputs]
+            return outputs
 
     # Fresh, contiguous copies: the trace must not learn strides or aliasing from one call.
     examples = tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors)
@@ -94,7 +103,9 @@ def export(
         with _quiet(verbose), dynamic_recurrent_layers():
             with fx_config.patch(backed_size_oblivious=dynamism is Dynamism.ALL):  # type: ignore[attr-defined]
                 program = torch.export.export(Flat(), examples, dynamic_shapes=(dims,) if dims else None, strict=False)
-            converted = torch.onnx.export(program, dynamo=True, optimize=False, verbose=verbose)
+            converted = torch.onnx.export(
+                program, dynamo=True, optimize=False, custom_translation_table=TRANSLATIONS, verbose=verbose
+            )
             assert converted is not None
             model = converted.model
             _tidy(model)
@@ -107,7 +118,19 @@ def export(
         value.name = name
     passes.NameFixPass()(model)
     later = [guard for guard in seen["assumptions"].guards() if guard not in seen["guards"]]
-    return Export(model, names, outputs, seen["layout"], seen["numbers"], changed_inputs, seen["guards"], later)
+    return Export(
+        model, names, outputs, seen["devices"], seen["layout"], seen["numbers"], changed_inputs, seen["guards"], later
+    )
+
+
+def require_graph_types(tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.dtype not in _GRAPH_DTYPES:
+            raise UntraceableError(
+                f"ONNX Runtime does not compute in {tensor.dtype}; use float32, as with model.float()"
+            )
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            raise UntraceableError("ONNX Runtime does not take sparse or nested tensors; use dense ones")
 
 
 def _tidy(model: ir.Model) -> None:

@@ -10,17 +10,13 @@ from torch import nn
 
 from ortserve.convert.checked_graph import CallShapes, CheckedGraph, Placement
 from ortserve.convert.conversion import Conversion, converting
+from ortserve.convert.export import require_graph_types
 from ortserve.convert.reference import Reference
 from ortserve.convert.state import StateWatch
 from ortserve.convert.structure import Layout, leaf_names
 from ortserve.errors import ConversionError
 
 MAX_GRAPHS = 8  # each holds its own copy of the weights
-
-_GRAPH_DTYPES = {
-    *(torch.float16, torch.float32, torch.float64, torch.bool),
-    *(torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32, torch.uint64),
-}
 
 
 @dataclass
@@ -74,7 +70,7 @@ class GraphSet:
         if failure:
             raise ConversionError(*failure.args)
         try:
-            _require_graph_types(tensors)
+            require_graph_types(tensors)
             names = _input_names(self._module, layout)
             graph = Conversion(self._module, layout, tensors, names, self._placement).graph()
         except ConversionError as error:
@@ -95,14 +91,6 @@ class GraphSet:
     def _put_first(generation: _Generation, signature: Any, graph: CheckedGraph) -> None:
         others = [entry for entry in generation.graphs if entry[1] is not graph]
         generation.graphs = ((signature, graph), *others[: MAX_GRAPHS - 1])
-
-
-def _require_graph_types(tensors: Sequence[torch.Tensor]) -> None:
-    for tensor in tensors:
-        if tensor.dtype not in _GRAPH_DTYPES:
-            raise ConversionError(f"ONNX Runtime does not take {tensor.dtype} inputs; use float32")
-        if tensor.layout is not torch.strided or tensor.is_nested:
-            raise ConversionError("ONNX Runtime does not take sparse or nested tensors; use dense ones")
 
 
 def _input_names(module: nn.Module, layout: Layout) -> list[str]:

@@ -9,6 +9,8 @@ from typing import Any, Literal, Self
 import torch
 from torch import nn
 
+from ortserve.bundle.cache import Cache
+from ortserve.config.server import CacheSettings
 from ortserve.convert.checked_graph import CheckedGraph, Placement
 from ortserve.convert.conversion import converting
 from ortserve.convert.graph_set import GraphSet
@@ -44,8 +46,10 @@ class _Runner:
         with self._lock:
             if self.graphs is None:
                 tf32 = isinstance(self.options, CUDAProviderOptions) and self.options.use_tf32
-                resources = Resources(threads=usable_cores(), tf32=tf32)
                 target = require(self.options._target() if self.options else _default_target())
+                # Compiling for an accelerator takes long enough to be worth a copy of the weights on disk.
+                compiled = None if target.device_kind == "CPU" else Cache(CacheSettings().cache_dir).compiled_models()
+                resources = Resources(threads=usable_cores(), cache_dir=compiled, tf32=tf32)
                 self.graphs = GraphSet(self.module, Placement(target, resources, self.debug), not self.fallback)
             return self.graphs
 
@@ -78,7 +82,9 @@ class _Runner:
     def _call_torch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """On the real module, whose state a stateful `forward` has to advance."""
         with self._lock, torch.no_grad():
-            self.execution = Execution("torch", "CPU", "fp32", {}, 0)
+            weight = next(self.module.parameters(), torch.empty(0))
+            precision = str(weight.dtype).replace("torch.float", "fp").replace("torch.bfloat", "bf")
+            self.execution = Execution("torch", "GPU" if weight.is_cuda else "CPU", precision, {}, 0)
             modes = [(module, module.training) for module in self.module.modules()]
             if not any(training for _, training in modes):
                 return self.module(*args, **kwargs)

@@ -72,13 +72,14 @@ def smallest_shapes(specs: tuple[InputSpec, ...]) -> dict[str, tuple[int, ...]]:
 
 
 def invented_rows(specs: tuple[InputSpec, ...], shapes: dict[str, tuple[int, ...]]) -> list[Tensors]:
-    """Signed, positive and zero values. A model that is undefined on one kind is usually defined on another."""
+    """Values of each sign, and zeros. A model that is undefined on one kind is usually defined on another."""
     random = np.random.default_rng(0)
 
     def values(spec: InputSpec, kind: str) -> NDArray[Any]:
         shape = shapes[spec.name]
         if np.dtype(spec.dtype).kind == "f":
-            floats = random.standard_normal(shape) if kind == "signed" else random.random(shape) * (kind != "zero")
+            factor = {"positive": 1, "negative": -2, "zero": 0}.get(kind)
+            floats = random.standard_normal(shape) if factor is None else random.random(shape) * factor
             return np.asarray(floats, spec.dtype)
         # 0 and 1 are valid as ids, masks and flags alike.
         integers = np.asarray(random.integers(0, 2, shape) | (kind == "positive"), spec.dtype)
@@ -86,7 +87,7 @@ def invented_rows(specs: tuple[InputSpec, ...], shapes: dict[str, tuple[int, ...
             integers[..., 0] = 1
         return integers
 
-    kinds = ("signed", "positive", "signed", "positive", "zero")
+    kinds = ("signed", "positive", "negative", "signed", "positive", "zero")
     return [{spec.name: values(spec, kind) for spec in specs} for kind in kinds]
 
 

@@ -1,14 +1,17 @@
 """The only place that creates an ONNX Runtime session."""
 
+import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ortserve.errors import ConversionError, DeviceError, InvalidInputError, first_line
+from ortserve.runtime import alarms
 from ortserve.runtime.ort import onnxruntime
 from ortserve.runtime.providers import PROVIDERS, require
 from ortserve.runtime.providers.base import Resources, Target
@@ -27,6 +30,25 @@ class Execution:
     precision: str
     nodes: dict[str, int]  # how many of the graph's nodes each provider took
     partitions: int  # pieces that OpenVINO compiled the graph into; 0 elsewhere
+
+
+class Buffer(NamedTuple):
+    """Contiguous memory that the caller owns."""
+
+    device_type: str
+    device_id: int
+    dtype: str
+    shape: Sequence[int]
+    address: int
+
+
+class Runner(Protocol):
+    """What the server needs of a session."""
+
+    target: Target
+    execution: Execution
+
+    def run(self, inputs: Mapping[str, NDArray[Any]]) -> Tensors: ...
 
 
 class Session:
@@ -54,16 +76,41 @@ class Session:
             raise DeviceError(f"ONNX Runtime could not start {target}; `ortserve devices` lists what works here")
         self.input_names = [value.name for value in self._session.get_inputs()]
         self.output_names = [value.name for value in self._session.get_outputs()]
+        self._narrows_numbers = provider.narrows_numbers
         self.execution = self._inspect()
+        if self.execution.backend != target.backend:
+            raise ConversionError(f"{target} takes none of this model's operators")
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> Tensors:
         """Ignores inputs that the graph does not read. Raises `InvalidInputError` if the graph fails on the rest."""
+        feeds = {name: inputs[name] for name in self.input_names}
+        if self._narrows_numbers:
+            alarms.check_inputs(feeds)
         try:
-            outputs = self._session.run(self.output_names, {name: inputs[name] for name in self.input_names})
+            outputs = dict(zip(self.output_names, self._session.run(self.output_names, feeds), strict=True))
         except Exception as error:
-            reason = " ".join(str(error).rpartition("Status Message: ")[2].split())
-            raise InvalidInputError(f"the model failed on this input: {reason[-300:]}") from error
-        return dict(zip(self.output_names, outputs, strict=True))
+            raise _run_failure(error) from error
+        if self._narrows_numbers:
+            alarms.check_outputs(outputs)
+        return outputs
+
+    def run_bound(self, inputs: Mapping[str, Buffer], device_type: str, device_id: int) -> list[tuple[Any, bool]]:
+        """Copies nothing to the host. Returns each output as a DLPack object, and whether it holds booleans."""
+        binding = self._session.io_binding()  # it has state, so each call has its own
+        try:
+            for name in self.input_names:
+                buffer = inputs[name]
+                dtype = np.dtype(buffer.dtype).type
+                binding.bind_input(
+                    name, buffer.device_type, buffer.device_id, dtype, list(buffer.shape), buffer.address
+                )
+            for name in self.output_names:
+                binding.bind_output(name, device_type, device_id)
+            self._session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+        except Exception as error:
+            raise _run_failure(error) from error
+        return [(value._ortvalue, value.data_type() == "tensor(bool)") for value in binding.get_outputs()]
 
     def _inspect(self) -> Execution:
         names = {provider.ort_name: provider.name for provider in PROVIDERS.values()}
@@ -76,3 +123,9 @@ class Session:
         # A graph of which the provider asked for took nothing runs on ORT's CPU provider, and is reported so.
         live = self.target if nodes[self.target.provider] or not nodes else Target("cpu")
         return Execution(live.provider, live.backend, live.precision, dict(nodes), partitions)
+
+
+def _run_failure(error: Exception) -> InvalidInputError:
+    reason = " ".join(str(error).rpartition("Status Message: ")[2].split())
+    reason = re.sub(r"\S*/\S+", "", reason)  # the source paths of ORT's build
+    return InvalidInputError(f"the model failed on this input: {reason[-300:]}")

@@ -13,7 +13,7 @@ from ortserve.child import Children, Progress
 from ortserve.config.discovery import ModelEntry
 from ortserve.config.server import Settings
 from ortserve.config.source import Source
-from ortserve.errors import ConversionError, DeviceError, SourceError
+from ortserve.errors import ConversionError, SourceError
 from ortserve.runtime.providers import targets_for
 from ortserve.tuning.plan import Plan
 from ortserve.tuning.tuner import Tuner
@@ -51,7 +51,7 @@ class Loader:
     def bundle(self, entry: ModelEntry, progress: Progress) -> Bundle:
         """The bundle alone. Unlike `load`, this asks the hub whether a hub source has a newer commit."""
         with ExitStack() as turn:
-            return self._bundle(entry, progress, turn, ask_hub=True)
+            return self._bundle(entry.source(), progress, turn, ask_hub=True)[0]
 
     def _take_turn(self, turn: ExitStack, progress: Progress) -> None:
         """Held until the model is loaded, so that it is not left converted but unserved behind other conversions."""
@@ -63,41 +63,46 @@ class Loader:
     def _load(self, entry: ModelEntry, progress: Progress, retune: bool, turn: ExitStack) -> Loaded:
         choices = entry.config.device_choices(self._settings.device)
         skipped: list[str] = []
-        bundle = None
+        convertible = True
         for choice in choices:
+            on_torch = choice.provider == "torch"
+            if not (convertible or on_torch):
+                continue
             try:
                 targets = targets_for(choice)  # first, so that a missing device fails before a long conversion
-            except DeviceError as error:
-                skipped.append(str(error))
-            else:
-                bundle = bundle or self._bundle(entry, progress, turn)
-                tuner = Tuner(bundle, targets, entry.config.batching.max_size, self._cache)
                 try:
-                    plan = None if retune else tuner.remembered()
-                    if plan is None:
-                        self._take_turn(turn, progress)
-                        plan = tuner.tune(self._children, progress)
-                    progress(f"checking on {plan.setup.target}")
-                    engine = plan.setup.load(bundle, self._cache.root)
-                    verification = verify(engine, bundle.probes, plan.setup.limits, skip_long=True)
-                    return Loaded(bundle, engine, plan, verification, skipped)
+                    bundle, source = self._bundle(entry.source(convert=not on_torch), progress, turn, ask_hub=on_torch)
                 except ConversionError as error:
-                    skipped.append(str(error))
+                    convertible = False
+                    hint = "" if on_torch else ". `provider: torch` serves a model without converting it"
+                    raise ConversionError(f"{error}{hint}") from error
+                tuner = Tuner(bundle, targets, entry.config, self._cache, source)
+                plan = None if retune else tuner.remembered()
+                if plan is None or on_torch:  # loading user code changes sys.path, so that takes turns too
+                    self._take_turn(turn, progress)
+                plan = plan or tuner.tune(self._children, progress)
+                progress(f"checking on {plan.setup.target}")
+                engine = plan.setup.load(bundle, self._cache, source)
+                return Loaded(bundle, engine, plan, verify(engine, bundle.probes, plan.setup, skip_long=True), skipped)
+            except ConversionError as error:
+                skipped.append(str(error))
             if choice is not choices[-1]:
                 log.warning("%s: trying the next fallback, because %s", entry.name, skipped[-1])
-        raise DeviceError("; and the fallback: ".join(skipped))
+        raise ConversionError("; and the fallback: ".join(skipped))
 
-    def _bundle(self, entry: ModelEntry, progress: Progress, turn: ExitStack, ask_hub: bool = False) -> Bundle:
-        """Without `ask_hub`, a hub source stays at the commit of its last build, and needs no network."""
-        source = entry.source()
+    def _bundle(self, source: Source, progress: Progress, turn: ExitStack, ask_hub: bool) -> tuple[Bundle, Source]:
+        """Also returns the source, with its download's folder if there was one.
+
+        Without `ask_hub`, a hub source stays at the commit of its last build, and needs no network.
+        """
         if source.kind == "bundle":
-            return Bundle(source.path)
+            return Bundle(source.path), source
         try:
             recipe = recipe_key(source)
         except OSError as error:
             raise SourceError(f"cannot read the model's files: {error}") from error
         if not (ask_hub and source.kind == "hub") and (bundle := self._cache.find(source, recipe)):
-            return bundle
+            return bundle, source
         local, origin = self._download(source, progress) if source.kind == "hub" else (source, None)
         self._take_turn(turn, progress)
         with self._cache.workspace(recipe) as workspace:
@@ -115,7 +120,7 @@ class Loader:
                 bundle = self._cache.publish(workspace / "bundle")
             if origin:
                 self._cache.write("origins", recipe, origin)
-        return bundle
+        return bundle, local
 
     def _download(self, source: Source, progress: Progress) -> tuple[Source, Origin]:
         arguments = {"hub_id": source.location, "revision": source.revision, "with_code": source.trust_remote_code}

@@ -1,5 +1,6 @@
 """Times one target. Runs in its own process: that gives a true figure for memory, and a crash costs one candidate."""
 
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -7,11 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from pydantic import BaseModel
 
+from ortserve.batching.buckets import buckets_for
 from ortserve.batching.engine import Engine
 from ortserve.batching.queue import Limits
+from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import Bundle
 from ortserve.child import Progress
+from ortserve.config.model import BucketsConfig
+from ortserve.config.source import Source
 from ortserve.graph.guards import holds
 from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.providers.base import Target
@@ -28,16 +34,31 @@ _WORTH_FEWER_STREAMS = 1.1
 _MOST_ROWS = 256
 
 
-def trial(folder: str, target: dict[str, str], max_size: int | None, cache_dir: str, progress: Progress) -> Any:
-    bundle, device = Bundle(Path(folder)), Target(**target)
+class TrialRequest(BaseModel):
+    folder: Path
+    target: Target
+    max_size: int | None
+    buckets: BucketsConfig | None
+    tf32: bool
+    cache_dir: Path
+    source: Source | None
+
+
+def trial(request: dict[str, Any], progress: Progress) -> Any:
+    asked = TrialRequest.model_validate(request)
+    bundle, device, max_size = Bundle(asked.folder), asked.target, asked.max_size
     row = bundle.probes[0].inputs
-    most_rows = _most_rows(bundle, row, max_size or _MOST_ROWS)
+    static = device.needs_static_shapes or (asked.buckets and device.provider != "torch")
+    buckets = buckets_for(bundle.manifest, asked.buckets or BucketsConfig()) if static else []
+    most_rows = _most_rows(bundle, row, min(max_size or _MOST_ROWS, buckets[-1][0] if buckets else sys.maxsize))
+    tf32 = asked.tf32 and device.provider in ("cuda", "torch") and device.device_kind == "GPU"
+    limits = Limits(min(most_rows, 2), 1)
     best: Candidate | None = None
     for streams, threads in _layouts(device):
-        setup = Setup(target=device, streams=streams, threads=threads, limits=Limits(min(most_rows, 2), 1))
-        engine = setup.load(bundle, Path(cache_dir))
+        setup = Setup(target=device, streams=streams, threads=threads, limits=limits, buckets=buckets, tf32=tf32)
+        engine = setup.load(bundle, Cache(asked.cache_dir), asked.source)
         if best is None:
-            verification = verify(engine, bundle.probes, setup.limits)
+            verification = verify(engine, bundle.probes, setup)
             size, rate = _best_batch_size(engine, row, streams, most_rows if verification.batching else 1)
             memory_mb = psutil.Process().memory_info().rss >> 20
             length = engine.item(row, padding=False).length
@@ -55,10 +76,15 @@ def trial(folder: str, target: dict[str, str], max_size: int | None, cache_dir: 
 
 def _layouts(target: Target) -> Iterator[tuple[int, int]]:
     """(streams, threads for each), most streams first."""
+    cores = usable_cores()
+    if (
+        target.provider == "torch"
+    ):  # it has one thread pool for the process, and the user's code need not be thread-safe
+        yield 1, cores
+        return
     if target.device_kind != "CPU":
         yield from ((2, 1), (1, 1))
         return
-    cores = usable_cores()
     yield from dict.fromkeys((cores // threads, threads) for threads in (1, min(4, cores), cores))
 
 

@@ -1,27 +1,34 @@
 """Picks among targets by timing them, and remembers the result for this bundle and machine."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 
 from ortserve import __version__
 from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import Bundle
 from ortserve.bundle.identity import digest
 from ortserve.child import Children, Progress
+from ortserve.config.model import ModelConfig
+from ortserve.config.source import Source
 from ortserve.errors import ConversionError, OrtserveError
 from ortserve.runtime.cpu import processor_name, usable_cores
 from ortserve.runtime.ort import installed_wheels
 from ortserve.runtime.providers.base import Target
 from ortserve.tuning.plan import Candidate, Plan
+from ortserve.tuning.trial import TrialRequest
 
 _NEAR_TIE = 0.9  # trials this short are no more exact than that
 
 
 class Tuner:
-    def __init__(self, bundle: Bundle, targets: Sequence[Target], max_size: int | None, cache: Cache) -> None:
-        self._bundle, self._targets, self._max_size, self._cache = bundle, targets, max_size, cache
+    def __init__(
+        self, bundle: Bundle, targets: Sequence[Target], config: ModelConfig, cache: Cache, source: Source | None
+    ) -> None:
+        """Only the torch provider needs the `source`."""
+        self._bundle, self._targets, self._config, self._cache, self._source = bundle, targets, config, cache, source
         machine = (processor_name(), usable_cores(), installed_wheels(), __version__)
-        self._key = digest(bundle.manifest.version, targets, max_size, machine)
+        self._key = digest(
+            bundle.manifest.version, targets, config.batching.max_size, config.buckets, config.tf32, machine
+        )
 
     def remembered(self) -> Plan | None:
         return self._cache.read("plans", self._key, Plan)
@@ -33,12 +40,16 @@ class Tuner:
 
     def _trial(self, target: Target, children: Children, progress: Progress) -> Candidate:
         progress(f"timing {target}")
-        arguments = {
-            "folder": str(self._bundle.folder),
-            "target": asdict(target),
-            "max_size": self._max_size,
-            "cache_dir": str(self._cache.root),
-        }
+        request = TrialRequest(
+            folder=self._bundle.folder,
+            target=target,
+            max_size=self._config.batching.max_size,
+            buckets=self._config.buckets,
+            tf32=self._config.tf32,
+            cache_dir=self._cache.root,
+            source=self._source,
+        )
+        arguments = {"request": request.model_dump(mode="json")}
         try:
             return Candidate.model_validate(children.call("ortserve.tuning.trial:trial", arguments, progress))
         except OrtserveError as error:

@@ -1,7 +1,8 @@
 """Checks a loaded model against its bundle's probes, on the device that will serve it."""
 
 from collections.abc import Sequence
-from itertools import cycle, islice
+from dataclasses import dataclass
+from itertools import combinations, cycle, islice
 
 import numpy as np
 from pydantic import BaseModel
@@ -12,9 +13,11 @@ from ortserve.bundle.folder import Probe
 from ortserve.errors import ConversionError, InvalidInputError
 from ortserve.runtime.agreement import TOLERANCE, relative_error
 from ortserve.runtime.session import Tensors
+from ortserve.tuning.plan import Setup
 
 # Between runs on one device only rounding differs, so a leak between rows has less room to hide in.
 _NEIGHBOUR_TOLERANCE = {"fp32": 1e-4, "fp16": TOLERANCE["fp16"]}
+_MOST_PAIRS = 15
 _LONG_TEXT = 256  # tokens
 
 
@@ -28,7 +31,7 @@ class Verification(BaseModel):
     note: str | None = None  # why batching or padding is off
 
 
-def verify(engine: Engine, probes: Sequence[Probe], limits: Limits, skip_long: bool = False) -> Verification:
+def verify(engine: Engine, probes: Sequence[Probe], setup: Setup, skip_long: bool = False) -> Verification:
     """Raises `ConversionError` if a row alone differs from the original. Batching and padding must earn their use.
 
     `skip_long` is for a device that has passed before: the longest text would be a third of a warm start.
@@ -41,13 +44,15 @@ def verify(engine: Engine, probes: Sequence[Probe], limits: Limits, skip_long: b
     except InvalidInputError as error:
         raise ConversionError(f"on {target}, unlike in {reference}, {error}") from error
     error_alone = _error([probe.outputs for probe in alone], probes)
-    tolerance = TOLERANCE[target.precision]
+    precision = "fp16" if setup.tf32 else target.precision  # TF32 has as many digits
+    tolerance = TOLERANCE[precision]
     if error_alone > tolerance:
         raise ConversionError(
             f"on {target} the model differs from {reference}: relative error {error_alone:.2g}, limit {tolerance:g}"
         )
-    batching_problem = _batching_problem(engine, alone, limits)
-    padding_problem = batching_problem or _padding_problem(engine, alone, limits)
+    neighbours = _NeighbourCheck(engine, alone, setup.limits, _NEIGHBOUR_TOLERANCE[precision])
+    batching_problem = neighbours.batching_problem()
+    padding_problem = batching_problem or neighbours.padding_problem()
     varies = any(-1 in spec.shape for spec in engine.manifest.inputs)
     note = None
     if batching_problem:
@@ -65,44 +70,54 @@ def verify(engine: Engine, probes: Sequence[Probe], limits: Limits, skip_long: b
     )
 
 
-def _batching_problem(engine: Engine, alone: list[Probe], limits: Limits) -> str | None:
-    if limits.max_rows == 1:
-        return "the graph or the config allows only one row in a batch"
-    for spec in engine.manifest.outputs:
-        if not spec.batch_first:
-            return f"the output {spec.name!r} does not have the batch as its first axis"
-    by_shape: dict[object, list[Probe]] = {}
-    for probe in alone:
-        by_shape.setdefault(engine.item(probe.inputs, padding=False).group, []).append(probe)
-    alike = max(by_shape.values(), key=len)
-    if len(alike) < 2:
-        return "no two probes have the same shape, so batching could not be checked"
-    # The largest batch too: a model with a per-batch capacity only mixes rows when it is full.
-    largest = min(limits.max_rows, max(2, limits.max_tokens // engine.item(alike[0].inputs, False).length))
-    for size in sorted({2, largest}):
-        if problem := _neighbour_problem(engine, list(islice(cycle(alike), size)), "batching"):
-            return problem
-    return None
+@dataclass
+class _NeighbourCheck:
+    """Whether rows run together get the answers that they got `alone`."""
 
+    engine: Engine
+    alone: list[Probe]
+    limits: Limits
+    tolerance: float
 
-def _padding_problem(engine: Engine, alone: list[Probe], limits: Limits) -> str | None:
-    if engine.manifest.pad_values is None:
-        return "tensors have no padding value" if engine.manifest.task == "tensor" else "the model has no pad token"
-    by_length = {engine.item(probe.inputs, padding=True).length: probe for probe in alone}
-    lengths = sorted(by_length)
-    lengths = lengths[:2] + [length for length in lengths[2:] if length < _LONG_TEXT]
-    chosen = [lengths[-1], *lengths[:-1]][: min(limits.max_rows, 4)]
-    return _neighbour_problem(engine, [by_length[length] for length in chosen], "padding")
+    def batching_problem(self) -> str | None:
+        engine, limits = self.engine, self.limits
+        if limits.max_rows == 1:
+            return "the graph or the config allows only one row in a batch"
+        for spec in engine.manifest.outputs:
+            if not spec.batch_first:
+                return f"the output {spec.name!r} does not have the batch as its first axis"
+        by_shape: dict[object, list[Probe]] = {}
+        for probe in self.alone:
+            by_shape.setdefault(engine.item(probe.inputs, padding=False).group, []).append(probe)
+        alike = max(by_shape.values(), key=len)
+        if len(alike) < 2:
+            return "no two probes have the same shape, so batching could not be checked"
+        # Arbitrary code may mix only some values, say by branching on the batch's sum, so it meets more pairs.
+        batches = list(
+            map(list, islice(combinations(alike, 2), _MOST_PAIRS if engine.manifest.task == "tensor" else 1))
+        )
+        # The largest batch too: a model with a per-batch capacity only mixes rows when it is full.
+        largest = min(limits.max_rows, limits.max_tokens // engine.item(alike[0].inputs, False).length)
+        if largest > 2:
+            batches.append(list(islice(cycle(alike), largest)))
+        return next(filter(None, (self._problem(batch, "batching") for batch in batches)), None)
 
+    def padding_problem(self) -> str | None:
+        manifest = self.engine.manifest
+        if manifest.pad_values is None:
+            return "tensors have no padding value" if manifest.task == "tensor" else "the model has no pad token"
+        by_length = {self.engine.item(probe.inputs, padding=True).length: probe for probe in self.alone}
+        lengths = sorted(by_length)
+        lengths = lengths[:2] + [length for length in lengths[2:] if length < _LONG_TEXT]
+        chosen = [lengths[-1], *lengths[:-1]][: min(self.limits.max_rows, 4)]
+        return self._problem([by_length[length] for length in chosen], "padding")
 
-def _neighbour_problem(engine: Engine, alone: list[Probe], what: str) -> str | None:
-    try:
-        error = _error(engine.run([probe.inputs for probe in alone]), alone)
-    except InvalidInputError as failure:
-        return f"a batch of {len(alone)} fails: {failure}"
-    if error > _NEIGHBOUR_TOLERANCE[engine.session.target.precision]:
-        return f"{what} changes this model's answers (relative error {error:.2g})"
-    return None
+    def _problem(self, batch: list[Probe], what: str) -> str | None:
+        try:
+            error = _error(self.engine.run([probe.inputs for probe in batch]), batch)
+        except InvalidInputError as failure:
+            return f"a batch of {len(batch)} fails: {failure}"
+        return f"{what} changes this model's answers (relative error {error:.2g})" if error > self.tolerance else None
 
 
 def _error(results: Sequence[Tensors], probes: Sequence[Probe]) -> float:

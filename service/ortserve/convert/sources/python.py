@@ -23,6 +23,7 @@ from ortserve.convert.sources.torch_original import TorchOriginal
 from ortserve.errors import SourceError, first_line
 
 _NOT_THE_MODELS = (sys.prefix, sys.base_prefix, site.getusersitepackages(), "/proc", "/sys", "/dev", "/etc", "/usr")
+_model_folders: list[Path] = []
 
 
 def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
@@ -60,6 +61,13 @@ def _import_builder(source: Source) -> Any:
     spec = importlib.util.spec_from_file_location("ortserve_user_model", source.path)
     if spec is None:
         raise SourceError(f"{source.path} is not a Python file")
+    # Under `provider: torch` several models load in one process, and each may have a `utils.py` of its own.
+    for sibling in source.path.parent.iterdir():
+        loaded_from = getattr(sys.modules.get(sibling.stem), "__file__", None)
+        if loaded_from and any(map(Path(loaded_from).is_relative_to, _model_folders)):
+            for name in [name for name in sys.modules if name.partition(".")[0] == sibling.stem]:
+                del sys.modules[name]
+    _model_folders.append(source.path.parent)
     sys.path.insert(0, str(source.path.parent))
     sys.dont_write_bytecode = True
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -8,9 +8,10 @@ from ortserve.runtime.providers.base import Device, Provider, Target
 from ortserve.runtime.providers.cpu import CPUProvider
 from ortserve.runtime.providers.cuda import CUDAProvider
 from ortserve.runtime.providers.openvino import OpenVINOProvider
+from ortserve.runtime.providers.pytorch import TorchProvider
 
 PROVIDERS: dict[str, Provider] = {
-    provider.name: provider for provider in (CPUProvider(), OpenVINOProvider(), CUDAProvider())
+    provider.name: provider for provider in (CPUProvider(), OpenVINOProvider(), CUDAProvider(), TorchProvider())
 }
 
 
@@ -24,7 +25,8 @@ def targets_for(choice: DeviceChoice) -> list[Target]:
     if choice.implied_provider != "auto":
         provider = PROVIDERS[choice.implied_provider]
         return [require(Target(provider.name, choice.backend or provider.default_backend, precision))]
-    working = [Target(device.provider, device.backend, precision) for device in all_devices() if not device.problem]
+    devices = [device for device in all_devices() if not device.problem and PROVIDERS[device.provider].automatic]
+    working = [Target(device.provider, device.backend, precision) for device in devices]
     targets = [target for target in working if precision in PROVIDERS[target.provider].precisions(target.device_kind)]
     if not targets:
         raise DeviceError(f"no device here runs {precision}. {_available()}")

@@ -22,6 +22,10 @@ class Target:
         """CPU, GPU or NPU: the backend without its number."""
         return self.backend.partition(".")[0]
 
+    @property
+    def needs_static_shapes(self) -> bool:
+        return self.device_kind == "NPU"
+
 
 @dataclass(frozen=True)
 class Resources:
@@ -44,6 +48,8 @@ class Provider(ABC):
     name: str
     ort_name: str
     default_backend = "CPU"
+    automatic = True  # a candidate for `provider: auto`
+    narrows_numbers = False  # see ortserve.graph.openvino
 
     @abstractmethod
     def devices(self) -> list[Device]:

@@ -41,6 +41,7 @@ def _wheel_devices() -> list[str]:
 class OpenVINOProvider(Provider):
     name = "openvino"
     ort_name = _ORT_NAME
+    narrows_numbers = True
 
     def devices(self) -> list[Device]:
         present = sorted({*_plugin_devices(), *_wheel_devices()})
@@ -58,6 +59,9 @@ class OpenVINOProvider(Provider):
         # OpenVINO has its own thread pool and optimiser, and does not know ORT's fused operators.
         options.intra_op_num_threads = 1
         options.graph_optimization_level = onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL
+        if target.device_kind == "NPU":
+            # Otherwise a graph that fails to compile for the NPU moves to OpenVINO's CPU, and nothing shows it.
+            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         properties = _properties(target, resources)
         if device := _plugin_devices().get(target.backend):
             # The plugin matches "GPU.1" exactly; the wheel wants it under "GPU".

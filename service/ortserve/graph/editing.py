@@ -1,0 +1,75 @@
+"""Small tools that every rewrite uses."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnx_ir.passes.common as passes
+from numpy.typing import NDArray
+
+_serial = count()
+
+
+class Editor:
+    """Adds nodes in any order; `finish` sorts them and drops whatever is no longer read."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.model, self.graph = model, model.graph
+
+    def nodes(self, *op_types: str) -> Iterator[ir.Node]:
+        return iter([node for node in self.graph if node.op_type in op_types and node.domain == ""])
+
+    def add(self, op_type: str, *inputs: Any, domain: str = "", **attributes: Any) -> ir.Value:
+        """Inputs that are arrays become constants. Returns the node's one output."""
+        values = [each if each is None or isinstance(each, ir.Value) else self.constant(each) for each in inputs]
+        node = ir.node(op_type, values, attributes, domain=domain, name=_fresh_name(op_type))
+        node.outputs[0].name = _fresh_name(op_type)
+        self.graph.append(node)
+        if domain:
+            self.graph.opset_imports.setdefault(domain, 1)
+        return node.outputs[0]
+
+    def constant(self, array: Any) -> ir.Value:
+        tensor = ir.tensor(np.asarray(array), name=_fresh_name("constant"))
+        value = ir.Value(
+            name=tensor.name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.dims), const_value=tensor
+        )
+        self.graph.register_initializer(value)
+        return value
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """Everything that read `old`, the graph's outputs too, reads `new`."""
+        if old.is_graph_output():
+            new = self.add("Identity", new)
+            name, old.name = old.name, _fresh_name("replaced")
+            new.name, new.type, new.shape = name, old.type, old.shape
+        ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
+
+    def finish(self) -> None:
+        self.graph.sort()
+        passes.RemoveUnusedNodesPass()(self.model)
+
+
+def _fresh_name(kind: str) -> str:
+    return f"ortserve.{kind}.{next(_serial)}"
+
+
+def constant_of(value: ir.Value | None) -> NDArray[Any] | None:
+    tensor = None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def infer_types(model: ir.Model) -> None:
+    passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+
+
+def data_dependent_values(graph: ir.Graph) -> set[ir.Value]:
+    """The values that depend on what the inputs hold, and not only on their shapes."""
+    dependent = {value for value in graph.inputs if not value.is_initializer()}
+    for node in graph:
+        has_body = any(attribute.type is ir.AttributeType.GRAPH for attribute in node.attributes.values())
+        if node.op_type not in ("Shape", "Size") and (has_body or not dependent.isdisjoint(node.inputs)):
+            dependent.update(node.outputs)
+    return dependent

@@ -1,0 +1,66 @@
+"""FP32 to mixed FP16, for providers that have no precision setting.
+
+Matrix products and convolutions run in FP16, and so do the harmless operators between them. Everything else stays in
+FP32: softmax, normalisation, reductions, powers, division, and whatever reads an FP32 value, which keeps attention
+masks out of FP16's narrow range. The graph's inputs and outputs keep their types.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from ortserve.graph.editing import Editor, constant_of, infer_types
+
+_HEAVY = {"MatMul", "Gemm", "Conv", "ConvTranspose"}
+_HARMLESS = {
+    *("Add", "Mul", "Relu", "LeakyRelu", "Gelu", "Tanh", "Sigmoid", "MaxPool", "BatchNormalization"),
+    *("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather", "Concat", "Identity"),
+}
+_RANGE = np.finfo(np.float16)
+
+
+def to_half(model: ir.Model) -> None:
+    infer_types(model)
+    editor = Editor(model)
+    halves: dict[ir.Value, ir.Value] = {}  # an FP32 value, and its FP16 form
+    computed_in_half: set[ir.Value] = set()
+
+    def half_of(value: ir.Value) -> ir.Value:
+        if value not in halves:
+            array = constant_of(value)
+            halves[value] = (
+                editor.add("Cast", value, to=ir.DataType.FLOAT16.value)
+                if array is None
+                else editor.constant(array.astype(np.float16))
+            )
+        return halves[value]
+
+    for node in list(model.graph):
+        floats = [value for value in node.inputs if value is not None and value.dtype == ir.DataType.FLOAT]
+        variables = [value for value in floats if constant_of(value) is None]
+        follows = node.op_type in _HARMLESS and variables and computed_in_half.issuperset(variables)
+        typed = all(value is None or value.dtype is not None for value in (*node.inputs, *node.outputs))
+        if node.domain or not (floats and typed and (node.op_type in _HEAVY or follows) and all(map(_fits, floats))):
+            continue
+        for index, value in enumerate(node.inputs):
+            if value is not None and value in floats:
+                node.replace_input_with(index, half_of(value))
+        for output in node.outputs:
+            if output.dtype == ir.DataType.FLOAT:
+                # Readers get an FP32 cast. Those that turn out to run in FP16 reach past it, and then it goes.
+                widened = editor.add("Cast", None, to=ir.DataType.FLOAT.value)
+                widened.type = ir.TensorType(ir.DataType.FLOAT)
+                editor.replace(output, widened)
+                cast = widened.producer()
+                assert cast
+                cast.replace_input_with(0, output)
+                output.type = ir.TensorType(ir.DataType.FLOAT16)
+                halves[widened] = output
+                computed_in_half.add(widened)
+    editor.finish()
+
+
+def _fits(value: ir.Value) -> bool:
+    """Not if it is a constant that would overflow, or one so small throughout that it would vanish, as epsilons do."""
+    array = constant_of(value)
+    largest = 0 if array is None else np.abs(array).max(initial=0)
+    return bool(largest == 0 or _RANGE.tiny <= largest <= _RANGE.max)

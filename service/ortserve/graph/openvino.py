@@ -1,0 +1,90 @@
+"""Makes a graph say when OpenVINO would get it wrong.
+
+Without raising, OpenVINO computes float64 in float32, computes some integer operators in float32 too (exact only up to
+2**24), saturates small integers where PyTorch wraps them, and reads zeros for an index out of range. What is certain
+to go wrong is refused here. For the rest, the graph gets extra outputs that the session checks on every run.
+"""
+
+from functools import reduce
+
+import numpy as np
+import onnx_ir as ir
+
+from ortserve.errors import ConversionError
+from ortserve.graph.editing import Editor, constant_of, data_dependent_values, infer_types
+from ortserve.runtime.alarms import BAD_INDEX, EXACT_INTEGERS, LARGE_INTEGER, USE_CPU
+
+_ARITHMETIC = ("Add", "Sub", "Mul", "Neg", "Pow", "MatMul")
+_ACCUMULATING = ("CumSum", "ReduceSum", "ReduceProd")  # the second input is an axis
+_FLOAT = ir.DataType.FLOAT.value
+
+
+def guard_for_openvino(model: ir.Model) -> None:
+    infer_types(model)
+    editor = Editor(model)
+    dependent = data_dependent_values(model.graph)
+    nodes = [node for node in model.graph if node.outputs[0] in dependent]
+    for node in nodes:
+        _refuse_what_is_narrowed(node)
+    excesses: dict[str, list[ir.Value]] = {LARGE_INTEGER: [], BAD_INDEX: []}
+    for node in nodes:
+        if exact := _exact_result(editor, node):
+            assert node.outputs[0].dtype
+            limits = np.iinfo(node.outputs[0].dtype.numpy())
+            # Half a step of slack, and less than a whole one: a cast truncates.
+            low, high = max(limits.min, -EXACT_INTEGERS) - 0.5, min(limits.max, EXACT_INTEGERS) + 0.5
+            excesses[LARGE_INTEGER].append(_excess(editor, exact, np.float32(low), np.float32(high)))
+        if node.op_type in ("Gather", "GatherElements") and node.inputs[1] in dependent:
+            shape = editor.add("Shape", node.inputs[0])
+            size = editor.add("Cast", editor.add("Gather", shape, node.attributes.get_int("axis", 0)), to=_FLOAT)
+            indices = editor.add("Cast", node.inputs[1], to=_FLOAT)
+            last = editor.add("Sub", size, np.float32(1))
+            excesses[BAD_INDEX].append(_excess(editor, indices, editor.add("Neg", size), last))
+    for name, values in excesses.items():
+        if values:
+            alarm = reduce(lambda first, second: editor.add("Max", first, second), values)
+            alarm.name, alarm.type, alarm.shape = name, ir.TensorType(ir.DataType.FLOAT), ir.Shape([1])
+            model.graph.outputs.append(alarm)
+    for node in editor.nodes("IsNaN"):  # it lacks this operator, and would split the graph at each attention layer
+        editor.replace(node.outputs[0], editor.add("Not", editor.add("Equal", node.inputs[0], node.inputs[0])))
+    editor.finish()
+
+
+def _refuse_what_is_narrowed(node: ir.Node) -> None:
+    if any(value is not None and value.dtype == ir.DataType.DOUBLE for value in node.inputs) and (
+        node.op_type not in ("Identity", "Reshape", "Squeeze")
+        or any(each and each.is_graph_input() for each in node.inputs)
+    ):
+        raise ConversionError(f"the model computes in float64, which OpenVINO narrows to float32; {USE_CPU}")
+    if node.op_type == "BitShift":
+        raise ConversionError(f"the model shifts bits, and OpenVINO keeps too few of them; {USE_CPU}")
+    # A slice's end is often "the largest int64", which it does understand.
+    for value in node.inputs[: 1 if node.op_type == "Slice" else None]:
+        array = constant_of(value) if value and value.dtype and value.dtype.is_integer() else None
+        if array is not None and np.abs(array.astype(np.float64)).max(initial=0) > EXACT_INTEGERS:
+            raise ConversionError(f"an {array.dtype} constant is above 2**24, where OpenVINO is not exact; {USE_CPU}")
+
+
+def _exact_result(editor: Editor, node: ir.Node) -> ir.Value | None:
+    """For a node whose integer result may be too large: that result again, in floats, where its size shows."""
+    dtype = node.outputs[0].dtype
+    if dtype is None or not dtype.is_integer() or node.domain:
+        return None
+    if node.op_type == "Cast":
+        source = node.inputs[0].dtype if node.inputs[0] else None
+        if source is None or np.can_cast(source.numpy(), dtype.numpy()):
+            return None
+        return editor.add("Cast", node.inputs[0], to=_FLOAT)
+    if node.op_type not in _ARITHMETIC + _ACCUMULATING:
+        return None
+    numbers = 1 if node.op_type in _ACCUMULATING else len(node.inputs)
+    inputs = [*(editor.add("Cast", value, to=_FLOAT) for value in node.inputs[:numbers]), *node.inputs[numbers:]]
+    return editor.add(node.op_type, *inputs, **{name: each.value for name, each in node.attributes.items()})
+
+
+def _excess(editor: Editor, values: ir.Value, low: object, high: object) -> ir.Value:
+    """How far the worst of `values` lies outside the range; not positive if none does. `values` may be empty."""
+    outside = editor.add("Max", editor.add("Sub", values, high), editor.add("Sub", low, values))
+    return editor.add(
+        "ReduceMax", editor.add("Concat", editor.add("Reshape", outside, [-1]), np.zeros(1, np.float32), axis=0)
+    )

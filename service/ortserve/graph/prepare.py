@@ -1,0 +1,23 @@
+"""Adapts an FP32 graph to a target. The wrapper and the server both come through here."""
+
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from ortserve.graph.half import to_half
+from ortserve.graph.openvino import guard_for_openvino
+from ortserve.runtime.providers import PROVIDERS
+from ortserve.runtime.providers.base import Target
+
+
+def prepare(model: ir.Model, target: Target) -> None:
+    if PROVIDERS[target.provider].narrows_numbers:
+        guard_for_openvino(model)
+    elif target.precision == "fp16":
+        to_half(model)
+
+
+def fix_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
+    for value in model.graph.inputs:
+        if value.name and value.name in shapes:
+            value.shape = ir.Shape(shapes[value.name])

@@ -1,0 +1,37 @@
+"""Refuses runs whose numbers OpenVINO would get wrong without raising. See ortserve.graph.openvino."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ortserve.errors import InvalidInputError
+
+EXACT_INTEGERS = 2**24 - 1
+USE_CPU = "use ONNX Runtime's own CPU provider (provider 'cpu')"
+
+# Extra outputs of a graph, each positive when its alarm goes off.
+LARGE_INTEGER = "ortserve.large_integer"
+BAD_INDEX = "ortserve.bad_index"
+
+_MESSAGES = {
+    BAD_INDEX: "an index is out of range",
+    LARGE_INTEGER: f"an integer overflows or passes 2**24, beyond which OpenVINO's int64 is not exact; {USE_CPU}",
+}
+
+
+def check_inputs(inputs: Mapping[str, NDArray[Any]]) -> None:
+    for name, array in inputs.items():
+        if array.dtype.kind == "f":
+            if array.size and np.isnan(array.max()):
+                raise InvalidInputError(f"{name} holds NaN, which some of OpenVINO's operators turn into 0; {USE_CPU}")
+        elif array.itemsize > 2 and array.size and (array.max() > EXACT_INTEGERS or array.min() < -EXACT_INTEGERS):
+            raise InvalidInputError(f"in {name}, {_MESSAGES[LARGE_INTEGER]}")
+
+
+def check_outputs(outputs: dict[str, NDArray[Any]]) -> None:
+    """Removes the alarms from `outputs`."""
+    for name, message in _MESSAGES.items():
+        if name in outputs and not outputs.pop(name)[0] <= 0:
+            raise InvalidInputError(f"the model failed on this input: {message}")
