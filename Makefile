@@ -5,7 +5,7 @@ VENV := $(if $(filter openvino,$(EXTRA)),.venv,.venv-$(EXTRA))
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: serve test lint bench install install-dev
+.PHONY: serve test lint bench architectures install install-dev
 
 serve: install
 	$(BIN)/ortserve serve models $(ARGS)
@@ -21,6 +21,9 @@ lint: install-dev
 
 bench: install
 	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+architectures: install
+	$(BIN)/python -m benchmarks.architectures $(ARGS)
 
 install: $(VENV)/.installed
 install-dev: $(VENV)/.installed-dev

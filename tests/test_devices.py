@@ -1,6 +1,5 @@
 """Each provider's path: on its hardware where that exists, and as far as a CPU can take it elsewhere."""
 
-
 import numpy as np
 import onnx
 import pytest

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import Any
@@ -69,6 +70,7 @@ class Children:
 
 def _main(function: str, arguments: str) -> None:
     gc.set_threshold(100_000)  # imports and tracing make millions of objects, and spend a tenth of their time here
+    warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own internals
     logging.basicConfig(format="%(message)s")
     logging.getLogger("ortserve").setLevel(os.environ.get("ORTSERVE_LOG_LEVEL", "").strip().upper() or "INFO")
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -85,7 +87,8 @@ def _main(function: str, arguments: str) -> None:
         call = resolve_name(function)
         send({"result": call(**json.loads(arguments), progress=lambda text: send({"progress": text}))})
     except errors.OrtserveError as error:
-        send({"class": type(error).__name__, "error": str(error)})
+        shared = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+        send({"class": shared.__name__, "error": str(error)})
     except ModuleNotFoundError as error:
         mend = "converting needs one of the extras [openvino], [cuda] or [cpu]; or serve the result of `ortserve build`"
         send({"class": "OrtserveError", "error": f"{error.name} is not installed: {mend}"})

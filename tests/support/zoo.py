@@ -49,7 +49,7 @@ def linear_model():
 def fill(folder):
     labels = {"id2label": {0: "no", 1: "maybe", 2: "yes"}}
     tiny.save_text_model(folder / "bert", transformers.BertForSequenceClassification, **labels)
-    tiny.write_model(folder / "bert", "source: .\ndefault: true")
+    tiny.write_model(folder / "bert", "source: .\ndefault: true\nprovider: cpu")
     tiny.save_text_model(
         folder / "roberta",
         transformers.RobertaForSequenceClassification,
@@ -81,10 +81,16 @@ def fill(folder):
     torch.export.save(torch.export.export(linear_model(), (torch.ones(2, 4),)), folder / "fixed.pt2")
 
     tiny.save_scaler(folder / "double.onnx")
-    tiny.save_onnx(folder / "log.onnx", "g (float[N, 1] x) => (float[N, 1] y) { y = Log(x) }")
-    tiny.save_onnx(folder / "echo.onnx", "g (int64[N, L] x) => (int64[N, L] y) { y = Identity(x) }")
-    tiny.save_onnx(folder / "mixes.onnx", "g (float[N, 2] x) => (float[N, 2] y) { y = Softmax<axis = 0>(x) }")
-    tiny.save_onnx(folder / "columns.onnx", "g (float[N, 2] x) => (float[2, N] y) { y = Transpose(x) }")
+    for name, graph in {
+        "log": "g (float[N, 1] x) => (float[N, 1] y) { y = Log(x) }",
+        "echo": "g (int64[N, L] x) => (int64[N, L] y) { y = Identity(x) }",
+        "mixes": "g (float[N, 2] x) => (float[N, 2] y) { y = Softmax<axis = 0>(x) }",
+        "columns": "g (float[N, 2] x) => (float[2, N] y) { y = Transpose(x) }",
+    }.items():
+        tiny.save_onnx(folder / name / "model.onnx", graph)
+        tiny.write_model(folder / name, "source: model.onnx\nprovider: cpu")
+    for name in ("gpt2", "embedder", "resnet"):  # naming the provider halves the time spent timing
+        tiny.write_model(folder / name, "source: .\nprovider: cpu")
 
     unsupported = shutil.copytree(folder / "embedder", folder / "unsupported")
     modules = json.loads((unsupported / "modules.json").read_text())

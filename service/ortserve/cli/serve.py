@@ -61,7 +61,11 @@ def _report_loading(repository: Repository, changed: threading.Event, server: uv
     started = time.monotonic()
     while not (repository.settled or repository.broken):
         if not changed.wait(_HEARTBEAT_S):
-            busy = [f"{name} ({slot.stage})" for name, slot in repository.slots.items() if slot.state == "loading"]
+            busy = [
+                f"{name} ({slot.stage})"
+                for name, slot in repository.slots.items()
+                if slot.state == "loading" and not slot.stage.startswith("waiting")
+            ]
             log.info("still loading after %d s: %s", time.monotonic() - started, ", ".join(busy))
         changed.clear()
     if repository.broken:

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 Inputs = Sequence[torch.Tensor]
 
 _CONVERSION_LOCK = threading.RLock()
+is_converting = ContextVar("is_converting", default=False)
 
 
 @contextmanager
@@ -34,10 +36,12 @@ def converting() -> Iterator[None]:
         # The fused attention path zeroes padded positions, and only without gradients; a graph takes the ordinary one.
         fast_path = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
+        token = is_converting.set(True)
         try:
             with torch.autocast("cpu", enabled=False), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
                 yield
         finally:
+            is_converting.reset(token)
             torch.backends.mha.set_fastpath_enabled(fast_path)
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from ortserve.bundle.cache import Cache
 from ortserve.config.server import CacheSettings
 from ortserve.convert.checked_graph import CheckedGraph, Placement
-from ortserve.convert.conversion import converting
+from ortserve.convert.conversion import converting, is_converting
 from ortserve.convert.graph_set import GraphSet
 from ortserve.convert.options import CUDAProviderOptions, DebugOptions, ProviderOptions
 from ortserve.convert.reference import Reference
@@ -145,6 +145,8 @@ class ORTInferenceModule(nn.Module):
         own["_ort_runner"] = _Runner(module, debug_options or DebugOptions(), provider_options, fallback)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if is_converting.get():  # this is part of a copy of a larger model, which is being wrapped in its turn
+            return self._ort_runner.module(*args, **kwargs)
         return self._ort_runner.call(args, kwargs)
 
     @property

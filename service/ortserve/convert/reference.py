@@ -36,6 +36,7 @@ class Reference:
     def run(self, layout: Layout, tensors: Sequence[torch.Tensor]) -> Outcome:
         """Leaves `tensors` alone. An exception from the module itself passes through."""
         copies = [tensor.detach().clone() for tensor in tensors]
+        versions = [each._version for each in copies]
         call = unflatten(layout, copies)
         result = self.module(*call[0], **call[1])
         leaves, layout_after = flatten(call)
@@ -45,7 +46,9 @@ class Reference:
         for position, (after, before) in enumerate(zip(copies, tensors, strict=True)):
             if after.shape != before.shape:
                 raise ConversionError("forward reshapes one of its inputs in place, which a graph cannot do")
-            if after._version or not torch.allclose(after, before, rtol=0, atol=0, equal_nan=True):
+            if after._version != versions[position] or not torch.allclose(
+                after, before, rtol=0, atol=0, equal_nan=True
+            ):
                 changed[position] = after
         return Outcome(result, changed)
 

@@ -29,7 +29,7 @@ def _containers(module: nn.Module) -> Iterator[tuple[str, Any, list[Any]]]:
         seen.add(id(value))
         groups: list[tuple[Any, list[Any]]]
         if isinstance(value, nn.Module):
-            own = vars(value)
+            own = vars(vars(value)["_ort_runner"].module if "_ort_runner" in vars(value) else value)  # a wrapper
             groups = [(own, [key for key in own if key not in _IGNORED])]
             groups += [(own[name], list(own[name].keys())) for name in _REGISTRIES]
             depth = 0

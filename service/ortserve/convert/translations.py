@@ -15,7 +15,9 @@ from onnxscript.function_libs.torch_lib.tensor_typing import TInt, TTensor
 
 def _strict(indices: Any, table: Any, dim: int) -> Any:
     past_the_end = op.CastLike(op.Gather(op.Shape(table), op.Constant(value_int=dim)), indices)
-    return op.Where(op.Less(indices, op.CastLike(op.Constant(value_int=0), indices)), past_the_end, indices)
+    strict: Any = op.Where(op.Less(indices, op.CastLike(op.Constant(value_int=0), indices)), past_the_end, indices)
+    strict.shape, strict.type = indices.shape, indices.type
+    return strict
 
 
 def _embedding(

@@ -31,8 +31,7 @@ def guard_for_openvino(model: ir.Model) -> None:
         if exact := _exact_result(editor, node):
             assert node.outputs[0].dtype
             limits = np.iinfo(node.outputs[0].dtype.numpy())
-            # Half a step of slack, and less than a whole one: a cast truncates.
-            low, high = max(limits.min, -EXACT_INTEGERS) - 0.5, min(limits.max, EXACT_INTEGERS) + 0.5
+            low, high = max(limits.min, -EXACT_INTEGERS), min(limits.max, EXACT_INTEGERS)
             excesses[LARGE_INTEGER].append(_excess(editor, exact, np.float32(low), np.float32(high)))
         if node.op_type in ("Gather", "GatherElements") and node.inputs[1] in dependent:
             shape = editor.add("Shape", node.inputs[0])
@@ -47,6 +46,9 @@ def guard_for_openvino(model: ir.Model) -> None:
             model.graph.outputs.append(alarm)
     for node in editor.nodes("IsNaN"):  # it lacks this operator, and would split the graph at each attention layer
         editor.replace(node.outputs[0], editor.add("Not", editor.add("Equal", node.inputs[0], node.inputs[0])))
+    for output in list(model.graph.outputs):
+        if (array := constant_of(output)) is not None:  # it cannot find an output that no node makes
+            editor.replace(output, editor.constant(array))
     editor.finish()
 
 
@@ -74,7 +76,8 @@ def _exact_result(editor: Editor, node: ir.Node) -> ir.Value | None:
         source = node.inputs[0].dtype if node.inputs[0] else None
         if source is None or np.can_cast(source.numpy(), dtype.numpy()):
             return None
-        return editor.add("Cast", node.inputs[0], to=_FLOAT)
+        values = editor.add("Cast", node.inputs[0], to=_FLOAT)
+        return editor.add("Mul", editor.add("Sign", values), editor.add("Floor", editor.add("Abs", values)))
     if node.op_type not in _ARITHMETIC + _ACCUMULATING:
         return None
     numbers = 1 if node.op_type in _ACCUMULATING else len(node.inputs)
@@ -83,8 +86,6 @@ def _exact_result(editor: Editor, node: ir.Node) -> ir.Value | None:
 
 
 def _excess(editor: Editor, values: ir.Value, low: object, high: object) -> ir.Value:
-    """How far the worst of `values` lies outside the range; not positive if none does. `values` may be empty."""
+    """Positive if any of `values` lies outside the range. `values` may be empty."""
     outside = editor.add("Max", editor.add("Sub", values, high), editor.add("Sub", low, values))
-    return editor.add(
-        "ReduceMax", editor.add("Concat", editor.add("Reshape", outside, [-1]), np.zeros(1, np.float32), axis=0)
-    )
+    return editor.add("ReduceSum", editor.add("Reshape", editor.add("Relu", outside), [-1]))

@@ -14,7 +14,8 @@ from ortserve.config.discovery import ModelEntry
 from ortserve.config.server import Settings
 from ortserve.config.source import Source
 from ortserve.errors import ConversionError, SourceError
-from ortserve.runtime.providers import targets_for
+from ortserve.runtime.providers import PROVIDERS, targets_for
+from ortserve.runtime.providers.base import Target
 from ortserve.tuning.plan import Plan
 from ortserve.tuning.tuner import Tuner
 from ortserve.tuning.verification import Verification, verify
@@ -76,6 +77,8 @@ class Loader:
                     convertible = False
                     hint = "" if on_torch else ". `provider: torch` serves a model without converting it"
                     raise ConversionError(f"{error}{hint}") from error
+                if choice.implied_provider == "auto":
+                    targets = _able_to_take_any_input(targets, bundle)
                 tuner = Tuner(bundle, targets, entry.config, self._cache, source)
                 plan = None if retune else tuner.remembered()
                 if plan is None or on_torch:  # loading user code changes sys.path, so that takes turns too
@@ -127,3 +130,11 @@ class Loader:
         download = self._children.call("ortserve.convert.hub:download", arguments, progress)
         local = source.model_copy(update={"kind": "folder", "location": download["folder"]})
         return local, Origin(commit=download["commit"])
+
+
+def _able_to_take_any_input(targets: list[Target], bundle: Bundle) -> list[Target]:
+    """Which requests get an answer must not depend on which provider happened to be faster."""
+    manifest = bundle.manifest
+    if manifest.task == "tensor" and any("int" in spec.dtype for spec in (*manifest.inputs, *manifest.outputs)):
+        return [target for target in targets if not PROVIDERS[target.provider].narrows_numbers]
+    return targets

@@ -15,6 +15,7 @@ from ortserve.runtime.ort import installed_wheels
 from ortserve.runtime.providers.base import Target
 from ortserve.tuning.plan import Candidate, Plan
 from ortserve.tuning.trial import TrialRequest
+from ortserve.tuning.variants import rewrites_version
 
 _NEAR_TIE = 0.9  # trials this short are no more exact than that
 
@@ -25,7 +26,7 @@ class Tuner:
     ) -> None:
         """Only the torch provider needs the `source`."""
         self._bundle, self._targets, self._config, self._cache, self._source = bundle, targets, config, cache, source
-        machine = (processor_name(), usable_cores(), installed_wheels(), __version__)
+        machine = (processor_name(), usable_cores(), installed_wheels(), __version__, rewrites_version())
         self._key = digest(
             bundle.manifest.version, targets, config.batching.max_size, config.buckets, config.tf32, machine
         )

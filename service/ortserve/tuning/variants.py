@@ -1,14 +1,21 @@
 """A bundle's graph as each target needs it, kept in the cache so that a warm start rewrites nothing."""
 
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
-from ortserve import __version__
+from ortserve import graph
 from ortserve.batching.buckets import Bucket, bucket_shapes
 from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import GRAPH_FILE, Bundle
 from ortserve.bundle.identity import digest
 from ortserve.runtime.providers.base import Target
+
+
+@cache
+def rewrites_version() -> str:
+    """Changes with the rewrites' code, so that an upgrade never serves a graph that older code made."""
+    return digest([file.read_text("utf-8") for file in sorted(Path(graph.__file__).parent.glob("*.py"))])
 
 
 def graph_files(bundle: Bundle, target: Target, buckets: Sequence[Bucket], cache: Cache) -> list[Path]:
@@ -32,6 +39,6 @@ def graph_files(bundle: Bundle, target: Target, buckets: Sequence[Bucket], cache
             fix_shapes(model, bucket_shapes(bundle.manifest, bucket))
             ir.save(model, folder / name)
 
-    key = digest(target.provider, target.precision, buckets, __version__)
+    key = digest(target.provider, target.precision, buckets, rewrites_version())
     folder = cache.derived(f"{bundle.manifest.version}-{key}", write)
     return [folder / name for name in names]
