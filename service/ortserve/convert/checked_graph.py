@@ -54,7 +54,9 @@ class CheckedGraph:
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         self.file = folder / "model.onnx"
         self._devices = exported.output_devices
-        self._all_on_host = all(device.type == "cpu" for device in self._devices)
+        self._may_be_misplaced = placement.target.provider == "cuda" or any(
+            each.type != "cpu" for each in self._devices
+        )
         prepare(exported.model, placement.target)
         save_graph(exported.model, self.file)
         level = placement.debug.logging.log_level
@@ -85,12 +87,14 @@ class CheckedGraph:
             leaves = run_in_place(self.session, self.input_names, tensors, on_gpu[0].device)
         else:
             leaves = run_on_host(self.session, self.input_names, tensors)
-        if not self._all_on_host or leaves[0].is_cuda:
+        if self._may_be_misplaced:
             leaves = [leaf.to(device) for leaf, device in zip(leaves, self._devices, strict=True)]
         for index in self._number_outputs:
             leaves[index] = cast(Any, leaves[index].item())
-        new_values = leaves[len(leaves) - len(self._changed_inputs) :]
-        return Outcome(unflatten(self.result_layout, leaves), dict(zip(self._changed_inputs, new_values, strict=True)))
+        changed = (
+            {position: leaves.pop() for position in reversed(self._changed_inputs)} if self._changed_inputs else {}
+        )
+        return Outcome(unflatten(self.result_layout, leaves), changed)
 
     def check(self, tensors: Sequence[torch.Tensor], expected: Outcome) -> str | None:
         """Returns how the graph's answer differs from `expected`, if it does, and remembers that for such shapes."""
@@ -122,8 +126,12 @@ class CheckedGraph:
 
 
 def difference(actual: Outcome, expected: Outcome, tolerance: float) -> str | None:
-    got, got_layout = flatten((actual.result, actual.changed_inputs), (torch.Tensor, float), share=False)
-    wanted, wanted_layout = flatten((expected.result, expected.changed_inputs), (torch.Tensor, float), share=False)
+    got, got_layout = flatten(
+        (actual.result, sorted(actual.changed_inputs.items())), (torch.Tensor, float), share=False
+    )
+    wanted, wanted_layout = flatten(
+        (expected.result, sorted(expected.changed_inputs.items())), (torch.Tensor, float), share=False
+    )
     if got_layout != wanted_layout:
         return "the results differ in structure, or in a value that is not a tensor"
     for index, pair in enumerate(zip(got, wanted, strict=True)):

@@ -3,9 +3,8 @@
 import copy
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
 from types import CellType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -17,8 +16,7 @@ from ortserve.errors import ConversionError, first_line
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     """What a call returned, and the new value of each argument tensor that it changed in place."""
 
     result: Any

@@ -8,10 +8,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules import module as module_hooks
+from torch.utils.hooks import RemovableHandle
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 # torch's own bookkeeping, and `training`: graphs are always of eval mode.
-_IGNORED = frozenset(vars(nn.Module()))
+_IGNORED = frozenset(vars(nn.Module())) | {"_is_hf_initialized"}
+# Half of a transformer's modules are these, and in eval mode their `forward` reads none of this.
+_UNREAD = {nn.Linear: ("in_features", "out_features"), nn.Dropout: ("p", "inplace")}
 _SCALARS = (bool, int, float, str)
 _MAX_DEPTH = 4
 _MAX_ITEMS = 256  # of a larger plain container, such as a vocabulary, only the length is watched
@@ -30,7 +34,7 @@ def _containers(module: nn.Module) -> Iterator[tuple[str, Any, list[Any]]]:
         groups: list[tuple[Any, list[Any]]]
         if isinstance(value, nn.Module):
             own = vars(vars(value)["_ort_runner"].module if "_ort_runner" in vars(value) else value)  # a wrapper
-            groups = [(own, [key for key in own if key not in _IGNORED])]
+            groups = [(own, [key for key in own if key not in _IGNORED and key not in _UNREAD.get(type(value), ())])]
             groups += [(own[name], list(own[name].keys())) for name in _REGISTRIES]
             depth = 0
         elif depth > _MAX_DEPTH:
@@ -56,12 +60,40 @@ def _containers(module: nn.Module) -> Iterator[tuple[str, Any, list[Any]]]:
     return visit("", module, 0)
 
 
+class _Registrations:
+    """Counts each parameter, buffer, submodule and hook that any module in the process gains."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        module_hooks.register_module_parameter_registration_hook(self._note)
+        module_hooks.register_module_buffer_registration_hook(self._note)
+        module_hooks.register_module_module_registration_hook(self._note)
+
+    def _note(self, *registered: Any) -> None:
+        self._count += 1
+
+    def total(self) -> int:
+        return self._count + RemovableHandle.next_id
+
+
+_registrations = _Registrations()
+
+
 class StateWatch:
-    """A snapshot that is cheap to check on every call: flat lists, walked by C loops."""
+    """A snapshot that is cheap to check on every call.
+
+    Inference has just flushed the processor's caches, so the cost is in how many objects are touched. Hence flat lists
+    walked by C loops, and no look at the many empty registries unless something was registered somewhere.
+    """
 
     def __init__(self, module: nn.Module) -> None:
+        self._registered = _registrations.total()
         found = list(_containers(module))
-        self._containers = [container for _, container, _ in found]
+        registries = {id(vars(each)[name]) for each in module.modules() for name in _REGISTRIES if name != "_modules"}
+        registries |= {id(each._modules) for each in module.modules() if not each._modules}
+        self._registries = [container for _, container, _ in found if id(container) in registries]
+        self._registry_lengths = list(map(len, self._registries))
+        self._containers = [container for _, container, _ in found if id(container) not in registries]
         self._lengths = list(map(len, self._containers))
         self._owners = [container for _, container, keys in found for _ in keys]
         self._keys = [key for _, _, keys in found for key in keys]
@@ -76,6 +108,10 @@ class StateWatch:
         self._addresses = list(map(torch.Tensor.data_ptr, self._stored))
 
     def changed(self) -> bool:
+        if (registered := _registrations.total()) != self._registered:
+            if list(map(len, self._registries)) != self._registry_lengths:
+                return True
+            self._registered = registered
         try:
             return (
                 list(map(len, self._containers)) != self._lengths

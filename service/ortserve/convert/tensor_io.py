@@ -1,16 +1,25 @@
 """Passes torch tensors to a session and back."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch.utils.dlpack import from_dlpack
 
 from ortserve.runtime.session import Buffer, Session
 
 
 def run_on_host(session: Session, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    arrays = {name: tensor.numpy(force=True) for name, tensor in zip(names, tensors, strict=True)}
+    arrays = {name: _array(tensor) for name, tensor in zip(names, tensors, strict=True)}
     return list(map(torch.from_numpy, session.run(arrays).values()))
+
+
+def _array(tensor: torch.Tensor) -> NDArray[Any]:
+    try:
+        return tensor.numpy()  # `force` dispatches four operators, which shows in a small model's latency
+    except (RuntimeError, TypeError):  # it has a gradient, or is on another device
+        return tensor.numpy(force=True)
 
 
 def run_in_place(

@@ -73,3 +73,18 @@ def data_dependent_values(graph: ir.Graph) -> set[ir.Value]:
         if node.op_type not in ("Shape", "Size") and (has_body or not dependent.isdisjoint(node.inputs)):
             dependent.update(node.outputs)
     return dependent
+
+
+def same_size(first: int | ir.SymbolicDim, second: int | ir.SymbolicDim) -> bool:
+    """Two unknown sizes are not the same."""
+    return first == second and (isinstance(first, int) or first.value is not None)
+
+
+def producer_of(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    node = value.producer() if value else None
+    return node if node and node.op_type in op_types and not node.domain else None
+
+
+def only_reader(value: ir.Value, op_type: str) -> ir.Node | None:
+    readers = value.consumers()
+    return readers[0] if len(readers) == 1 and readers[0].op_type == op_type and not readers[0].domain else None

@@ -26,8 +26,14 @@ def check_inputs(inputs: Mapping[str, NDArray[Any]]) -> None:
         if array.dtype.kind == "f":
             if array.size and np.isnan(array.max()):
                 raise InvalidInputError(f"{name} holds NaN, which some of OpenVINO's operators turn into 0; {USE_CPU}")
-        elif array.itemsize > 2 and array.size and (array.max() > EXACT_INTEGERS or array.min() < -EXACT_INTEGERS):
+        elif array.itemsize > 2 and array.size and _magnitude(array) > EXACT_INTEGERS:
             raise InvalidInputError(f"in {name}, {_MESSAGES[LARGE_INTEGER]}")
+
+
+def _magnitude(integers: NDArray[Any]) -> int:
+    if integers.size <= 256:  # NumPy's reductions take longer to start than this takes to finish
+        return int(max(map(abs, integers.ravel().tolist())))
+    return max(int(integers.max()), -int(integers.min()))
 
 
 def check_outputs(outputs: dict[str, NDArray[Any]]) -> None:
