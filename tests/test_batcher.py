@@ -16,7 +16,7 @@ class HeldModel:
     def __init__(self):
         self.batches, self.entered, self.release = [], threading.Event(), threading.Event()
 
-    def __call__(self, payloads):
+    def __call__(self, payloads, alone):
         self.entered.set()
         assert self.release.wait(10)
         self.batches.append(payloads)
@@ -102,6 +102,6 @@ def test_a_full_queue_refuses_and_a_cancelled_job_frees_its_room_unrun():
 
 
 def test_a_model_that_loses_results_is_an_error():
-    with closing(Batcher(lambda payloads: [], Limits(4, 4), streams=1, capacity=4)) as batcher:
+    with closing(Batcher(lambda payloads, alone: [], Limits(4, 4), streams=1, capacity=4)) as batcher:
         error = submit(batcher, [Item("x")]).exception(10)
     assert "0 results for 1 rows" in str(error.__cause__)

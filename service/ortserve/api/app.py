@@ -5,17 +5,18 @@ from http import HTTPStatus
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
 from ortserve import __version__
 from ortserve.api.errors import error_body, error_response, json_response
 from ortserve.api.openapi import openapi_document
-from ortserve.api.predict import predict_routes
+from ortserve.api.predict import predict_routes, with_shortcut
 from ortserve.api.status import status_routes
 from ortserve.errors import RequestError
 from ortserve.serving.repository import Repository
 
 
-def create_app(repository: Repository) -> FastAPI:
+def create_app(repository: Repository) -> ASGIApp:
     app = FastAPI(title="ortserve", summary="PyTorch models on ONNX Runtime.", version=__version__, redoc_url=None)
     app.include_router(predict_routes(repository))
     app.include_router(status_routes(repository))
@@ -36,4 +37,4 @@ def create_app(repository: Repository) -> FastAPI:
         body = error_body(status.name.lower(), f"{status.phrase}; /docs lists the routes and their methods")
         return json_response(body, status, error.headers)
 
-    return app
+    return with_shortcut(app, repository)

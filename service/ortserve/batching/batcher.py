@@ -60,7 +60,7 @@ class Batcher:
 
     def __init__(
         self,
-        run: Callable[[list[Any]], Sequence[Any]],
+        run: Callable[[list[Any], bool], Sequence[Any]],
         limits: Limits,
         *,
         streams: int,
@@ -68,6 +68,7 @@ class Batcher:
         max_wait_s: float = 0,
         observe: Callable[[BatchReport], None] = lambda report: None,
     ) -> None:
+        """`run(payloads, alone)` gives a result for each payload; `alone` says that nothing else runs or waits."""
         self._run, self._limits, self._observe = run, limits, observe
         self._capacity, self._max_wait_s = capacity, max_wait_s
         self._queue: RowQueue[_Entry] = RowQueue(lambda entry: not entry.job.done())
@@ -117,7 +118,8 @@ class Batcher:
     def _stream(self) -> None:
         while batch := self._next_batch():
             started = time.monotonic()
-            outcomes = self._outcomes(batch)
+            # Read without the lock: a wrong guess only picks the slower of two right ways to run.
+            outcomes = self._outcomes(batch, alone=self._idle == len(self._streams) - 1 and not len(self._queue))
             waits = [started - entry.queued_at for entry in batch]
             self._observe(BatchReport(waits, [entry.length for entry in batch], time.monotonic() - started))
             self._deliver(outcomes)
@@ -145,13 +147,13 @@ class Batcher:
                         self._changed.notify()
                     return batch
 
-    def _outcomes(self, batch: list[_Entry]) -> list[tuple[_Entry, Any]]:
+    def _outcomes(self, batch: list[_Entry], alone: bool) -> list[tuple[_Entry, Any]]:
         """Halves a batch that fails, until the rows at fault stand alone: fewer than two runs a row at worst."""
         batch = [entry for entry in batch if not entry.job.done()]
         if not batch:
             return []
         try:
-            results = self._run([entry.payload for entry in batch])
+            results = self._run([entry.payload for entry in batch], alone)
             if len(results) != len(batch):
                 raise RuntimeError(f"the model gave {len(results)} results for {len(batch)} rows")
             return list(zip(batch, results, strict=True))
@@ -163,7 +165,7 @@ class Batcher:
                     batch[0].job.set_exception(error)
                 return []
         middle = len(batch) // 2
-        return self._outcomes(batch[:middle]) + self._outcomes(batch[middle:])
+        return self._outcomes(batch[:middle], alone) + self._outcomes(batch[middle:], alone)
 
     def _deliver(self, outcomes: list[tuple[_Entry, Any]]) -> None:
         finished = []

@@ -1,5 +1,6 @@
 """A bundle on disk: the graph, the task's files, probes, and the manifest that lists them."""
 
+import hashlib
 import json
 import zipfile
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from ortserve.runtime.session import Tensors
 
 GRAPH_FILE = "model.onnx"
 _PROBES_FILE = "probes.npz"
+_EVALUATION_FILE = "evaluation.npz"
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,23 @@ class Bundle:
     def graph(self) -> Path:
         return self.folder / GRAPH_FILE
 
+    @property
+    def graph_identity(self) -> str:
+        return hashlib.sha256(self.graph.read_bytes()).hexdigest()
+
     @cached_property
     def probes(self) -> list[Probe]:
+        return self._read(_PROBES_FILE)
+
+    @cached_property
+    def evaluation(self) -> list[Probe]:
+        """Many more, in random order, to judge a lower precision on. Empty for images and tensors without `samples`."""
+        return self._read(_EVALUATION_FILE) if _EVALUATION_FILE in self.manifest.files else []
+
+    def _read(self, file: str) -> list[Probe]:
         probes: dict[str, Probe] = {}
         try:
-            with np.load(self.folder / _PROBES_FILE, allow_pickle=False) as arrays:
+            with np.load(self.folder / file, allow_pickle=False) as arrays:
                 for key, array in arrays.items():
                     number, side, name = key.split("/", 2)
                     probe = probes.setdefault(number, Probe({}, {}))
@@ -63,12 +77,14 @@ class Bundle:
         return BundleError(f"the bundle in {self.folder} is damaged ({first_line(error)}); build it again")
 
 
-def finish_bundle(folder: Path, manifest: Manifest, probes: Sequence[Probe]) -> None:
+def finish_bundle(folder: Path, manifest: Manifest, probes: Sequence[Probe], evaluation: Sequence[Probe]) -> None:
     """Adds the probes and the manifest to a folder that already holds the graph and the task's files."""
-    arrays: dict[str, Any] = {}
-    for number, probe in enumerate(probes):
-        arrays |= {f"{number}/inputs/{name}": array for name, array in probe.inputs.items()}
-        arrays |= {f"{number}/outputs/{name}": array for name, array in probe.outputs.items()}
-    np.savez(folder / _PROBES_FILE, **arrays)
+    for name, rows in ((_PROBES_FILE, probes), (_EVALUATION_FILE, evaluation)):
+        arrays: dict[str, Any] = {}
+        for number, probe in enumerate(rows):
+            arrays |= {f"{number}/inputs/{name}": array for name, array in probe.inputs.items()}
+            arrays |= {f"{number}/outputs/{name}": array for name, array in probe.outputs.items()}
+        if arrays:
+            np.savez(folder / name, **arrays)
     files = {file.name: file.stat().st_size for file in sorted(folder.iterdir())}
     (folder / MANIFEST_FILE).write_text(manifest.model_copy(update={"files": files}).model_dump_json(), "utf-8")

@@ -18,7 +18,9 @@ Target = Annotated[str, typer.Argument(help=_TARGET_HELP, metavar="PATH_OR_HUB_I
 Only = Annotated[list[str] | None, typer.Option("--model", help="Only this model; may be repeated.")]
 Provider = Annotated[str | None, typer.Option(help="auto (default), openvino, cuda, cpu or torch.")]
 Backend = Annotated[str | None, typer.Option(help="OpenVINO's device: CPU, GPU or NPU (also VPU, MYRIAD).")]
-Precision = Annotated[str | None, typer.Option(help="fp32 or fp16.")]
+Precision = Annotated[
+    str | None, typer.Option(help="fp32, fp16, int8, or auto: the fastest inside the accuracy budget.")
+]
 
 
 def _print_version(asked: bool) -> None:

@@ -30,7 +30,18 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-_SERVING_KEYS = {"default", "optional", "provider", "backend", "precision", "fallbacks", "batching", "buckets", "tf32"}
+_SERVING_KEYS = {
+    "default",
+    "optional",
+    "provider",
+    "backend",
+    "precision",
+    "fallbacks",
+    "batching",
+    "accuracy",
+    "buckets",
+    "tf32",
+}
 
 
 def for_each_model(

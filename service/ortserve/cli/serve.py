@@ -34,7 +34,9 @@ def run_server(targets: Sequence[str], settings: Settings) -> int:
     repository = Repository(entries, settings)
     changed = threading.Event()
     repository.start_loading(changed.set)
-    config = uvicorn.Config(create_app(repository), log_config=None, access_log=False, lifespan="off", ws="none")
+    config = uvicorn.Config(
+        create_app(repository), log_config=None, access_log=False, lifespan="off", ws="none", proxy_headers=False
+    )
     server = uvicorn.Server(config)
     threading.Thread(target=_report_loading, args=(repository, changed, server, url), daemon=True).start()
     # Having finished its requests, uvicorn raises the signal again; by default that would kill us before we clean up.

@@ -31,7 +31,7 @@ def print_candidates(name: str, plan: Plan) -> None:
     def row(candidate: Candidate) -> Sequence[str]:
         setup = candidate.setup
         if setup is None:
-            return str(candidate.target), "", "", "", "", "", candidate.verdict
+            return str(candidate.target), "", "", "", "", "", "", candidate.verdict
         return (
             str(candidate.target),
             f"{setup.streams} x {setup.threads}",
@@ -39,11 +39,13 @@ def print_candidates(name: str, plan: Plan) -> None:
             f"{candidate.rows_per_second:,.0f}",
             f"{candidate.memory_mb} MB",
             f"{candidate.max_error:.1e}",
+            str(candidate.accuracy or ""),
             candidate.verdict,
         )
 
     _print_table(
-        (name, "Streams x threads", "Batch budget", "Rows/s", "Memory", "Error", "Verdict"), map(row, plan.candidates)
+        (name, "Streams x threads", "Batch budget", "Rows/s", "Memory", "Error", "Accuracy", "Verdict"),
+        map(row, plan.candidates),
     )
 
 

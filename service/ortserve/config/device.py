@@ -19,7 +19,7 @@ def canonical_backend(word: Any) -> str:
 
 
 ProviderName = Annotated[Literal["auto", "openvino", "cuda", "cpu", "torch"], LOWER]
-Precision = Annotated[Literal["fp32", "fp16"], LOWER]
+Precision = Annotated[Literal["fp32", "fp16", "int8", "auto"], LOWER]
 Backend = Annotated[str, BeforeValidator(canonical_backend)]
 
 _BACKENDS = {"cpu": ("CPU",), "cuda": ("GPU",), "torch": ("CPU", "GPU")}

@@ -44,6 +44,11 @@ class BatchingConfig(Section):
     max_wait_ms: float = Field(0, ge=0, le=60_000)
 
 
+class AccuracyConfig(Section):
+    same_label: float = Field(0.99, ge=0, le=1)
+    cosine: float = Field(0.99, ge=0, le=1)
+
+
 class BucketsConfig(Section):
     batch: tuple[PositiveInt, ...] = Field((1, 4), min_length=1)
     length: tuple[PositiveInt, ...] = (32, 128)
@@ -60,6 +65,7 @@ class ModelConfig(DeviceChoice):
     fallbacks: tuple[DeviceChoice, ...] = ()
     samples: str | None = None
     batching: BatchingConfig = BatchingConfig()
+    accuracy: AccuracyConfig = AccuracyConfig()
     buckets: BucketsConfig | None = None
     tf32: bool = False
     weights: str | None = None

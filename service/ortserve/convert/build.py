@@ -32,7 +32,8 @@ def build(source: dict[str, Any], name: str, recipe: str, commit: str | None, ou
     loaded = load_source(local, folder, progress)
     origin = Origin(commit=commit, files=[os.path.relpath(file, local.path.parent) for file in loaded.files])
     version = bundle_version(local, recipe, origin)
-    probes = _probes(loaded, local.samples)
+    sampled = samples.sample_rows(local.samples, loaded.interface) if local.samples and not loaded.rows else []
+    probes = _probes(loaded, sampled[: samples.SAMPLES_AS_PROBES])
 
     batches = [_batch([probe.inputs], loaded) for probe in probes]
     graph = WrittenGraph({output: output for output in probes[0].outputs}, [])
@@ -41,8 +42,7 @@ def build(source: dict[str, Any], name: str, recipe: str, commit: str | None, ou
         graph = loaded.original.write_graph(folder / GRAPH_FILE, batches)
     served = []
     for probe, batch in zip(probes, batches, strict=True):
-        shapes = {name: array.shape for name, array in batch.items()}
-        broken = next((describe(guard) for guard in graph.guards if not holds(guard, shapes)), None)
+        broken = _broken_guard(graph, batch)
         if broken is None:
             served.append(probe)
         elif loaded.rows:
@@ -51,12 +51,12 @@ def build(source: dict[str, Any], name: str, recipe: str, commit: str | None, ou
             progress(f"warning: the graph only holds where {broken}; other shapes will be refused")
 
     batch_first = _batch_first_outputs(loaded, served[0])
-    served = [
-        Probe(
-            probe.inputs, {key: array[0, ...] if key in batch_first else array for key, array in probe.outputs.items()}
-        )
-        for probe in served
-    ]
+    served = [_without_batch_axis(probe, batch_first) for probe in served]
+    evaluation = []
+    if local.convert:
+        progress("recording the original's answers")
+        rows = [row for row in sampled or loaded.evaluation if not _broken_guard(graph, _batch([row], loaded))]
+        evaluation = [_without_batch_axis(_probe(row, loaded), batch_first) for row in rows]
     outputs = tuple(
         OutputSpec(
             name=output,
@@ -82,8 +82,19 @@ def build(source: dict[str, Any], name: str, recipe: str, commit: str | None, ou
         fixed_batch=loaded.fixed_batch,
         pad_values=loaded.pad_values,
     )
-    finish_bundle(folder, manifest, served)
+    finish_bundle(folder, manifest, served, evaluation)
     return origin.model_dump()
+
+
+def _broken_guard(graph: WrittenGraph, batch: Tensors) -> str | None:
+    shapes = {name: array.shape for name, array in batch.items()}
+    return next((describe(guard) for guard in graph.guards if not holds(guard, shapes)), None)
+
+
+def _without_batch_axis(probe: Probe, batch_first: set[str]) -> Probe:
+    return Probe(
+        probe.inputs, {name: array[0, ...] if name in batch_first else array for name, array in probe.outputs.items()}
+    )
 
 
 def _batch(rows: Sequence[Tensors], loaded: LoadedModel) -> Tensors:
@@ -104,11 +115,11 @@ def _probe(row: Tensors, loaded: LoadedModel) -> Probe:
     return Probe(row, outputs)
 
 
-def _probes(loaded: LoadedModel, sample_file: Path | None) -> list[Probe]:
+def _probes(loaded: LoadedModel, sampled: list[Tensors]) -> list[Probe]:
     if loaded.rows:
         return [_probe(row, loaded) for row in loaded.rows]
     specs = loaded.interface.inputs
-    probes = [_probe(row, loaded) for row in samples.sample_rows(sample_file, loaded.interface)] if sample_file else []
+    probes = [_probe(row, loaded) for row in sampled]
     failures: list[SourceError] = []
 
     def add_probes(shapes: dict[str, tuple[int, ...]]) -> bool:

@@ -113,7 +113,8 @@ def _valid_target(provider: str, backend: str, precision: str | None) -> Target:
     except ValidationError as error:
         raise ValueError(explain(error)) from None
     target = Target(choice.implied_provider, choice.backend or "CPU", choice.implied_precision)
-    precisions = PROVIDERS[target.provider].precisions(target.device_kind)
+    # INT8 is for the server, which has samples to judge it on.
+    precisions = [each for each in PROVIDERS[target.provider].precisions(target.device_kind) if each != "int8"]
     if target.precision not in precisions:
         raise ValueError(f"{provider} {backend} runs {' or '.join(precisions).upper()}, not {precision}")
     return target

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,10 @@ from ortserve.runtime.session import Tensors
 from ortserve.tasks.image import is_image, open_upright_rgb
 from ortserve.tasks.tensor import Tensor
 
-_SAMPLES_AS_PROBES = 8  # every start runs each probe
+SAMPLES_AS_PROBES = 8  # every start runs each probe
+_ENOUGH_TEXTS = 200
+_MOST_LINES = 1000
+_MOST_IMAGES = 400
 _TEXTS = [
     "The meal was better than we had hoped, although the service was slow and the room rather cold.",
     # Three of one length, to try batching without padding.
@@ -34,7 +38,14 @@ _MAX_INVENTED_VALUES = 2**21
 
 
 def probe_texts(samples: Path | None) -> list[str]:
-    return _TEXTS + (_lines(samples)[:_SAMPLES_AS_PROBES] if samples else [])
+    return _TEXTS + (_lines(samples)[:SAMPLES_AS_PROBES] if samples else [])
+
+
+def evaluation_texts(samples: Path | None) -> list[str]:
+    """The user's, topped up with built-in ones if they are too few to judge a precision on."""
+    own = _lines(samples) if samples else []
+    built_in = _lines(Path(__file__).with_name("texts.txt"))
+    return (own + built_in)[: max(len(own), len(built_in))] if len(own) < _ENOUGH_TEXTS else own
 
 
 def probe_images(samples: Path | None) -> list[Image.Image]:
@@ -43,14 +54,14 @@ def probe_images(samples: Path | None) -> list[Image.Image]:
         Image.fromarray(random.integers(0, 256, (detail, detail, 3), np.uint8)).resize(size, Image.Resampling.BICUBIC)
         for detail, size in zip((6, 24, 96), _IMAGE_SIZES, strict=True)
     ]
-    return images + (_images(samples) if samples else [])
+    return images + list(islice(sample_images(samples), SAMPLES_AS_PROBES))
 
 
 def sample_rows(samples: Path, interface: Interface) -> list[Tensors]:
     """From a file with one JSON row a line."""
     task = Tensor(interface, samples.parent)
     rows = []
-    for line in _lines(samples)[:_SAMPLES_AS_PROBES]:
+    for line in _lines(samples):
         try:
             rows.append(task.encode(json.loads(line)).row)
         except (ValueError, RequestError) as error:
@@ -102,19 +113,29 @@ def _lines(file: Path) -> list[str]:
         raise SourceError(f"samples: {file} must be a UTF-8 text file with one input a line: {error}") from error
     if not lines:
         raise SourceError(f"samples: {file} is empty")
-    return lines
+    return _shuffled(list(dict.fromkeys(lines)))[:_MOST_LINES]
 
 
-def _images(folder: Path) -> list[Image.Image]:
-    images = []
-    for file in sorted(folder.rglob("*")):
-        if file.is_file() and is_image(data := file.read_bytes()):
+def _shuffled(items: list[Any]) -> list[Any]:
+    """Samples often come sorted by class."""
+    return [items[index] for index in np.random.default_rng(0).permutation(len(items))]
+
+
+def sample_images(folder: Path | None) -> Iterator[Image.Image]:
+    if folder is None:
+        return
+    seen: set[int] = set()
+    for file in _shuffled(sorted(folder.rglob("*"))):
+        if (
+            len(seen) < _MOST_IMAGES
+            and file.is_file()
+            and is_image(data := file.read_bytes())
+            and hash(data) not in seen
+        ):
+            seen.add(hash(data))
             try:
-                images.append(open_upright_rgb(data))
+                yield open_upright_rgb(data)
             except RequestError as error:
                 raise SourceError(f"samples: {file}: {error}") from error
-        if len(images) == _SAMPLES_AS_PROBES:
-            break
-    if not images:
+    if not seen:
         raise SourceError(f"samples: {folder} must be a folder with images in it")
-    return images

@@ -34,7 +34,7 @@ class Editor:
     def constant(self, array: Any) -> ir.Value:
         tensor = ir.tensor(np.asarray(array), name=_fresh_name("constant"))
         value = ir.Value(
-            name=tensor.name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.dims), const_value=tensor
+            name=tensor.name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(np.shape(array)), const_value=tensor
         )
         self.graph.register_initializer(value)
         return value

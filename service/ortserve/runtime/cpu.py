@@ -13,9 +13,14 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, min([affinity, *(math.floor(quota) for quota in _quotas(root))]))
 
 
-def processor_name() -> str:
-    names = [line for line in _text(Path("/proc/cpuinfo")).splitlines() if line.startswith("model name")]
-    return names[0].partition(":")[2].strip() if names else platform.processor() or platform.machine()
+def processor_identity() -> list[str]:
+    """Its name and instruction sets, which virtual machines vary independently."""
+    facts = [
+        line
+        for line in _text(Path("/proc/cpuinfo")).splitlines()
+        if line.startswith(("model name", "flags", "Features"))
+    ]
+    return [platform.machine(), *sorted(set(facts))]
 
 
 def _quotas(root: Path) -> Iterator[float]:

@@ -121,7 +121,7 @@ class Session:
             nodes[name] += len(subgraph.get_nodes())
             partitions += name == "openvino"
         # A graph of which the provider asked for took nothing runs on ORT's CPU provider, and is reported so.
-        live = self.target if nodes[self.target.provider] or not nodes else Target("cpu")
+        live = self.target if nodes[self.target.provider] or not nodes else Target("cpu", "CPU", self.target.precision)
         return Execution(live.provider, live.backend, live.precision, dict(nodes), partitions)
 
 

@@ -79,11 +79,11 @@ class Loader:
                     raise ConversionError(f"{error}{hint}") from error
                 if choice.implied_provider == "auto":
                     targets = _able_to_take_any_input(targets, bundle)
-                tuner = Tuner(bundle, targets, entry.config, self._cache, source)
+                tuner = Tuner(bundle, targets, choice.precision == "auto", entry.config, self._cache, source)
                 plan = None if retune else tuner.remembered()
                 if plan is None or on_torch:  # loading user code changes sys.path, so that takes turns too
                     self._take_turn(turn, progress)
-                plan = plan or tuner.tune(self._children, progress)
+                plan = plan or tuner.tune(self._children, progress, thorough=retune)
                 progress(f"checking on {plan.setup.target}")
                 engine = plan.setup.load(bundle, self._cache, source)
                 return Loaded(bundle, engine, plan, verify(engine, bundle.probes, plan.setup, skip_long=True), skipped)
@@ -135,6 +135,7 @@ class Loader:
 def _able_to_take_any_input(targets: list[Target], bundle: Bundle) -> list[Target]:
     """Which requests get an answer must not depend on which provider happened to be faster."""
     manifest = bundle.manifest
-    if manifest.task == "tensor" and any("int" in spec.dtype for spec in (*manifest.inputs, *manifest.outputs)):
+    dtypes = [spec.dtype for spec in manifest.inputs] + [spec.dtype for spec in manifest.outputs]
+    if manifest.task == "tensor" and any("int" in dtype for dtype in dtypes):
         return [target for target in targets if not PROVIDERS[target.provider].narrows_numbers]
     return targets

@@ -112,6 +112,9 @@ class Repository:
                 log.error("%s failed to load: %s", name, slot.error)
         else:
             self.metrics.ready.labels(name).set(1)
+            for candidate in loaded.plan.candidates:
+                if candidate.rejected:
+                    log.info("%s: not using %s: %s", name, candidate.target, candidate.verdict)
             if loaded.verification.note:
                 log.info("%s: %s", name, loaded.verification.note)
             log.info("%s: ready after %.1f s", name, time.monotonic() - started)

@@ -3,42 +3,41 @@
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-from ortserve import graph
-from ortserve.batching.buckets import Bucket, bucket_shapes
+from ortserve.batching.buckets import Bucket
 from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import GRAPH_FILE, Bundle
 from ortserve.bundle.identity import digest
+from ortserve.runtime.cpu import processor_identity
+from ortserve.runtime.ort import installed_wheels
 from ortserve.runtime.providers.base import Target
+
+_CALIBRATED_FILE = "calibrated.txt"
+_REWRITING_CODE = ("graph/*.py", "tuning/rewriting.py", "runtime/offline.py")
+
+
+class Variant(NamedTuple):
+    files: list[Path]  # one for each bucket, or one in all if there are none
+    calibrated: int  # how many of the bundle's first evaluation inputs set its scales
 
 
 @cache
-def rewrites_version() -> str:
-    """Changes with the rewrites' code, so that an upgrade never serves a graph that older code made."""
-    return digest([file.read_text("utf-8") for file in sorted(Path(graph.__file__).parent.glob("*.py"))])
+def machine_identity() -> str:
+    """Changes with the processor, the runtime and the rewrites' code, so that nothing made for others is served."""
+    package = Path(__file__).parents[1]
+    code = [file.read_text("utf-8") for pattern in _REWRITING_CODE for file in sorted(package.glob(pattern))]
+    return digest(processor_identity(), installed_wheels(), code)
 
 
-def graph_files(bundle: Bundle, target: Target, buckets: Sequence[Bucket], cache: Cache) -> list[Path]:
-    """One file for each bucket, or one in all if there are none."""
-    if target.provider != "openvino" and target.precision == "fp32" and not buckets:
-        return [bundle.graph]
-    names = [f"{rows}x{length}.onnx" for rows, length in buckets] or [GRAPH_FILE]
+def variant(bundle: Bundle, target: Target, buckets: Sequence[Bucket], cache: Cache) -> Variant:
+    named = {f"{rows}x{length}.onnx": (rows, length) for rows, length in buckets}
 
     def write(folder: Path) -> None:
-        # Imported late: the onnx package takes a good part of a warm start to import.
-        import onnx_ir as ir
+        from ortserve.tuning.rewriting import write_variant  # the onnx package would slow every warm start
 
-        from ortserve.graph.files import save_graph
-        from ortserve.graph.prepare import fix_shapes, prepare
+        (folder / _CALIBRATED_FILE).write_text(str(write_variant(bundle, target, named, folder)))
 
-        model = ir.load(bundle.graph)
-        prepare(model, target)
-        save_graph(model, folder / GRAPH_FILE)
-        model = ir.load(folder / GRAPH_FILE)  # now the buckets' files share its weights file
-        for name, bucket in zip(names, buckets, strict=False):
-            fix_shapes(model, bucket_shapes(bundle.manifest, bucket))
-            ir.save(model, folder / name)
-
-    key = digest(target.provider, target.precision, buckets, rewrites_version())
+    key = digest(target.provider, target.precision, buckets, bundle.graph_identity, machine_identity())
     folder = cache.derived(f"{bundle.manifest.version}-{key}", write)
-    return [folder / name for name in names]
+    return Variant([folder / name for name in named or [GRAPH_FILE]], int((folder / _CALIBRATED_FILE).read_text()))

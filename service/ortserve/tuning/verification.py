@@ -1,5 +1,6 @@
 """Checks a loaded model against its bundle's probes, on the device that will serve it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations, cycle, islice
@@ -16,7 +17,7 @@ from ortserve.runtime.session import Tensors
 from ortserve.tuning.plan import Setup
 
 # Between runs on one device only rounding differs, so a leak between rows has less room to hide in.
-_NEIGHBOUR_TOLERANCE = {"fp32": 1e-4, "fp16": TOLERANCE["fp16"]}
+_NEIGHBOUR_TOLERANCE = {"fp32": 1e-4, "int8": 1e-4, "fp16": TOLERANCE["fp16"]}
 _MOST_PAIRS = 15
 _LONG_TEXT = 256  # tokens
 
@@ -40,13 +41,13 @@ def verify(engine: Engine, probes: Sequence[Probe], setup: Setup, skip_long: boo
         probes = [probe for probe in probes if engine.item(probe.inputs, padding=False).length < _LONG_TEXT] or probes
     target, reference = engine.session.target, engine.manifest.reference
     try:
-        alone = [Probe(probe.inputs, engine.run([probe.inputs])[0]) for probe in probes]
+        alone = [Probe(probe.inputs, engine.run([probe.inputs], alone=True)[0]) for probe in probes]
     except InvalidInputError as error:
         raise ConversionError(f"on {target}, unlike in {reference}, {error}") from error
     error_alone = _error([probe.outputs for probe in alone], probes)
     precision = "fp16" if setup.tf32 else target.precision  # TF32 has as many digits
-    tolerance = TOLERANCE[precision]
-    if error_alone > tolerance:
+    tolerance = setup.tolerance or TOLERANCE[precision]
+    if error_alone > tolerance or math.isinf(error_alone):
         raise ConversionError(
             f"on {target} the model differs from {reference}: relative error {error_alone:.2g}, limit {tolerance:g}"
         )

@@ -10,7 +10,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from ortserve.bundle.manifest import InputSpec, Interface
 from ortserve.config.source import Source
-from ortserve.convert.samples import probe_images
+from ortserve.convert.samples import probe_images, sample_images
 from ortserve.convert.sources.original import LoadedModel
 from ortserve.convert.sources.pretrained import labels_of, load_pretrained, logits
 from ortserve.convert.sources.torch_original import TorchOriginal
@@ -43,7 +43,9 @@ def load_classifier(source: Source, folder: Path) -> LoadedModel:
         inputs=(InputSpec(name="pixel_values", dtype="float32", shape=pixels[0].shape),),
         settings=recipe.model_dump() | labels_of(model.config),
     )
-    return LoadedModel(TorchOriginal(model, logits), interface, [{"pixel_values": each} for each in pixels])
+    evaluation = ({"pixel_values": recipe.apply(image)} for image in sample_images(source.samples))
+    rows = [{"pixel_values": each} for each in pixels]
+    return LoadedModel(TorchOriginal(model, logits), interface, rows, evaluation=evaluation)
 
 
 def _candidate_recipes(processor: Any) -> Iterator[ImageRecipe]:

@@ -1,7 +1,7 @@
 """A loaded model, in the one form that the build works with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -37,6 +37,7 @@ class LoadedModel:
         default_factory=list
     )  # valid inputs, a typical one first; if none, the build invents some
     pad_values: dict[str, int] | None = None
+    evaluation: Iterable[Tensors] = ()  # real inputs, to judge a lower precision on
     fixed_batch: int | None = None
     known_shapes: dict[str, tuple[int, ...]] | None = None  # of a row that the model is known to accept
     files: list[Path] = field(default_factory=list)  # read while loading, besides those that the source names

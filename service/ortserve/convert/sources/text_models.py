@@ -1,7 +1,7 @@
 """Text models. The tokenizer that the server will use is checked here against the reference library's."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import transformers
 
 from ortserve.bundle.manifest import InputSpec, Interface
 from ortserve.config.source import Source
-from ortserve.convert.samples import probe_texts
+from ortserve.convert.samples import evaluation_texts, probe_texts
 from ortserve.convert.sources.original import LoadedModel
 from ortserve.convert.sources.pretrained import MODEL_OPTIONS, labels_of, load_pretrained, logits
 from ortserve.convert.sources.torch_original import TorchOriginal
@@ -44,7 +44,12 @@ def load_classifier(source: Source, folder: Path) -> LoadedModel:
         texts.append(pair)
     settings = _write_tokenizer(tokenizer, folder, limit) | labels_of(model.config)
     interface, rows = _checked_rows("text-classification", settings, folder, texts, tokenize)
-    return LoadedModel(TorchOriginal(model, logits), interface, rows, _pad_values(tokenizer, interface))
+    inputs: list[Any] = evaluation_texts(source.samples)
+    if pair in texts and model.config.num_labels == 1:  # most likely a reranker, which is only ever given pairs
+        related = [" ".join(text.split()[::2]) for text in inputs]
+        inputs = [{"text": related[index - index % 2], "text_pair": text} for index, text in enumerate(inputs)]
+    evaluation = _encoded(interface, folder, inputs)
+    return LoadedModel(TorchOriginal(model, logits), interface, rows, _pad_values(tokenizer, interface), evaluation)
 
 
 def load_embedder(source: Source, folder: Path) -> LoadedModel:
@@ -68,7 +73,13 @@ def load_embedder(source: Source, folder: Path) -> LoadedModel:
     ours = original.run({name: array[None] for name, array in rows[0].items()})["embedding"]
     if relative_error(ours, model.encode(texts[:1])) > TOLERANCE["fp32"]:
         raise ConversionError("sentence-transformers' encode() does more to this model's text than ortserve can")
-    return LoadedModel(original, interface, rows, _pad_values(tokenizer, interface))
+    evaluation = _encoded(interface, folder, evaluation_texts(source.samples))
+    return LoadedModel(original, interface, rows, _pad_values(tokenizer, interface), evaluation)
+
+
+def _encoded(interface: Interface, folder: Path, inputs: list[Any]) -> Iterator[Tensors]:
+    task = load_task(interface, folder)
+    yield from (task.encode(value).row for value in inputs)
 
 
 def _embedding(modules: Any, inputs: dict[str, torch.Tensor], size: int | None) -> dict[str, torch.Tensor]:

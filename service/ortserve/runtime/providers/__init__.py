@@ -22,15 +22,29 @@ def all_devices() -> list[Device]:
 def targets_for(choice: DeviceChoice) -> list[Target]:
     """The targets that satisfy `choice` here: several for `auto`, else one. Raises `DeviceError` if none does."""
     precision = choice.implied_precision
-    if choice.implied_provider != "auto":
+    if choice.implied_provider == "auto":
+        devices = [device for device in all_devices() if not device.problem and PROVIDERS[device.provider].automatic]
+        places = [Target(device.provider, device.backend) for device in devices]
+    else:
         provider = PROVIDERS[choice.implied_provider]
-        return [require(Target(provider.name, choice.backend or provider.default_backend, precision))]
-    devices = [device for device in all_devices() if not device.problem and PROVIDERS[device.provider].automatic]
-    working = [Target(device.provider, device.backend, precision) for device in devices]
-    targets = [target for target in working if precision in PROVIDERS[target.provider].precisions(target.device_kind)]
-    if not targets:
+        place = Target(provider.name, choice.backend or provider.default_backend)
+        places = [
+            require(
+                replace(
+                    place, precision=provider.precisions(place.device_kind)[0] if precision == "auto" else precision
+                )
+            )
+        ]
+    targets = [
+        replace(place, precision=each)
+        for place in places
+        for each in PROVIDERS[place.provider].precisions(place.device_kind)
+    ]
+    if precision == "auto":
+        return [target for target in targets if (target.device_kind, target.precision) != ("CPU", "fp16")]
+    if not any(target.precision == precision for target in targets):
         raise DeviceError(f"no device here runs {precision}. {_available()}")
-    return targets
+    return [target for target in targets if target.precision == precision]
 
 
 def require(target: Target) -> Target:

@@ -13,7 +13,7 @@ class CPUProvider(Provider):
         return [Device(self.name, "CPU")]
 
     def precisions(self, device_kind: str) -> tuple[str, ...]:
-        return ("fp32", "fp16")  # FP16 is no faster here; it lets a CPU try the graph that CUDA would run
+        return ("fp32", "int8", "fp16")  # FP16 is no faster here; it lets a CPU try the graph that CUDA would run
 
     def configure(self, options: Any, target: Target, resources: Resources) -> list[Any]:
         options.intra_op_num_threads = resources.threads

@@ -8,7 +8,7 @@ from ortserve.runtime.ort import PLUGIN_WHEEL, installed_wheels, onnxruntime
 from ortserve.runtime.providers.base import Device, Provider, Resources, Target
 
 _ORT_NAME = "OpenVINOExecutionProvider"
-_PRECISIONS = {"CPU": ("fp32",), "GPU": ("fp32", "fp16"), "NPU": ("fp16",)}
+_PRECISIONS = {"CPU": ("fp32", "int8"), "GPU": ("fp32", "fp16"), "NPU": ("fp16",)}
 _MENDS = {
     "CPU": "the onnxruntime-ep-openvino plugin lists Intel CPUs only; install the [openvino] extra for other CPUs",
     "GPU": "OpenVINO finds no Intel GPU; install intel-opencl-icd, and give this user or container /dev/dri",
@@ -69,7 +69,7 @@ class OpenVINOProvider(Provider):
             return None
         settings = {
             "device_type": target.backend,
-            "precision": target.precision.upper(),
+            "precision": "FP16" if target.precision == "fp16" else "FP32",  # of all that is not quantized
             "load_config": json.dumps({target.device_kind: properties}),
         }
         return [(self.ort_name, settings)]
@@ -77,7 +77,7 @@ class OpenVINOProvider(Provider):
 
 def _properties(target: Target, resources: Resources) -> dict[str, str]:
     # Without the hint, a CPU that has bfloat16 uses it and says nothing.
-    properties = {"INFERENCE_PRECISION_HINT": {"fp32": "f32", "fp16": "f16"}[target.precision]}
+    properties = {"INFERENCE_PRECISION_HINT": "f16" if target.precision == "fp16" else "f32"}
     if target.device_kind != "NPU":
         properties["NUM_STREAMS"] = str(resources.streams)
     if target.device_kind == "CPU":

@@ -1,0 +1,59 @@
+"""ONNX Runtime's own tools for rewriting graph files."""
+
+import logging
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
+
+from ortserve.errors import ConversionError, first_line
+from ortserve.runtime.ort import onnxruntime
+from ortserve.runtime.session import Tensors
+
+
+def save_for_this_cpu(graph: Path, out: Path) -> None:
+    """Saves the CPU provider's optimised graph, with weights packed as its kernels want them.
+
+    Sessions map that file, so two of them share one copy of the weights. It is only valid on this kind of processor.
+    """
+    _save_optimised(graph, out, onnxruntime().GraphOptimizationLevel.ORT_ENABLE_ALL, packed=True)
+
+
+def quantize_with_static_scales(graph: Path, out: Path, batches: Sequence[Tensors]) -> None:
+    """INT8 for convolutional nets. Each activation's scale is fixed by `batches`, so no request affects another."""
+    folded = out.with_name("folded.onnx")  # with batch norm inside the convolutions
+    _save_optimised(graph, folded, onnxruntime().GraphOptimizationLevel.ORT_ENABLE_BASIC, packed=False)
+    quantization = import_module("onnxruntime.quantization")
+    upcoming = iter(batches)
+    logging.disable(logging.WARNING)
+    try:
+        quantization.quantize_static(
+            folded,
+            out,
+            SimpleNamespace(get_next=lambda: next(upcoming, None)),
+            op_types_to_quantize=["Conv", "Add", "Relu", "MaxPool"],
+            per_channel=True,
+            reduce_range=True,  # see ortserve.graph.int8
+            activation_type=quantization.QuantType.QUInt8,
+            weight_type=quantization.QuantType.QInt8,
+            # The mean of each input's extremes: one outlier should not cost every other input its resolution.
+            extra_options={"CalibMovingAverage": True},
+        )
+    except Exception as error:
+        raise ConversionError(f"the model cannot be quantized: {first_line(error)}") from error
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _save_optimised(graph: Path, out: Path, level: object, packed: bool) -> None:
+    ort = onnxruntime()
+    options = ort.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    options.graph_optimization_level, options.optimized_model_filepath = level, str(out)
+    options.add_session_config_entry("session.optimized_model_external_initializers_file_name", f"{out.name}.data")
+    options.add_session_config_entry("session.optimized_model_external_initializers_min_size_in_bytes", "4096")
+    options.add_session_config_entry("session.save_external_prepacked_constant_initializers", str(int(packed)))
+    try:
+        ort.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"], enable_fallback=0)
+    except Exception as error:
+        raise ConversionError(f"ONNX Runtime cannot load the graph: {first_line(error)}") from error
