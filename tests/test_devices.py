@@ -1,13 +1,14 @@
 """Each provider's path: on its hardware where that exists, and as far as a CPU can take it elsewhere."""
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 import pytest
 import torch
 import transformers
 
 from ortserve import CUDAProviderOptions, OpenVINOProviderOptions
 from ortserve.convert.tensor_io import run_in_place
+from ortserve.graph.prepare import prepare
 from ortserve.runtime.providers.base import Resources, Target
 from ortserve.runtime.session import Session
 from tests.support import tiny
@@ -78,21 +79,13 @@ def test_the_wrapper_keeps_masks_epsilons_and_large_sums_safe(options):
     assert wrapper.execution.precision == options.precision
 
 
-def test_the_fp16_graph_has_fp16_products_and_fp32_softmax(server, zoo, cache):
-    assert ortserve("tune", zoo / "bert", "--provider", "cpu", "--precision", "fp16", cache=cache).returncode == 0
-    graphs = [onnx.load(file).graph for file in cache.glob(f"variants/{server.status('bert')['version']}-*/model.onnx")]
-    kinds = set()
-    for graph in graphs:
-        types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
-        kinds.add(
-            frozenset(
-                (node.op_type, types.get(node.output[0]))
-                for node in graph.node
-                if node.op_type in ("MatMul", "Softmax", "LayerNormalization")
-            )
-        )
-    half, full = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
-    assert frozenset({("MatMul", half), ("Softmax", full), ("LayerNormalization", full)}) in kinds
+def test_the_fp16_graph_has_fp16_products_and_fp32_softmax(server, cache):
+    model = ir.load(cache / "bundles" / server.status("bert")["version"] / "model.onnx")
+    prepare(model, Target("cuda", "GPU", "fp16"))
+    watched = ("MatMul", "Softmax", "LayerNormalization")
+    kinds = {(node.op_type, node.outputs[0].dtype.name) for node in model.graph if node.op_type in watched}
+    assert kinds == {("MatMul", "FLOAT16"), ("Softmax", "FLOAT"), ("LayerNormalization", "FLOAT")}
+    assert model.graph.outputs[-1].name == "ortserve.bad_index"  # CUDA reads zeros for an index out of range
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])

@@ -54,6 +54,19 @@ def test_a_model_that_mixes_rows_runs_each_alone(server):
     assert "batching changes this model's answers" in server.status("mixes")["verification"]["note"]
 
 
+def test_a_model_that_mixes_rows_only_beyond_any_probe_runs_each_alone(server):
+    assert server.predict("peak", [[1e9], [4e9]] * 10) == [[1]] * 20
+    assert "from all the rows" in server.status("peak")["verification"]["note"]
+
+
+@pytest.mark.parametrize(("x", "d"), [(7, 0), (-(2**63), -1)])
+def test_an_integer_division_that_would_kill_the_process_is_an_error(server, x, d):
+    good = {"x": [7], "d": [4]}
+    assert "inputs[1]: " in error_of(server.post("remainder", [good, {"x": [x], "d": [d]}]), 422)
+    assert server.predict("remainder", [good]) == [[3]]
+    assert server.status("remainder")["verification"]["batching"]
+
+
 def test_an_output_that_is_not_batch_first_is_never_split(server):
     assert server.predict("columns", [[1, 2], [3, 4]] * 4) == [[[1], [2]], [[3], [4]]] * 4
     assert "first axis" in server.status("columns")["verification"]["note"]

@@ -2,13 +2,16 @@
 
 import copy
 import warnings
+from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from tests.support.wrapping import assert_refused, assert_runs_like, counting_exports, random, wrap
+from tests.support.wrapping import CPU, assert_refused, assert_runs_like, counting_exports, random, wrap
 
 
 class Scaled(nn.Module):
@@ -56,6 +59,43 @@ def test_every_kind_of_edit_is_noticed():
         wrapper.eval().train()
         wrapper(x)
     assert not export.called
+
+
+@dataclass(slots=True)
+class Slotted:
+    factor: float = 2.0
+
+
+class Configured(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.config, self.flags, self.table = Slotted(), {"add"}, np.ones(2)
+        self.activation = partial(nn.functional.leaky_relu, negative_slope=0.1)
+
+    def forward(self, x):
+        return self.activation(x) * self.config.factor + ("add" in self.flags) + float(self.table[0])
+
+
+def test_edits_inside_slots_sets_partials_and_arrays_are_noticed():
+    model = Configured()
+    wrapper, x = wrap(model, provider_options=CPU), random(2, 3)
+    assert_runs_like(wrapper, model, x)
+    for edit in (
+        lambda: setattr(model.config, "factor", 3.0),
+        lambda: model.flags.symmetric_difference_update({"add", "other"}),
+        lambda: model.activation.keywords.update(negative_slope=0.5),
+        lambda: model.table.fill(4),
+    ):
+        edit()
+        assert_runs_like(wrapper, model, x)
+
+
+def test_a_deleted_layer_leaves_the_wrapper_too():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 2))
+    wrapper = wrap(model)
+    del model[0]
+    assert (len(wrapper), wrapper[0]) == (1, model[0])
+    assert dict(wrapper.named_parameters()) == dict(model.named_parameters())
 
 
 def test_modules_that_differ_in_a_plain_attribute_share_nothing():
@@ -123,13 +163,29 @@ def calibrate(module, x):
     return x - module.note
 
 
+def track_peak(module, x):
+    module.note = x.abs().max() if module.note is None else torch.maximum(module.note, x.abs().max())
+    return x / module.note.clamp(min=100)
+
+
+def rarely_double(module, x):
+    return x * (2 if np.random.random() < 1e-6 else 1)
+
+
 def take_notes(module, x):
     module.note = x.softmax(1)
     return module.note * 2
 
 
 @pytest.mark.parametrize(
-    ("step", "cause"), [(accumulate, "buffer.*'total'"), (count, "'calls'"), (calibrate, "PyTorch")]
+    ("step", "cause"),
+    [
+        (accumulate, "buffer.*'total'"),
+        (count, "'calls'"),
+        (calibrate, "PyTorch"),
+        (track_peak, "reads and changes the attribute 'note'"),
+        (rarely_double, "random"),
+    ],
 )
 def test_a_forward_that_keeps_state_is_refused(step, cause):
     model = Stateful(step)

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from ortserve.config.source import Source
 
 # Raise this when a change to the converter makes earlier graphs worth rebuilding.
-_CONVERTER_REVISION = 3
+_CONVERTER_REVISION = 1
 _MODEL_FILE_SUFFIXES = {".json", ".safetensors", ".bin", ".txt", ".model", ".py", ".jinja", ".codes", ".tiktoken"}
 
 

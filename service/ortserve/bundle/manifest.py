@@ -41,5 +41,6 @@ class Manifest(Interface):
     outputs: tuple[OutputSpec, ...]
     guards: tuple[Any, ...] = ()  # see ortserve.graph.guards
     fixed_batch: int | None = None  # the graph takes exactly this many rows
+    summarises_the_batch: bool = False  # see ortserve.graph.rows
     pad_values: dict[str, int] | None = None  # by input, for padding a row's first axis
     files: dict[str, int] = {}  # sizes in bytes

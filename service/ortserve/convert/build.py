@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from ortserve.bundle.folder import GRAPH_FILE, Probe, finish_bundle
 from ortserve.bundle.identity import Origin, bundle_version
@@ -18,6 +19,7 @@ from ortserve.convert.sources import load_source
 from ortserve.convert.sources.original import LoadedModel, WrittenGraph
 from ortserve.errors import ConversionError, SourceError, first_line
 from ortserve.graph.guards import describe, holds
+from ortserve.graph.rows import summarises_the_batch
 from ortserve.runtime.session import Tensors
 
 _PROBED_SHAPES = 3
@@ -80,6 +82,7 @@ def build(source: dict[str, Any], name: str, recipe: str, commit: str | None, ou
         outputs=outputs,
         guards=tuple(graph.guards),
         fixed_batch=loaded.fixed_batch,
+        summarises_the_batch=local.convert and not loaded.rows and summarises_the_batch(ir.load(folder / GRAPH_FILE)),
         pad_values=loaded.pad_values,
     )
     finish_bundle(folder, manifest, served, evaluation)

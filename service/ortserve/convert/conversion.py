@@ -1,12 +1,15 @@
 """Finds the most general graph that gives a module's answers for one call and the calls like it."""
 
 import logging
+import pickle
+import random
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -15,11 +18,13 @@ from ortserve.convert.export import Dynamism, UntraceableError, export
 from ortserve.convert.options import LogLevel
 from ortserve.convert.probes import variations
 from ortserve.convert.reference import Outcome, Reference
+from ortserve.convert.state import spoil
 from ortserve.convert.structure import Layout, flatten
 from ortserve.errors import ConversionError, DeviceError
 from ortserve.graph.files import save_graph
 from ortserve.graph.guards import holds
 from ortserve.runtime.agreement import TOLERANCE
+from ortserve.runtime.alarms import USE_CPU
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +60,13 @@ class Conversion:
         self._placement = placement
         self._counterexample: Inputs | None = None
         self._reference = reference = Reference(module)
+        generators = _global_generators()
         self._expected = reference.run(layout, tensors)
         self._keeps_notes = bool(reference.changed_attributes())
+        drew, generators = generators != _global_generators(), _global_generators()
         repeated = reference.run(layout, tensors)
+        if drew and generators != _global_generators():
+            raise ConversionError("forward draws from Python's or NumPy's random numbers, which a graph would freeze")
         # A cache is filled once; what changes again on the same input is state that later answers may depend on.
         if changed := reference.changed_attributes():
             raise ConversionError(f"forward changes the attribute {changed[0]!r} on every call; a graph keeps no state")
@@ -65,6 +74,25 @@ class Conversion:
             raise ConversionError(
                 "the module is random or stateful in eval mode: two equal calls gave different answers"
             )
+        self._refuse_running_state()
+
+    def _refuse_running_state(self) -> None:
+        """Such as a peak so far: equal calls leave it alone, other values change it, and later calls read it."""
+        reference, changed = self._reference, set()
+        for factor in (3, -3):
+            with suppress(Exception):  # the module refuses these values
+                reference.run(self._layout, [x if x.dtype == torch.bool else x * factor for x in self._tensors])
+            changed.update(reference.changed_attributes())
+        if changed:
+            spoil(reference.module, changed)
+            outcome = None
+            with suppress(Exception):
+                outcome = reference.run(self._layout, self._tensors)
+            if outcome is None or difference(outcome, self._expected, TOLERANCE["fp32"]):
+                raise ConversionError(
+                    f"forward reads and changes the attribute {min(changed)!r}; a graph keeps no state"
+                )
+            self._reference, self._keeps_notes = Reference(self._module), True
 
     def graph(self) -> CheckedGraph:
         failure = ""
@@ -115,7 +143,9 @@ class Conversion:
         if self._keeps_notes and not problem:  # the answers must not depend on what the first call left behind
             problem = self._check_variations(graph, Reference(self._module))
         if problem:
-            raise ConversionError(f"the graph on {self._placement.target} does not match PyTorch: {problem}")
+            target = self._placement.target
+            mend = f"; {USE_CPU}" if target.provider == "openvino" and USE_CPU not in problem else ""
+            raise ConversionError(f"the graph on {target} does not match PyTorch: {problem}{mend}")
         return graph
 
     def _check_variations(self, graph: CheckedGraph, reference: Reference) -> str | None:
@@ -137,3 +167,8 @@ class Conversion:
 
 def _shapes(tensors: Inputs) -> list[torch.Size]:
     return [tensor.shape for tensor in tensors]
+
+
+def _global_generators() -> bytes:
+    """Those that tracing does not see."""
+    return pickle.dumps((random.getstate(), np.random.get_state()))

@@ -4,7 +4,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import torch
 from torch import nn
@@ -155,6 +155,15 @@ class ORTInferenceModule(nn.Module):
         execution = self._ort_runner.execution
         return execution and replace(execution, precision=execution.precision.upper())
 
+    @property
+    def _modules(self) -> dict[str, nn.Module | None]:  # type: ignore[override]
+        """Not simply shared, since `del sequential[0]` gives the module a new dict."""
+        return self._ort_runner.module._modules
+
+    @_modules.setter
+    def _modules(self, value: Any) -> None:
+        vars(self)["_modules"] = value
+
     def refresh(self) -> None:
         """Drops every graph. Needed after edits that PyTorch does not count: through `.data` or a NumPy view."""
         self._ort_runner.graphs = None
@@ -177,6 +186,15 @@ class ORTInferenceModule(nn.Module):
 
     def __delattr__(self, name: str) -> None:
         delattr(self._ort_runner.module, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return cast(Any, self._ort_runner.module)[key]
+
+    def __len__(self) -> int:
+        return len(cast(Any, self._ort_runner.module))
+
+    def __bool__(self) -> bool:
+        return True
 
     def train(self, mode: bool = True) -> Self:
         self._ort_runner.module.train(mode)

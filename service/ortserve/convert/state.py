@@ -1,11 +1,16 @@
 """Notices changes to a module: an exported graph holds its weights and attributes as they were."""
 
 import logging
-from collections.abc import Iterator
-from operator import attrgetter, getitem, is_
+import pickle
+import random
+from collections.abc import Container, Iterator
+from dataclasses import fields, is_dataclass
+from functools import partial
+from operator import attrgetter, eq, getitem, is_
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules import module as module_hooks
@@ -19,12 +24,27 @@ _UNREAD = {nn.Linear: ("in_features", "out_features"), nn.Dropout: ("p", "inplac
 _SCALARS = (bool, int, float, str)
 _MAX_DEPTH = 4
 _MAX_ITEMS = 256  # of a larger plain container, such as a vocabulary, only the length is watched
+_MAX_ARRAY_BYTES = 2**16
+_NUMERIC_STATE = (np.ndarray, np.generic, random.Random, np.random.Generator, np.random.RandomState)
 
 _version = attrgetter("_version")
 
 
+class _Attributes:
+    """Stands in for the `__dict__` of an object that keeps its attributes elsewhere."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._owner, name, None)
+
+    def __len__(self) -> int:
+        return 0
+
+
 def _containers(module: nn.Module) -> Iterator[tuple[str, Any, list[Any]]]:
-    """Yields (path, container, keys) for each dict, list, tuple and set that holds the module's state."""
+    """Yields (path, container, keys) for each dict, list and tuple that holds the module's state."""
     seen: set[int] = set()
 
     def visit(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any, list[Any]]]:
@@ -46,8 +66,10 @@ def _containers(module: nn.Module) -> Iterator[tuple[str, Any, list[Any]]]:
                     list(value if isinstance(value, dict) else range(len(value))) if len(value) <= _MAX_ITEMS else [],
                 )
             ]
-        elif isinstance(value, set):
-            groups = [(value, [])]
+        elif isinstance(value, partial):
+            groups = [(_Attributes(value), ["func", "args", "keywords"])]
+        elif is_dataclass(value) and not hasattr(value, "__dict__"):
+            groups = [(_Attributes(value), [each.name for each in fields(value) if hasattr(value, each.name)])]
         elif not isinstance(value, type) and isinstance(getattr(value, "__dict__", None), dict) and vars(value):
             groups = [(vars(value), list(vars(value)))]
         else:
@@ -106,6 +128,12 @@ class StateWatch:
         # `.to()`, `.half()` and `.data = ...` swap the memory under a parameter and leave its version alone.
         self._stored = [tensor for tensor in tensors if tensor.layout is torch.strided]
         self._addresses = list(map(torch.Tensor.data_ptr, self._stored))
+        self._sets = [value for value in self._values if isinstance(value, set) and len(value) <= _MAX_ITEMS]
+        self._members = list(map(frozenset, self._sets))
+        self._arrays = [
+            each for each in self._values if isinstance(each, np.ndarray) and each.nbytes <= _MAX_ARRAY_BYTES
+        ]
+        self._bytes = list(map(np.ndarray.tobytes, self._arrays))
 
     def changed(self) -> bool:
         if (registered := _registrations.total()) != self._registered:
@@ -117,6 +145,8 @@ class StateWatch:
                 list(map(len, self._containers)) != self._lengths
                 or list(map(_version, self._versioned)) != self._versions
                 or list(map(torch.Tensor.data_ptr, self._stored)) != self._addresses
+                or not all(map(eq, self._sets, self._members))
+                or list(map(np.ndarray.tobytes, self._arrays)) != self._bytes
                 or not (
                     all(map(is_, map(getitem, self._owners, self._keys), self._values))
                     or all(map(_same_value, map(getitem, self._owners, self._keys), self._values))
@@ -140,6 +170,10 @@ def summarise(module: nn.Module) -> dict[str, Any]:
             value = container[key]
             if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_quantized:
                 summary[f"{path}{key}"] = (value.shape, repr(value.sum().item()))
+            elif isinstance(value, set):
+                summary[f"{path}{key}"] = frozenset(value)
+            elif isinstance(value, _NUMERIC_STATE):
+                summary[f"{path}{key}"] = hash(pickle.dumps(value))
             else:
                 summary[f"{path}{key}"] = repr(value) if isinstance(value, _SCALARS) else type(value)
     return summary
@@ -148,3 +182,11 @@ def summarise(module: nn.Module) -> dict[str, Any]:
 def attribute_values(module: nn.Module) -> Iterator[Any]:
     for _, container, keys in _containers(module):
         yield from (container[key] for key in keys)
+
+
+def spoil(module: nn.Module, paths: Container[str]) -> None:
+    """Replaces these attributes of a private copy with something useless, to see whether `forward` reads them."""
+    for path, container, keys in list(_containers(module)):
+        for key in keys:
+            if f"{path}{key}" in paths and isinstance(container, dict | list):
+                container[key] = object()

@@ -1,15 +1,13 @@
 """Small tools that every rewrite uses."""
 
+import uuid
 from collections.abc import Iterator
-from itertools import count
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
 from numpy.typing import NDArray
-
-_serial = count()
 
 
 class Editor:
@@ -53,7 +51,7 @@ class Editor:
 
 
 def _fresh_name(kind: str) -> str:
-    return f"ortserve.{kind}.{next(_serial)}"
+    return f"ortserve.{kind}.{uuid.uuid4().hex[:12]}"  # a bundle's graph may hold names from another process
 
 
 def constant_of(value: ir.Value | None) -> NDArray[Any] | None:

@@ -1,22 +1,22 @@
 """Makes a graph say when OpenVINO would get it wrong.
 
 Without raising, OpenVINO computes float64 in float32, computes some integer operators in float32 too (exact only up to
-2**24), saturates small integers where PyTorch wraps them, and reads zeros for an index out of range. What is certain
-to go wrong is refused here. For the rest, the graph gets extra outputs that the session checks on every run.
+2**24), and saturates small integers where PyTorch wraps them. What is certain to go wrong is refused here, and the rest
+gets an alarm.
 """
-
-from functools import reduce
 
 import numpy as np
 import onnx_ir as ir
 
 from ortserve.errors import ConversionError
+from ortserve.graph.alarms import add_alarm, excess
 from ortserve.graph.editing import Editor, constant_of, data_dependent_values, infer_types
-from ortserve.runtime.alarms import BAD_INDEX, EXACT_INTEGERS, LARGE_INTEGER, USE_CPU
+from ortserve.runtime.alarms import EXACT_INTEGERS, LARGE_INTEGER, USE_CPU
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Neg", "Pow", "MatMul")
 _ACCUMULATING = ("CumSum", "ReduceSum", "ReduceProd")  # the second input is an axis
 _FLOAT = ir.DataType.FLOAT.value
+_SIGNS = {1: "detect_positive", -1: "detect_negative"}
 
 
 def guard_for_openvino(model: ir.Model) -> None:
@@ -26,25 +26,22 @@ def guard_for_openvino(model: ir.Model) -> None:
     nodes = [node for node in model.graph if node.outputs[0] in dependent]
     for node in nodes:
         _refuse_what_is_narrowed(node)
-    excesses: dict[str, list[ir.Value]] = {LARGE_INTEGER: [], BAD_INDEX: []}
+    faults = []
     for node in nodes:
         if exact := _exact_result(editor, node):
             assert node.outputs[0].dtype
             limits = np.iinfo(node.outputs[0].dtype.numpy())
             low, high = max(limits.min, -EXACT_INTEGERS), min(limits.max, EXACT_INTEGERS)
-            excesses[LARGE_INTEGER].append(_excess(editor, exact, np.float32(low), np.float32(high)))
-        if node.op_type in ("Gather", "GatherElements") and node.inputs[1] in dependent:
-            shape = editor.add("Shape", node.inputs[0])
-            size = editor.add("Cast", editor.add("Gather", shape, node.attributes.get_int("axis", 0)), to=_FLOAT)
-            indices = editor.add("Cast", node.inputs[1], to=_FLOAT)
-            last = editor.add("Sub", size, np.float32(1))
-            excesses[BAD_INDEX].append(_excess(editor, indices, editor.add("Neg", size), last))
-    for name, values in excesses.items():
-        if values:
-            alarm = reduce(lambda first, second: editor.add("Max", first, second), values)
-            alarm.name, alarm.type, alarm.shape = name, ir.TensorType(ir.DataType.FLOAT), ir.Shape([1])
-            model.graph.outputs.append(alarm)
-    for node in editor.nodes("IsNaN"):  # it lacks this operator, and would split the graph at each attention layer
+            faults.append(excess(editor, exact, np.float32(low), np.float32(high)))
+    add_alarm(editor, LARGE_INTEGER, faults)
+    # It lacks these two operators, and the graph would be split at each.
+    for node in editor.nodes("IsInf"):
+        signs = [sign for sign, name in _SIGNS.items() if node.attributes.get_int(name, 1)]
+        if signs:
+            number = editor.add("Cast", node.inputs[0], to=_FLOAT)
+            number = editor.add("Abs", number) if len(signs) == 2 else number
+            editor.replace(node.outputs[0], editor.add("Equal", number, np.float32(signs[0] * np.inf)))
+    for node in editor.nodes("IsNaN"):
         editor.replace(node.outputs[0], editor.add("Not", editor.add("Equal", node.inputs[0], node.inputs[0])))
     for output in list(model.graph.outputs):
         if (array := constant_of(output)) is not None:  # it cannot find an output that no node makes
@@ -83,9 +80,3 @@ def _exact_result(editor: Editor, node: ir.Node) -> ir.Value | None:
     numbers = 1 if node.op_type in _ACCUMULATING else len(node.inputs)
     inputs = [*(editor.add("Cast", value, to=_FLOAT) for value in node.inputs[:numbers]), *node.inputs[numbers:]]
     return editor.add(node.op_type, *inputs, **{name: each.value for name, each in node.attributes.items()})
-
-
-def _excess(editor: Editor, values: ir.Value, low: object, high: object) -> ir.Value:
-    """Positive if any of `values` lies outside the range. `values` may be empty."""
-    outside = editor.add("Max", editor.add("Sub", values, high), editor.add("Sub", low, values))
-    return editor.add("ReduceSum", editor.add("Reshape", editor.add("Relu", outside), [-1]))

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
+from ortserve.graph.alarms import guard_integer_division, watch_indices
 from ortserve.graph.half import to_half
 from ortserve.graph.openvino import guard_for_openvino
 from ortserve.runtime.providers import PROVIDERS
@@ -11,10 +12,14 @@ from ortserve.runtime.providers.base import Target
 
 
 def prepare(model: ir.Model, target: Target) -> None:
-    if PROVIDERS[target.provider].narrows_numbers:
+    provider = PROVIDERS[target.provider]
+    if provider.narrows_numbers:
         guard_for_openvino(model)
     elif target.precision == "fp16":
         to_half(model)
+    guard_integer_division(model)
+    if not provider.checks_indices:
+        watch_indices(model)
 
 
 def fix_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ortserve.errors import ConversionError, DeviceError, InvalidInputError, first_line
+from ortserve.errors import ConversionError, DeviceError, InvalidInputError
 from ortserve.runtime import alarms
 from ortserve.runtime.ort import onnxruntime
 from ortserve.runtime.providers import PROVIDERS, require
@@ -71,11 +71,14 @@ class Session:
         try:
             self._session = ort.InferenceSession(str(graph), options, providers=providers, enable_fallback=0)
         except Exception as error:  # ORT's exceptions share no narrower base
-            raise ConversionError(f"ONNX Runtime cannot load the graph on {target}: {first_line(error)}") from error
+            mend = f"; {alarms.USE_CPU}" if target.provider == "openvino" else ""
+            raise ConversionError(f"ONNX Runtime cannot load the graph on {target}: {_reason(error)}{mend}") from error
         if provider.ort_name not in self._session.get_providers():
             raise DeviceError(f"ONNX Runtime could not start {target}; `ortserve devices` lists what works here")
         self.input_names = [value.name for value in self._session.get_inputs()]
-        self.output_names = [value.name for value in self._session.get_outputs()]
+        self._fetched = [value.name for value in self._session.get_outputs()]
+        self._alarms = [name for name in self._fetched if name in alarms.MESSAGES]
+        self.output_names = [name for name in self._fetched if name not in self._alarms]
         self._narrows_numbers = provider.narrows_numbers
         self.execution = self._inspect()
         if self.execution.backend != target.backend:
@@ -87,15 +90,15 @@ class Session:
         if self._narrows_numbers:
             alarms.check_inputs(feeds)
         try:
-            outputs = dict(zip(self.output_names, self._session.run(self.output_names, feeds), strict=True))
+            outputs = dict(zip(self._fetched, self._session.run(self._fetched, feeds), strict=True))
         except Exception as error:
             raise _run_failure(error) from error
-        if self._narrows_numbers:
-            alarms.check_outputs(outputs)
+        if self._alarms:
+            alarms.check_outputs({name: outputs.pop(name) for name in self._alarms})
         return outputs
 
     def run_bound(self, inputs: Mapping[str, Buffer], device_type: str, device_id: int) -> list[tuple[Any, bool]]:
-        """Copies nothing to the host. Returns each output as a DLPack object, and whether it holds booleans."""
+        """Copies only the alarms to the host. Returns each output as a DLPack object, and whether it holds booleans."""
         binding = self._session.io_binding()  # it has state, so each call has its own
         try:
             for name in self.input_names:
@@ -106,11 +109,15 @@ class Session:
                 )
             for name in self.output_names:
                 binding.bind_output(name, device_type, device_id)
+            for name in self._alarms:
+                binding.bind_output(name, "cpu")
             self._session.run_with_iobinding(binding)
             binding.synchronize_outputs()
         except Exception as error:
             raise _run_failure(error) from error
-        return [(value._ortvalue, value.data_type() == "tensor(bool)") for value in binding.get_outputs()]
+        values = dict(zip(self.output_names + self._alarms, binding.get_outputs(), strict=True))
+        alarms.check_outputs({name: values.pop(name).numpy() for name in self._alarms})
+        return [(value._ortvalue, value.data_type() == "tensor(bool)") for value in values.values()]
 
     def _inspect(self) -> Execution:
         names = {provider.ort_name: provider.name for provider in PROVIDERS.values()}
@@ -126,6 +133,9 @@ class Session:
 
 
 def _run_failure(error: Exception) -> InvalidInputError:
-    reason = " ".join(str(error).rpartition("Status Message: ")[2].split())
-    reason = re.sub(r"\S*/\S+", "", reason)  # the source paths of ORT's build
-    return InvalidInputError(f"the model failed on this input: {reason[-300:]}")
+    return InvalidInputError(f"the model failed on this input: {_reason(error)}")
+
+
+def _reason(error: Exception) -> str:
+    """Without the source paths and C++ signatures that come before it."""
+    return " ".join(re.sub(r"\S*/\S+", "", str(error).rpartition("Status Message: ")[2]).split())[-300:]

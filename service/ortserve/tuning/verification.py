@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import combinations, cycle, islice
 
@@ -19,6 +20,7 @@ from ortserve.tuning.plan import Setup
 # Between runs on one device only rounding differs, so a leak between rows has less room to hide in.
 _NEIGHBOUR_TOLERANCE = {"fp32": 1e-4, "int8": 1e-4, "fp16": TOLERANCE["fp16"]}
 _MOST_PAIRS = 15
+_LOUDNESS = (3, 1000, -1000)
 _LONG_TEXT = 256  # tokens
 
 
@@ -101,7 +103,20 @@ class _NeighbourCheck:
         largest = min(limits.max_rows, limits.max_tokens // engine.item(alike[0].inputs, False).length)
         if largest > 2:
             batches.append(list(islice(cycle(alike), largest)))
-        return next(filter(None, (self._problem(batch, "batching") for batch in batches)), None)
+        problem = next(filter(None, (self._problem(batch, "batching") for batch in batches)), None)
+        if not problem and engine.manifest.summarises_the_batch:
+            return "the graph computes a value from all the rows of a batch"
+        return problem or (self._loud_neighbour_problem(alike[0]) if engine.manifest.task == "tensor" else None)
+
+    def _loud_neighbour_problem(self, probe: Probe) -> str | None:
+        """Probes are small numbers, and a model may only mix rows above some size."""
+        for factor in _LOUDNESS:
+            with np.errstate(over="ignore"):
+                loud = {name: np.asarray(np.int64(factor) * x).astype(x.dtype) for name, x in probe.inputs.items()}
+            with suppress(InvalidInputError):  # the batcher would run the two apart
+                if (error := _error(self.engine.run([loud, probe.inputs])[1:], [probe])) > self.tolerance:
+                    return f"batching changes this model's answers (relative error {error:.2g})"
+        return None
 
     def padding_problem(self) -> str | None:
         manifest = self.engine.manifest

@@ -1,5 +1,6 @@
 """An .onnx file. Having no PyTorch original, it is checked against ONNX Runtime's unoptimised CPU run."""
 
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from ortserve.child import Progress
 from ortserve.config.source import Source
 from ortserve.convert.sources.original import LoadedModel, Original, WrittenGraph
 from ortserve.errors import SourceError, first_line
+from ortserve.graph.alarms import guard_integer_division
 from ortserve.graph.files import save_graph
 from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.providers.base import Resources, Target
@@ -21,6 +23,9 @@ class _OnnxOriginal(Original):
 
     def __init__(self, file: Path, model: ir.Model) -> None:
         self._model = model
+        if guard_integer_division(model):  # probes of zeros would kill the build
+            file = Path(tempfile.mkdtemp(), file.name)
+            save_graph(model, file)
         self._session = Session(file, Target("cpu"), Resources(usable_cores()), optimize=False)
 
     def run(self, batch: Tensors) -> Tensors:

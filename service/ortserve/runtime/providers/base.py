@@ -49,6 +49,7 @@ class Provider(ABC):
     ort_name: str
     default_backend = "CPU"
     automatic = True  # a candidate for `provider: auto`
+    checks_indices = False  # raises for an index out of range
     narrows_numbers = False  # see ortserve.graph.openvino
 
     @abstractmethod

@@ -8,6 +8,7 @@ from ortserve.runtime.providers.base import Device, Provider, Resources, Target
 class CPUProvider(Provider):
     name = "cpu"
     ort_name = "CPUExecutionProvider"
+    checks_indices = True
 
     def devices(self) -> list[Device]:
         return [Device(self.name, "CPU")]
