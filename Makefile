@@ -5,7 +5,7 @@ VENV := $(if $(filter openvino,$(EXTRA)),.venv,.venv-$(EXTRA))
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: serve test lint bench architectures install install-dev
+.PHONY: serve test lint bench bench-scenarios architectures install install-dev
 
 serve: install
 	$(BIN)/ortserve serve models $(ARGS)
@@ -19,8 +19,11 @@ lint: install-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: install
+bench: install-dev
 	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+bench-scenarios: install-dev
+	$(BIN)/python -m benchmarks.scenarios $(ARGS)
 
 architectures: install
 	$(BIN)/python -m benchmarks.architectures $(ARGS)

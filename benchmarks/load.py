@@ -16,6 +16,7 @@ _CONTENT_LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 class Load:
     seconds: float
     latencies: list[float] = field(default_factory=list)
+    inputs: list[int] = field(default_factory=list)  # which one each latency is of
     answers: dict[int, bytes] = field(default_factory=dict)  # the latest, by input
 
     @property
@@ -46,6 +47,7 @@ def run_load(port: int, requests: list[bytes], clients: int, seconds: float, war
                 raise RuntimeError(f"the server answered {head[9:12].decode()}: {body[:200]!r}")
             if start <= (now := time.perf_counter()) < start + seconds:
                 load.latencies.append(now - sent)
+                load.inputs.append(index)
                 load.answers[index] = body
         writer.close()
 

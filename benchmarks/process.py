@@ -21,27 +21,52 @@ class Running:
     process: psutil.Process
 
     def memory_mb(self) -> float:
-        """Proportional set size, so that pages shared between a server's processes count once."""
-        return sum(each.memory_full_info().pss for each in (self.process, *self.process.children(True))) / 2**20
+        """Resident private memory and mapped files; each file's pages count once, however many processes map them."""
+        private, files = 0, {}
+        for process in _family(self.process):
+            for region in process.memory_maps():
+                private += region.anonymous
+                files[region.path] = max(files.get(region.path, 0), min(region.rss - region.anonymous, _size(region)))
+        return (private + sum(files.values())) / 2**20
+
+    def pause(self) -> None:
+        """Some servers poll while idle, which would cost the one being measured."""
+        for process in _family(self.process):
+            process.suspend()
+
+    def resume(self) -> None:
+        for process in _family(self.process):
+            process.resume()
 
 
 @contextmanager
-def running(command: Callable[[int], list[str]], first_request: bytes, env: dict[str, str]) -> Iterator[Running]:
+def running(command: Callable[[int], list], first_request: bytes, env: dict | None = None) -> Iterator[Running]:
     """The start time runs until `first_request` is answered."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    with tempfile.TemporaryFile("w+") as log:
+    arguments = list(map(str, command(port)))
+    with tempfile.TemporaryFile("w+") as log, tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
-        process = psutil.Popen(command(port), env=os.environ | env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        process = psutil.Popen(
+            arguments, env=os.environ | (env or {}), cwd=folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+        )
         try:
             while not _answers(port, first_request):
                 if process.poll() is not None or time.perf_counter() - started > _START_LIMIT_S:
                     log.seek(0)
-                    raise RuntimeError(f"{' '.join(command(port))} did not start:\n{log.read()[-2000:]}")
+                    raise RuntimeError(f"{' '.join(arguments)} did not start:\n{log.read()[-2000:]}")
                 time.sleep(0.05)
             yield Running(port, time.perf_counter() - started, process)
         finally:
             _stop(process)
+
+
+def _size(region) -> float:
+    return os.path.getsize(region.path) if os.path.isfile(region.path) else float("inf")
+
+
+def _family(process: psutil.Process) -> list[psutil.Process]:
+    return [process, *process.children(recursive=True)]
 
 
 def _answers(port: int, request: bytes) -> bool:
@@ -55,8 +80,10 @@ def _answers(port: int, request: bytes) -> bool:
 
 def _stop(process: psutil.Process) -> None:
     with suppress(psutil.NoSuchProcess):
-        family = [process, *process.children(recursive=True)]
+        family = _family(process)
+        for member in family:
+            member.resume()
         process.terminate()
-        for survivor in psutil.wait_procs(family, timeout=5)[1]:
+        for survivor in psutil.wait_procs(family, timeout=2)[1]:
             with suppress(psutil.NoSuchProcess):
                 survivor.kill()

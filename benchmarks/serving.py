@@ -1,59 +1,139 @@
-"""`make bench`: ortserve against a plain FastAPI + PyTorch endpoint, in turn, on the sentiment model."""
+"""`make bench`: ortserve and its peers, in turn, on the same inputs and cores."""
 
 import argparse
 import json
-import sys
+from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 
-from rich.console import Console
-from rich.table import Table
+from benchmarks import contenders, report
+from benchmarks.arithmetic import matrix_multiply_limit
+from benchmarks.contenders import WORK, Contender
+from benchmarks.load import Load, run_load
+from benchmarks.process import Running, running
+from benchmarks.workloads import MODELS, Workload, as_jpeg, crops, image_inputs, read_photos, read_texts
 
-from benchmarks.load import http_request, run_load
-from benchmarks.process import running
-
-HUB_ID = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-HERE = Path(__file__).parent
-
-
-def ortserve(provider: str):
-    return lambda port: [sys.executable, "-m", "ortserve", "serve", HUB_ID, "--provider", provider, "--port", str(port)]
+CLIENTS = (1, 8, 32)
+_OFFLINE = {"HF_HUB_OFFLINE": "1"}
+_IMAGE_SAMPLES = 264
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--texts", type=Path, default=HERE / "texts.txt", help="one text a line")
-    parser.add_argument("--clients", type=int, default=32)
-    parser.add_argument("--seconds", type=float, default=15)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--texts", type=Path, help="a file with one text a line")
+    parser.add_argument("--images", type=Path, help="a folder of photos")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=8, help="at 32 clients; fewer clients get less")
+    parser.add_argument("--no-peers", action="store_true", help="measure ortserve alone")
+    parser.add_argument("--out", type=Path, default=WORK, help="a folder for the table, the chart and the raw figures")
     options = parser.parse_args()
-    texts = [line for line in options.texts.read_text("utf-8-sig").split("\n") if line.strip()]
-    requests = [http_request("/predict", json.dumps({"inputs": text}).encode()) for text in texts]
-    servers = {
-        "FastAPI + PyTorch": lambda port: [sys.executable, str(HERE / "peers/plain.py"), HUB_ID, str(port)],
-        "ortserve, auto": ortserve("auto"),
-        "ortserve, cpu": ortserve("cpu"),
+    WORK.mkdir(exist_ok=True)
+    limit = matrix_multiply_limit()
+    results = {}
+    for name in options.models:
+        workload, source = _prepare(name, options)
+        field = [contenders.ortserve(source), contenders.ortserve(source, "auto")]
+        limit_per_second = limit / workload.flops_per_input  # this also downloads the model
+        for contender in field:
+            print(f"{name}: converting and tuning for {contender}", flush=True)
+            with running(contender.command, contender.request(workload.task, workload.inputs[0])):
+                pass
+        if not options.no_peers:
+            task, hub_id = workload.task, workload.hub_id
+            field += [contenders.plain(task, hub_id), *contenders.litserve(task, hub_id)]
+            field += contenders.infinity(task, hub_id)
+        results[name] = _measure(workload, _finalists(workload, field, options.seconds / 2), options, limit_per_second)
+        print(report.table(name, results[name]), flush=True)
+    options.out.mkdir(parents=True, exist_ok=True)
+    (options.out / "results.json").write_text(json.dumps(results, indent=1))
+    tables = [report.table(name, rows) for name, rows in results.items()]
+    (options.out / "results.md").write_text("\n".join(tables))
+    report.draw(results, options.out / "latency-throughput.svg")
+    print(f"The matrix-multiply limit is {limit / 1e9:.0f} GFLOP/s. The results and the chart are in {options.out}")
+
+
+def _prepare(name: str, options: argparse.Namespace) -> tuple[Workload, object]:
+    """Also returns what ortserve is asked to serve."""
+    if name != "images":
+        return Workload(name, read_texts(options.texts)), MODELS[name][1]
+    photos, folder = read_photos(options.images), WORK / "images"
+    (folder / "samples").mkdir(parents=True, exist_ok=True)
+    for number, crop in enumerate(crops(photos, _IMAGE_SAMPLES)):
+        (folder / f"samples/{number}.jpg").write_bytes(as_jpeg(crop))
+    (folder / "model.yaml").write_text(f"source: {MODELS[name][1]}\nsamples: samples\n")
+    return Workload(name, image_inputs(photos)), folder
+
+
+def _finalists(workload: Workload, field: list[Contender], seconds: float) -> list[Contender]:
+    """Each family's best setting under load, and the setting of any that is quickest for a lone client."""
+    busy, lone = {}, {}
+    for contender in field:
+        if sum(other.family == contender.family for other in field) == 1:
+            busy[contender] = 0
+            continue
+        with _start(workload, contender) as server:
+            busy[contender] = _load(workload, contender, server, CLIENTS[-1], seconds, warm_up_s=2).per_second
+            lone[contender] = _load(workload, contender, server, 1, seconds / 3).percentile_ms(50)
+        print(f"{workload.name}: {contender}: {busy[contender]:.0f}/s, alone {lone[contender]:.1f} ms", flush=True)
+    families = dict.fromkeys(contender.family for contender in field)
+    chosen = [max((each for each in field if each.family == family), key=busy.get) for family in families]
+    return list(dict.fromkeys(chosen + sorted(lone, key=lone.get)[:1]))
+
+
+def _measure(workload: Workload, finalists: list, options: argparse.Namespace, limit_per_second: float) -> list[dict]:
+    loads = {contender: {clients: [] for clients in CLIENTS} for contender in finalists}
+    with ExitStack() as stack:
+        servers = {}
+        for contender in finalists:
+            servers[contender] = stack.enter_context(_start(workload, contender))
+            _load(workload, contender, servers[contender], CLIENTS[-1], 2)
+            servers[contender].pause()
+        for run in range(options.runs):
+            print(f"{workload.name}: run {run + 1} of {options.runs}", flush=True)
+            for contender, server in servers.items():
+                server.resume()
+                for clients, runs in loads[contender].items():
+                    seconds = options.seconds if clients == CLIENTS[-1] else options.seconds / 3
+                    runs.append(_load(workload, contender, server, clients, seconds))
+                server.pause()
+        return [_row(each, servers[each], loads[each], limit_per_second) for each in finalists]
+
+
+def _row(contender: Contender, server: Running, loads: dict[int, list[Load]], limit_per_second: float) -> dict:
+    figures = [
+        {
+            "clients": clients,
+            "per_second": median(run.per_second for run in runs),
+            "each_run": [run.per_second for run in runs],
+            "p50_ms": median(run.percentile_ms(50) for run in runs),
+            "p99_ms": median(run.percentile_ms(99) for run in runs),
+        }
+        for clients, runs in loads.items()
+    ]
+    return {
+        "server": str(contender),
+        "family": contender.family,
+        "is_peer": contender.is_peer,
+        "loads": figures,
+        "share_of_limit": figures[-1]["per_second"] / limit_per_second,
+        "memory_mb": server.memory_mb(),
+        "start_s": server.start_s,
     }
-    table = Table("Server", "Requests/s", "Ratio", "p50 ms", "p99 ms", "Memory MB", "Warm start s")
-    baseline = None
-    for name, command in servers.items():
-        with running(command, requests[0], {}):
-            print(f"{name}: caches are warm", flush=True)
-        with running(command, requests[0], {"HF_HUB_OFFLINE": "1"}) as server:
-            load = run_load(server.port, requests, options.clients, options.seconds)
-            figures = (load.percentile_ms(50), load.percentile_ms(99), server.memory_mb())
-        baseline = baseline or load
-        for index in load.answers.keys() & baseline.answers.keys():
-            ours, theirs = (json.loads(each.answers[index])["predictions"][0][0] for each in (load, baseline))
-            if ours["label"] != theirs["label"] or abs(ours["score"] - theirs["score"]) > 1e-4:
-                sys.exit(f"{name} answers {ours} for {texts[index]!r}, and PyTorch {theirs}")
-        ratio = load.per_second / baseline.per_second
-        table.add_row(
-            name,
-            f"{load.per_second:.1f}",
-            f"{ratio:.2f}",
-            *(f"{each:.0f}" for each in figures),
-            f"{server.start_s:.1f}",
-        )
-    Console(width=120).print(table)
+
+
+def _start(workload: Workload, contender: Contender):
+    return running(contender.command, contender.request(workload.task, workload.inputs[0]), _OFFLINE)
+
+
+def _load(
+    workload: Workload, contender: Contender, server: Running, clients: int, seconds: float, warm_up_s: float = 0
+) -> Load:
+    requests = [contender.request(workload.task, each) for each in workload.inputs]
+    load = run_load(server.port, requests, clients, seconds, warm_up_s or (1 if clients == CLIENTS[-1] else 0.3))
+    predictions = {index: contender.prediction(body) for index, body in load.answers.items()}
+    workload.check(str(contender), predictions, contender.exact)
+    return load
 
 
 if __name__ == "__main__":

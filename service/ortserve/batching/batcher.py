@@ -94,14 +94,25 @@ class Batcher:
         job.add_done_callback(lambda _: self._release(size))
         return job
 
-    def submit(self, job: Job, items: Sequence[Item]) -> None:
+    def submit(self, job: Job, items: Sequence[Item], wake: bool = True) -> None:
+        """Without `wake`, the caller must follow with `run_here`."""
         now = time.monotonic()
         with self._changed:
             if self._closing:
                 raise NotReadyError("the model is shutting down")
             for index, item in enumerate(items):
                 self._queue.add(_Entry(job, index, item.payload, item.length, item.group, now))
-            self._changed.notify(len(items))
+            if wake:
+                self._changed.notify(len(items))
+
+    def run_here(self) -> None:
+        """Runs one batch in the calling thread, for a model so quick that waking a stream would take longer."""
+        with self._changed:
+            batch = self._queue.take(self._limits)
+            if len(self._queue):
+                self._changed.notify(len(self._streams))
+        if batch:
+            self._run_batch(batch, on_stream=False)
 
     def close(self) -> None:
         """Returns once every submitted row has its result."""
@@ -117,13 +128,16 @@ class Batcher:
 
     def _stream(self) -> None:
         while batch := self._next_batch():
-            started = time.monotonic()
-            # Read without the lock: a wrong guess only picks the slower of two right ways to run.
-            outcomes = self._outcomes(batch, alone=self._idle == len(self._streams) - 1 and not len(self._queue))
-            waits = [started - entry.queued_at for entry in batch]
-            self._observe(BatchReport(waits, [entry.length for entry in batch], time.monotonic() - started))
-            self._deliver(outcomes)
-            del batch, outcomes  # not to be held while idle
+            self._run_batch(batch, on_stream=True)
+            del batch  # not to be held while idle
+
+    def _run_batch(self, batch: list[_Entry], on_stream: bool) -> None:
+        started = time.monotonic()
+        # Read without the lock: a wrong guess only picks the slower of two right ways to run.
+        outcomes = self._outcomes(batch, alone=self._idle == len(self._streams) - 1 and not len(self._queue))
+        waits = [started - entry.queued_at for entry in batch]
+        self._observe(BatchReport(waits, [entry.length for entry in batch], time.monotonic() - started))
+        self._deliver(outcomes, on_stream)
 
     def _next_batch(self) -> list[_Entry]:
         with self._changed:
@@ -167,10 +181,10 @@ class Batcher:
         middle = len(batch) // 2
         return self._outcomes(batch[:middle], alone) + self._outcomes(batch[middle:], alone)
 
-    def _deliver(self, outcomes: list[tuple[_Entry, Any]]) -> None:
+    def _deliver(self, outcomes: list[tuple[_Entry, Any]], on_stream: bool) -> None:
         finished = []
         with self._changed:
-            self._idle += 1
+            self._idle += on_stream
             for entry, result in outcomes:
                 entry.job.results[entry.index] = result
                 entry.job.remaining -= 1

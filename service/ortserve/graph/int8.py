@@ -10,8 +10,6 @@ import onnx_ir as ir
 from ortserve.errors import ConversionError
 from ortserve.graph.editing import Editor, constant_of
 
-# Without VNNI, x86 adds pairs of products in 16 bits, which full-range weights saturate; accuracy falls to chance.
-_LARGEST_WEIGHT = 63
 _SMALLEST_SCALE = np.float32(1e-30)  # for a row of zeros
 
 
@@ -25,7 +23,7 @@ def is_convolutional(model: ir.Model) -> bool:
     return weights("Conv") > weights("MatMul", "Gemm")
 
 
-def quantize_per_token(model: ir.Model) -> None:
+def quantize_per_token(model: ir.Model, largest_weight: int) -> None:
     """Needs inferred shapes."""
     editor = Editor(model)
     # Beside MatMuls, a Gemm is a task's small head, which costs little and decides much.
@@ -41,7 +39,7 @@ def quantize_per_token(model: ir.Model) -> None:
         if tokens not in quantized:
             quantized[tokens] = _quantized_tokens(editor, tokens, len(weights))
         integers, token_scales = quantized[tokens]
-        scales = np.maximum(np.abs(weights).max(axis=0) / _LARGEST_WEIGHT, _SMALLEST_SCALE)
+        scales = np.maximum(np.abs(weights).max(axis=0) / largest_weight, _SMALLEST_SCALE)
         columns = np.ascontiguousarray(np.rint(weights / scales), dtype=np.int8)
         result = editor.add(
             "MatMulIntegerToFloat", integers, columns, token_scales, scales, np.uint8(128), domain="com.microsoft"

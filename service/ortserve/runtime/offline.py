@@ -6,6 +6,9 @@ from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
+import onnx
+
 from ortserve.errors import ConversionError, first_line
 from ortserve.runtime.ort import onnxruntime
 from ortserve.runtime.session import Tensors
@@ -17,6 +20,15 @@ def save_for_this_cpu(graph: Path, out: Path) -> None:
     Sessions map that file, so two of them share one copy of the weights. It is only valid on this kind of processor.
     """
     _save_optimised(graph, out, onnxruntime().GraphOptimizationLevel.ORT_ENABLE_ALL, packed=True)
+
+
+def largest_int8_weight() -> int:
+    """Without VNNI, x86 adds pairs of products in 16 bits. Full-range weights saturate that, and accuracy is lost."""
+    graph = "g (uint8[4, 64] x, int8[64, 16] w) => (int32[4, 16] y) { y = MatMulInteger(x, w) }"
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> {graph}')
+    session = onnxruntime().InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    (sums,) = session.run(None, {"x": np.full((4, 64), 255, np.uint8), "w": np.full((64, 16), 127, np.int8)})
+    return 127 if (sums == 255 * 127 * 64).all() else 63
 
 
 def quantize_with_static_scales(graph: Path, out: Path, batches: Sequence[Tensors]) -> None:
@@ -33,7 +45,7 @@ def quantize_with_static_scales(graph: Path, out: Path, batches: Sequence[Tensor
             SimpleNamespace(get_next=lambda: next(upcoming, None)),
             op_types_to_quantize=["Conv", "Add", "Relu", "MaxPool"],
             per_channel=True,
-            reduce_range=True,  # see ortserve.graph.int8
+            reduce_range=largest_int8_weight() < 127,
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,
             # The mean of each input's extremes: one outlier should not cost every other input its resolution.

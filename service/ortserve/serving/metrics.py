@@ -14,6 +14,7 @@ _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 class Metrics:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
+        self._by_outcome: dict[tuple[str, int], tuple[Counter, Histogram]] = {}
         ProcessCollector(namespace="ortserve", registry=registry)
 
         def histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
@@ -41,8 +42,11 @@ class Metrics:
         return generate_latest(self._registry)
 
     def count_request(self, model: str, status: int, seconds: float) -> None:
-        self.requests.labels(model, str(status)).inc()
-        self.request_seconds.labels(model).observe(seconds)
+        if (model, status) not in self._by_outcome:  # `labels` is the slowest part of counting
+            self._by_outcome[model, status] = self.requests.labels(model, status), self.request_seconds.labels(model)
+        count, duration = self._by_outcome[model, status]
+        count.inc()
+        duration.observe(seconds)
 
     def announce(self, model: str, version: str, execution: Execution, depth: Callable[[], float]) -> None:
         self.info.labels(model, version, execution.provider, execution.backend, execution.precision).set(1)

@@ -49,6 +49,7 @@ class ServedModel:
             max_wait_s=entry.config.batching.max_wait_ms / 1000,
             observe=metrics.batch_observer(self.name),
         )
+        self._is_tiny = setup.tiny and not entry.config.batching.max_wait_ms
         self._encode_seconds = metrics.encode_seconds.labels(self.name)
         metrics.announce(self.name, self.version, loaded.engine.session.execution, lambda: self._batcher.depth)
 
@@ -64,8 +65,13 @@ class ServedModel:
             async with asyncio.timeout(timeout_ms and timeout_ms / 1000):
                 encoded = await self._call(heavy, self._encode, values)
                 padding = self.loaded.verification.padding
-                self._batcher.submit(job, [self.loaded.engine.item(each.row, padding) for each in encoded])
-                outputs = await asyncio.wrap_future(job)
+                here = self._is_tiny and not heavy
+                self._batcher.submit(job, [self.loaded.engine.item(each.row, padding) for each in encoded], not here)
+                if here:
+                    await asyncio.sleep(0)  # the requests that arrived with this one join its batch
+                    if not job.done():
+                        self._batcher.run_here()
+                outputs = job.result() if job.done() else await asyncio.wrap_future(job)
         except TimeoutError:
             raise DeadlineError(f"no answer within timeout_ms ({timeout_ms:g})") from None
         except RowError as error:

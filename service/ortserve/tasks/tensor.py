@@ -1,5 +1,7 @@
 """Rows of numbers in and out, for any model."""
 
+import struct
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -42,6 +44,11 @@ class Tensor(Task):
 
 def _array(value: Any, spec: InputSpec) -> NDArray[Any]:
     """Refuses what NumPy would silently coerce: strings, null, fractions for integers, and values out of range."""
+    if spec.dtype == "float32" and type(value) is list and spec.shape == (len(value),):
+        # The commonest row, without a Python object for each step of each value. struct refuses any overflow.
+        with suppress(struct.error, OverflowError):
+            if bool not in map(type, value):
+                return np.frombuffer(struct.pack(f"={len(value)}f", *value), np.float32)
     try:
         cells = np.array(value, dtype=object)
     except ValueError:

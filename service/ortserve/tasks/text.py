@@ -37,8 +37,8 @@ class TextEncoder:
 
     def encode(self, text: str, pair: str | None = None) -> Encoded:
         text = self._settings.prompt + text
-        # Unlike `encode`, `encode_batch` releases the GIL. transformers too reads an empty second text as none.
-        (encoding,) = self._tokenizer.encode_batch([(text, pair) if pair else text])
+        # Unlike `encode`, this skips offsets and releases the GIL. transformers too reads an empty second text as none.
+        (encoding,) = self._tokenizer.encode_batch_fast([(text, pair) if pair else text])
         if not len(encoding):
             raise InvalidInputError("the text is empty, and this model needs at least one token")
         columns = np.array([encoding.ids, encoding.attention_mask, encoding.type_ids], dtype=np.int64)

@@ -21,6 +21,7 @@ class Setup(BaseModel):
     threads: int  # for each stream
     limits: Limits
     idle_threads: int | None = None  # for a batch that has the server to itself, where that is quicker
+    tiny: bool = False  # any batch is over before a stream would have woken, so the event loop runs small requests
     buckets: list[Bucket] = []
     tf32: bool = False
     tolerance: float | None = None  # on the probes, for int8: its error there was measured when it met the budget

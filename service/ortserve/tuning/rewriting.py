@@ -16,7 +16,7 @@ from ortserve.graph.files import save_graph
 from ortserve.graph.int8 import is_convolutional, quantize_per_token
 from ortserve.graph.prepare import fix_shapes, prepare
 from ortserve.graph.pruning import prune_unread_positions
-from ortserve.runtime.offline import quantize_with_static_scales, save_for_this_cpu
+from ortserve.runtime.offline import largest_int8_weight, quantize_with_static_scales, save_for_this_cpu
 from ortserve.runtime.providers.base import Target
 from ortserve.tuning.accuracy import calibration_count
 
@@ -49,7 +49,7 @@ def write_variant(bundle: Bundle, target: Target, buckets: Mapping[str, Bucket],
         elif target.precision == "int8":
             if target.provider != "cpu":
                 raise ConversionError("OpenVINO runs int8 for convolutional nets only; for others, use provider cpu")
-            quantize_per_token(model)
+            quantize_per_token(model, largest_int8_weight())
         prepare(model, target)
         if target.provider == "cpu" and not buckets:
             save_graph(model, prepared)

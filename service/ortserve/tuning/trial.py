@@ -25,6 +25,7 @@ from ortserve.config.source import Source
 from ortserve.graph.guards import holds
 from ortserve.runtime.agreement import TOLERANCE
 from ortserve.runtime.cpu import usable_cores
+from ortserve.runtime.memory import release_unused_memory
 from ortserve.runtime.providers.base import Target
 from ortserve.tuning.accuracy import measure
 from ortserve.tuning.plan import Candidate, Setup, Timing
@@ -37,6 +38,7 @@ _WORTH_A_LARGER_BATCH = 1.03
 # Streams suffer less than one thread pool from sharing cores with the web server, which a trial does not see.
 _WORTH_FEWER_STREAMS = 1.15
 _WORTH_ALL_CORES_S = 0.001  # a quicker row is done before other threads have woken
+_TINY_S = 0.002  # for a full batch
 _MOST_ROWS = 256
 
 
@@ -83,6 +85,7 @@ class _Trial:
         if setup.tolerance:
             setup.tolerance = 2 * verification.max_error + TOLERANCE["fp32"]
         best = self._best_batch_size(engine, setup, most_rows if verification.batching else 1)
+        release_unused_memory()
         memory_mb = psutil.Process().memory_info().rss >> 20
         candidate = Candidate(target=target, setup=setup, memory_mb=memory_mb, max_error=verification.max_error)
         if target.precision != "fp32" and bundle.evaluation:
@@ -105,6 +108,13 @@ class _Trial:
         setup.streams, setup.threads = best.streams, best.threads
         if best.streams > 1 and target.device_kind == "CPU" and not buckets and row_s > _WORTH_ALL_CORES_S:
             setup.idle_threads = usable_cores()
+        fixed = all(-1 not in spec.shape for spec in bundle.manifest.inputs) and target.provider != "torch"
+        setup.tiny = (
+            fixed
+            and target.device_kind == "CPU"
+            and best.rows * best.streams < best.rows_per_second * _TINY_S
+            and row_s < _TINY_S / 10
+        )
         candidate.rows_per_second, candidate.timings = best.rows_per_second, self._timings
         return candidate
 

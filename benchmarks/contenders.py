@@ -1,0 +1,109 @@
+"""Each server at each of its settings, and the environments that the peers run in."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.load import http_request
+from ortserve.runtime.cpu import usable_cores
+
+ROOT = Path(__file__).parents[1]
+WORK = ROOT / ".bench"
+_PEERS = ROOT / "benchmarks/peers"
+
+
+@dataclass(frozen=True)
+class Contender:
+    family: str  # the best setting of each is measured in full
+    setting: str
+    command: Callable[[int], list]
+    exact: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.family}, {self.setting}" if self.setting else self.family
+
+    @property
+    def is_peer(self) -> bool:
+        return not self.family.startswith("ortserve")
+
+    def request(self, task: str, value: object) -> bytes:
+        if not self.family.startswith("infinity"):
+            return http_request("/predict", json.dumps({"inputs": value}).encode())
+        return http_request(
+            "/embeddings" if task == "embedding" else "/classify", json.dumps({"input": [value]}).encode()
+        )
+
+    def prediction(self, body: bytes) -> list:
+        answer = json.loads(body)
+        if not self.family.startswith("infinity"):
+            return answer["predictions"][0]
+        first = answer["data"][0]
+        return first["embedding"] if isinstance(first, dict) else first
+
+
+def ortserve(source: object, precision: str = "fp32") -> Contender:
+    command = [sys.executable, "-m", "ortserve", "serve", source, "--precision", precision, "--port"]
+    return Contender(f"ortserve {precision}", "", lambda port: [*command, port], exact=precision == "fp32")
+
+
+def plain(task: str, source: object) -> Contender:
+    python = _venv("litserve") / "python"
+    return Contender("FastAPI + PyTorch", "", lambda port: [python, _PEERS / "plain.py", task, source, port])
+
+
+def litserve(task: str, hub_id: str) -> list[Contender]:
+    python, cores, file = _venv("litserve") / "python", usable_cores(), WORK / f"litserve-{task}.onnx"
+    if not file.exists():
+        _run(python, _PEERS / "pipeline.py", task, hub_id, file)
+
+    def contender(family: str, batch: int, workers: int, *onnx_file: Path) -> Contender:
+        command = [python, _PEERS / "lit.py", task, hub_id, batch, workers, cores // workers]
+        return Contender(family, f"batch {batch}, workers {workers}", lambda port: [*command, port, *onnx_file])
+
+    many = min(cores, 8)  # each worker holds a copy of the model
+    settings = dict.fromkeys([(1, 1), (8, 1), (1, many), (4, many), (16, many)])
+    return [contender("LitServe + PyTorch", *each) for each in settings] + [
+        contender("LitServe + ORT", *each, file) for each in settings
+    ]
+
+
+def infinity(task: str, hub_id: str) -> list[Contender]:
+    if task == "image-classification":  # it has no such task
+        return []
+    programs, folder = _venv("infinity"), WORK / f"infinity-{task}"
+    if not (folder / "model.onnx").exists():
+        kind = "feature-extraction" if task == "embedding" else task
+        export = ["export", "onnx", "--library-name", "transformers", "--task", kind, "--model", hub_id, folder]
+        _run(programs / "optimum-cli", *export)
+
+    def contender(family: str, engine: str, model: object, batch: int) -> Contender:
+        command = [programs / "infinity_emb", "v2", "--model-id", model, "--engine", engine, "--batch-size", batch]
+        # Its default pooling on ORT is not this model's, and BetterTransformer no longer imports.
+        command += ["--pooling-method", "mean", "--no-bettertransformer", "--no-model-warmup", "--dtype", "float32"]
+        command += ["--device", "cpu", "--host", "127.0.0.1", "--log-level", "warning", "--port"]
+        if engine == "optimum":  # it finds a local ONNX file only in the working directory, and caches by that name
+            command = ["sh", "-c", 'cd "$0" && HF_HUB_CACHE="$0.cache" exec "$@"', folder, *command]
+        return Contender(family, f"batch {batch}", lambda port: [*command, port])
+
+    engines = [("infinity + PyTorch", "torch", hub_id), ("infinity + ORT", "optimum", ".")]
+    return [contender(*engine, batch) for engine in engines for batch in (8, 32)]
+
+
+def _venv(name: str) -> Path:
+    folder, wanted = WORK / name, _PEERS / f"{name}.txt"
+    stamp = folder / "requirements.txt"
+    if not stamp.exists() or stamp.read_text() != wanted.read_text():
+        print(f"installing {name} into {folder}", flush=True)
+        _run(sys.executable, "-m", "venv", "--clear", folder)
+        _run(folder / "bin/pip", "install", "--requirement", wanted)
+        stamp.write_text(wanted.read_text())
+    return folder / "bin"
+
+
+def _run(*command: object) -> None:
+    result = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if result.returncode:
+        sys.exit(result.stdout[-3000:])

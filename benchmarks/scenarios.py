@@ -1,0 +1,103 @@
+"""`make bench-scenarios`: a tiny model under wrk, long texts among short ones, and large requests."""
+
+import argparse
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import httpx
+import numpy as np
+
+from benchmarks import contenders
+from benchmarks.load import http_request, run_load
+from benchmarks.process import Running, running
+from benchmarks.workloads import MODELS, read_texts
+
+_RUNS = 3
+
+
+def digits(texts: list[str]) -> None:
+    """HTTP is the cost here, so the load comes from wrk, which is cheaper than a Python client."""
+    if not shutil.which("wrk"):
+        sys.exit("this needs wrk, as in `apt install wrk` or `brew install wrk`")
+    folder = contenders.ROOT / "models/digits"
+    body = json.dumps({"inputs": [[number % 17 for number in range(64)]]})
+    request = http_request("/predict", body.encode())
+    with (
+        running(contenders.plain("tensor", folder).command, request) as plain,
+        running(contenders.ortserve(folder).command, request) as ours,
+    ):
+        answers = [_client(server).post("/predict", json=json.loads(body)).json() for server in (plain, ours)]
+        np.testing.assert_allclose(*(answer["predictions"] for answer in answers), atol=1e-4)
+        rates = [[_wrk(server, body) for server in (plain, ours)] for _ in range(_RUNS)]
+    theirs, mine = map(median, zip(*rates, strict=True))
+    print(f"digits: FastAPI + PyTorch {theirs:.0f}/s, ortserve {mine:.0f}/s: {mine / theirs:.1f} times")
+
+
+def long_texts(texts: list[str]) -> None:
+    requests = [_text_request(text) for text in texts]
+    mixed = [_text_request("good " * 398) if index % 20 == 10 else each for index, each in enumerate(requests)]
+    with _sentiment() as server:
+        load = run_load(server.port, mixed, 32, 20)
+        metrics = _client(server).get("/metrics").text
+    padding, tokens = (float(re.search(rf"_{name}_tokens_total\S+ (\S+)", metrics)[1]) for name in ("padding", "batch"))
+    print(f"5% of texts have 400 tokens: {load.per_second:.0f}/s, and {padding / tokens:.1%} of tokens run are padding")
+    for kind, is_long in (("short", False), ("long", True)):
+        times = [
+            1000 * each
+            for index, each in zip(load.inputs, load.latencies, strict=True)
+            if (index % 20 == 10) == is_long
+        ]
+        print(f"  {kind}: p50 {median(times):.0f} ms, slowest {max(times):.0f} ms")
+
+
+def large_requests(texts: list[str]) -> None:
+    with _sentiment() as server:
+        idle_mb = server.memory_mb()
+        for count in (100, 1000):
+            body, durations = {"inputs": (texts[:100] * 10)[:count]}, []
+            for _ in range(_RUNS):
+                started = time.perf_counter()
+                assert len(_client(server).post("/predict", json=body).json()["predictions"]) == len(body["inputs"])
+                durations.append(time.perf_counter() - started)
+            print(f"{count} texts in a request: {median(durations):.2f} s, {server.memory_mb() - idle_mb:+.0f} MB")
+
+
+def _wrk(server: Running, body: str) -> float:
+    with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
+        script.write(f'wrk.method = "POST"\nwrk.headers["Content-Type"] = "application/json"\nwrk.body = [=[{body}]=]')
+        script.flush()
+        command = ["wrk", "-t1", "-c32", "-d5s", "-s", script.name, f"http://127.0.0.1:{server.port}/predict"]
+        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    if "Non-2xx" in output:
+        sys.exit(output)
+    return float(re.search(r"Requests/sec: +(\S+)", output)[1])
+
+
+def _sentiment():
+    return running(contenders.ortserve(MODELS["sentiment"][1]).command, _text_request("a"))
+
+
+def _text_request(text: str) -> bytes:
+    return http_request("/predict", json.dumps({"inputs": text}).encode())
+
+
+def _client(server: Running) -> httpx.Client:
+    return httpx.Client(base_url=f"http://127.0.0.1:{server.port}", timeout=300)
+
+
+SCENARIOS = {each.__name__: each for each in (digits, long_texts, large_requests)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
+    parser.add_argument("--texts", type=Path, help="a file with one text a line")
+    options = parser.parse_args()
+    for name in options.only:
+        SCENARIOS[name](read_texts(options.texts))

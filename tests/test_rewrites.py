@@ -1,0 +1,109 @@
+"""Graph rewrites, on generated graphs and on the tiny models' exports."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ortserve.graph.attention import fuse_attention
+from ortserve.graph.editing import infer_types
+from ortserve.graph.int8 import quantize_per_token
+from ortserve.graph.pruning import prune_unread_positions
+from ortserve.runtime.offline import largest_int8_weight
+
+WIDTH = 16
+# Each takes {x} of [batch, length, WIDTH] to {y} of the same shape.
+PER_TOKEN = {
+    "project": "{y} = MatMul({x}, w)",
+    "bias": "{y} = Add(b, {x})",
+    "residual": "{y} = Add({x}, x0)",
+    "gelu": "{y} = Gelu({x})",
+    "norm": "{y} = LayerNormalization({x}, b)",
+    "softmax": "{y} = Softmax({x})",
+    "heads": "{y}a = Reshape({x}, split) {y}b = Softmax({y}a) {y} = Reshape({y}b, join)",
+}
+MIXING = {
+    "softmax over positions": "{y} = Softmax<axis = 1>({x})",
+    "centre": "{y}a = ReduceMean({x}, one) {y} = Sub({x}, {y}a)",
+    "reverse": "{y} = Slice({x}, last, first, one, last)",
+    "attend": "{y}a = Transpose<perm = [0, 2, 1]>({x}) {y}b = MatMul({x}, {y}a) {y}c = Softmax({y}b) {y} = MatMul({y}c, {x})",
+    "swap": "{y}a = Transpose<perm = [1, 0, 2]>({x}) {y}b = Softmax<axis = 0>({y}a) {y} = Transpose<perm = [1, 0, 2]>({y}b)",
+}
+STEPS = PER_TOKEN | MIXING
+
+
+def generated(steps, position):
+    body = " ".join(STEPS[step].format(x=f"x{index}", y=f"x{index + 1}") for index, step in enumerate(steps))
+    constants = (
+        f"int64 at = {{{position}}}, int64[1] one = {{1}}, int64[1] last = {{-1}}, int64[1] first = {{-9999}}, "
+        f"int64[4] split = {{0, 0, 2, {WIDTH // 2}}}, int64[3] join = {{0, 0, {WIDTH}}}"
+    )
+    graph = f"g (float[N, L, {WIDTH}] x0) => (float[N, {WIDTH}] y) <{constants}>"
+    graph += f" {{ {body} y = Gather<axis = 1>(x{len(steps)}, at) }}"
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> {graph}')
+    for name, array in {"w": random(WIDTH, WIDTH) / 4, "b": random(WIDTH)}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    model = ir.from_proto(model)
+    infer_types(model)
+    return model
+
+
+def random(*shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def run(model, **inputs):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, 1
+    ir.external_data.load_to_model(model)
+    session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options, ["CPUExecutionProvider"])
+    return session.run(None, inputs)[0]
+
+
+def operators(model, op_type):
+    return [node for node in model.graph if node.op_type == op_type]
+
+
+@settings(max_examples=150)
+@given(st.lists(st.sampled_from(sorted(STEPS)), min_size=1, max_size=6), st.sampled_from([0, -1, 1]), st.integers(2, 5))
+def test_pruning_never_changes_an_answer(steps, position, length):
+    model, x = generated(steps, position), random(3, length, WIDTH)
+    expected = run(model, x0=x)
+    prune_unread_positions(model)
+    np.testing.assert_allclose(run(model, x0=x), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("position", [0, -1])
+def test_pruning_reaches_back_to_the_last_operator_that_mixes_positions(position):
+    model = generated(["project", "centre", "project", *PER_TOKEN], position)
+    prune_unread_positions(model)
+    assert [str(node.outputs[0].shape[1]) for node in operators(model, "MatMul")] == ["L", "1", "1"]
+
+
+@settings(max_examples=40)
+@given(st.lists(st.sampled_from(["project", "bias", "gelu", "residual"]), max_size=3), st.sampled_from([0, 1e-3, 1e4]))
+def test_int8_is_close_and_does_not_depend_on_the_batch(steps, loudness):
+    model, x = generated(["project", *steps], 0), random(2, 3, WIDTH)
+    x[1] *= loudness
+    expected = run(model, x0=x)
+    quantize_per_token(model, largest_int8_weight())
+    assert not operators(model, "MatMul")
+    for index, row in enumerate(run(model, x0=x)):
+        np.testing.assert_allclose(row, run(model, x0=x[index, None])[0], rtol=1e-6)
+        np.testing.assert_allclose(row, expected[index], atol=0.06 * np.abs(expected[index]).max())
+
+
+@pytest.mark.parametrize(("name", "layers"), [("bert", 2), ("roberta", 2), ("embedder", 2)])
+def test_each_attention_layer_is_fused_and_padding_still_does_not_count(server, cache, name, layers):
+    model = ir.load(cache / "bundles" / server.status(name)["version"] / "model.onnx")
+    ids = np.array([[2, 9, 30, 14, 3], [2, 11, 3, 1, 1]])
+    inputs = {"input_ids": ids, "attention_mask": (ids != 1).astype(np.int64), "token_type_ids": ids * 0}
+    expected = run(model, **inputs)
+    infer_types(model)
+    prune_unread_positions(model)
+    fuse_attention(model)
+    assert (len(operators(model, "MultiHeadAttention")), operators(model, "Softmax")) == (layers, [])
+    np.testing.assert_allclose(run(model, **inputs), expected, atol=1e-5)
