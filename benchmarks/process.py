@@ -21,13 +21,8 @@ class Running:
     process: psutil.Process
 
     def memory_mb(self) -> float:
-        """Resident private memory and mapped files; each file's pages count once, however many processes map them."""
-        private, files = 0, {}
-        for process in _family(self.process):
-            for region in process.memory_maps():
-                private += region.anonymous
-                files[region.path] = max(files.get(region.path, 0), min(region.rss - region.anonymous, _size(region)))
-        return (private + sum(files.values())) / 2**20
+        """Proportional set size, so that pages shared between a server's processes count once."""
+        return sum(process.memory_full_info().pss for process in _family(self.process)) / 2**20
 
     def pause(self) -> None:
         """Some servers poll while idle, which would cost the one being measured."""
@@ -59,10 +54,6 @@ def running(command: Callable[[int], list], first_request: bytes, env: dict | No
             yield Running(port, time.perf_counter() - started, process)
         finally:
             _stop(process)
-
-
-def _size(region) -> float:
-    return os.path.getsize(region.path) if os.path.isfile(region.path) else float("inf")
 
 
 def _family(process: psutil.Process) -> list[psutil.Process]:

@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--texts", type=Path, help="a file with one text a line")
     parser.add_argument("--images", type=Path, help="a folder of photos")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=8, help="at 32 clients; fewer clients get less")
+    parser.add_argument("--seconds", type=float, default=6, help="at 32 clients; fewer clients get less")
     parser.add_argument("--no-peers", action="store_true", help="measure ortserve alone")
     parser.add_argument("--out", type=Path, default=WORK, help="a folder for the table, the chart and the raw figures")
     options = parser.parse_args()
@@ -65,23 +65,25 @@ def _prepare(name: str, options: argparse.Namespace) -> tuple[Workload, object]:
     return Workload(name, image_inputs(photos)), folder
 
 
-def _finalists(workload: Workload, field: list[Contender], seconds: float) -> list[Contender]:
-    """Each family's best setting under load, and the setting of any that is quickest for a lone client."""
-    busy, lone = {}, {}
+def _finalists(workload: Workload, field: list[Contender], seconds: float) -> dict[Contender, dict]:
+    """Each family's best setting under load, and the peer that is quickest for a lone client.
+
+    Memory and start time are taken here, while each server has the machine to itself.
+    """
+    busy, lone, costs = {}, {}, {}
     for contender in field:
-        if sum(other.family == contender.family for other in field) == 1:
-            busy[contender] = 0
-            continue
         with _start(workload, contender) as server:
-            busy[contender] = _load(workload, contender, server, CLIENTS[-1], seconds, warm_up_s=2).per_second
-            lone[contender] = _load(workload, contender, server, 1, seconds / 3).percentile_ms(50)
+            busy[contender] = _load(workload, contender, server, CLIENTS[-1], seconds, warm_up_s=1.5).per_second
+            lone[contender] = _load(workload, contender, server, 1, seconds / 4).percentile_ms(50)
+            costs[contender] = {"memory_mb": server.memory_mb(), "start_s": server.start_s}
         print(f"{workload.name}: {contender}: {busy[contender]:.0f}/s, alone {lone[contender]:.1f} ms", flush=True)
     families = dict.fromkeys(contender.family for contender in field)
     chosen = [max((each for each in field if each.family == family), key=busy.get) for family in families]
-    return list(dict.fromkeys(chosen + sorted(lone, key=lone.get)[:1]))
+    chosen += sorted((each for each in field if each.is_peer), key=lone.get)[:1]
+    return {contender: costs[contender] for contender in chosen}
 
 
-def _measure(workload: Workload, finalists: list, options: argparse.Namespace, limit_per_second: float) -> list[dict]:
+def _measure(workload: Workload, finalists: dict, options: argparse.Namespace, limit_per_second: float) -> list[dict]:
     loads = {contender: {clients: [] for clients in CLIENTS} for contender in finalists}
     with ExitStack() as stack:
         servers = {}
@@ -97,10 +99,10 @@ def _measure(workload: Workload, finalists: list, options: argparse.Namespace, l
                     seconds = options.seconds if clients == CLIENTS[-1] else options.seconds / 3
                     runs.append(_load(workload, contender, server, clients, seconds))
                 server.pause()
-        return [_row(each, servers[each], loads[each], limit_per_second) for each in finalists]
+    return [_row(each, loads[each], limit_per_second) | costs for each, costs in finalists.items()]
 
 
-def _row(contender: Contender, server: Running, loads: dict[int, list[Load]], limit_per_second: float) -> dict:
+def _row(contender: Contender, loads: dict[int, list[Load]], limit_per_second: float) -> dict:
     figures = [
         {
             "clients": clients,
@@ -117,8 +119,6 @@ def _row(contender: Contender, server: Running, loads: dict[int, list[Load]], li
         "is_peer": contender.is_peer,
         "loads": figures,
         "share_of_limit": figures[-1]["per_second"] / limit_per_second,
-        "memory_mb": server.memory_mb(),
-        "start_s": server.start_s,
     }
 
 

@@ -37,8 +37,11 @@ class Workload:
     @cached_property
     def _reference(self):
         pipeline = Pipeline(self.task, self.hub_id)
+        counted = self.inputs[:: 1 + len(self.inputs) // 200]  # counting is slow
         with FlopCounterMode(display=False) as counter:
-            return [pipeline([each])[0] for each in self.inputs], counter.get_total_flops() / len(self.inputs)
+            for each in counted:
+                pipeline([each])
+        return [pipeline([each])[0] for each in self.inputs], counter.get_total_flops() / len(counted)
 
     @property
     def flops_per_input(self) -> float:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from ortserve.graph.attention import fuse_attention
 from ortserve.graph.editing import infer_types
 from ortserve.graph.int8 import quantize_per_token
+from ortserve.graph.packing import pack_tokens
 from ortserve.graph.pruning import prune_unread_positions
 from ortserve.runtime.offline import largest_int8_weight
 
@@ -29,8 +30,10 @@ MIXING = {
     "softmax over positions": "{y} = Softmax<axis = 1>({x})",
     "centre": "{y}a = ReduceMean({x}, one) {y} = Sub({x}, {y}a)",
     "reverse": "{y} = Slice({x}, last, first, one, last)",
-    "attend": "{y}a = Transpose<perm = [0, 2, 1]>({x}) {y}b = MatMul({x}, {y}a) {y}c = Softmax({y}b) {y} = MatMul({y}c, {x})",
-    "swap": "{y}a = Transpose<perm = [1, 0, 2]>({x}) {y}b = Softmax<axis = 0>({y}a) {y} = Transpose<perm = [1, 0, 2]>({y}b)",
+    "attend": "{y}a = Transpose<perm = [0, 2, 1]>({x}) {y}b = MatMul({x}, {y}a) "
+    "{y}c = Softmax({y}b) {y} = MatMul({y}c, {x})",
+    "swap": "{y}a = Transpose<perm = [1, 0, 2]>({x}) {y}b = Softmax<axis = 0>({y}a) "
+    "{y} = Transpose<perm = [1, 0, 2]>({y}b)",
 }
 STEPS = PER_TOKEN | MIXING
 
@@ -96,8 +99,8 @@ def test_int8_is_close_and_does_not_depend_on_the_batch(steps, loudness):
         np.testing.assert_allclose(row, expected[index], atol=0.06 * np.abs(expected[index]).max())
 
 
-@pytest.mark.parametrize(("name", "layers"), [("bert", 2), ("roberta", 2), ("embedder", 2)])
-def test_each_attention_layer_is_fused_and_padding_still_does_not_count(server, cache, name, layers):
+@pytest.mark.parametrize("name", ["bert", "roberta", "embedder"])
+def test_attention_is_fused_and_tokens_are_packed_without_changing_an_answer(server, cache, name):
     model = ir.load(cache / "bundles" / server.status(name)["version"] / "model.onnx")
     ids = np.array([[2, 9, 30, 14, 3], [2, 11, 3, 1, 1]])
     inputs = {"input_ids": ids, "attention_mask": (ids != 1).astype(np.int64), "token_type_ids": ids * 0}
@@ -105,5 +108,7 @@ def test_each_attention_layer_is_fused_and_padding_still_does_not_count(server, 
     infer_types(model)
     prune_unread_positions(model)
     fuse_attention(model)
-    assert (len(operators(model, "MultiHeadAttention")), operators(model, "Softmax")) == (layers, [])
+    assert (len(operators(model, "MultiHeadAttention")), operators(model, "Softmax")) == (2, [])
+    pack_tokens(model, "attention_mask")
+    assert {str(node.outputs[0].shape[1]) for node in operators(model, "MatMul")} <= {"tokens", "1"}
     np.testing.assert_allclose(run(model, **inputs), expected, atol=1e-5)

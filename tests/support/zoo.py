@@ -85,7 +85,8 @@ def fill(folder):
         "log": "g (float[N, 1] x) => (float[N, 1] y) { y = Log(x) }",
         "echo": "g (int64[N, L] x) => (int64[N, L] y) { y = Identity(x) }",
         "mixes": "g (float[N, 2] x) => (float[N, 2] y) { y = Softmax<axis = 0>(x) }",
-        "peak": "g (float[N, 1] x) => (float[N, 1] y) <float k = {1e9}> { p = ReduceMax(x) m = Max(p, k) y = Div(x, m) }",
+        "peak": "g (float[N, 1] x) => (float[N, 1] y) <float k = {1e9}> "
+        "{ p = ReduceMax(x) m = Max(p, k) y = Div(x, m) }",
         "remainder": "g (int64[N, 1] x, int64[N, 1] d) => (int64[N, 1] y) { y = Mod(x, d) }",
         "columns": "g (float[N, 2] x) => (float[2, N] y) { y = Transpose(x) }",
     }.items():

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ortserve.batching.queue import Limits, RowQueue
@@ -155,7 +155,7 @@ class Batcher:
                     continue
                 # Leave a share for the other idle streams, unless the config asks to wait for full batches.
                 share = len(self._queue) if self._max_wait_s else math.ceil(len(self._queue) / self._idle)
-                if batch := self._queue.take(Limits(min(self._limits.max_rows, share), self._limits.max_tokens)):
+                if batch := self._queue.take(replace(self._limits, max_rows=min(self._limits.max_rows, share))):
                     self._idle -= 1
                     if len(self._queue):
                         self._changed.notify()

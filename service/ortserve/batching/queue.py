@@ -9,13 +9,12 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
-_MAX_PADDING = 0.15  # of a batch's padded tokens
-
 
 @dataclass(frozen=True)
 class Limits:
     max_rows: int
     max_tokens: int  # rows times the longest length; a longer row runs alone
+    max_padding: float = 0.15  # of those tokens
 
 
 class Waiting(Protocol):
@@ -64,7 +63,7 @@ class RowQueue(Generic[Entry]):
         for length in sorted(lengths, key=lambda length: abs(length - first.length)):
             while length in lengths and len(batch) < limits.max_rows:
                 padded = (len(batch) + 1) * max(longest, length)
-                if batch and (padded > limits.max_tokens or tokens + length < padded * (1 - _MAX_PADDING)):
+                if batch and (padded > limits.max_tokens or tokens + length < padded * (1 - limits.max_padding)):
                     break
                 entry = self._pop(first.group, length)
                 if self._wanted(entry):

@@ -9,6 +9,11 @@ import onnx_ir as ir
 import onnx_ir.passes.common as passes
 from numpy.typing import NDArray
 
+ELEMENTWISE = {
+    *("Add", "Sub", "Mul", "Div", "Pow", "Where", "Cast", "Identity"),
+    *("Gelu", "Relu", "Tanh", "Sigmoid", "Erf"),
+}
+
 
 class Editor:
     """Adds nodes in any order; `finish` sorts them and drops whatever is no longer read."""

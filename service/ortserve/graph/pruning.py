@@ -9,12 +9,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from ortserve.graph.editing import Editor, constant_of, same_size
+from ortserve.graph.editing import ELEMENTWISE, Editor, constant_of, same_size
 
-_ELEMENTWISE = {
-    *("Add", "Sub", "Mul", "Div", "Pow", "Where", "Cast", "Identity"),
-    *("Gelu", "Relu", "Tanh", "Sigmoid", "Erf"),
-}
 _ENDS = {0: (0, 1), -1: (-1, np.iinfo(np.int64).max)}  # slices that are also right for an axis that broadcasts
 
 Need = tuple[int, int]  # an axis, counted from the end, and the one index along it that is read: 0 or -1
@@ -68,7 +64,7 @@ def _input_axes(node: ir.Node, axis: int) -> dict[int, int] | None:
         return None
     rank = len(result)
     match node.op_type:
-        case op if op in _ELEMENTWISE:
+        case op if op in ELEMENTWISE:
             return {number: axis for number, shape in enumerate(known) if len(shape) >= -axis and shape[axis] != 1}
         case "LayerNormalization" | "Softmax" if axis < -1 and node.attributes.get_int("axis", -1) in (-1, rank - 1):
             return {0: axis} if all(len(shape) <= 1 for shape in known[1:]) else None

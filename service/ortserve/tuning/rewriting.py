@@ -14,6 +14,7 @@ from ortserve.graph.attention import fuse_attention
 from ortserve.graph.editing import infer_types
 from ortserve.graph.files import save_graph
 from ortserve.graph.int8 import is_convolutional, quantize_per_token
+from ortserve.graph.packing import pack_tokens
 from ortserve.graph.prepare import fix_shapes, prepare
 from ortserve.graph.pruning import prune_unread_positions
 from ortserve.runtime.offline import largest_int8_weight, quantize_with_static_scales, save_for_this_cpu
@@ -23,7 +24,7 @@ from ortserve.tuning.accuracy import calibration_count
 _OLDEST_OPSET = 13  # the rewrites add operators in their form since then
 
 
-def write_variant(bundle: Bundle, target: Target, buckets: Mapping[str, Bucket], folder: Path) -> int:
+def write_variant(bundle: Bundle, target: Target, buckets: Mapping[str, Bucket], pack: bool, folder: Path) -> int:
     """Writes `GRAPH_FILE`, and a file for each bucket. Returns how many of the evaluation inputs calibrated it."""
     model = ir.load(bundle.graph)
     infer_types(model)
@@ -33,6 +34,8 @@ def write_variant(bundle: Bundle, target: Target, buckets: Mapping[str, Bucket],
         raise ConversionError(f"int8 needs a graph of opset {_OLDEST_OPSET} or later")
     if target.provider == "cpu" and target.precision != "fp16":
         fuse_attention(model)
+    if pack:
+        pack_tokens(model, "attention_mask")
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         plain, quantized, prepared = (Path(scratch, f"{name}.onnx") for name in ("plain", "quantized", "prepared"))
         calibrated = 0

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 from pydantic import BaseModel
 
@@ -29,17 +30,17 @@ from ortserve.runtime.memory import release_unused_memory
 from ortserve.runtime.providers.base import Target
 from ortserve.tuning.accuracy import measure
 from ortserve.tuning.plan import Candidate, Setup, Timing
-from ortserve.tuning.variants import variant
+from ortserve.tuning.variants import packs_tokens, variant
 from ortserve.tuning.verification import verify
 
 _ENOUGH_BATCHES = 200
 _LONGEST_BATCH_S = 0.25  # larger batches add more delay than they gain
-_WORTH_A_LARGER_BATCH = 1.03
 # Streams suffer less than one thread pool from sharing cores with the web server, which a trial does not see.
 _WORTH_FEWER_STREAMS = 1.15
 _WORTH_ALL_CORES_S = 0.001  # a quicker row is done before other threads have woken
 _TINY_S = 0.002  # for a full batch
 _MOST_ROWS = 256
+_PADDING = {False: 0.15, True: 0.3}  # the most in a batch, by whether only attention pays for it
 
 
 class TrialRequest(BaseModel):
@@ -64,6 +65,7 @@ class _Trial:
         self._row = self._bundle.probes[0].inputs
         self._window_s, self._growth = (0.7, 2) if asked.thorough else (0.3, 3)
         self._timings: list[Timing] = []
+        self._padding = 0.0
 
     def run(self) -> Candidate:
         asked, bundle, target = self._asked, self._bundle, self._asked.target
@@ -84,6 +86,7 @@ class _Trial:
         verification = verify(engine, bundle.probes, setup)
         if setup.tolerance:
             setup.tolerance = 2 * verification.max_error + TOLERANCE["fp32"]
+        self._padding = 0 if buckets or not verification.padding else _PADDING[packs_tokens(bundle, target)]
         best = self._best_batch_size(engine, setup, most_rows if verification.batching else 1)
         release_unused_memory()
         memory_mb = psutil.Process().memory_info().rss >> 20
@@ -96,7 +99,8 @@ class _Trial:
 
         # The budget is in tokens, so short texts make larger batches. A size from the config is not second-guessed.
         length = engine.item(self._row, padding=False).length
-        setup.limits = Limits(most_rows, (most_rows if asked.max_size and length == 1 else best.rows) * length)
+        budget = (most_rows if asked.max_size and length == 1 else best.rows) * length
+        setup.limits = Limits(most_rows, budget, max(self._padding, _PADDING[False]))
         row_s = streams / self._timings[0].rows_per_second
         for streams, threads in [] if candidate.rejected else other_layouts:
             other = setup.model_copy(update={"streams": streams, "threads": threads})
@@ -144,18 +148,24 @@ class _Trial:
         rows, misses = 1, 0
         # Timings this short are noisy, so one size that gains nothing does not end the search.
         while rows < most_rows and misses < 2:
-            rows = min(rows * self._growth, most_rows)
-            if rows * setup.streams / best.rows_per_second > _LONGEST_BATCH_S:
+            larger = min(rows * self._growth, most_rows, int(best.rows_per_second * _LONGEST_BATCH_S / setup.streams))
+            if larger <= rows * 1.25 and larger < most_rows:
                 break
+            rows = larger
             timing = self._time(engine, setup, rows)
-            if timing.rows_per_second > best.rows_per_second * _WORTH_A_LARGER_BATCH:
+            if timing.rows_per_second > best.rows_per_second:
                 best, misses = timing, 0
             else:
                 misses += 1
         return best
 
     def _time(self, engine: Engine, setup: Setup, rows: int) -> Timing:
-        batch = [self._row] * rows
+        batch, useful = [self._row] * rows, float(rows)
+        if self._padding:  # as in service, where a batch's texts differ in length
+            length = engine.item(self._row, padding=True).length
+            lengths = np.linspace(length, length * (1 - self._padding), rows).round().astype(int)
+            batch = [{name: array[:size] for name, array in self._row.items()} for size in lengths]
+            useful = lengths.sum() / length
 
         def typical_run_s(_: int) -> float:
             engine.run(batch)  # the first run at a shape allocates
@@ -167,7 +177,7 @@ class _Trial:
             return statistics.median(durations)
 
         with ThreadPoolExecutor(setup.streams) as pool:
-            rate = sum(rows / seconds for seconds in pool.map(typical_run_s, range(setup.streams)))
+            rate = sum(useful / seconds for seconds in pool.map(typical_run_s, range(setup.streams)))
         self._timings.append(
             Timing(streams=setup.streams, threads=setup.threads, rows=rows, rows_per_second=round(rate, 2))
         )

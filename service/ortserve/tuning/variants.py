@@ -30,13 +30,18 @@ def machine_identity() -> str:
     return digest(processor_identity(), installed_wheels(), code)
 
 
+def packs_tokens(bundle: Bundle, target: Target) -> bool:
+    return target.provider == "cpu" and target.precision != "fp16" and bundle.manifest.pad_values is not None
+
+
 def variant(bundle: Bundle, target: Target, buckets: Sequence[Bucket], cache: Cache) -> Variant:
     named = {f"{rows}x{length}.onnx": (rows, length) for rows, length in buckets}
 
     def write(folder: Path) -> None:
         from ortserve.tuning.rewriting import write_variant  # the onnx package would slow every warm start
 
-        (folder / _CALIBRATED_FILE).write_text(str(write_variant(bundle, target, named, folder)))
+        pack = packs_tokens(bundle, target) and not buckets
+        (folder / _CALIBRATED_FILE).write_text(str(write_variant(bundle, target, named, pack, folder)))
 
     key = digest(target.provider, target.precision, buckets, bundle.graph_identity, machine_identity())
     folder = cache.derived(f"{bundle.manifest.version}-{key}", write)

@@ -1,0 +1,74 @@
+"""Packs a padded batch's real tokens into one row, wherever the graph treats each token on its own.
+
+That is nearly all of a transformer's arithmetic. Attention and pooling still see rows, in which a padded place now
+holds a copy of some real token. Only a model that ignores padded places is ever padded, which is checked at load.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from ortserve.graph.editing import ELEMENTWISE, Editor, constant_of, same_size
+
+
+def pack_tokens(model: ir.Model, mask_name: str) -> None:
+    """Needs inferred shapes. The input `mask_name` is [batch, length], with 1 for a real token and 0 for padding."""
+    editor = Editor(model)
+    mask = next((value for value in model.graph.inputs if value.name == mask_name), None)
+    if mask is None or not mask.shape:
+        return
+    nodes, input_shapes = list(model.graph), [value.shape for value in model.graph.inputs if value.shape]
+    flat = editor.add("Reshape", mask, [-1])
+    real = editor.add("NonZero", flat)  # [1, tokens]
+    ranks = editor.add("Max", editor.add("Sub", editor.add("CumSum", flat, 0), 1), 0)
+    places = editor.add("Reshape", ranks, editor.add("Shape", mask))
+    packed: dict[ir.Value, ir.Value] = {}  # a value in rows, and its packed form
+    made_packed: set[ir.Value] = set()
+
+    def width_of(value: ir.Value | None) -> int:
+        """0 unless `value` is [batch, length, a fixed width]."""
+        shape = value.shape if value else None
+        in_rows = (
+            shape
+            and len(shape) == 3
+            and all(any(same_size(shape[axis], each[axis]) for each in input_shapes) for axis in (0, 1))
+        )
+        return shape[2] if shape and in_rows and isinstance(shape[2], int) else 0
+
+    def gathered(value: ir.Value | None, width: int, indices: ir.Value) -> ir.Value:
+        return editor.add("Gather", editor.add("Reshape", value, [-1, width]), indices)
+
+    for node in nodes:
+        tokens = [value for value in node.inputs if value and constant_of(value) is None]
+        result, width = node.outputs[0], width_of(node.outputs[0])
+        # An operand that is not packed yet may be the mask, which has to meet the padded places.
+        follows = not made_packed.isdisjoint(tokens) and all(value in packed for value in tokens)
+        if not (width and all(map(width_of, tokens)) and (follows or node.op_type == "MatMul") and _per_token(node)):
+            continue
+        for index, value in enumerate(node.inputs):
+            if value and value in tokens:
+                if value not in packed:
+                    packed[value] = gathered(value, width_of(value), real)
+                    packed[value].type, packed[value].shape = value.type, ir.Shape([1, "tokens", width_of(value)])
+                node.replace_input_with(index, packed[value])
+        # Readers get rows again. Those that turn out to take packed tokens reach past that, and then it goes.
+        as_matrix = editor.add("Reshape", None, [-1, width])
+        in_rows = editor.add("Gather", as_matrix, places)
+        in_rows.type, in_rows.shape = result.type, result.shape
+        editor.replace(result, in_rows)
+        reshape = as_matrix.producer()
+        assert reshape
+        reshape.replace_input_with(0, result)
+        result.shape = ir.Shape([1, "tokens", width])
+        packed[in_rows] = result
+        made_packed.add(in_rows)
+    editor.finish()
+
+
+def _per_token(node: ir.Node) -> bool:
+    constants = [constant_of(value) for value in node.inputs]
+    if node.domain or len(node.outputs) > 1:
+        return False
+    if node.op_type == "MatMul":
+        return np.ndim(constants[1]) == 2
+    normalises = node.op_type == "LayerNormalization" and node.attributes.get_int("axis", -1) in (-1, 2)
+    return (normalises or node.op_type in ELEMENTWISE) and all(np.ndim(array) <= 1 for array in constants)
