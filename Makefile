@@ -5,13 +5,16 @@ VENV := $(if $(filter openvino,$(EXTRA)),.venv,.venv-$(EXTRA))
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: serve test lint bench bench-scenarios architectures install install-dev
+.PHONY: serve test soak lint bench bench-scenarios architectures install install-dev
 
 serve: install
 	$(BIN)/ortserve serve models $(ARGS)
 
 test: install-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+soak: install-dev
+	SOAK_SECONDS=$${SOAK_SECONDS:-600} $(BIN)/pytest --capture=no tests/test_soak.py
 
 lint: install-dev
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import cycle
 
 import numpy as np
+import psutil
 import uvloop
 
 _CONTENT_LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
@@ -17,6 +18,7 @@ class Load:
     seconds: float
     latencies: list[float] = field(default_factory=list)
     inputs: list[int] = field(default_factory=list)  # which one each latency is of
+    stolen: float = 0  # the share of CPU time that the host gave to other virtual machines
     answers: dict[int, bytes] = field(default_factory=dict)  # the latest, by input
 
     @property
@@ -32,6 +34,12 @@ def http_request(path: str, body: bytes, content_type: str = "application/json")
     return head.encode() + b"\r\n\r\n" + body
 
 
+async def exchange(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, request: bytes) -> tuple[int, bytes]:
+    writer.write(request)
+    head = await reader.readuntil(b"\r\n\r\n")
+    return int(head[9:12]), await reader.readexactly(int(_CONTENT_LENGTH.findall(head)[0]))
+
+
 def run_load(port: int, requests: list[bytes], clients: int, seconds: float, warm_up_s: float = 2) -> Load:
     """Each client sends its next request when the last is answered. Counts the answers after the warm-up."""
     load, upcoming = Load(seconds), cycle(enumerate(requests))
@@ -40,11 +48,9 @@ def run_load(port: int, requests: list[bytes], clients: int, seconds: float, war
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         while (sent := time.perf_counter()) < start + seconds:
             index, request = next(upcoming)
-            writer.write(request)
-            head = await reader.readuntil(b"\r\n\r\n")
-            body = await reader.readexactly(int(_CONTENT_LENGTH.findall(head)[0]))
-            if head[9:12] != b"200":
-                raise RuntimeError(f"the server answered {head[9:12].decode()}: {body[:200]!r}")
+            status, body = await exchange(reader, writer, request)
+            if status != 200:
+                raise RuntimeError(f"the server answered {status}: {body[:200]!r}")
             if start <= (now := time.perf_counter()) < start + seconds:
                 load.latencies.append(now - sent)
                 load.inputs.append(index)
@@ -55,5 +61,7 @@ def run_load(port: int, requests: list[bytes], clients: int, seconds: float, war
         start = time.perf_counter() + warm_up_s
         await asyncio.wait_for(asyncio.gather(*(client(start) for _ in range(clients))), seconds + 120)
 
+    psutil.cpu_times_percent()
     uvloop.run(run_clients())
+    load.stolen = getattr(psutil.cpu_times_percent(), "steal", 0) / 100
     return load

@@ -1,4 +1,4 @@
-"""`make bench-scenarios`: a tiny model under wrk, long texts among short ones, and large requests."""
+"""`make bench-scenarios`: a tiny model under wrk, long texts among short ones, large requests, and overload."""
 
 import argparse
 import json
@@ -15,6 +15,7 @@ import httpx
 import numpy as np
 
 from benchmarks import contenders
+from benchmarks.flood import run_flood
 from benchmarks.load import http_request, run_load
 from benchmarks.process import Running, running
 from benchmarks.workloads import MODELS, read_texts
@@ -69,6 +70,21 @@ def large_requests(texts: list[str]) -> None:
             print(f"{count} texts in a request: {median(durations):.2f} s, {server.memory_mb() - idle_mb:+.0f} MB")
 
 
+def overload(texts: list[str]) -> None:
+    requests = [_text_request(text) for text in texts]
+    with _sentiment() as server:
+        peaks, floods = [], []
+        for _ in range(_RUNS):  # in turn, so that a change in the machine's speed meets both
+            peaks.append(run_load(server.port, requests, 32, 10).per_second)
+            floods.append(run_flood(server, requests, 5 * peaks[-1], 20))
+    peak, served = median(peaks), median(flood.per_second for flood in floods)
+    print(f"overload: {peak:.0f}/s at the peak, {served:.0f}/s at 5 times that: {served / peak:.0%}")
+    for flood in floods:
+        memory, probes = flood.memory_mb, np.array(flood.probe_seconds) * 1000
+        print(f"  statuses {dict(flood.statuses)}; memory {memory[0]:.0f} to {memory[-1]:.0f} MB; ", end="")
+        print(f"health and metrics p50 {median(probes):.0f} ms, slowest {probes.max():.0f} ms")
+
+
 def _wrk(server: Running, body: str) -> float:
     with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
         script.write(f'wrk.method = "POST"\nwrk.headers["Content-Type"] = "application/json"\nwrk.body = [=[{body}]=]')
@@ -92,7 +108,7 @@ def _client(server: Running) -> httpx.Client:
     return httpx.Client(base_url=f"http://127.0.0.1:{server.port}", timeout=300)
 
 
-SCENARIOS = {each.__name__: each for each in (digits, long_texts, large_requests)}
+SCENARIOS = {each.__name__: each for each in (digits, long_texts, large_requests, overload)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

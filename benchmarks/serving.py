@@ -16,6 +16,7 @@ from benchmarks.workloads import MODELS, Workload, as_jpeg, crops, image_inputs,
 CLIENTS = (1, 8, 32)
 _OFFLINE = {"HF_HUB_OFFLINE": "1"}
 _IMAGE_SAMPLES = 264
+_DISTURBED = 0.08  # a measurement that lost more of the CPU to the host is made again, once
 
 
 def main() -> None:
@@ -107,6 +108,7 @@ def _row(contender: Contender, loads: dict[int, list[Load]], limit_per_second: f
         {
             "clients": clients,
             "per_second": median(run.per_second for run in runs),
+            "stolen": [run.stolen for run in runs],
             "each_run": [run.per_second for run in runs],
             "p50_ms": median(run.percentile_ms(50) for run in runs),
             "p99_ms": median(run.percentile_ms(99) for run in runs),
@@ -130,7 +132,10 @@ def _load(
     workload: Workload, contender: Contender, server: Running, clients: int, seconds: float, warm_up_s: float = 0
 ) -> Load:
     requests = [contender.request(workload.task, each) for each in workload.inputs]
-    load = run_load(server.port, requests, clients, seconds, warm_up_s or (1 if clients == CLIENTS[-1] else 0.3))
+    warm_up_s = warm_up_s or (1 if clients == CLIENTS[-1] else 0.3)
+    load = run_load(server.port, requests, clients, seconds, warm_up_s)
+    if load.stolen > _DISTURBED:
+        load = min(load, run_load(server.port, requests, clients, seconds, warm_up_s), key=lambda each: each.stolen)
     predictions = {index: contender.prediction(body) for index, body in load.answers.items()}
     workload.check(str(contender), predictions, contender.exact)
     return load

@@ -15,6 +15,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """In a parallel run, one worker converts the shared models and takes every test that needs them."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("zoo" if "zoo" in item.fixturenames else item.path.stem))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("openvino") and not is_present("openvino", "CPU"):
         pytest.skip("onnxruntime-openvino is not installed")

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from ortserve.batching.batcher import Batcher, Item, RowError
 from ortserve.batching.queue import Limits
-from ortserve.errors import OverloadedError
 
 
 class HeldModel:
@@ -25,16 +24,10 @@ class HeldModel:
         return [("done", payload) for payload in payloads]
 
 
-def submit(batcher, items):
-    job = batcher.admit(len(items))
-    batcher.submit(job, items)
-    return job
-
-
-def held_batcher(limits, streams=1, capacity=10_000):
+def held_batcher(limits, streams=1):
     model = HeldModel()
-    batcher = Batcher(model, limits, streams=streams, capacity=capacity)
-    submit(batcher, [Item("first", group="own")])
+    batcher = Batcher(model, limits, streams=streams)
+    batcher.submit([Item("first", group="own")])
     assert model.entered.wait(10)
     return model, batcher
 
@@ -50,7 +43,7 @@ shapes = st.tuples(st.integers(1, 40), st.sampled_from("ab"))
 def test_every_row_runs_once_within_the_limits_and_returns_in_order(requests, limits, streams):
     model, batcher = held_batcher(limits, streams)
     payloads = [[(number, index, *shape) for index, shape in enumerate(rows)] for number, rows in enumerate(requests)]
-    jobs = [submit(batcher, [Item(payload, *payload[2:]) for payload in request]) for request in payloads]
+    jobs = [batcher.submit([Item(payload, *payload[2:]) for payload in request]) for request in payloads]
     model.release.set()
     batcher.close()
 
@@ -72,7 +65,7 @@ def test_every_row_runs_once_within_the_limits_and_returns_in_order(requests, li
 def test_rows_of_similar_length_meet_across_requests():
     model, batcher = held_batcher(Limits(32, 1000))
     for length in (10, 400, 11, 390, 10):
-        submit(batcher, [Item(length, length)])
+        batcher.submit([Item(length, length)])
     model.release.set()
     batcher.close()
     assert model.batches[1:] == [[10, 10, 11], [400, 390]]
@@ -80,7 +73,7 @@ def test_rows_of_similar_length_meet_across_requests():
 
 def test_a_bad_row_fails_only_its_own_job():
     model, batcher = held_batcher(Limits(32, 32))
-    jobs = [submit(batcher, [Item(row) for row in rows]) for rows in (["a", "b"], ["c", "bad"], ["d"])]
+    jobs = [batcher.submit([Item(row) for row in rows]) for rows in (["a", "b"], ["c", "bad"], ["d"])]
     model.release.set()
     batcher.close()
     assert [jobs[0].result(0), jobs[2].result(0)] == [[("done", "a"), ("done", "b")], [("done", "d")]]
@@ -89,19 +82,39 @@ def test_a_bad_row_fails_only_its_own_job():
     assert (failure.value.index, str(failure.value.__cause__)) == (1, "bad row")
 
 
-def test_a_full_queue_refuses_and_a_cancelled_job_frees_its_room_unrun():
-    model, batcher = held_batcher(Limits(32, 32), capacity=3)
-    job = submit(batcher, [Item("x"), Item("y")])
-    with pytest.raises(OverloadedError):
-        batcher.admit(1)
-    job.cancel()
-    submit(batcher, [Item("z")])
+def test_an_abandoned_job_stops_counting_as_work_and_is_not_run():
+    model, batcher = held_batcher(Limits(32, 32))
+    job = batcher.submit([Item("x", 5), Item("y", 2)])
+    assert batcher.work == 8
+    batcher.abandon(job)
+    batcher.submit([Item("z")])
+    assert batcher.work == 2
     model.release.set()
     batcher.close()
-    assert model.batches == [["first"], ["z"]]
+    assert (model.batches, batcher.work) == ([["first"], ["z"]], 0)
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=32))
+def test_splitting_a_failed_batch_takes_fewer_than_two_runs_a_row(faulty):
+    model, batcher = held_batcher(Limits(32, 32))
+    jobs = [batcher.submit([Item("bad" if bad else "good")]) for bad in faulty]
+    model.release.set()
+    batcher.close()
+    assert [bool(job.exception(0)) for job in jobs] == faulty
+    assert len(model.batches) - 1 < 2 * len(faulty)
+
+
+def test_rows_run_in_the_callers_thread_and_streams_take_the_rest():
+    def run(payloads, alone):
+        return [threading.current_thread()] * len(payloads)
+
+    with closing(Batcher(run, Limits(2, 2), streams=1)) as batcher:
+        job = batcher.submit([Item(number) for number in range(5)], wake=False)
+        batcher.run_here()
+        assert job.result(10)[-1] is not threading.current_thread()
 
 
 def test_a_model_that_loses_results_is_an_error():
-    with closing(Batcher(lambda payloads, alone: [], Limits(4, 4), streams=1, capacity=4)) as batcher:
-        error = submit(batcher, [Item("x")]).exception(10)
+    with closing(Batcher(lambda payloads, alone: [], Limits(4, 4), streams=1)) as batcher:
+        error = batcher.submit([Item("x")]).exception(10)
     assert "0 results for 1 rows" in str(error.__cause__)

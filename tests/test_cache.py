@@ -1,11 +1,16 @@
+import io
+import os
 import re
 import shutil
+import subprocess
+import zipfile
 
 import psutil
 import pytest
+import torch
 
 from tests.support import tiny
-from tests.support.server import ortserve, serving
+from tests.support.server import COMMAND, environment, ortserve, serving, wait_until
 from tests.support.zoo import ROOT
 
 
@@ -114,3 +119,64 @@ def test_build_out_is_served_without_its_source_and_checked_against_its_probes(t
     result = ortserve("serve", tmp_path / "out", "--port", "0", cache=tmp_path / "two")
     assert result.returncode == 1
     assert "the model differs from" in result.stderr
+
+
+def test_after_kill_9_in_a_conversion_two_servers_share_one_rebuild(tmp_path):
+    model, cache = tmp_path / "m.onnx", tmp_path / "cache"
+    tiny.save_heavy_scaler(model, 2)
+    with serving(model, cache=cache, wait=False) as killed:
+        killed.wait_for_log("loading the model")
+        (child,) = psutil.Process(killed.process.pid).children()
+        child.suspend()
+        killed.process.kill()
+        wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+    assert re.findall("(?m)^ +(unfinished|bundle) ", ortserve("cache", "list", cache=cache).stdout) == ["unfinished"]
+    both = [serving(model, "--provider", "cpu", cache=cache, wait=False) for _ in range(2)]
+    with both[0] as first, both[1] as second:
+        for each in (first, second):
+            each.wait_for_log("Runs on")
+            assert each.predict("m", [[1, 2, 3]]) == [[2, 4, 6]]
+        assert (first.log + second.log).count("converting") == 1
+
+
+def test_a_full_disk_is_explained_and_leaves_nothing_half_written(tmp_path):
+    model, cache = tmp_path / "m.onnx", tmp_path / "cache"
+    tiny.save_heavy_scaler(model, 2)
+    limited = ["sh", "-c", 'ulimit -f 2000 && exec "$@"', "sh", *COMMAND, "build", model]
+    result = subprocess.run(limited, env=environment(cache), capture_output=True, text=True)
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False)
+    assert "ORTSERVE_CACHE_DIR" in result.stderr
+    assert ortserve("cache", "list", cache=cache).stdout.startswith("0.0 MB")
+
+
+def test_a_spoilt_variant_is_made_again_and_pruning_spares_what_is_in_use(tmp_path):
+    used, cache = tiny.save_scaler(tmp_path / "used.onnx"), tmp_path / "cache"
+    built_version(tiny.save_scaler(tmp_path / "forgotten.onnx", 3), cache)
+    with serving(used, "--provider", "cpu", cache=cache):
+        pass
+    for graph in cache.glob("variants/*/model.onnx"):
+        graph.write_bytes(graph.read_bytes().replace(b"Mul", b"Add"))
+    for entry in cache.glob("*/*"):
+        os.utime(entry, (0, 0))
+    with serving(used, "--provider", "cpu", cache=cache) as running:
+        removed, kept = (ortserve("cache", command, cache=cache).stdout for command in ("prune", "list"))
+        assert [re.findall(r"\w+\.onnx", each) for each in (removed, kept)] == [
+            ["forgotten.onnx"] * 2,
+            ["used.onnx"] * 2,
+        ]
+        ortserve("cache", "prune", "--days", "0", cache=cache)
+        assert not list(cache.glob("bundles/*"))
+        assert running.predict("used", [[1, 2, 3]]) == [[2, 4, 6]]
+
+
+def test_a_pt2_that_holds_a_pickled_object_is_not_unpickled(zoo, tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "unpickled"),)
+
+    torch.save(Marker(), pickled := io.BytesIO())
+    with zipfile.ZipFile(zoo / "fixed.pt2") as source, zipfile.ZipFile(tmp_path / "m.pt2", "w") as changed:
+        for name in source.namelist():
+            changed.writestr(name, pickled.getvalue() if "sample_inputs" in name else source.read(name))
+    assert ortserve("build", tmp_path / "m.pt2", cache=tmp_path / "cache").returncode == 1
+    assert not (tmp_path / "unpickled").exists()

@@ -24,7 +24,7 @@ def test_top_k(server):
     [
         (b"", 400, "empty"),
         (b'{"inputs": "a"', 400, "not valid JSON"),
-        (b"[" * 100_000, 400, "not valid JSON"),
+        (b"[" * 100_000, 413, "max_json_depth"),
         (b"\x00\x01binary", 415, "neither JSON nor an image"),
         (b'["a"]', 422, "JSON object"),
         (b"{}", 422, "inputs: this field is required"),
@@ -95,7 +95,7 @@ def guarded(tmp_path_factory, cache):
     folder = tmp_path_factory.mktemp("guarded")
     tiny.save_scaler(folder / "quick.onnx")
     tiny.write_model(folder / "slow", "source: ../quick.onnx\nbatching: {max_size: 8, max_wait_ms: 30000}")
-    env = {"ORTSERVE_MAX_BODY_BYTES": "1000", "ORTSERVE_PROVIDER": "cpu"}
+    env = {"ORTSERVE_PROVIDER": "cpu"}
     with serving(folder, "--api-key", "sesame", cache=cache, env=env) as running:
         running.http.headers["Authorization"] = "Bearer sesame"
         yield running
@@ -104,7 +104,7 @@ def guarded(tmp_path_factory, cache):
 @pytest.mark.parametrize("header", ["", "Bearer wrong", "sesame", "Basic sesame"])
 def test_the_key_guards_models_but_not_health_or_metrics(guarded, header):
     headers = {"Authorization": header}
-    for path in ("/models", "/models/quick"):
+    for path in ("/models", "/models/quick", "/any/other"):
         assert "Bearer" in error_of(guarded.http.get(path, headers=headers), 401)
     assert "Bearer" in error_of(guarded.http.post("/predict/quick", json={"inputs": [[1, 2, 3]]}, headers=headers), 401)
     for path in ("/health/live", "/health/ready", "/metrics", "/docs", "/openapi.json"):
@@ -114,11 +114,6 @@ def test_the_key_guards_models_but_not_health_or_metrics(guarded, header):
 
 def test_several_models_without_a_default_need_a_name(guarded):
     assert re.search("quick, slow", error_of(guarded.http.post("/predict", json={"inputs": [[1, 2, 3]]}), 422))
-
-
-def test_a_large_body_is_refused_also_when_chunked(guarded):
-    for content in (b" " * 1001, iter([b" " * 600] * 2)):
-        assert "1000 bytes" in error_of(guarded.http.post("/predict/quick", content=content), 413)
 
 
 def test_max_wait_holds_a_lone_row_until_its_deadline_but_not_a_full_batch(guarded):

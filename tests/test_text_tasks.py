@@ -111,3 +111,11 @@ def test_models_that_would_answer_wrongly_or_run_code_refuse_to_load(server, zoo
 @pytest.mark.parametrize("value", [3, None, ["nested"], {"txt": "a"}, {"text": "a", "text_pair": 1}])
 def test_an_input_of_the_wrong_type_is_named(server, value):
     assert error_of(server.post("bert", ["fine", value]), 422).startswith("inputs[1]: ")
+
+
+def test_a_lone_surrogate_blank_text_and_a_very_long_one(server):
+    cut_emoji = server.http.post("/predict/bert", content=rb'{"inputs": "good \ud83d"}').json()["predictions"]
+    assert cut_emoji == server.predict("bert", "good \ufffd")
+    assert server.predict("bert", " \t\n") == server.predict("bert", "")
+    answer = server.post("bert", "good " * 40_000).json()
+    assert (answer["predictions"], answer["truncated"]) == (server.predict("bert", "good " * 46), [0])

@@ -1,6 +1,7 @@
 """Calls a function in a fresh Python process, so that its imports, memory and crashes stay out of the server."""
 
 import ctypes
+import errno
 import gc
 import json
 import logging
@@ -10,26 +11,32 @@ import subprocess
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pkgutil import resolve_name
 from typing import Any
+
+import psutil
 
 from ortserve import errors
 
 Progress = Callable[[str], None]
 
 _PR_SET_PDEATHSIG = 1
+_LOW_PRIORITY = getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", 10)  # Windows has no niceness
 
 
 class Children:
     """Starts child processes from any thread, and ends those still running on `close`."""
 
-    def __init__(self) -> None:
+    def __init__(self, log_output: bool = False) -> None:
+        """With `log_output`, what a child prints goes through our log and not straight to stderr."""
+        self._stderr = subprocess.PIPE if log_output else None
         self._lock = threading.Lock()
         self._running: set[subprocess.Popen[str]] = set()
         self._closed = False
 
-    def call(self, function: str, arguments: dict[str, Any], progress: Progress) -> Any:
+    def call(self, function: str, arguments: dict[str, Any], progress: Progress, low_priority: bool = False) -> Any:
         """Returns `function(**arguments, progress=...)`, where `function` is "module:name" and values are JSON.
 
         An `OrtserveError` in the child is raised here with its class and message.
@@ -39,8 +46,15 @@ class Children:
                 raise errors.OrtserveError("stopped before it was done")
             # -P: files in the working directory must not shadow libraries.
             command = [sys.executable, "-P", "-m", __name__, function, json.dumps(arguments)]
-            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=self._stderr, errors="replace"
+            )
             self._running.add(process)
+        if low_priority:
+            with suppress(psutil.Error):  # threads inherit this, and it has started none yet
+                psutil.Process(process.pid).nice(_LOW_PRIORITY)
+        if process.stderr:
+            threading.Thread(target=_log_lines, args=(process.stderr,), daemon=True).start()
         outcome: dict[str, Any] = {}
         with process:
             for message in map(json.loads, process.stdout or ()):
@@ -66,6 +80,13 @@ class Children:
         for process in running:
             process.kill()
             process.wait()
+
+
+def _log_lines(stream: Iterable[str]) -> None:
+    with suppress(ValueError):  # it is closed once the child has ended
+        for line in stream:
+            if line.strip():
+                logging.getLogger("ortserve.child").info("%s", line.rstrip())
 
 
 def _main(function: str, arguments: str) -> None:
@@ -94,7 +115,9 @@ def _main(function: str, arguments: str) -> None:
         send({"class": "OrtserveError", "error": f"{error.name} is not installed: {mend}"})
     except Exception as error:
         logging.getLogger("ortserve").debug("%s failed", function, exc_info=True)
-        send({"class": "OrtserveError", "error": errors.first_line(error)})
+        full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        mend = "; free some space with `ortserve cache prune`, or set ORTSERVE_CACHE_DIR" if full else ""
+        send({"class": "OrtserveError", "error": errors.first_line(error) + mend})
 
 
 if __name__ == "__main__":

@@ -54,7 +54,9 @@ class InvalidInputError(RequestError):
 
 
 class OverloadedError(RequestError):
-    pass
+    def __init__(self, message: str, retry_after_s: int) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
 
 
 class NotReadyError(RequestError):

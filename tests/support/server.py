@@ -1,7 +1,9 @@
 """Real `ortserve` processes for tests."""
 
+import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -10,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = [sys.executable, "-m", "ortserve"]
@@ -35,10 +38,12 @@ def wait_until(condition, timeout_s=60):
 
 
 class Server:
-    def __init__(self, process, log_file):
+    def __init__(self, process, log_file, verify):
         self.process, self._log_file = process, log_file
-        self.url = self.wait_for_log(r"listening on (http://[^\s\"]+)")[1]
-        self.http = httpx.Client(base_url=self.url, timeout=120, limits=httpx.Limits(max_connections=None))
+        self.url = self.wait_for_log(r"listening on (https?://[^\s\"]+)")[1]
+        self.http = httpx.Client(
+            base_url=self.url, verify=verify, timeout=120, limits=httpx.Limits(max_connections=None)
+        )
 
     @property
     def log(self):
@@ -64,6 +69,15 @@ class Server:
     def status(self, model):
         return self.http.get(f"/models/{model}").json()
 
+    def send(self, data):
+        """Raw bytes on a new connection, which the caller closes."""
+        connection = socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), timeout=60)
+        connection.sendall(data)
+        return connection
+
+    def memory_mb(self):
+        return psutil.Process(self.process.pid).memory_info().rss / 2**20
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = [sample for family in families for sample in family.samples if sample.name == name]
@@ -71,14 +85,14 @@ class Server:
 
 
 @contextmanager
-def serving(*arguments, cache, env=None, wait=True):
+def serving(*arguments, cache, env=None, wait=True, verify=True):
     with tempfile.NamedTemporaryFile() as log:
         command = [*COMMAND, "serve", *map(str, arguments), "--port", "0"]
         process = subprocess.Popen(command, env=environment(cache, env), stdout=log, stderr=log)
         try:
-            server = Server(process, log.name)
+            server = Server(process, log.name, verify)
             if wait:
-                server.wait_for_log("Runs on")
+                server.wait_for_log('Runs on|"serving ')
             with server.http:
                 yield server
         finally:
@@ -92,3 +106,8 @@ def serving(*arguments, cache, env=None, wait=True):
 def error_of(response, status):
     assert response.status_code == status, response.text
     return response.json()["error"]["message"]
+
+
+def raw_post(model, inputs):
+    body = json.dumps({"inputs": inputs}).encode()
+    return f"POST /predict/{model} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body

@@ -3,6 +3,7 @@
 import string
 import textwrap
 
+import numpy as np
 import onnx
 import torch
 import transformers
@@ -90,3 +91,23 @@ def save_onnx(path, graph):
 
 def save_scaler(path, factor=2):
     return save_onnx(path, f"g (float[N, 3] x) => (float[N, 3] y) <float k = {{{factor}}}> {{ y = Mul(x, k) }}")
+
+
+def save_spinner(path):
+    """Counts up to its input, at about a million a second, so that a test can choose how long a row runs."""
+    step = "step (int64 i, bool go, float[1, 1] x) => (bool on, float[1, 1] y) { on = Identity(go)  y = Add(x, one) }"
+    loop = f"n = ReduceMax<keepdims = 0>(count)  total = Loop<body = {step}>(n, yes, zero)"
+    constants = "float one = {1}, float[1, 1] zero = {0}, bool yes = {1}"
+    return save_onnx(path, f"g (int64[N, 1] count) => (float[1, 1] total) <{constants}> {{ {loop} }}")
+
+
+def save_heavy_scaler(path, factor):
+    """Multiplies by `factor`, through 16 MB of weights, so that a version left in memory shows."""
+    model = onnx.load(save_scaler(path.with_name(".light.onnx"), factor))
+    model.graph.node[0].input[0] = "same"
+    model.graph.node.insert(0, onnx.helper.make_node("MatMul", ["wide", "gather"], ["same"]))
+    model.graph.node.insert(0, onnx.helper.make_node("MatMul", ["x", "spread"], ["wide"]))
+    spread = np.eye(3, 700_000, dtype=np.float32)
+    for name, array in {"spread": spread, "gather": spread.T}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    onnx.save(model, path)

@@ -5,13 +5,12 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any
 
-import orjson
 from fastapi import Request
 from pydantic import ValidationError
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
-from starlette.requests import ClientDisconnect
 
+from ortserve.api.json_body import parse_json
 from ortserve.api.schemas import Parameters
 from ortserve.config.fields import explain
 from ortserve.config.server import Settings
@@ -33,22 +32,20 @@ class Prediction:
     has_files: bool
 
 
-async def read_prediction(request: Request, settings: Settings) -> Prediction:
-    body = await _read_body(request, settings.max_body_bytes)
-    content_type = request.headers.get("content-type", "").lower()
+async def read_prediction(request: Request, body: bytes, settings: Settings) -> Prediction:
     text = body.removeprefix(codecs.BOM_UTF8).lstrip()
     fields: dict[str, Any]
     has_files = False
     if not text:
         raise MalformedBodyError(f"the body is empty; {_EXAMPLE}")
     if text.startswith((b"{", b"[", b'"')):
-        fields = _json_fields(text)
+        fields = _request_fields(parse_json(text, settings))
     elif is_image(body):
         fields, has_files = {"inputs": body}, True
-    elif content_type.startswith("multipart/form-data"):
+    elif (content_type := request.headers.get("content-type", "").lower()).startswith("multipart/form-data"):
         fields, has_files = {"inputs": await _files(request, body, settings.max_inputs)}, True
     elif "json" in content_type and text[:64].isascii():
-        fields = _json_fields(text)
+        fields = _request_fields(parse_json(text, settings))
     else:
         raise UnsupportedBodyError(f"the body is neither JSON nor an image; {_EXAMPLE}")
     query = dict(request.query_params) if request.scope["query_string"] else {}
@@ -65,27 +62,7 @@ def agreed_model(first: str | None, second: Any) -> str | None:
     return second if first is None else first
 
 
-async def _read_body(request: Request, limit: int) -> bytes:
-    chunks, size = [], 0
-    declared = request.headers.get("content-length", "")
-    if not declared.isdigit() or int(declared) <= limit:
-        try:
-            async for chunk in request.stream():
-                chunks.append(chunk)
-                if (size := size + len(chunk)) > limit:
-                    break
-            else:
-                return b"".join(chunks)
-        except ClientDisconnect:
-            raise MalformedBodyError("the client left before the body was complete") from None
-    raise TooLargeError(f"the body is over the limit of {limit} bytes; send fewer or smaller inputs")
-
-
-def _json_fields(text: bytes) -> dict[str, Any]:
-    try:
-        fields = orjson.loads(text)
-    except orjson.JSONDecodeError as error:
-        raise MalformedBodyError(f"the body is not valid JSON: {error}") from None
+def _request_fields(fields: Any) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise InvalidInputError('the body must be a JSON object; put the value under "inputs"')
     for key in fields.keys() - {"inputs", "model", "parameters"}:
@@ -99,12 +76,14 @@ async def _files(request: Request, body: bytes, limit: int) -> list[bytes]:
     async def replay() -> AsyncGenerator[bytes, None]:
         yield body
 
-    parser = MultiPartParser(request.headers, replay(), max_files=limit + 1)
+    parser = MultiPartParser(request.headers, replay(), max_files=limit)
     parser.spool_max_size = len(body)  # it is in memory already, and the disk may be read-only
     try:
         form = await parser.parse()
     except (MultiPartException, ValueError) as error:
-        raise MalformedBodyError(f"the multipart body is malformed: {error}") from None
+        if "Too many files" in str(error):
+            raise TooLargeError(f"there are more files than max_inputs ({limit}); split the request") from None
+        raise MalformedBodyError(f"the multipart body is malformed: {str(error)[:200]}") from None
     files = []
     for name, part in form.multi_items():
         if not isinstance(part, UploadFile):

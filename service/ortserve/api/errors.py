@@ -1,6 +1,7 @@
 """The one table from errors to HTTP statuses."""
 
 import logging
+import traceback
 from typing import Any
 
 import orjson
@@ -21,7 +22,6 @@ STATUSES: dict[type[Exception], tuple[int, str]] = {
     errors.NotReadyError: (503, "not_ready"),
     errors.DeadlineError: (504, "deadline_passed"),
 }
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 def json_response(content: Any, status: int = 200, headers: Any = None) -> Response:
@@ -33,9 +33,15 @@ def error_body(code: str, message: str) -> dict[str, Any]:
     return {"error": {"code": code, "message": message}}
 
 
-def error_response(error: Exception) -> Response:
+def error_response(error: Exception, request_id: str = "") -> Response:
     if type(error) not in STATUSES:
-        log.error("a request failed", exc_info=error)
+        # Without its message, which may quote the input.
+        trace = "".join(traceback.format_tb(error.__traceback__))
+        fields = {"request_id": request_id}
+        log.error("request %s failed with %s\n%s", request_id, type(error).__name__, trace, extra={"fields": fields})
         return json_response(error_body("internal_error", "the server failed; its log has the cause"), 500)
     status, code = STATUSES[type(error)]
-    return json_response(error_body(code, str(error)), status, _HEADERS.get(status))
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+    if isinstance(error, errors.OverloadedError):
+        headers["Retry-After"] = str(error.retry_after_s)
+    return json_response(error_body(code, str(error)), status, headers)

@@ -14,7 +14,9 @@ class Parameters(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
     top_k: int = Field(5, ge=1, description="How many labels a classifier returns.")
-    timeout_ms: float | None = Field(None, gt=0, le=86_400_000, description="Give up with 504 after this long.")
+    timeout_ms: float | None = Field(
+        None, gt=0, le=86_400_000, description="Give up with 504 sooner than the server would."
+    )
 
 
 class TextPair(BaseModel):
@@ -70,8 +72,8 @@ class ModelStatus(BaseModel):
     name: str
     state: Literal["loading", "ready", "failed"]
     default: bool
-    stage: str | None = Field(None, description="What a loading model is busy with.")
-    error: str | None = Field(None, description="Why it failed.")
+    stage: str | None = Field(None, description="What a load or reload is busy with.")
+    error: str | None = Field(None, description="Why the latest load failed. An earlier version may still be ready.")
     version: str | None = None
     source: str | None = None
     task: str | None = None

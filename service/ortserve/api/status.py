@@ -1,38 +1,43 @@
 """Health, model status and metrics."""
 
-from fastapi import APIRouter, Request, Response
+import re
+from typing import Any
+
+from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from ortserve.api.auth import require_key
 from ortserve.api.schemas import Batching, ErrorResponse, Health, ModelList, ModelStatus
 from ortserve.bundle.manifest import InputSpec
 from ortserve.errors import NotReadyError
-from ortserve.serving.repository import Repository, Slot
+from ortserve.serving.repository import Repository
+from ortserve.serving.slot import Slot
+
+_FOLDERS = re.compile(r"(?<![\w:/.])/(?!dev/)(?:[^\s/]+/)+")  # of absolute paths, which only the log shows
 
 
 def status_routes(repository: Repository) -> APIRouter:
     router = APIRouter(tags=["status"])
 
-    @router.get("/health/live")
+    @router.get("/health/live", responses={503: {"model": ErrorResponse}})
     async def live() -> Health:
-        """Answers while models load, too."""
+        """200, while models load too, unless a stream is stuck or dead."""
+        if fault := repository.fault:
+            raise NotReadyError(fault)
         return Health(status="live")
 
     @router.get("/health/ready", responses={503: {"model": ErrorResponse}})
     async def ready() -> Health:
         """200 once every model is checked and warm. An optional model may have failed, as long as one is served."""
-        if not repository.ready:
-            raise NotReadyError("no model is served" if repository.settled else "models are loading")
+        if reason := repository.unreadiness:
+            raise NotReadyError(reason)
         return Health(status="ready")
 
     @router.get("/models", responses={401: {"model": ErrorResponse}})
-    async def list_models(request: Request) -> ModelList:
-        require_key(request, repository.settings)
+    async def list_models() -> ModelList:
         return ModelList(models=[describe(slot) for slot in repository.slots.values()])
 
     @router.get("/models/{model}", responses={401: {"model": ErrorResponse}, 404: {"model": ErrorResponse}})
-    async def get_model(model: str, request: Request) -> ModelStatus:
-        require_key(request, repository.settings)
+    async def get_model(model: str) -> ModelStatus:
         return describe(repository.find(model))
 
     @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
@@ -44,21 +49,14 @@ def status_routes(repository: Repository) -> APIRouter:
 
 def describe(slot: Slot) -> ModelStatus:
     entry, model = slot.entry, slot.model
+    common: dict[str, Any] = {"name": entry.name, "default": entry.config.default, "stage": slot.stage}
+    common["error"] = slot.error and _FOLDERS.sub("", slot.error)
     if model is None:
-        stage = None if slot.error else slot.stage
-        return ModelStatus(
-            name=entry.name,
-            state="failed" if slot.error else "loading",
-            default=entry.config.default,
-            task=entry.config.task,
-            stage=stage,
-            error=slot.error,
-        )
+        return ModelStatus(**common, state="loading" if slot.stage else "failed", task=entry.config.task)
     loaded, manifest = model.loaded, model.loaded.bundle.manifest
     return ModelStatus(
-        name=entry.name,
+        **common,
         state="ready",
-        default=entry.config.default,
         version=model.version,
         source=manifest.source,
         task=manifest.task,
@@ -66,7 +64,7 @@ def describe(slot: Slot) -> ModelStatus:
         outputs=[InputSpec(name=spec.name, dtype=spec.dtype, shape=spec.shape) for spec in manifest.outputs],
         max_length=manifest.settings.get("max_length"),
         execution=loaded.engine.session.execution,
-        skipped=loaded.skipped,
+        skipped=[_FOLDERS.sub("", reason) for reason in loaded.skipped],
         verification=loaded.verification,
         batching=Batching(
             max_size=min(model.limits.max_rows, model.limits.max_tokens),

@@ -1,4 +1,4 @@
-"""Streams that pull batches from a bounded queue. Knows nothing of tensors, models or HTTP."""
+"""Streams that pull batches from a queue. Knows nothing of tensors, models or HTTP."""
 
 import math
 import threading
@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ortserve.batching.queue import Limits, RowQueue
-from ortserve.errors import NotReadyError, OverloadedError
+from ortserve.errors import NotReadyError
 
 
 class Item(NamedTuple):
@@ -33,19 +33,21 @@ class RowError(Exception):
 
 
 class Job(Future[list[Any]]):
-    """One request's rows, and their results in the same order. Cancel it to free its room and skip its rows."""
+    """One request's rows, and their results in the same order."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, items: Sequence[Item]) -> None:
         super().__init__()
-        self.results: list[Any] = [None] * size
-        self.remaining = size
+        self.payloads = [item.payload for item in items]
+        self.results: list[Any] = [None] * len(items)
+        self.remaining = len(items)
+        self.work = sum([item.length for item in items])  # of the remaining rows
+        self.started = 0.0  # when its first row left the queue
 
 
 @dataclass(slots=True, eq=False)
 class _Entry:
     job: Job
     index: int
-    payload: Any
     length: int
     group: Hashable
     queued_at: float
@@ -64,16 +66,16 @@ class Batcher:
         limits: Limits,
         *,
         streams: int,
-        capacity: int,
         max_wait_s: float = 0,
         observe: Callable[[BatchReport], None] = lambda report: None,
     ) -> None:
         """`run(payloads, alone)` gives a result for each payload; `alone` says that nothing else runs or waits."""
         self._run, self._limits, self._observe = run, limits, observe
-        self._capacity, self._max_wait_s = capacity, max_wait_s
+        self._max_wait_s = max_wait_s
         self._queue: RowQueue[_Entry] = RowQueue(lambda entry: not entry.job.done())
         self._changed = threading.Condition()
-        self._admitted = 0
+        self.work = 0  # the lengths of the rows that wait or run
+        self._running_since: dict[int, float] = {}  # by thread
         self._idle = streams
         self._closing = False
         self._streams = [threading.Thread(target=self._stream, name="stream", daemon=True) for _ in range(streams)]
@@ -84,26 +86,33 @@ class Batcher:
     def depth(self) -> int:
         return len(self._queue)
 
-    def admit(self, size: int) -> Job:
-        """Reserves room before any effort goes into encoding. A job larger than the capacity needs an empty queue."""
-        with self._changed:
-            if self._admitted and self._admitted + size > self._capacity:
-                raise OverloadedError(f"the queue is full ({self._capacity} rows); try again shortly")
-            self._admitted += size
-        job = Job(size)
-        job.add_done_callback(lambda _: self._release(size))
-        return job
+    def fault(self, stuck_s: float) -> str | None:
+        if not self._closing and not all(stream.is_alive() for stream in self._streams):
+            return "a stream has died"
+        if time.monotonic() - min(self._running_since.copy().values(), default=math.inf) > stuck_s:
+            return f"a batch has run for longer than stuck_seconds ({stuck_s:g})"
+        return None
 
-    def submit(self, job: Job, items: Sequence[Item], wake: bool = True) -> None:
+    def submit(self, items: Sequence[Item], wake: bool = True) -> Job:
         """Without `wake`, the caller must follow with `run_here`."""
-        now = time.monotonic()
+        job, now = Job(items), time.monotonic()
         with self._changed:
             if self._closing:
                 raise NotReadyError("the model is shutting down")
             for index, item in enumerate(items):
-                self._queue.add(_Entry(job, index, item.payload, item.length, item.group, now))
+                self._queue.add(_Entry(job, index, item.length, item.group, now))
+            self.work += job.work
             if wake:
                 self._changed.notify(len(items))
+        return job
+
+    def abandon(self, job: Job) -> None:
+        """For a job that has failed or is no longer wanted: frees its rows now, and runs no more of them."""
+        job.cancel()
+        with self._changed:
+            self.work -= job.work
+            job.work, job.payloads = 0, []
+            self._changed.notify()  # to drop its entries
 
     def run_here(self) -> None:
         """Runs one batch in the calling thread, for a model so quick that waking a stream would take longer."""
@@ -114,17 +123,14 @@ class Batcher:
         if batch:
             self._run_batch(batch, on_stream=False)
 
-    def close(self) -> None:
-        """Returns once every submitted row has its result."""
+    def close(self, timeout_s: float | None = None) -> bool:
+        """Waits until every submitted row has its result, and returns whether that happened in time."""
         with self._changed:
             self._closing = True
             self._changed.notify_all()
         for stream in self._streams:
-            stream.join()
-
-    def _release(self, size: int) -> None:
-        with self._changed:
-            self._admitted -= size
+            stream.join(timeout_s)
+        return not any(stream.is_alive() for stream in self._streams)
 
     def _stream(self) -> None:
         while batch := self._next_batch():
@@ -132,9 +138,12 @@ class Batcher:
             del batch  # not to be held while idle
 
     def _run_batch(self, batch: list[_Entry], on_stream: bool) -> None:
-        started = time.monotonic()
+        started = self._running_since[threading.get_ident()] = time.monotonic()
+        for entry in batch:
+            entry.job.started = entry.job.started or started
         # Read without the lock: a wrong guess only picks the slower of two right ways to run.
         outcomes = self._outcomes(batch, alone=self._idle == len(self._streams) - 1 and not len(self._queue))
+        del self._running_since[threading.get_ident()]
         waits = [started - entry.queued_at for entry in batch]
         self._observe(BatchReport(waits, [entry.length for entry in batch], time.monotonic() - started))
         self._deliver(outcomes, on_stream)
@@ -163,11 +172,13 @@ class Batcher:
 
     def _outcomes(self, batch: list[_Entry], alone: bool) -> list[tuple[_Entry, Any]]:
         """Halves a batch that fails, until the rows at fault stand alone: fewer than two runs a row at worst."""
-        batch = [entry for entry in batch if not entry.job.done()]
+        with self._changed:
+            batch = [entry for entry in batch if not entry.job.done()]
+            payloads = [entry.job.payloads[entry.index] for entry in batch]
         if not batch:
             return []
         try:
-            results = self._run([entry.payload for entry in batch], alone)
+            results = self._run(payloads, alone)
             if len(results) != len(batch):
                 raise RuntimeError(f"the model gave {len(results)} results for {len(batch)} rows")
             return list(zip(batch, results, strict=True))
@@ -186,7 +197,11 @@ class Batcher:
         with self._changed:
             self._idle += on_stream
             for entry, result in outcomes:
+                if not entry.job.payloads:  # abandoned meanwhile
+                    continue
                 entry.job.results[entry.index] = result
+                entry.job.work -= entry.length
+                self.work -= entry.length
                 entry.job.remaining -= 1
                 if not entry.job.remaining:
                     finished.append(entry.job)

@@ -45,7 +45,7 @@ class Cache:
             return None
         folder = self.root / "bundles" / bundle_version(source, recipe, origin)
         try:
-            return Bundle(folder) if folder.exists() else None
+            return Bundle(_used(folder)) if folder.exists() else None
         except BundleError as error:
             log.warning("%s", error)
             return None
@@ -84,7 +84,11 @@ class Cache:
                     write(built)
                     (built / _SIZES_FILE).write_text(json.dumps(_sizes(built)))
                     _move_whole(built, folder)
-        return folder
+        return _used(folder)
+
+    def drop_derived(self, version: str) -> None:
+        for folder in (self.root / "variants").glob(f"{version}-*"):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def compiled_models(self) -> Path | None:
         folder = self.root / "compiled"
@@ -109,6 +113,13 @@ class Cache:
                 file.replace(folder / file.name)
         except OSError as error:
             log.warning("cannot write to the cache, so the next start repeats this work: %s", error)
+
+
+def _used(folder: Path) -> Path:
+    """Pruning goes by this time."""
+    with suppress(OSError):
+        os.utime(folder)
+    return folder
 
 
 def _move_whole(built: Path, folder: Path) -> None:

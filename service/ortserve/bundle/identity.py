@@ -33,11 +33,13 @@ def recipe_key(source: Source) -> str:
     if source.kind == "hub":
         content: Any = source.location
     elif source.kind == "folder":
-        content = _hashes(source.path, (file for file in _walk(source.path) if file.suffix in _MODEL_FILE_SUFFIXES))
+        content = _hashes(
+            source.path, (file for file in visible_files(source.path) if file.suffix in _MODEL_FILE_SUFFIXES)
+        )
     else:
         content = _hash(source.path)
     extras = [
-        path and (_hashes(path, _walk(path)) if path.is_dir() else _hash(path))
+        path and (_hashes(path, visible_files(path)) if path.is_dir() else _hash(path))
         for path in (source.weights, source.samples)
     ]
     return digest(_CONVERTER_REVISION, settings, content, extras)
@@ -48,7 +50,7 @@ def bundle_version(source: Source, recipe: str, origin: Origin) -> str:
     return digest(recipe, origin.commit, _hashes(folder, (folder / name for name in origin.files)))
 
 
-def _walk(folder: Path) -> Iterator[Path]:
+def visible_files(folder: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith((".", "__"))]
         yield from (Path(parent, name) for name in files if not name.startswith("."))

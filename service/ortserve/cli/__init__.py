@@ -1,6 +1,5 @@
 """The `ortserve` command. Each subcommand imports its own code, so that `--help` is quick."""
 
-import logging
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,10 +7,13 @@ from typing import Annotated, Any
 import typer
 
 from ortserve import __version__
+from ortserve.cli.logs import configure_logging
 from ortserve.config.server import Settings, load_settings
 from ortserve.errors import OrtserveError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+cache_app = typer.Typer(no_args_is_help=True, help="List and prune the cache.")
+app.add_typer(cache_app, name="cache")
 
 _TARGET_HELP = "A folder of models, a model folder, a model file or a hub id."
 Target = Annotated[str, typer.Argument(help=_TARGET_HELP, metavar="PATH_OR_HUB_ID")]
@@ -46,6 +48,12 @@ def serve(
     backend: Backend = None,
     precision: Precision = None,
     api_key: Annotated[str | None, typer.Option(help="Require `Authorization: Bearer <key>`.")] = None,
+    api_key_file: Annotated[Path | None, typer.Option(help="Read that key from a file.")] = None,
+    watch: Annotated[bool | None, typer.Option(help="Reload models when their files change.")] = None,
+    drain_seconds: Annotated[float | None, typer.Option(help="After SIGTERM, serve on unready. Default: 0")] = None,
+    ssl_certfile: Annotated[Path | None, typer.Option(help="Serve HTTPS with this certificate.")] = None,
+    ssl_keyfile: Annotated[Path | None, typer.Option(help="The certificate's private key.")] = None,
+    log_format: Annotated[str | None, typer.Option(help="text (default) or json.")] = None,
 ) -> None:
     """Serve models over HTTP."""
     settings = _settings(
@@ -56,6 +64,12 @@ def serve(
         backend=backend,
         precision=precision,
         api_key=api_key,
+        api_key_file=api_key_file,
+        watch=watch,
+        drain_seconds=drain_seconds,
+        ssl_certfile=ssl_certfile,
+        ssl_keyfile=ssl_keyfile,
+        log_format=log_format,
     )
     from ortserve.cli.serve import run_server
 
@@ -94,10 +108,28 @@ def devices() -> None:
     print_devices()
 
 
+@cache_app.command("list")
+def list_cache() -> None:
+    """List what the cache holds."""
+    from ortserve.bundle.upkeep import list_entries
+    from ortserve.cli.tables import print_cache_entries
+
+    root = _settings().cache_dir
+    print_cache_entries(list(list_entries(root)), f"in {root}")
+
+
+@cache_app.command("prune")
+def prune_cache(days: Annotated[float, typer.Option(min=0, help="0 removes everything.")] = 30) -> None:
+    """Remove what no server has loaded for some days, and what killed builds left behind."""
+    from ortserve.bundle.upkeep import prune
+    from ortserve.cli.tables import print_cache_entries
+
+    print_cache_entries(list(prune(_settings().cache_dir, days)), "removed")
+
+
 def _settings(**flags: Any) -> Settings:
-    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
     settings = load_settings(**flags)
-    logging.getLogger("ortserve").setLevel(settings.log_level.upper())
+    configure_logging(settings)
     return settings
 
 

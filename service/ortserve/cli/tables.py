@@ -10,9 +10,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ortserve.bundle.upkeep import CacheEntry
 from ortserve.runtime.providers import PROVIDERS, all_devices
 from ortserve.serving.model import ServedModel
-from ortserve.serving.repository import Repository, Slot
+from ortserve.serving.repository import Repository
+from ortserve.serving.slot import Slot
 from ortserve.tuning.plan import Candidate, Plan
 
 _LONGEST_EXAMPLE = 1000
@@ -25,6 +27,16 @@ def print_devices() -> None:
         status = f"missing: {device.problem}" if device.problem else "works"
         rows.append((device.provider, device.backend, ", ".join(precisions), status))
     _print_table(("Provider", "Backend", "Precisions", "Status"), rows)
+
+
+def print_cache_entries(entries: Sequence[CacheEntry], what: str) -> None:
+    rows = [
+        (each.kind, each.path.name, each.source, f"{each.size_bytes / 2**20:,.1f}", f"{each.unused_days:.0f}")
+        for each in entries
+    ]
+    if rows:
+        _print_table(("Kind", "Name", "Source", "MB", "Days unused"), rows)
+    print(f"{sum(each.size_bytes for each in entries) / 2**20:,.1f} MB {what}")
 
 
 def print_candidates(name: str, plan: Plan) -> None:

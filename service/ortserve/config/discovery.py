@@ -15,12 +15,19 @@ log = logging.getLogger(__name__)
 _CONFIG_NAMES = ("model.yaml", "model.yml")
 _SELF_DESCRIBING = (MANIFEST_FILE, "config.json", "modules.json")
 
+Place = Path | str  # a model's folder or config file; or a source that has no config
+
 
 @dataclass(frozen=True)
 class ModelEntry:
     name: str
     config: ModelConfig
     folder: Path  # what the config's paths are relative to
+
+    @classmethod
+    def unread(cls, name: str) -> "ModelEntry":
+        """Stands in while a model has no config that can be read."""
+        return cls(name, ModelConfig(source=name), Path())
 
     def source(self, convert: bool = True) -> Source:
         source = resolve_source(self.config, self.folder)
@@ -29,26 +36,42 @@ class ModelEntry:
         return source.model_copy(update={"convert": convert})
 
 
-def discover(targets: Sequence[str], only: Sequence[str] = ()) -> list[ModelEntry]:
-    """The models that `targets` hold, or those of them named in `only`; the others' configs are not read."""
-    found: dict[str, Path | str] = {}
+def find_models(targets: Sequence[str]) -> dict[str, Place]:
+    found: dict[str, Place] = {}
     for target in targets:
-        for name, origin in _named_origins(target):
+        for name, place in _named_places(target):
             if name in found:
-                raise ConfigError(f"two models are named {quoted(name)}: {found[name]} and {origin}; rename one")
-            found[name] = origin
+                raise ConfigError(f"two models are named {quoted(name)}: {found[name]} and {place}; rename one")
+            found[name] = place
+    return found
+
+
+def discover(targets: Sequence[str], only: Sequence[str] = (), may_be_empty: bool = False) -> list[ModelEntry]:
+    """The models that `targets` hold, or those of them named in `only`; the others' configs are not read."""
+    found = find_models(targets)
+    for folder in map(_absolute, targets):
+        if folder.is_dir() and not _is_model_folder(folder):
+            for child in _visible_children(folder):
+                if child.is_dir() and not _is_model_folder(child):
+                    log.warning("skipping %s: it has no model.yaml", child)
+            if not (may_be_empty or any(_repository(folder))):
+                raise ConfigError(f"{folder} holds no model: expected a model.yaml in it, or in each of its subfolders")
     for name in only:
         if name not in found:
             raise ConfigError(f"--model: there is no model {quoted(name)}; found: {', '.join(found)}")
-    entries = [_entry(name, origin) for name, origin in found.items() if not only or name in only]
+    entries = [read_entry(name, place) for name, place in found.items() if not only or name in only]
     defaults = [entry.name for entry in entries if entry.config.default]
     if len(defaults) > 1:
         raise ConfigError(f"only one model can have `default: true`, but these do: {', '.join(defaults)}")
     return entries
 
 
-def _named_origins(target: str) -> Iterator[tuple[str, Path | str]]:
-    path = Path(os.path.abspath(Path(target).expanduser()))
+def _absolute(target: str) -> Path:
+    return Path(os.path.abspath(Path(target).expanduser()))
+
+
+def _named_places(target: str) -> Iterator[tuple[str, Place]]:
+    path = _absolute(target)
     if path.is_file() and path.suffix.lower() in (".yaml", ".yml"):
         yield (path.parent.name if path.name.lower() in _CONFIG_NAMES else path.stem), path
     elif path.is_dir():
@@ -64,21 +87,16 @@ def _named_origins(target: str) -> Iterator[tuple[str, Path | str]]:
         yield target.rsplit("/", 1)[-1], target
 
 
-def _repository(folder: Path) -> Iterator[tuple[str, Path | str]]:
-    empty = True
-    for child in sorted(folder.iterdir()):
-        if child.name.startswith((".", "__")):
-            continue
+def _repository(folder: Path) -> Iterator[tuple[str, Place]]:
+    for child in _visible_children(folder):
         if child.is_dir() and _is_model_folder(child):
-            empty = False
             yield child.name, child
-        elif child.is_dir():
-            log.warning("skipping %s: it has no model.yaml", child)
-        elif child.suffix.lower() in FILE_KINDS:
-            empty = False
+        elif child.is_file() and child.suffix.lower() in FILE_KINDS:
             yield child.stem, str(child)
-    if empty:
-        raise ConfigError(f"{folder} holds no model: expected a model.yaml in it, or in each of its subfolders")
+
+
+def _visible_children(folder: Path) -> list[Path]:
+    return [child for child in sorted(folder.iterdir()) if not child.name.startswith((".", "__"))]
 
 
 def _config_file(folder: Path) -> Path | None:
@@ -89,10 +107,10 @@ def _config_file(folder: Path) -> Path | None:
 
 
 def _is_model_folder(folder: Path) -> bool:
-    return _config_file(folder) is not None or any((folder / name).exists() for name in _SELF_DESCRIBING)
+    return any(child.name.lower() in _CONFIG_NAMES or child.name in _SELF_DESCRIBING for child in folder.iterdir())
 
 
-def _entry(name: str, origin: Path | str) -> ModelEntry:
-    if isinstance(origin, Path) and (file := _config_file(origin) if origin.is_dir() else origin):
+def read_entry(name: str, place: Place) -> ModelEntry:
+    if isinstance(place, Path) and (file := _config_file(place) if place.is_dir() else place):
         return ModelEntry(name, read_model_config(file), file.parent)
-    return ModelEntry(name, ModelConfig(source=str(origin)), Path.cwd())
+    return ModelEntry(name, ModelConfig(source=str(place)), Path.cwd())

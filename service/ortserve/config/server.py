@@ -4,12 +4,23 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import platformdirs
-from pydantic import AfterValidator, Field, SecretStr, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    FilePath,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from ortserve.config.device import Backend, DeviceChoice, Precision, ProviderName
 from ortserve.config.fields import LOWER, explain
 from ortserve.errors import ConfigError
+
+Duration = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class CacheSettings(BaseSettings):
@@ -22,24 +33,58 @@ class CacheSettings(BaseSettings):
     )
 
 
-class Settings(CacheSettings):
+class InputLimits(BaseModel):
+    """The limits that tasks enforce, on one input."""
+
+    max_text_chars: PositiveInt = 1_000_000
+    max_image_pixels: PositiveInt = 120_000_000
+
+
+class Settings(CacheSettings, InputLimits):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     model: Annotated[tuple[str, ...], NoDecode] = ()
     provider: ProviderName | None = None
     backend: Backend | None = None
     precision: Precision | None = None
+    watch: bool = False
+    watch_seconds: Duration = 1
+    drain_seconds: float = Field(0, ge=0, allow_inf_nan=False)
+    stuck_seconds: Duration = 120
+
     api_key: SecretStr | None = Field(None, min_length=1)
+    api_key_file: FilePath | None = None
+    ssl_certfile: FilePath | None = None
+    ssl_keyfile: FilePath | None = None
+
     log_level: Annotated[Literal["debug", "info", "warning", "error"], LOWER] = "info"
-    max_body_bytes: int = Field(64 * 2**20, ge=1)
-    max_inputs: int = Field(2048, ge=1)
-    max_queue_rows: int = Field(4096, ge=1)
+    log_format: Annotated[Literal["text", "json"], LOWER] = "text"
+    log_requests: bool | None = None
+
+    timeout_ms: Duration = 60_000
+    upload_seconds: Duration = 60
+    max_body_bytes: PositiveInt = 64 * 2**20
+    max_inputs: PositiveInt = 2048
+    max_json_depth: int = Field(32, ge=1, le=1000)
+    max_json_values: PositiveInt = 5_000_000
+    max_queue_seconds: Duration = 10
+    max_queue_bytes: PositiveInt = 512 * 2**20
+
+    @field_validator("port", mode="before")
+    @classmethod
+    def _ignore_service_link(cls, port: Any) -> Any:
+        """Kubernetes sets ORTSERVE_PORT=tcp://... in every pod beside a Service named ortserve."""
+        return cls.model_fields["port"].default if str(port).startswith("tcp://") else port
 
     @field_validator("model", mode="before")
     @classmethod
     def _split_names(cls, names: Any) -> Any:
         listed = names if isinstance(names, str) else ",".join(names)
         return tuple(name.strip() for name in listed.split(",") if name.strip())
+
+    @property
+    def logs_requests(self) -> bool:
+        return self.log_format == "json" if self.log_requests is None else self.log_requests
 
     @property
     def device(self) -> DeviceChoice:
@@ -58,4 +103,19 @@ def load_settings(**flags: Any) -> Settings:
         _ = settings.device
     except ValidationError as error:
         raise ConfigError(explain(error, spelled)) from error
-    return settings
+    if settings.ssl_keyfile and not settings.ssl_certfile:
+        raise ConfigError(f"{spelled('ssl_keyfile')} needs --ssl-certfile")
+    if settings.api_key and settings.api_key_file:
+        raise ConfigError(f"give either {spelled('api_key')} or {spelled('api_key_file')}")
+    if file := settings.api_key_file:
+        try:
+            key = file.read_text("utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise ConfigError(f"{spelled('api_key_file')}: {file} must be a readable UTF-8 file") from error
+    elif settings.api_key:
+        key = settings.api_key.get_secret_value()
+    else:
+        return settings
+    if len(key.strip().splitlines()) != 1:
+        raise ConfigError(f"{spelled('api_key_file' if file else 'api_key')} must hold one key, on one line")
+    return settings.model_copy(update={"api_key": SecretStr(key.strip())})

@@ -156,7 +156,7 @@ class ORTInferenceModule(nn.Module):
         return execution and replace(execution, precision=execution.precision.upper())
 
     @property
-    def _modules(self) -> dict[str, nn.Module | None]:  # type: ignore[override]
+    def _modules(self) -> dict[str, nn.Module | None]:
         """Not simply shared, since `del sequential[0]` gives the module a new dict."""
         return self._ort_runner.module._modules
 

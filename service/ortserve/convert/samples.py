@@ -14,8 +14,8 @@ from PIL import Image
 from ortserve.bundle.manifest import InputSpec, Interface
 from ortserve.errors import RequestError, SourceError
 from ortserve.runtime.session import Tensors
+from ortserve.tasks import load_task
 from ortserve.tasks.image import is_image, open_upright_rgb
-from ortserve.tasks.tensor import Tensor
 
 SAMPLES_AS_PROBES = 8  # every start runs each probe
 _ENOUGH_TEXTS = 200
@@ -59,7 +59,7 @@ def probe_images(samples: Path | None) -> list[Image.Image]:
 
 def sample_rows(samples: Path, interface: Interface) -> list[Tensors]:
     """From a file with one JSON row a line."""
-    task = Tensor(interface, samples.parent)
+    task = load_task(interface, samples.parent)
     rows = []
     for line in _lines(samples):
         try:

@@ -4,7 +4,6 @@ That is nearly all of a transformer's arithmetic. Attention and pooling still se
 holds a copy of some real token. Only a model that ignores padded places is ever padded, which is checked at load.
 """
 
-import numpy as np
 import onnx_ir as ir
 
 from ortserve.graph.editing import ELEMENTWISE, Editor, constant_of, same_size
@@ -69,6 +68,6 @@ def _per_token(node: ir.Node) -> bool:
     if node.domain or len(node.outputs) > 1:
         return False
     if node.op_type == "MatMul":
-        return np.ndim(constants[1]) == 2
+        return constants[1] is not None and constants[1].ndim == 2
     normalises = node.op_type == "LayerNormalization" and node.attributes.get_int("axis", -1) in (-1, 2)
-    return (normalises or node.op_type in ELEMENTWISE) and all(np.ndim(array) <= 1 for array in constants)
+    return (normalises or node.op_type in ELEMENTWISE) and all(array is None or array.ndim <= 1 for array in constants)

@@ -1,4 +1,6 @@
-"""Tells from a graph's shapes that one row of a batch can reach another's answer."""
+"""What a graph's shapes tell of how it treats the rows of a batch."""
+
+from pathlib import Path
 
 import onnx_ir as ir
 
@@ -20,4 +22,16 @@ def summarises_the_batch(model: ir.Model) -> bool:
         value.shape is not None and all(isinstance(size, int) or str(size) in within_a_row for size in value.shape)
         for value in data_dependent_values(model.graph)
         if value.uses() and not str(value.name).startswith("ortserve.")  # an alarm is about the whole batch
+    )
+
+
+def has_fixed_cost(file: Path) -> bool:
+    """Whether every row takes the same time: no loop, and no size but the batch's that an input could change."""
+    model = ir.load(file)
+    infer_types(model)
+    values = [value for value in data_dependent_values(model.graph) if value.uses() or value.is_graph_output()]
+    batch = {str(value.shape[0]) for value in model.graph.inputs if value.shape}
+    return not list(model.graph.subgraphs()) and all(
+        value.shape is not None and all(isinstance(size, int) or str(size) in batch for size in value.shape)
+        for value in values
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ortserve.batching.engine import Engine
 from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import Bundle
-from ortserve.bundle.identity import Origin, recipe_key
+from ortserve.bundle.identity import Origin, bundle_version, recipe_key
 from ortserve.child import Children, Progress
 from ortserve.config.discovery import ModelEntry
 from ortserve.config.server import Settings
@@ -22,6 +22,8 @@ from ortserve.tuning.verification import Verification, verify
 
 log = logging.getLogger(__name__)
 
+_BUILD = "ortserve.convert.build:build"
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -30,6 +32,16 @@ class Loaded:
     plan: Plan
     verification: Verification
     skipped: list[str]  # why each preferred device was not used
+    kind_of_model: str  # see `Tuner`
+
+
+@dataclass(frozen=True)
+class _Load:
+    progress: Progress
+    turn: ExitStack
+    retune: bool = False
+    while_serving: bool = False
+    replaces: Loaded | None = None
 
 
 class Loader:
@@ -38,30 +50,37 @@ class Loader:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._cache = Cache(settings.cache_dir)
-        self._children = Children()
+        self._children = Children(log_output=settings.log_format == "json")
         # One conversion or timing at a time: together they would spoil the timings and add up their memory.
         self._heavy_work = threading.RLock()
 
     def close(self) -> None:
         self._children.close()
 
-    def load(self, entry: ModelEntry, progress: Progress, retune: bool = False) -> Loaded:
+    def load(
+        self,
+        entry: ModelEntry,
+        progress: Progress,
+        retune: bool = False,
+        while_serving: bool = False,
+        replaces: Loaded | None = None,
+    ) -> Loaded:
         with ExitStack() as turn:
-            return self._load(entry, progress, retune, turn)
+            return self._load(entry, _Load(progress, turn, retune, while_serving, replaces))
 
     def bundle(self, entry: ModelEntry, progress: Progress) -> Bundle:
         """The bundle alone. Unlike `load`, this asks the hub whether a hub source has a newer commit."""
         with ExitStack() as turn:
-            return self._bundle(entry.source(), progress, turn, ask_hub=True)[0]
+            return self._bundle(entry.source(), _Load(progress, turn), ask_hub=True)[0]
 
-    def _take_turn(self, turn: ExitStack, progress: Progress) -> None:
+    def _take_turn(self, load: _Load) -> None:
         """Held until the model is loaded, so that it is not left converted but unserved behind other conversions."""
         if not self._heavy_work.acquire(blocking=False):
-            progress("waiting for another model's conversion")
+            load.progress("waiting for another model's conversion")
             self._heavy_work.acquire()
-        turn.callback(self._heavy_work.release)
+        load.turn.callback(self._heavy_work.release)
 
-    def _load(self, entry: ModelEntry, progress: Progress, retune: bool, turn: ExitStack) -> Loaded:
+    def _load(self, entry: ModelEntry, load: _Load) -> Loaded:
         choices = entry.config.device_choices(self._settings.device)
         skipped: list[str] = []
         convertible = True
@@ -72,7 +91,7 @@ class Loader:
             try:
                 targets = targets_for(choice)  # first, so that a missing device fails before a long conversion
                 try:
-                    bundle, source = self._bundle(entry.source(convert=not on_torch), progress, turn, ask_hub=on_torch)
+                    bundle, source = self._bundle(entry.source(convert=not on_torch), load, ask_hub=on_torch)
                 except ConversionError as error:
                     convertible = False
                     hint = "" if on_torch else ". `provider: torch` serves a model without converting it"
@@ -80,20 +99,42 @@ class Loader:
                 if choice.implied_provider == "auto":
                     targets = _able_to_take_any_input(targets, bundle)
                 tuner = Tuner(bundle, targets, choice.precision == "auto", entry.config, self._cache, source)
-                plan = None if retune else tuner.remembered()
-                if plan is None or on_torch:  # loading user code changes sys.path, so that takes turns too
-                    self._take_turn(turn, progress)
-                plan = plan or tuner.tune(self._children, progress, thorough=retune)
-                progress(f"checking on {plan.setup.target}")
-                engine = plan.setup.load(bundle, self._cache, source)
-                return Loaded(bundle, engine, plan, verify(engine, bundle.probes, plan.setup, skip_long=True), skipped)
+                if on_torch:  # loading user code changes sys.path, so that takes turns too
+                    self._take_turn(load)
+                return self._tuned(tuner, load, skipped)
             except ConversionError as error:
                 skipped.append(str(error))
             if choice is not choices[-1]:
                 log.warning("%s: trying the next fallback, because %s", entry.name, skipped[-1])
         raise ConversionError("; and the fallback: ".join(skipped))
 
-    def _bundle(self, source: Source, progress: Progress, turn: ExitStack, ask_hub: bool) -> tuple[Bundle, Source]:
+    def _tuned(self, tuner: Tuner, load: _Load, skipped: list[str]) -> Loaded:
+        bundle = tuner.bundle
+
+        def checked(plan: Plan) -> Loaded:
+            load.progress(f"checking on {plan.setup.target}")
+            engine = plan.setup.load(bundle, self._cache, tuner.source)
+            verification = verify(engine, bundle.probes, plan.setup, skip_long=True)
+            return Loaded(bundle, engine, plan, verification, skipped, tuner.kind_of_model)
+
+        if not load.retune and (plan := tuner.remembered()):
+            try:
+                return checked(plan)
+            except ConversionError as error:
+                log.warning("what the cache holds no longer works, and is made again: %s", error)
+                self._cache.drop_derived(bundle.manifest.version)
+        self._take_turn(load)
+        old = load.replaces
+        if (
+            old
+            and old.kind_of_model == tuner.kind_of_model
+            and (plan := tuner.inherit(old.plan, self._children, load.progress))
+        ):
+            return checked(plan)
+        # Timings taken beside other work will do for now, but not for the next start.
+        return checked(tuner.tune(self._children, load.progress, thorough=load.retune, remember=not load.while_serving))
+
+    def _bundle(self, source: Source, load: _Load, ask_hub: bool) -> tuple[Bundle, Source]:
         """Also returns the source, with its download's folder if there was one.
 
         Without `ask_hub`, a hub source stays at the commit of its last build, and needs no network.
@@ -106,8 +147,8 @@ class Loader:
             raise SourceError(f"cannot read the model's files: {error}") from error
         if not (ask_hub and source.kind == "hub") and (bundle := self._cache.find(source, recipe)):
             return bundle, source
-        local, origin = self._download(source, progress) if source.kind == "hub" else (source, None)
-        self._take_turn(turn, progress)
+        local, origin = self._download(source, load.progress) if source.kind == "hub" else (source, None)
+        self._take_turn(load)
         with self._cache.workspace(recipe) as workspace:
             # Another process may have built it while we waited for the lock.
             bundle = self._cache.find(source, recipe, origin)
@@ -119,7 +160,11 @@ class Loader:
                     "commit": origin and origin.commit,
                     "out": str(workspace / "bundle"),
                 }
-                origin = Origin.model_validate(self._children.call("ortserve.convert.build:build", arguments, progress))
+                built = self._children.call(_BUILD, arguments, load.progress, low_priority=load.while_serving)
+                origin = Origin.model_validate(built)
+                # Otherwise the new files' graph would be kept under the old files' name.
+                if bundle_version(source, recipe_key(source), origin) != Bundle(workspace / "bundle").manifest.version:
+                    raise SourceError("the model's files changed while they were being converted; try again")
                 bundle = self._cache.publish(workspace / "bundle")
             if origin:
                 self._cache.write("origins", recipe, origin)

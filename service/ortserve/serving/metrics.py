@@ -1,11 +1,14 @@
 """Prometheus metrics. Label values come from the config, never from a request."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from ortserve.batching.batcher import BatchReport
-from ortserve.runtime.session import Execution
+
+if TYPE_CHECKING:
+    from ortserve.serving.model import ServedModel
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -35,6 +38,11 @@ class Metrics:
         self.tokens = counter("batch_tokens", "Tokens run, padding included; a row that is not text counts as one.")
         self.padding = counter("padding_tokens", "Tokens run that were only padding.")
         self.queue_depth = gauge("queue_depth", "Rows waiting for a stream.")
+        self.queued_seconds = gauge("queued_work_seconds", "How long the accepted work will take, as measured.")
+        self.queued_bytes = gauge("queued_bytes", "Memory that accepted requests hold.")
+        self.reloads = counter("reloads", "Loads after the start, by whether they succeeded or failed.", "outcome")
+        self.load_failed = gauge("model_load_failed", "1 while the model's latest load or reload has failed.")
+        self.on_fallback = gauge("model_on_fallback", "1 if the model is not on its preferred device.")
         self.ready = gauge("model_ready", "1 once the model is checked and warm.")
         self.info = gauge("model_info", "What runs the model.", "version", "provider", "backend", "precision")
 
@@ -42,16 +50,35 @@ class Metrics:
         return generate_latest(self._registry)
 
     def count_request(self, model: str, status: int, seconds: float) -> None:
-        if (model, status) not in self._by_outcome:  # `labels` is the slowest part of counting
-            self._by_outcome[model, status] = self.requests.labels(model, status), self.request_seconds.labels(model)
-        count, duration = self._by_outcome[model, status]
+        if not (series := self._by_outcome.get((model, status))):  # `labels` is the slowest part of counting
+            series = self.requests.labels(model, status), self.request_seconds.labels(model)
+            self._by_outcome[model, status] = series
+        count, duration = series
         count.inc()
         duration.observe(seconds)
 
-    def announce(self, model: str, version: str, execution: Execution, depth: Callable[[], float]) -> None:
-        self.info.labels(model, version, execution.provider, execution.backend, execution.precision).set(1)
-        self.queue_depth.labels(model).set_function(depth)
-        self.requests.labels(model, "200")
+    def count_reload(self, model: str, succeeded: bool) -> None:
+        self.reloads.labels(model, "succeeded" if succeeded else "failed").inc()
+
+    def announce(self, model: "ServedModel") -> None:
+        """Replaces what the gauges held of an earlier version."""
+        name, execution = model.name, model.loaded.engine.session.execution
+        self.info.remove_by_labels({"model": name})
+        self.info.labels(name, model.version, execution.provider, execution.backend, execution.precision).set(1)
+        self.queue_depth.labels(name).set_function(lambda: model.queued_rows)
+        self.queued_seconds.labels(name).set_function(lambda: model.queued_seconds)
+        self.queued_bytes.labels(name).set_function(lambda: model.queued_bytes)
+        self.on_fallback.labels(name).set(bool(model.loaded.skipped))
+        self.ready.labels(name).set(1)
+        self.load_failed.labels(name).set(0)
+        for status in (200, 429, 500, 504):  # `rate` misses the first rise of a series that starts above 0
+            self.requests.labels(name, status)
+
+    def forget(self, model: str) -> None:
+        self._by_outcome = {}
+        for metric in vars(self).values():
+            if isinstance(metric, Counter | Gauge | Histogram):
+                metric.remove_by_labels({"model": model})
 
     def batch_observer(self, model: str) -> Callable[[BatchReport], None]:
         waits, runs, sizes = (

@@ -1,20 +1,23 @@
 """A model that is ready to answer: the one path of admit, encode, batch and decode that every protocol takes."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
-from concurrent.futures import Executor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ortserve.batching.batcher import Batcher, RowError
+from ortserve.batching.batcher import Batcher, BatchReport, Job, RowError
 from ortserve.batching.queue import Limits
 from ortserve.config.discovery import ModelEntry
 from ortserve.config.server import Settings
 from ortserve.errors import DeadlineError, InvalidInputError, RequestError, TooLargeError
+from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.session import Tensors
+from ortserve.serving.admission import Admission
 from ortserve.serving.loader import Loaded
 from ortserve.serving.metrics import Metrics
 from ortserve.tasks import load_task
@@ -23,6 +26,7 @@ from ortserve.tasks.base import Encoded
 # Below these, handing work to a thread costs more than doing it on the event loop.
 _LIGHT_BODY_BYTES = 4096
 _LIGHT_ROWS = 16
+_REQUEST_BYTES = 16_384  # a waiting request's connection, task and bookkeeping
 
 Result = TypeVar("Result")
 
@@ -31,73 +35,132 @@ Result = TypeVar("Result")
 class Answer:
     predictions: list[Any]
     truncated: list[int]
+    encode_s: float
+    queue_s: float
+    inference_s: float
 
 
 class ServedModel:
-    def __init__(self, entry: ModelEntry, loaded: Loaded, settings: Settings, metrics: Metrics, pool: Executor) -> None:
-        self.name, self.loaded = entry.name, loaded
-        self.version = loaded.bundle.manifest.version
-        self.task = load_task(loaded.bundle.manifest, loaded.bundle.folder)
-        self._max_inputs, self._pool = settings.max_inputs, pool
-        setup = loaded.plan.setup
+    def __init__(self, entry: ModelEntry, loaded: Loaded, settings: Settings, metrics: Metrics) -> None:
+        self.name, self.loaded, self._settings = entry.name, loaded, settings
+        manifest, setup = loaded.bundle.manifest, loaded.plan.setup
+        self.version = manifest.version
+        self.task = load_task(manifest, loaded.bundle.folder, settings)
         self.limits = setup.limits if loaded.verification.batching else Limits(1, 1)
+        self.users = 0  # requests that have it in hand; see `Slot.use`
+        # A row of a fixed shape may be far larger than what was sent for it, as a small image's is.
+        fixed = [spec for spec in manifest.inputs if -1 not in spec.shape]
+        self._row_bytes = sum(math.prod(spec.shape) * np.dtype(spec.dtype).itemsize for spec in fixed)
+        length = loaded.engine.item(loaded.bundle.probes[0].inputs, padding=False).length
+        self._admission = admission = Admission(settings, setup.streams, loaded.plan.winner.rows_per_second, length)
+        count_batch = metrics.batch_observer(self.name)
+
+        def observe(report: BatchReport) -> None:
+            admission.note_batch(report)
+            count_batch(report)
+
+        max_wait_s = entry.config.batching.max_wait_ms / 1000
         self._batcher = Batcher(
-            loaded.engine.run,
-            self.limits,
-            streams=setup.streams,
-            capacity=settings.max_queue_rows,
-            max_wait_s=entry.config.batching.max_wait_ms / 1000,
-            observe=metrics.batch_observer(self.name),
+            loaded.engine.run, self.limits, streams=setup.streams, max_wait_s=max_wait_s, observe=observe
         )
-        self._is_tiny = setup.tiny and not entry.config.batching.max_wait_ms
+        self._is_tiny = setup.tiny and not max_wait_s
+        self._pool = ThreadPoolExecutor(usable_cores(), "encode")  # its own, so that no other model's work is ahead
         self._encode_seconds = metrics.encode_seconds.labels(self.name)
-        metrics.announce(self.name, self.version, loaded.engine.session.execution, lambda: self._batcher.depth)
+
+    @property
+    def queued_rows(self) -> int:
+        return self._batcher.depth
+
+    @property
+    def queued_seconds(self) -> float:
+        return self._admission.queued_seconds(self._batcher)
+
+    @property
+    def queued_bytes(self) -> int:
+        return self._admission.bytes
+
+    @property
+    def fault(self) -> str | None:
+        return self._batcher.fault(self._settings.stuck_seconds)
+
+    def require_room(self, size_bytes: int = 0) -> None:
+        self._admission.require_room(self._batcher, size_bytes)
 
     async def predict(self, inputs: Any, body_bytes: int, top_k: int, timeout_ms: float | None) -> Answer:
-        values = self.task.split(inputs)
+        """If it is cancelled, the rows that have not started are neither encoded nor run."""
+        values, most = self.task.split(inputs), self._settings.max_inputs
         if not values:
             raise InvalidInputError("inputs: the list is empty; send at least one input")
-        if len(values) > self._max_inputs:
-            raise TooLargeError(f"inputs: there are {len(values)}, and a request may have {self._max_inputs}; split it")
-        job = self._batcher.admit(len(values))
+        if len(values) > most:
+            raise TooLargeError(f"inputs: there are {len(values)}, and max_inputs is {most}; split the request")
+        size = _REQUEST_BYTES + body_bytes + len(values) * self._row_bytes
+        self.require_room(size)
+        timeout_ms = min(timeout_ms or math.inf, self._settings.timeout_ms)
         heavy = self.task.takes_files or body_bytes > _LIGHT_BODY_BYTES or len(values) > _LIGHT_ROWS
+        self._admission.bytes += size
         try:
-            async with asyncio.timeout(timeout_ms and timeout_ms / 1000):
-                encoded = await self._call(heavy, self._encode, values)
-                padding = self.loaded.verification.padding
-                here = self._is_tiny and not heavy
-                self._batcher.submit(job, [self.loaded.engine.item(each.row, padding) for each in encoded], not here)
-                if here:
-                    await asyncio.sleep(0)  # the requests that arrived with this one join its batch
-                    if not job.done():
-                        self._batcher.run_here()
-                outputs = job.result() if job.done() else await asyncio.wrap_future(job)
+            async with asyncio.timeout(timeout_ms / 1000):
+                started = time.monotonic()
+                encoded = await self._encoded(values, heavy)
+                submitted = time.monotonic()
+                job = await self._run(encoded, here=self._is_tiny and not heavy)
+                finished = time.monotonic()
+                predictions = await self._call(len(values) > _LIGHT_ROWS, self._decode, job.results, top_k)
         except TimeoutError:
             raise DeadlineError(f"no answer within timeout_ms ({timeout_ms:g})") from None
         except RowError as error:
             raise _at(error.index, error.__cause__ or error) from None
         finally:
-            job.cancel()
-        predictions = await self._call(len(values) > _LIGHT_ROWS, self._decode, outputs, top_k)
-        return Answer(predictions, [index for index, each in enumerate(encoded) if each.truncated])
+            self._admission.bytes -= size
+        truncated = [index for index, each in enumerate(encoded) if each.truncated]
+        return Answer(predictions, truncated, submitted - started, job.started - submitted, finished - job.started)
 
-    def close(self) -> None:
-        self._batcher.close()
+    def close(self, timeout_s: float | None = None) -> bool:
+        """Returns whether its streams ended in time."""
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        return self._batcher.close(timeout_s)
+
+    async def _encoded(self, values: list[Any], heavy: bool) -> list[Encoded]:
+        upcoming = values[::-1]
+        self._admission.unencoded_rows += len(values)
+        try:
+            return await self._call(heavy, self._encode, upcoming)
+        finally:
+            upcoming.clear()  # stops a thread whose request has gone
+            self._admission.unencoded_rows -= len(values)
+
+    async def _run(self, encoded: list[Encoded], here: bool) -> Job:
+        engine, padding = self.loaded.engine, self.loaded.verification.padding
+        job = self._batcher.submit([engine.item(each.row, padding) for each in encoded], wake=not here)
+        try:
+            if here:
+                await asyncio.sleep(0)  # the requests that arrived with this one join its batch
+                if not job.done():
+                    self._batcher.run_here()
+            if not job.done():
+                await asyncio.wrap_future(job)
+            job.result()
+        except BaseException:
+            self._batcher.abandon(job)
+            raise
+        return job
 
     async def _call(self, heavy: bool, function: Callable[..., Result], *arguments: Any) -> Result:
         if heavy:
             return await asyncio.get_running_loop().run_in_executor(self._pool, function, *arguments)
         return function(*arguments)
 
-    def _encode(self, values: list[Any]) -> list[Encoded]:
+    def _encode(self, upcoming: list[Any]) -> list[Encoded]:
         started = time.perf_counter()
         encoded: list[Encoded] = []
         try:
-            for value in values:
-                encoded.append(self.task.encode(value))
+            while upcoming:
+                encoded.append(self.task.encode(upcoming.pop()))
         except RequestError as error:
             raise _at(len(encoded), error) from None
-        self._encode_seconds.observe(time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        self._encode_seconds.observe(seconds)
+        self._admission.note_encoding(seconds, max(len(encoded), 1))
         return encoded
 
     def _decode(self, outputs: list[Tensors], top_k: int) -> list[Any]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ortserve.bundle.manifest import Interface
+from ortserve.config.server import InputLimits
 from ortserve.errors import BundleError
 from ortserve.tasks.base import Task
 from ortserve.tasks.embedding import Embedding
@@ -18,7 +19,7 @@ _TASKS: dict[str, type[Task]] = {
 }
 
 
-def load_task(interface: Interface, folder: Path) -> Task:
+def load_task(interface: Interface, folder: Path, limits: InputLimits | None = None) -> Task:
     if interface.task not in _TASKS:
         raise BundleError(f"this ortserve does not know the task {interface.task!r}; upgrade it")
-    return _TASKS[interface.task](interface, folder)
+    return _TASKS[interface.task](interface, folder, limits or InputLimits())

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ortserve.bundle.manifest import Interface
+from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
 
 
@@ -20,8 +21,8 @@ class Task(ABC):
 
     takes_files = False
 
-    def __init__(self, interface: Interface, folder: Path) -> None:
-        self.interface = interface
+    def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
+        self.interface, self.limits = interface, limits
 
     def split(self, inputs: Any) -> list[Any]:
         """A request's `inputs` as a list."""

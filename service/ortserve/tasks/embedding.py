@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ortserve.bundle.manifest import Interface
+from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.base import Encoded, Task, json_type
@@ -11,9 +12,9 @@ from ortserve.tasks.text import TextEncoder
 
 
 class Embedding(Task):
-    def __init__(self, interface: Interface, folder: Path) -> None:
-        super().__init__(interface, folder)
-        self._encoder = TextEncoder(interface, folder)
+    def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
+        super().__init__(interface, folder, limits)
+        self._encoder = TextEncoder(interface, folder, limits)
 
     def encode(self, value: Any) -> Encoded:
         if not isinstance(value, str):

@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 from pydantic import BaseModel
 
-from ortserve.errors import InvalidInputError, TooLargeError
+from ortserve.config.server import InputLimits
+from ortserve.errors import InvalidInputError, TooLargeError, first_line
 
 # Pillow knows many more, some of which it opens by running other programs. JPEG covers multi-picture files.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-MAX_PIXELS = 120_000_000
 _MAX_RESIZED_PIXELS = 16_000_000
 
-Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS is checked instead, with a message of our own
+Image.MAX_IMAGE_PIXELS = None  # max_image_pixels is checked instead, with a message of our own
 
 
 def is_image(data: bytes) -> bool:
@@ -25,18 +25,22 @@ def is_image(data: bytes) -> bool:
     return any(accept and accept(data[:16]) for accept in accepts)
 
 
-def open_upright_rgb(data: bytes) -> Image.Image:
+def open_upright_rgb(data: bytes, max_pixels: int = InputLimits().max_image_pixels) -> Image.Image:
     """Alpha is dropped, as transformers' pipeline drops it."""
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise TooLargeError(f"the image has {image.width}x{image.height} pixels; the limit is {MAX_PIXELS:,}")
+        if image.width * image.height > max_pixels:
+            raise TooLargeError(
+                f"the image has {image.width}x{image.height} pixels, and max_image_pixels is {max_pixels}"
+            )
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
     except UnidentifiedImageError:
         raise InvalidInputError(f"not a readable image; send one of {', '.join(FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise InvalidInputError(f"the image is damaged: {error}") from error
+    except TooLargeError:
+        raise
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        raise InvalidInputError(f"the image is damaged: {first_line(error, 100)}") from error
     if image.mode.startswith("I;16"):  # `convert` would clip it to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):

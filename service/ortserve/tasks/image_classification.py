@@ -6,6 +6,7 @@ from typing import Any
 from PIL import Image
 
 from ortserve.bundle.manifest import Interface
+from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.base import Encoded, Task, json_type
@@ -16,8 +17,8 @@ from ortserve.tasks.labels import Labels
 class ImageClassification(Task):
     takes_files = True
 
-    def __init__(self, interface: Interface, folder: Path) -> None:
-        super().__init__(interface, folder)
+    def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
+        super().__init__(interface, folder, limits)
         self._recipe = ImageRecipe.model_validate(interface.settings)
         self._labels = Labels.model_validate(interface.settings)
 
@@ -25,7 +26,7 @@ class ImageClassification(Task):
         if not isinstance(value, str | bytes):
             raise InvalidInputError(f"expected an image as base64 or a data URL, not {json_type(value)}")
         data = _from_base64(value) if isinstance(value, str) else value
-        return Encoded({"pixel_values": self._recipe.apply(open_upright_rgb(data))})
+        return Encoded({"pixel_values": self._recipe.apply(open_upright_rgb(data, self.limits.max_image_pixels))})
 
     def decode(self, outputs: Tensors, top_k: int) -> Any:
         return self._labels.rank(outputs["logits"], top_k)

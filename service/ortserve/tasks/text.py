@@ -9,7 +9,8 @@ from pydantic import BaseModel
 from tokenizers import Tokenizer
 
 from ortserve.bundle.manifest import Interface
-from ortserve.errors import InvalidInputError
+from ortserve.config.server import InputLimits
+from ortserve.errors import InvalidInputError, TooLargeError
 from ortserve.tasks.base import Encoded
 
 TOKENIZER_FILE = "tokenizer.json"
@@ -26,7 +27,8 @@ class TextSettings(BaseModel):
 
 
 class TextEncoder:
-    def __init__(self, interface: Interface, folder: Path) -> None:
+    def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
+        self._max_chars = limits.max_text_chars
         self._settings = TextSettings.model_validate(interface.settings)
         self._names = [spec.name for spec in interface.inputs]
         self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
@@ -36,6 +38,8 @@ class TextEncoder:
         self._tokenizer.encode_special_tokens = self._settings.split_special_tokens
 
     def encode(self, text: str, pair: str | None = None) -> Encoded:
+        if (chars := len(text) + len(pair or "")) > self._max_chars:
+            raise TooLargeError(f"the text has {chars} characters, and max_text_chars is {self._max_chars}")
         text = self._settings.prompt + text
         # Unlike `encode`, this skips offsets and releases the GIL. transformers too reads an empty second text as none.
         (encoding,) = self._tokenizer.encode_batch_fast([(text, pair) if pair else text])

@@ -2,6 +2,7 @@ from pathlib import Path
 from typing import Any
 
 from ortserve.bundle.manifest import Interface
+from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.base import Encoded, Task, json_type
@@ -10,9 +11,9 @@ from ortserve.tasks.text import TextEncoder
 
 
 class TextClassification(Task):
-    def __init__(self, interface: Interface, folder: Path) -> None:
-        super().__init__(interface, folder)
-        self._encoder = TextEncoder(interface, folder)
+    def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
+        super().__init__(interface, folder, limits)
+        self._encoder = TextEncoder(interface, folder, limits)
         self._labels = Labels.model_validate(interface.settings)
 
     def encode(self, value: Any) -> Encoded:

@@ -72,3 +72,7 @@ class Candidate(BaseModel):
 class Plan(BaseModel):
     setup: Setup
     candidates: list[Candidate]
+
+    @property
+    def winner(self) -> Candidate:
+        return next(candidate for candidate in self.candidates if candidate.target == self.setup.target)

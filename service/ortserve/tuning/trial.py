@@ -4,7 +4,6 @@ Each runs in its own process: that gives a true figure for memory, and a crash c
 """
 
 import math
-import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -53,6 +52,7 @@ class TrialRequest(BaseModel):
     accuracy: AccuracyConfig
     cache_dir: Path
     source: Source | None
+    like: Candidate | None  # a winner whose timings are taken over
 
 
 def trial(request: dict[str, Any], progress: Progress) -> Any:
@@ -69,58 +69,68 @@ class _Trial:
 
     def run(self) -> Candidate:
         asked, bundle, target = self._asked, self._bundle, self._asked.target
-        static = target.needs_static_shapes or (asked.buckets and target.provider != "torch")
-        buckets = buckets_for(bundle.manifest, asked.buckets or BucketsConfig()) if static else []
-        most_rows = self._most_rows(min(asked.max_size or _MOST_ROWS, buckets[-1][0] if buckets else sys.maxsize))
-        (streams, threads), *other_layouts = self._layouts()
-        setup = Setup(
-            target=target,
-            streams=streams,
-            threads=threads,
-            limits=Limits(min(most_rows, 2), 1),
-            buckets=buckets,
-            tf32=asked.tf32 and target.provider in ("cuda", "torch") and target.device_kind == "GPU",
-            tolerance=math.inf if target.precision == "int8" else None,  # the accuracy budget judges it, below
-        )
+        setup = asked.like.setup if asked.like and asked.like.setup else self._first_setup()
+        setup.tolerance = math.inf if target.precision == "int8" else None  # the accuracy budget judges it, below
         engine = setup.load(bundle, self._cache, asked.source)
         verification = verify(engine, bundle.probes, setup)
         if setup.tolerance:
             setup.tolerance = 2 * verification.max_error + TOLERANCE["fp32"]
-        self._padding = 0 if buckets or not verification.padding else _PADDING[packs_tokens(bundle, target)]
-        best = self._best_batch_size(engine, setup, most_rows if verification.batching else 1)
-        release_unused_memory()
-        memory_mb = psutil.Process().memory_info().rss >> 20
-        candidate = Candidate(target=target, setup=setup, memory_mb=memory_mb, max_error=verification.max_error)
+        candidate = asked.like or Candidate(target=target, setup=setup)
+        candidate.max_error = verification.max_error
         if target.precision != "fp32" and bundle.evaluation:
-            calibrated = variant(bundle, target, buckets, self._cache).calibrated
+            calibrated = variant(bundle, target, setup.buckets, self._cache).calibrated
             candidate.accuracy = measure(engine, bundle.evaluation[calibrated:])
-            candidate.verdict = candidate.accuracy.shortfall(asked.accuracy) or ""
-            candidate.rejected = bool(candidate.verdict)
+            if shortfall := candidate.accuracy.shortfall(asked.accuracy):
+                candidate.rejected, candidate.verdict = True, shortfall
+        if asked.like:
+            return candidate
 
+        self._padding = 0 if setup.buckets or not verification.padding else _PADDING[packs_tokens(bundle, target)]
+        most_rows = self._most_rows(setup)
+        best = self._best_batch_size(engine, setup, most_rows if verification.batching else 1)
         # The budget is in tokens, so short texts make larger batches. A size from the config is not second-guessed.
         length = engine.item(self._row, padding=False).length
         budget = (most_rows if asked.max_size and length == 1 else best.rows) * length
         setup.limits = Limits(most_rows, budget, max(self._padding, _PADDING[False]))
-        row_s = streams / self._timings[0].rows_per_second
-        for streams, threads in [] if candidate.rejected else other_layouts:
+        release_unused_memory()
+        candidate.memory_mb = psutil.Process().memory_info().rss >> 20
+        for streams, threads in [] if candidate.rejected else self._layouts()[1:]:
             other = setup.model_copy(update={"streams": streams, "threads": threads})
             del engine
             engine = other.load(bundle, self._cache, asked.source)
             timing = self._time(engine, other, best.rows)
             if timing.rows_per_second > best.rows_per_second * _WORTH_FEWER_STREAMS:
                 best = timing
-        setup.streams, setup.threads = best.streams, best.threads
-        if best.streams > 1 and target.device_kind == "CPU" and not buckets and row_s > _WORTH_ALL_CORES_S:
-            setup.idle_threads = usable_cores()
-        fixed = all(-1 not in spec.shape for spec in bundle.manifest.inputs) and target.provider != "torch"
-        setup.tiny = (
-            fixed
-            and target.device_kind == "CPU"
-            and best.rows * best.streams < best.rows_per_second * _TINY_S
-            and row_s < _TINY_S / 10
-        )
+        self._settle(setup, best)
         candidate.rows_per_second, candidate.timings = best.rows_per_second, self._timings
         return candidate
+
+    def _first_setup(self) -> Setup:
+        asked, target = self._asked, self._asked.target
+        static = target.needs_static_shapes or (asked.buckets and target.provider != "torch")
+        streams, threads = self._layouts()[0]
+        setup = Setup(
+            target=target,
+            streams=streams,
+            threads=threads,
+            limits=Limits(1, 1),
+            buckets=buckets_for(self._bundle.manifest, asked.buckets or BucketsConfig()) if static else [],
+            tf32=asked.tf32 and target.provider in ("cuda", "torch") and target.device_kind == "GPU",
+        )
+        setup.limits = Limits(min(self._most_rows(setup), 2), 1)
+        return setup
+
+    def _settle(self, setup: Setup, best: Timing) -> None:
+        row_s, batch_s = (each.streams * each.rows / each.rows_per_second for each in (self._timings[0], best))
+        setup.streams, setup.threads = best.streams, best.threads
+        if setup.target.device_kind != "CPU" or setup.target.provider == "torch":
+            return
+        if best.streams > 1 and not setup.buckets and row_s > _WORTH_ALL_CORES_S:
+            setup.idle_threads = usable_cores()
+        if batch_s < _TINY_S and row_s < _TINY_S / 10:
+            from ortserve.graph.rows import has_fixed_cost  # the onnx package would slow every warm start
+
+            setup.tiny = has_fixed_cost(self._bundle.graph)
 
     def _layouts(self) -> list[tuple[int, int]]:
         """(streams, threads for each), most streams first."""
@@ -132,8 +142,9 @@ class _Trial:
         widths = (1, 2, 4, 8, 16, cores) if self._asked.thorough else (1, 4, cores)
         return list(dict.fromkeys((cores // threads, threads) for threads in widths if threads <= cores))
 
-    def _most_rows(self, wanted: int) -> int:
-        """Up to `wanted`, and short of the first batch size at which the model's code would take another path."""
+    def _most_rows(self, setup: Setup) -> int:
+        """Short of the first batch size at which the model's code would take another path."""
+        wanted = min(self._asked.max_size or _MOST_ROWS, setup.buckets[-1][0] if setup.buckets else sys.maxsize)
         manifest = self._bundle.manifest
         if manifest.fixed_batch:
             return min(wanted, manifest.fixed_batch)
@@ -167,17 +178,16 @@ class _Trial:
             batch = [{name: array[:size] for name, array in self._row.items()} for size in lengths]
             useful = lengths.sum() / length
 
-        def typical_run_s(_: int) -> float:
-            engine.run(batch)  # the first run at a shape allocates
+        def quickest_run_s(_: int) -> float:
             durations: list[float] = []
-            while len(durations) < 2 or (sum(durations) < self._window_s and len(durations) < _ENOUGH_BATCHES):
+            while len(durations) < 3 or (sum(durations) < self._window_s and len(durations) < _ENOUGH_BATCHES):
                 started = time.perf_counter()
                 engine.run(batch)
                 durations.append(time.perf_counter() - started)
-            return statistics.median(durations)
+            return min(durations)  # a busy neighbour only ever adds time, and the result is kept for good
 
         with ThreadPoolExecutor(setup.streams) as pool:
-            rate = sum(useful / seconds for seconds in pool.map(typical_run_s, range(setup.streams)))
+            rate = sum(useful / seconds for seconds in pool.map(quickest_run_s, range(setup.streams)))
         self._timings.append(
             Timing(streams=setup.streams, threads=setup.threads, rows=rows, rows_per_second=round(rate, 2))
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ortserve import __version__
 from ortserve.bundle.cache import Cache
-from ortserve.bundle.folder import Bundle
+from ortserve.bundle.folder import GRAPH_FILE, Bundle
 from ortserve.bundle.identity import digest
 from ortserve.child import Children, Progress
 from ortserve.config.model import ModelConfig
@@ -33,23 +33,49 @@ class Tuner:
     def remembered(self) -> Plan | None:
         return self.cache.read("plans", self._key(), Plan)
 
-    def tune(self, children: Children, progress: Progress, thorough: bool) -> Plan:
+    @property
+    def kind_of_model(self) -> str:
+        """The same for a model that has only been trained further, and so runs best in the same way."""
+        manifest = self.bundle.manifest
+        sizes = [manifest.files.get(name) for name in (GRAPH_FILE, f"{GRAPH_FILE}.data")]
+        return digest(manifest.inputs, manifest.guards, sizes if any(sizes) else manifest.version, self._wishes())
+
+    def tune(self, children: Children, progress: Progress, thorough: bool, remember: bool) -> Plan:
         thorough = thorough or self.any_precision
-        plan = choose([self._trial(target, children, progress, thorough) for target in self.targets])
-        self.cache.write("plans", self._key(), plan)
+        candidates = [self._trial(target, children, progress, thorough) for target in self.targets]
+        if all(
+            candidate.setup is None for candidate in candidates
+        ):  # perhaps through a file that a full disk cut short
+            self.cache.drop_derived(self.bundle.manifest.version)
+        plan = choose(candidates)
+        if remember:
+            self.cache.write("plans", self._key(), plan)
         return plan
 
-    def _key(self) -> str:
-        config = self.config
-        wishes = (self.targets, config.batching.max_size, config.buckets, config.tf32, config.accuracy)
-        return digest(self.bundle.manifest.version, wishes, machine_identity(), usable_cores(), __version__)
+    def inherit(self, plan: Plan, children: Children, progress: Progress) -> Plan | None:
+        """Checks the winner of `plan` on this bundle, and keeps its timings. None if it fails."""
+        winner = self._trial(plan.setup.target, children, progress, thorough=False, like=plan.winner)
+        if winner.rejected or not winner.setup:
+            return None
+        return Plan(
+            setup=winner.setup, candidates=[winner if each is plan.winner else each for each in plan.candidates]
+        )
 
-    def _trial(self, target: Target, children: Children, progress: Progress, thorough: bool) -> Candidate:
+    def _wishes(self) -> object:
+        config = self.config
+        return self.targets, config.batching.max_size, config.buckets, config.tf32, config.accuracy
+
+    def _key(self) -> str:
+        return digest(self.bundle.manifest.version, self._wishes(), machine_identity(), usable_cores(), __version__)
+
+    def _trial(
+        self, target: Target, children: Children, progress: Progress, thorough: bool, like: Candidate | None = None
+    ) -> Candidate:
         # FP16 that was asked for by name may rest on the probes alone.
         judged = target.precision == "int8" or (target.precision == "fp16" and self.any_precision)
         if judged and (problem := missing_samples(self.bundle, target.precision)):
             return Candidate(target=target, rejected=True, verdict=problem)
-        progress(f"timing {target}")
+        progress(f"{'trying' if like else 'timing'} {target}")
         request = TrialRequest(
             folder=self.bundle.folder,
             target=target,
@@ -60,6 +86,7 @@ class Tuner:
             accuracy=self.config.accuracy,
             cache_dir=self.cache.root,
             source=self.source,
+            like=like,
         )
         try:
             arguments = {"request": request.model_dump(mode="json")}

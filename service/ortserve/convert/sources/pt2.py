@@ -1,7 +1,10 @@
 """A program saved by `torch.export.save`."""
 
+import os
+import zipfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.export.graph_signature import InputKind, TensorArgument
@@ -16,7 +19,9 @@ from ortserve.errors import SourceError, first_line
 
 def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
     try:
-        with source.path.open("rb") as file:
+        _refuse_pickled_objects(source.path)
+        # torch retries with a full unpickler when a file holds more than tensors, unless this is set.
+        with source.path.open("rb") as file, mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"):
             program = torch.export.load(file)
     except Exception as error:
         raise SourceError(f"{source.path} is not a program from torch.export.save: {first_line(error)}") from error
@@ -50,6 +55,12 @@ def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
         fixed_batch=batch if isinstance(batch, int) else None,
         known_shapes={name: tuple(map(_example_size, example.shape[1:])) for name, example in examples.items()},
     )
+
+
+def _refuse_pickled_objects(file: Path) -> None:
+    with zipfile.ZipFile(file) as archive:
+        if any("_obj_" in name.rpartition("/")[2].lower() for name in archive.namelist()):
+            raise ValueError("it holds pickled objects, which are never loaded")
 
 
 def _example_size(size: Any) -> int:

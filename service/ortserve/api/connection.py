@@ -1,0 +1,79 @@
+"""What ASGI cannot say about a connection: that its request is arriving too slowly, or that its client has gone."""
+
+import asyncio
+from http import HTTPStatus
+from typing import Any
+
+import orjson
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from ortserve.api.errors import error_body
+
+WAITING = "waiting"  # in a request's state: a set, whose tasks are cancelled when the connection is lost
+
+_MAX_HEAD_BYTES = 65_536
+
+
+def guarded_protocol(upload_seconds: float) -> type[asyncio.Protocol]:
+    return type("Connection", (_Connection,), {"upload_seconds": upload_seconds})
+
+
+class _Connection(HttpToolsProtocol):
+    upload_seconds: float
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self.app_state = {WAITING: set()}
+        self._in_message = self._in_head = False
+        self._head_bytes = 0
+        self._timer: asyncio.TimerHandle | None = self.loop.call_later(self.upload_seconds, self._too_slow)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._stop_timer()
+        for task in self.app_state[WAITING]:
+            task.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._in_message and not self._timer:  # most requests come whole, and need no timer
+            self._timer = self.loop.call_later(self.upload_seconds, self._too_slow)
+        if self._in_head:
+            self._head_bytes += min(len(data), _MAX_HEAD_BYTES // 2)  # some of it may be the previous request's
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                self._refuse(431, "too_large", f"the URL and headers are over the limit of {_MAX_HEAD_BYTES} bytes")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._in_message = self._in_head = True
+        self._head_bytes = 0
+
+    def on_headers_complete(self) -> None:
+        self._in_head = False
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self._in_message = False
+        self._stop_timer()
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _too_slow(self) -> None:
+        self._refuse(408, "too_slow", f"the request did not arrive within upload_seconds ({self.upload_seconds:g})")
+
+    def _refuse(self, status: int, code: str, message: str) -> None:
+        cycle = self.cycle
+        its_turn = (
+            (not cycle or cycle.response_complete)
+            if self._in_head
+            else not (self.pipeline or (cycle and cycle.response_started))
+        )
+        if self._in_message and its_turn and not self.transport.is_closing():
+            body = orjson.dumps(error_body(code, message))
+            head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
+            self.transport.write(f"{head}content-length: {len(body)}\r\nconnection: close\r\n\r\n".encode() + body)
+        self.transport.close()

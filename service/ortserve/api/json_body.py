@@ -1,0 +1,45 @@
+"""Parses JSON, once its shape is known to be within the limits: parsed, it can take 20 times the body's memory."""
+
+import re
+from typing import Any
+
+import numpy as np
+import orjson
+
+from ortserve.config.server import Settings
+from ortserve.errors import MalformedBodyError, TooLargeError
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_DEPTH_CHANGE = np.zeros(256, np.int8)
+_DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(b"%s(?!%s)|(?<!%s)%s" % (_HIGH, _LOW, _HIGH, _LOW))
+
+
+def parse_json(text: bytes, settings: Settings) -> Any:
+    if len(text) > settings.max_json_values or text.count(b"[") + text.count(b"{") > settings.max_json_depth:
+        _require_limits(text, settings)
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        problem = str(error)
+    # JavaScript makes these by cutting a string inside an emoji. They become U+FFFD, as they do in a browser.
+    mended, count = _LONE_SURROGATE.subn(rb"\\ufffd", text.replace(rb"\\", rb"\u005c"))
+    try:
+        if count:
+            return orjson.loads(mended)
+    except orjson.JSONDecodeError as error:
+        problem = str(error)
+    raise MalformedBodyError(f"the body is not valid JSON: {problem}")
+
+
+def _require_limits(text: bytes, settings: Settings) -> None:
+    marks = np.frombuffer(text.replace(rb"\\", b"").replace(rb"\"", b"").translate(None, _NOT_STRUCTURE), np.uint8)
+    quotes = marks == ord('"')
+    structure = marks[~(quotes | np.logical_xor.accumulate(quotes))]
+    changes = _DEPTH_CHANGE[structure[: 2 * settings.max_json_values + 1]]
+    # Each value comes after a comma or an opening bracket, and has at most one closing bracket.
+    if len(structure) > len(changes) or np.count_nonzero(changes >= 0) > settings.max_json_values:
+        raise TooLargeError(f"the body has more than max_json_values ({settings.max_json_values}); split the request")
+    if changes.cumsum(dtype=np.int32).max(initial=0) > settings.max_json_depth:
+        raise TooLargeError(f"the body is nested deeper than max_json_depth ({settings.max_json_depth})")

@@ -1,0 +1,62 @@
+"""Lists and prunes the cache."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ortserve.bundle.folder import Bundle
+from ortserve.errors import BundleError
+
+_KINDS = {"bundles": "bundle", "variants": "variant", "compiled": "compiled", "building": "unfinished"}
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    kind: str
+    path: Path
+    source: str
+    size_bytes: int
+    unused_days: float
+
+
+def list_entries(root: Path) -> Iterator[CacheEntry]:
+    for folder, kind in _KINDS.items():
+        for path in sorted((root / folder).glob("*")):
+            with suppress(FileNotFoundError):  # another process has just removed it
+                if path.suffix != ".lock":
+                    size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+                    yield CacheEntry(
+                        kind, path, _source(root, path), size, (time.time() - path.stat().st_mtime) / 86400
+                    )
+
+
+def prune(root: Path, days: float) -> Iterator[CacheEntry]:
+    """Yields what it removes. A running server keeps the files that it has open, and a running build is left alone."""
+    for entry in list(list_entries(root)):
+        try:
+            if entry.kind == "unfinished":
+                with FileLock(entry.path.with_suffix(".lock"), timeout=0):
+                    shutil.rmtree(entry.path)
+            elif entry.unused_days < days:
+                continue
+            elif entry.path.is_dir():
+                shutil.rmtree(entry.path)
+            else:
+                entry.path.unlink()
+        except (Timeout, FileNotFoundError):
+            continue
+        except OSError as error:
+            raise BundleError(f"cannot prune the cache: {error}") from error
+        yield entry
+
+
+def _source(root: Path, path: Path) -> str:
+    try:
+        return Bundle(root / "bundles" / path.name.partition("-")[0]).manifest.source
+    except BundleError:
+        return "damaged" if path.parent.name == "bundles" else ""

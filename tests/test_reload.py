@@ -1,0 +1,120 @@
+"""`--watch`."""
+
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from tests.support import tiny
+from tests.support.server import error_of, serving, wait_until
+
+WATCH = {"ORTSERVE_WATCH_SECONDS": "0.05", "ORTSERVE_PROVIDER": "cpu"}
+ROW = [[1, 1, 1]]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("watched")
+
+
+@pytest.fixture(scope="module")
+def watching(folder, cache):
+    with serving(folder, "--watch", cache=cache, env=WATCH) as running:
+        yield running
+
+
+def wait_for_factor(server, model, factor):
+    wait_until(lambda: server.post(model, ROW).json().get("predictions") == [[factor] * 3])
+
+
+@contextmanager
+def steady_requests(server, model):
+    """Yields the (version, factor) pairs that answered. Any failure fails the test."""
+    seen, done = set(), threading.Event()
+
+    def ask():
+        while not done.wait(0.005):
+            answer = server.post(model, ROW).raise_for_status().json()
+            seen.add((answer["version"], answer["predictions"][0][0]))
+            server.http.get("/health/ready").raise_for_status()
+
+    with ThreadPoolExecutor(2) as pool:
+        clients = [pool.submit(ask) for _ in range(2)]
+        try:
+            yield seen
+        finally:
+            done.set()
+        for client in clients:
+            client.result()
+
+
+def test_a_model_is_added_edited_broken_mended_and_removed(watching, folder):
+    model = tiny.write_model(folder / "scale", "source: m.onnx")
+    tiny.save_scaler(model / "m.onnx", 2)
+    wait_for_factor(watching, "scale", 2)
+    with steady_requests(watching, "scale") as seen:
+        tiny.save_scaler(model / "m.onnx", 3)
+        wait_for_factor(watching, "scale", 3)
+        for file, content, cause in (("m.onnx", "junk", "not an ONNX model"), ("model.yaml", "sorce: x", "source")):
+            (model / file).write_text(content)
+            wait_until(lambda: cause in (watching.status("scale")["error"] or ""))  # noqa: B023
+            assert (watching.status("scale")["state"], watching.predict("scale", ROW)) == ("ready", [[3, 3, 3]])
+            assert watching.metric("ortserve_model_load_failed", model="scale") == 1
+        tiny.save_scaler(tiny.write_model(model, "source: m.onnx") / "m.onnx", 2)
+        wait_for_factor(watching, "scale", 2)
+    assert sorted(factor for _, factor in seen) == [2, 3]
+    assert len({version for version, _ in seen}) == 2
+    assert watching.metric("ortserve_reloads_total", model="scale", outcome="failed") >= 2
+    assert watching.metric("ortserve_model_load_failed", model="scale") == 0
+    assert watching.metric("ortserve_model_info", model="scale") == 1
+    shutil.rmtree(model)
+    wait_until(lambda: '"scale"' not in watching.http.get("/metrics").text)
+    error_of(watching.post("scale", ROW), 404)
+
+
+def test_a_config_map_that_swaps_its_link(watching, folder):
+    def publish(factor):
+        tiny.save_scaler(tiny.write_model(folder / f"..{factor}/mapped", "source: m.onnx") / "m.onnx", factor)
+        (folder / "..new").symlink_to(f"..{factor}")
+        (folder / "..new").replace(folder / "..data")
+
+    publish(2)
+    (folder / "mapped").symlink_to("..data/mapped")
+    wait_for_factor(watching, "mapped", 2)
+    with steady_requests(watching, "mapped"):
+        publish(7)
+        shutil.rmtree(folder / "..2")
+        server = psutil.Process(watching.process.pid)
+        wait_until(lambda: any(child.nice() > server.nice() for child in server.children()))
+        wait_for_factor(watching, "mapped", 7)
+
+
+def test_a_waiting_request_is_answered_by_the_version_that_accepted_it(watching, folder):
+    model = tiny.write_model(folder / "held", "source: m.onnx\nbatching: {max_size: 2, max_wait_ms: 3000}")
+    tiny.save_scaler(model / "m.onnx", 2)
+    version = wait_until(lambda: watching.status("held").get("version"))
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(watching.post, "held", ROW)
+        wait_until(lambda: watching.metric("ortserve_queue_depth", model="held"))
+        shutil.rmtree(model)
+        wait_until(lambda: watching.http.get("/models/held").status_code == 404)
+        assert (waiting.result().json()["version"], waiting.result().json()["predictions"]) == (version, [[2, 2, 2]])
+
+
+def test_memory_and_threads_after_20_reloads_are_those_after_2(tmp_path, cache):
+    for factor in (2, 3):
+        tiny.save_heavy_scaler(tmp_path / f"{factor}.onnx", factor)
+        with serving(tmp_path / f"{factor}.onnx", cache=cache, env=WATCH):  # so that a reload finds its plan
+            pass
+    model, usage = tiny.write_model(tmp_path / "heavy", "source: ../2.onnx"), {}
+    with serving(model, "--watch", cache=cache, env=WATCH) as server:
+        for number in range(1, 21):
+            tiny.write_model(model, f"source: ../{2 + number % 2}.onnx")
+            wait_until(lambda: server.metric("ortserve_reloads_total") == number)  # noqa: B023
+            assert server.predict("heavy", ROW) == [[2 + number % 2] * 3]
+            usage[number] = server.memory_mb(), psutil.Process(server.process.pid).num_threads()
+    assert usage[20][0] < usage[2][0] + 8
+    assert usage[20][1] == usage[2][1]
