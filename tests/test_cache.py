@@ -1,4 +1,5 @@
 import io
+import json
 import os
 import re
 import shutil
@@ -75,12 +76,13 @@ def test_files_that_model_py_reads_are_part_of_its_bundle(cache, tmp_path):
         "source: model.py:build\nprovider: cpu\ninputs: {x: {shape: [1]}}",
         helper="OFFSET = 1",
         model="""
-        import pathlib, torch, helper
+        import pathlib, torch
 
         class Shift(torch.nn.Module):
             factor = int(pathlib.Path(__file__).with_name("factor.txt").read_text())
 
             def forward(self, x):
+                import helper
                 return x * self.factor + helper.OFFSET
 
         build = Shift
@@ -103,6 +105,17 @@ def test_a_damaged_bundle_is_rebuilt(tmp_path):
     version, _ = built_version(model, tmp_path / "cache")
     (tmp_path / "cache/bundles" / version / "model.onnx").write_bytes(b"cut")
     assert built_version(model, tmp_path / "cache") == (version, True)
+    graph = tmp_path / "cache/bundles" / version / "model.onnx"
+    graph.write_bytes(bytes(graph.stat().st_size))
+    with serving(model, "--provider", "cpu", cache=tmp_path / "cache") as mended:
+        assert mended.predict("m", [[1, 2, 3]]) == [[2, 4, 6]]
+
+
+@pytest.mark.openvino
+def test_timings_that_a_shutdown_cut_short_are_not_remembered(tmp_path):
+    with serving(tiny.save_scaler(tmp_path / "m.onnx"), cache=tmp_path / "cache", wait=False) as stopped:
+        stopped.wait_for_log("timing openvino")
+    assert not list(tmp_path.glob("cache/plans/*"))
 
 
 def test_build_out_is_served_without_its_source_and_checked_against_its_probes(tmp_path):
@@ -117,8 +130,11 @@ def test_build_out_is_served_without_its_source_and_checked_against_its_probes(t
     graph = tmp_path / "out/source/model.onnx"
     graph.write_bytes(graph.read_bytes().replace(b"Mul", b"Add"))
     result = ortserve("serve", tmp_path / "out", "--port", "0", cache=tmp_path / "two")
-    assert result.returncode == 1
-    assert "the model differs from" in result.stderr
+    assert (result.returncode, "model.onnx has changed" in result.stderr) == (1, True)
+    manifest = graph.with_name("bundle.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"sha256": {}}))
+    result = ortserve("serve", tmp_path / "out", "--port", "0", cache=tmp_path / "two")
+    assert (result.returncode, "the model differs from" in result.stderr) == (1, True)
 
 
 def test_after_kill_9_in_a_conversion_two_servers_share_one_rebuild(tmp_path):

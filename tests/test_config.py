@@ -95,6 +95,11 @@ def test_a_flag_overrides_the_environment(monkeypatch):
         load_settings()
 
 
+def test_the_port_that_kubernetes_sets_for_a_service_is_ignored(monkeypatch):
+    monkeypatch.setenv("ORTSERVE_PORT", "tcp://10.0.0.7:80")
+    assert load_settings().port == 8000
+
+
 def test_names_come_from_the_folder_the_stem_or_the_hub_id(tmp_path):
     (tmp_path / "folder").mkdir()
     read(tmp_path / "folder", "source: a")

@@ -1,6 +1,7 @@
 import re
 import shlex
 import subprocess
+import urllib.request
 
 import pytest
 
@@ -46,6 +47,18 @@ def test_errors_have_the_status_and_name_the_cause(server, body, status, message
 def test_json_saved_by_a_windows_editor(server):
     response = server.http.post("/predict/double", content=b'\xef\xbb\xbf\r\n{"inputs":\r\n[[1, 2, 3]]}\r\n')
     assert response.json()["predictions"] == [[2, 4, 6]]
+
+
+def test_an_offer_of_http2_is_declined_and_the_body_still_read(server):
+    headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMAAABk"}
+    for _ in range(2):
+        response = server.http.post("/predict/double", json={"inputs": [[1, 2, 3]]}, headers=headers)
+        assert response.json()["predictions"] == [[2, 4, 6]]
+
+
+def test_an_early_refusal_reaches_a_client_that_sends_everything_first(server):
+    with pytest.raises(urllib.error.HTTPError, match="404"):
+        urllib.request.urlopen(f"{server.url}/predict/absent", bytes(20_000_000))
 
 
 def test_unknown_routes_use_the_error_shape(server):

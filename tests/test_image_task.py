@@ -4,7 +4,7 @@ import io
 import numpy as np
 import pytest
 import transformers
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tests.support.server import error_of
 
@@ -65,10 +65,23 @@ def test_base64_in_its_usual_spellings(server, expected):
     assert list(map(scores, server.predict("resnet", spellings))) == [expected(picture())] * 4
 
 
-def test_a_rotated_photo_is_read_upright(server, expected):
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(9))
+def test_a_rotated_photo_is_read_upright(server, expected, orientation, kind):
     exif = Image.Exif()
-    exif[0x0112] = 6
-    assert send(server, saved(picture().transpose(Image.Transpose.ROTATE_90), exif=exif)) == expected(picture())
+    exif[0x0112] = orientation
+    data = saved(picture(), kind, exif=exif)
+    assert send(server, data) == expected(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+
+
+def test_sloppy_metadata_does_not_spoil_a_photo(server, expected):
+    assert send(server, saved(picture(), "WEBP", lossless=True, exif=b"Exif\0\0junk")) == expected(picture())
+
+
+def test_multipart_that_is_cut_short_is_refused(server):
+    whole = server.http.build_request("POST", "/predict/resnet", files=[("file", ("a", saved(picture())))] * 2)
+    headers = {"Content-Type": whole.headers["Content-Type"]}
+    assert "cut short" in error_of(server.http.post(whole.url, content=whole.read()[:-200], headers=headers), 400)
 
 
 @pytest.mark.parametrize(

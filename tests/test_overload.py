@@ -62,6 +62,16 @@ def test_the_queue_is_bounded_in_bytes_and_a_client_that_leaves_costs_no_model_t
     assert small.metric("ortserve_batch_size_sum", model="held") == 200
 
 
+def test_a_client_that_leaves_after_a_large_body_is_noticed_too(folder, cache):
+    with serving(folder, "--provider", "cpu", "--model", "held", cache=cache) as roomy:
+        body = b'{"inputs": [[1, 2, 3]]}'.ljust(100_000)
+        with roomy.send(b"POST /predict HTTP/1.1\r\nContent-Length: 100000\r\n\r\n" + body[:10]) as connection:
+            time.sleep(0.1)
+            connection.sendall(body[10:])
+            wait_until(lambda: roomy.metric("ortserve_queue_depth"))
+        wait_until(lambda: roomy.metric("ortserve_requests_total", status="499"), 20)
+
+
 def test_a_client_can_shorten_the_deadline_but_not_lengthen_it(small):
     rows_run = small.metric("ortserve_batch_size_sum", model="held")
     assert "(20)" in error_of(small.post("held", [[1, 2, 3]], timeout_ms=20), 504)

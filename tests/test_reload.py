@@ -5,6 +5,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import numpy as np
+import onnx
 import psutil
 import pytest
 
@@ -58,7 +60,10 @@ def test_a_model_is_added_edited_broken_mended_and_removed(watching, folder):
     with steady_requests(watching, "scale") as seen:
         tiny.save_scaler(model / "m.onnx", 3)
         wait_for_factor(watching, "scale", 3)
-        for file, content, cause in (("m.onnx", "junk", "not an ONNX model"), ("model.yaml", "sorce: x", "source")):
+        for file, content, cause in (
+            ("m.onnx", "junk", "not an ONNX model"),
+            ("model.yaml", "source: ~x/m.onnx", "m.onnx does not exist"),
+        ):
             (model / file).write_text(content)
             wait_until(lambda: cause in (watching.status("scale")["error"] or ""))  # noqa: B023
             assert (watching.status("scale")["state"], watching.predict("scale", ROW)) == ("ready", [[3, 3, 3]])
@@ -90,6 +95,29 @@ def test_a_config_map_that_swaps_its_link(watching, folder):
         server = psutil.Process(watching.process.pid)
         wait_until(lambda: any(child.nice() > server.nice() for child in server.children()))
         wait_for_factor(watching, "mapped", 7)
+
+
+def test_a_file_that_only_the_conversion_knows_of_is_watched_too(watching, folder):
+    for factor in (2, 3):
+        graph = onnx.load(tiny.save_scaler(folder / ".inline.onnx"))
+        graph.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(np.float32(factor), "k"))
+        (folder / "split.onnx_data").unlink(missing_ok=True)
+        file = folder / ("split.onnx" if factor == 2 else ".other.onnx")
+        onnx.save(graph, file, save_as_external_data=True, location="split.onnx_data", size_threshold=0)
+        wait_for_factor(watching, "split", factor)
+
+
+def test_the_default_moves_between_models_in_two_saves(watching, folder):
+    def write(name, default):
+        tiny.write_model(folder / name, f"source: ../.shared.onnx\ndefault: {default}")
+
+    tiny.save_scaler(folder / ".shared.onnx")
+    write("first", True)
+    wait_for_factor(watching, "first", 2)
+    write("second", True)
+    wait_until(lambda: "first has" in str(watching.status("second")["error"]))
+    write("first", False)
+    wait_until(lambda: watching.http.post("/predict", json={"inputs": ROW}).json().get("model") == "second")
 
 
 def test_a_waiting_request_is_answered_by_the_version_that_accepted_it(watching, folder):

@@ -43,7 +43,7 @@ class Children:
         """
         with self._lock:
             if self._closed:
-                raise errors.OrtserveError("stopped before it was done")
+                raise errors.StoppedError("stopped before it was done")
             # -P: files in the working directory must not shadow libraries.
             command = [sys.executable, "-P", "-m", __name__, function, json.dumps(arguments)]
             process = subprocess.Popen(
@@ -71,7 +71,8 @@ class Children:
         code = process.returncode
         ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         hint = "; the machine may have run out of memory" if code == -9 else ""
-        raise errors.OrtserveError(f"the child process {ending}{hint}")
+        kind = errors.StoppedError if -code in (signal.SIGINT, signal.SIGTERM, 9) else errors.OrtserveError
+        raise kind(f"the child process {ending}{hint}")
 
     def close(self) -> None:
         with self._lock:

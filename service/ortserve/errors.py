@@ -25,6 +25,10 @@ class BundleError(OrtserveError):
     """A bundle cannot be read or written."""
 
 
+class StoppedError(OrtserveError):
+    """A child process was ended from outside, which says nothing about its work."""
+
+
 class RequestError(OrtserveError):
     """One request is refused or has failed; the server carries on."""
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from fastapi import Request
 from pydantic import ValidationError
+from python_multipart.multipart import parse_options_header
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
@@ -84,6 +85,9 @@ async def _files(request: Request, body: bytes, limit: int) -> list[bytes]:
         if "Too many files" in str(error):
             raise TooLargeError(f"there are more files than max_inputs ({limit}); split the request") from None
         raise MalformedBodyError(f"the multipart body is malformed: {str(error)[:200]}") from None
+    boundary = parse_options_header(request.headers["content-type"])[1][b"boundary"]
+    if b"--%s--" % boundary not in body:
+        raise MalformedBodyError("the multipart body is cut short")
     files = []
     for name, part in form.multi_items():
         if not isinstance(part, UploadFile):

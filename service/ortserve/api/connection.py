@@ -1,9 +1,11 @@
 """What ASGI cannot say about a connection: that its request is arriving too slowly, or that its client has gone."""
 
 import asyncio
+import sys
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 
+import httptools
 import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -35,7 +37,9 @@ class _Connection(HttpToolsProtocol):
             task.cancel()
 
     def data_received(self, data: bytes) -> None:
+        self._data = data
         super().data_received(data)
+        del self._data
         if self._in_message and not self._timer:  # most requests come whole, and need no timer
             self._timer = self.loop.call_later(self.upload_seconds, self._too_slow)
         if self._in_head:
@@ -51,11 +55,35 @@ class _Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._in_head = False
         super().on_headers_complete()
+        if not self.parser.should_upgrade():
+            # Closing on a client that is still sending would reset the connection, and lose an early refusal.
+            self._closes, self.cycle.keep_alive = not self.cycle.keep_alive, True
 
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         super().on_message_complete()
         self._in_message = False
         self._stop_timer()
+        if self._closes:
+            self.shutdown()
+        if not self.pipeline:
+            self.flow.resume_reading()  # a large last chunk pauses it, and then a disconnect would go unseen
+
+    def _should_upgrade(self) -> bool:
+        return True
+
+    def handle_websocket_upgrade(self) -> None:
+        """Declines any upgrade. Java's client offers HTTP/2 by default, and the parser then stops before the body."""
+        if self.parser.get_method() == b"CONNECT":
+            self.send_400_response("This is not a proxy.")
+            return
+        body_start = cast(httptools.HttpParserUpgrade, sys.exception()).args[0]
+        lines = [b"%s %s HTTP/1.1" % (self.parser.get_method(), self.url)]
+        lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self._data = b"\r\n".join([*lines, b"", self._data[body_start:]])
+        super().data_received(self._data)
 
     def _stop_timer(self) -> None:
         if self._timer:

@@ -79,6 +79,7 @@ class ModelStatus(BaseModel):
     task: str | None = None
     inputs: list[InputSpec] | None = None
     outputs: list[InputSpec] | None = None
+    example: Any = Field(None, description="An `inputs` value that it answers. Not in the list of all models.")
     max_length: int | None = Field(None, description="In tokens; longer texts are cut.")
     execution: Execution | None = None
     skipped: list[str] = Field([], description="Why each preferred device is not in use.")

@@ -38,7 +38,9 @@ def status_routes(repository: Repository) -> APIRouter:
 
     @router.get("/models/{model}", responses={401: {"model": ErrorResponse}, 404: {"model": ErrorResponse}})
     async def get_model(model: str) -> ModelStatus:
-        return describe(repository.find(model))
+        status = describe(slot := repository.find(model))
+        status.example = served.task.example() if (served := slot.model) else None
+        return status
 
     @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def metrics() -> Response:

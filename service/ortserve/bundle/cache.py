@@ -86,6 +86,13 @@ class Cache:
                     _move_whole(built, folder)
         return _used(folder)
 
+    def drop(self, version: str) -> None:
+        try:
+            shutil.rmtree(self.root / "bundles" / version)
+        except OSError as error:
+            raise BundleError(f"cannot remove a damaged bundle from the cache: {error}") from error
+        self.drop_derived(version)
+
     def drop_derived(self, version: str) -> None:
         for folder in (self.root / "variants").glob(f"{version}-*"):
             shutil.rmtree(folder, ignore_errors=True)

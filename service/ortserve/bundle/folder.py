@@ -1,6 +1,5 @@
 """A bundle on disk: the graph, the task's files, probes, and the manifest that lists them."""
 
-import hashlib
 import json
 import zipfile
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ortserve.bundle.identity import file_hash
 from ortserve.bundle.manifest import FORMAT, Manifest
 from ortserve.config.source import MANIFEST_FILE
 from ortserve.errors import BundleError, first_line
@@ -50,7 +50,7 @@ class Bundle:
 
     @property
     def graph_identity(self) -> str:
-        return hashlib.sha256(self.graph.read_bytes()).hexdigest()
+        return str(file_hash(self.graph))
 
     @cached_property
     def probes(self) -> list[Probe]:
@@ -60,6 +60,10 @@ class Bundle:
     def evaluation(self) -> list[Probe]:
         """Many more, in random order, to judge a lower precision on. Empty for images and tensors without `samples`."""
         return self._read(_EVALUATION_FILE) if _EVALUATION_FILE in self.manifest.files else []
+
+    def damage(self) -> BundleError | None:
+        changed = [name for name, known in self.manifest.sha256.items() if file_hash(self.folder / name) != known]
+        return self._damaged(ValueError(f"{changed[0]} has changed")) if changed else None
 
     def _read(self, file: str) -> list[Probe]:
         probes: dict[str, Probe] = {}
@@ -87,4 +91,5 @@ def finish_bundle(folder: Path, manifest: Manifest, probes: Sequence[Probe], eva
         if arrays:
             np.savez(folder / name, **arrays)
     files = {file.name: file.stat().st_size for file in sorted(folder.iterdir())}
-    (folder / MANIFEST_FILE).write_text(manifest.model_copy(update={"files": files}).model_dump_json(), "utf-8")
+    listed = {"files": files, "sha256": {name: file_hash(folder / name) for name in files}}
+    (folder / MANIFEST_FILE).write_text(manifest.model_copy(update=listed).model_dump_json(), "utf-8")

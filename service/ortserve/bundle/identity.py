@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from ortserve.config.source import Source
 # Raise this when a change to the converter makes earlier graphs worth rebuilding.
 _CONVERTER_REVISION = 1
 _MODEL_FILE_SUFFIXES = {".json", ".safetensors", ".bin", ".txt", ".model", ".py", ".jinja", ".codes", ".tiktoken"}
+
+FileStamps = frozenset[tuple[Path, int, int, int]]
 
 
 class Origin(BaseModel):
@@ -37,9 +40,9 @@ def recipe_key(source: Source) -> str:
             source.path, (file for file in visible_files(source.path) if file.suffix in _MODEL_FILE_SUFFIXES)
         )
     else:
-        content = _hash(source.path)
+        content = file_hash(source.path)
     extras = [
-        path and (_hashes(path, visible_files(path)) if path.is_dir() else _hash(path))
+        path and (_hashes(path, visible_files(path)) if path.is_dir() else file_hash(path))
         for path in (source.weights, source.samples)
     ]
     return digest(_CONVERTER_REVISION, settings, content, extras)
@@ -57,12 +60,22 @@ def visible_files(folder: Path) -> Iterator[Path]:
 
 
 def _hashes(folder: Path, files: Iterable[Path]) -> list[tuple[str, str | None]]:
-    return sorted((os.path.relpath(file, folder), _hash(file)) for file in files)
+    return sorted((os.path.relpath(file, folder), file_hash(file)) for file in files)
 
 
-def _hash(file: Path) -> str | None:
+def file_hash(file: Path) -> str | None:
     try:
         with file.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
     except FileNotFoundError:
         return None
+
+
+def stamp_files(files: Iterable[Path]) -> FileStamps:
+    """Cheap to take, and different after any edit. Follows links, and leaves out files that are missing."""
+    stamps = set()
+    for file in files:
+        with suppress(OSError):
+            status = file.stat()
+            stamps.add((file, status.st_ino, status.st_size, status.st_mtime_ns))
+    return frozenset(stamps)

@@ -44,3 +44,4 @@ class Manifest(Interface):
     summarises_the_batch: bool = False  # see ortserve.graph.rows
     pad_values: dict[str, int] | None = None  # by input, for padding a row's first axis
     files: dict[str, int] = {}  # sizes in bytes
+    sha256: dict[str, str] = {}  # of the same files

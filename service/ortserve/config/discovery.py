@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,7 +54,7 @@ def discover(targets: Sequence[str], only: Sequence[str] = (), may_be_empty: boo
         if folder.is_dir() and not _is_model_folder(folder):
             for child in _visible_children(folder):
                 if child.is_dir() and not _is_model_folder(child):
-                    log.warning("skipping %s: it has no model.yaml", child)
+                    log.warning("skipping %s: it has no readable model.yaml", child)
             if not (may_be_empty or any(_repository(folder))):
                 raise ConfigError(f"{folder} holds no model: expected a model.yaml in it, or in each of its subfolders")
     for name in only:
@@ -67,7 +68,7 @@ def discover(targets: Sequence[str], only: Sequence[str] = (), may_be_empty: boo
 
 
 def _absolute(target: str) -> Path:
-    return Path(os.path.abspath(Path(target).expanduser()))
+    return Path(os.path.abspath(os.path.expanduser(target)))
 
 
 def _named_places(target: str) -> Iterator[tuple[str, Place]]:
@@ -96,7 +97,10 @@ def _repository(folder: Path) -> Iterator[tuple[str, Place]]:
 
 
 def _visible_children(folder: Path) -> list[Path]:
-    return [child for child in sorted(folder.iterdir()) if not child.name.startswith((".", "__"))]
+    try:
+        return [child for child in sorted(folder.iterdir()) if not child.name.startswith((".", "__"))]
+    except OSError as error:
+        raise ConfigError(f"cannot read the folder of models: {error}") from error
 
 
 def _config_file(folder: Path) -> Path | None:
@@ -107,7 +111,9 @@ def _config_file(folder: Path) -> Path | None:
 
 
 def _is_model_folder(folder: Path) -> bool:
-    return any(child.name.lower() in _CONFIG_NAMES or child.name in _SELF_DESCRIBING for child in folder.iterdir())
+    with suppress(PermissionError):  # such as a volume's lost+found
+        return any(child.name.lower() in _CONFIG_NAMES or child.name in _SELF_DESCRIBING for child in folder.iterdir())
+    return False
 
 
 def read_entry(name: str, place: Place) -> ModelEntry:

@@ -1,5 +1,6 @@
 """Where a model comes from, and the part of its config that shapes the converted graph."""
 
+import os
 import re
 from pathlib import Path
 from typing import Literal
@@ -42,7 +43,7 @@ def resolve_source(config: ModelConfig, folder: Path) -> Source:
     """Reads `config`'s paths as relative to `folder`."""
 
     def existing(key: str, written: str) -> Path:
-        path = (folder / Path(written).expanduser()).absolute()
+        path = (folder / os.path.expanduser(written)).absolute()
         if not path.exists():
             raise ConfigError(f"{key}: {path} does not exist")
         return path
@@ -73,7 +74,7 @@ def resolve_source(config: ModelConfig, folder: Path) -> Source:
 
 
 def _classify(written: str, folder: Path) -> tuple[SourceKind, str, str | None]:
-    path = folder / Path(written).expanduser()
+    path = folder / os.path.expanduser(written)
     if path.is_dir():
         return ("bundle" if (path / MANIFEST_FILE).exists() else "folder"), written, None
     if python := _PYTHON.fullmatch(written):

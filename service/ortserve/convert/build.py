@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from ortserve.bundle.manifest import Manifest, OutputSpec
 from ortserve.child import Progress
 from ortserve.config.source import Source
 from ortserve.convert import samples
+from ortserve.convert.files_read import files_read
 from ortserve.convert.sources import load_source
 from ortserve.convert.sources.original import LoadedModel, WrittenGraph
 from ortserve.errors import ConversionError, SourceError, first_line
@@ -32,10 +34,12 @@ def build(source: dict[str, Any], name: str, recipe: str, commit: str | None, ou
     tempfile.tempdir = str(folder.parent)  # the server removes this, even if we are killed
     progress("loading the model")
     loaded = load_source(local, folder, progress)
-    origin = Origin(commit=commit, files=[os.path.relpath(file, local.path.parent) for file in loaded.files])
-    version = bundle_version(local, recipe, origin)
     sampled = samples.sample_rows(local.samples, loaded.interface) if local.samples and not loaded.rows else []
-    probes = _probes(loaded, sampled[: samples.SAMPLES_AS_PROBES])
+    with files_read(local.path.parent) if local.kind == "python" else nullcontext(list[Path]()) as read_by_forward:
+        probes = _probes(loaded, sampled[: samples.SAMPLES_AS_PROBES])
+    files = sorted({*loaded.files, *read_by_forward})
+    origin = Origin(commit=commit, files=[os.path.relpath(file, local.path.parent) for file in files])
+    version = bundle_version(local, recipe, origin)
 
     batches = [_batch([probe.inputs], loaded) for probe in probes]
     graph = WrittenGraph({output: output for output in probes[0].outputs}, [])

@@ -47,7 +47,8 @@ class Admission:
         seconds = self.queued_seconds(batcher)
         if seconds > most_s or self.bytes + size_bytes > most_bytes:
             limit = f"max_queue_seconds is {most_s:g}" if seconds > most_s else f"max_queue_bytes is {most_bytes}"
-            raise OverloadedError(f"the queue is full ({limit}); try again later", max(math.ceil(seconds), 1))
+            wait_s = min(seconds, self._settings.timeout_ms / 1000)  # no request stays beyond its deadline
+            raise OverloadedError(f"the queue is full ({limit}); try again later", max(math.ceil(wait_s), 1))
 
     def note_batch(self, report: BatchReport) -> None:
         tokens = sum(report.lengths)

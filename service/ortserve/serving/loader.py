@@ -3,17 +3,18 @@
 import logging
 import threading
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from ortserve.batching.engine import Engine
 from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import Bundle
-from ortserve.bundle.identity import Origin, bundle_version, recipe_key
+from ortserve.bundle.identity import FileStamps, Origin, bundle_version, recipe_key, stamp_files
 from ortserve.child import Children, Progress
 from ortserve.config.discovery import ModelEntry
 from ortserve.config.server import Settings
 from ortserve.config.source import Source
-from ortserve.errors import ConversionError, SourceError
+from ortserve.errors import BundleError, ConversionError, SourceError
 from ortserve.runtime.providers import PROVIDERS, targets_for
 from ortserve.runtime.providers.base import Target
 from ortserve.tuning.plan import Plan
@@ -33,6 +34,7 @@ class Loaded:
     verification: Verification
     skipped: list[str]  # why each preferred device was not used
     kind_of_model: str  # see `Tuner`
+    other_files: FileStamps  # that the source does not name but its conversion read, as they were at this load
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class _Load:
     retune: bool = False
     while_serving: bool = False
     replaces: Loaded | None = None
+    other_files: set[Path] = field(default_factory=set)
 
 
 class Loader:
@@ -101,7 +104,17 @@ class Loader:
                 tuner = Tuner(bundle, targets, choice.precision == "auto", entry.config, self._cache, source)
                 if on_torch:  # loading user code changes sys.path, so that takes turns too
                     self._take_turn(load)
-                return self._tuned(tuner, load, skipped)
+                try:
+                    return self._tuned(tuner, load, skipped)
+                except (ConversionError, BundleError):
+                    # Reading every byte is too slow for each start, so it waits for a reason.
+                    if not (damage := bundle.damage()):
+                        raise
+                    if source.kind == "bundle":
+                        raise damage from None
+                    log.warning("%s", damage)
+                    self._cache.drop(bundle.manifest.version)
+                return self._load(entry, load)
             except ConversionError as error:
                 skipped.append(str(error))
             if choice is not choices[-1]:
@@ -109,13 +122,13 @@ class Loader:
         raise ConversionError("; and the fallback: ".join(skipped))
 
     def _tuned(self, tuner: Tuner, load: _Load, skipped: list[str]) -> Loaded:
-        bundle = tuner.bundle
+        bundle, other_files = tuner.bundle, stamp_files(load.other_files)
 
         def checked(plan: Plan) -> Loaded:
             load.progress(f"checking on {plan.setup.target}")
             engine = plan.setup.load(bundle, self._cache, tuner.source)
             verification = verify(engine, bundle.probes, plan.setup, skip_long=True)
-            return Loaded(bundle, engine, plan, verification, skipped, tuner.kind_of_model)
+            return Loaded(bundle, engine, plan, verification, skipped, tuner.kind_of_model, other_files)
 
         if not load.retune and (plan := tuner.remembered()):
             try:
@@ -146,6 +159,7 @@ class Loader:
         except OSError as error:
             raise SourceError(f"cannot read the model's files: {error}") from error
         if not (ask_hub and source.kind == "hub") and (bundle := self._cache.find(source, recipe)):
+            load.other_files.update(self._other_files(source, recipe))
             return bundle, source
         local, origin = self._download(source, load.progress) if source.kind == "hub" else (source, None)
         self._take_turn(load)
@@ -168,7 +182,12 @@ class Loader:
                 bundle = self._cache.publish(workspace / "bundle")
             if origin:
                 self._cache.write("origins", recipe, origin)
+        load.other_files.update(self._other_files(source, recipe))
         return bundle, local
+
+    def _other_files(self, source: Source, recipe: str) -> list[Path]:
+        origin = self._cache.read("origins", recipe, Origin) or Origin()
+        return [source.path.parent / name for name in origin.files]
 
     def _download(self, source: Source, progress: Progress) -> tuple[Source, Origin]:
         arguments = {"hub_id": source.location, "revision": source.revision, "with_code": source.trust_remote_code}

@@ -50,6 +50,10 @@ class Repository:
         """What only a restart will mend."""
         return next(filter(None, (model.fault for slot in self.slots.values() if (model := slot.model))), None)
 
+    @property
+    def default_name(self) -> str | None:
+        return next((name for name, slot in self.slots.items() if slot.entry.config.default), None)
+
     def start_loading(self, on_change: Callable[[], None]) -> None:
         """`on_change` is called, from a loading thread, each time a model becomes ready or fails."""
 
@@ -76,21 +80,21 @@ class Repository:
             return slots[name]
         raise UnknownModelError(f"there is no model {quoted(name)}; this server has {', '.join(slots) or 'none'}")
 
-    def reload(self, name: str, read: Callable[[], ModelEntry]) -> None:
-        """Adds or replaces a model, and frees the old version. One thread at a time may reload and remove."""
+    def reload(self, name: str, read: Callable[[], ModelEntry]) -> bool:
+        """Adds or replaces a model, and returns whether that worked. One thread at a time may reload and remove."""
         slot = self.slots.get(name) or Slot(ModelEntry.unread(name))
         self.slots = self.slots | {name: slot}
         try:
             entry = read()
-            rivals = [other for other, each in self.slots.items() if each.entry.config.default and other != name]
-            if entry.config.default and rivals:
-                raise ConfigError(f"only one model can have `default: true`, and {rivals[0]} has")
+            if entry.config.default and self.default_name not in (None, name):
+                raise ConfigError(f"only one model can have `default: true`, and {self.default_name} has")
         except OrtserveError as error:
             self._note_failure(slot, error, at_start=False)
         else:
             self._load(slot, entry, at_start=False)
-        self.metrics.count_reload(name, succeeded=not slot.error)
         release_unused_memory()
+        self.metrics.count_reload(name, succeeded=not slot.error)
+        return not slot.error
 
     def remove(self, name: str) -> None:
         slot = self.slots[name]

@@ -4,27 +4,35 @@ It polls. File events do not cross network mounts, and a ConfigMap changes by sw
 """
 
 import logging
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from ortserve.bundle.identity import visible_files
+from ortserve.bundle.identity import FileStamps, stamp_files, visible_files
 from ortserve.config.discovery import Place, find_models, read_entry
 from ortserve.errors import OrtserveError
 from ortserve.serving.repository import Repository
 
 log = logging.getLogger(__name__)
 
-Fingerprint = frozenset[tuple[Path, int, int, int]]
+
+class _Sighting(NamedTuple):
+    place: Place
+    files: FileStamps
+    changed_others: FileStamps = frozenset()  # of `Loaded.other_files`
 
 
 class Watcher:
     def __init__(self, targets: Sequence[str], only: Sequence[str]) -> None:
         """Make it before the configs are first read, so that no edit falls between the two."""
-        self._targets, self._only = targets, only
-        self._applied = {name: fingerprint for name, (_, fingerprint) in self._scan().items()}
+        # A bare name would be read as a hub id while its folder is away.
+        self._targets = [os.path.abspath(target) if os.path.exists(target) else target for target in targets]
+        self._only = only
+        self._applied: dict[str, _Sighting | None] = dict(self._scan(None))
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -43,49 +51,41 @@ class Watcher:
         before, complaint = None, ""
         while not self._stopping.wait(repository.settings.watch_seconds):
             try:
-                now = self._scan()
-            except (OrtserveError, OSError) as error:
+                now = self._scan(repository)
+                # A change counts once it has looked the same twice, and so is no longer being written.
+                if before is not None and repository.settled:
+                    for name in [*self._applied | now]:
+                        if now.get(name) == before.get(name) and not self._stopping.is_set():
+                            self._apply(repository, name, now.get(name))
+                before, complaint = now, ""
+            except Exception as error:  # whatever it is, the next edit may mend it
                 if str(error) != complaint:
                     log.error("cannot look for changes, so every model stays as it is: %s", error)
                 complaint = str(error)
-                continue
-            # A change counts once it has looked the same twice, and so is no longer being written.
-            if before is not None and repository.settled:
-                names = [name for name in self._applied | now if now.get(name) == before.get(name)]
-                self._apply(repository, {name: now.get(name) for name in names})
-            before, complaint = now, ""
 
-    def _apply(self, repository: Repository, models: dict[str, tuple[Place, Fingerprint] | None]) -> None:
-        # The default model first, since another may be about to take that role from it.
-        defaults = [name for name, slot in repository.slots.items() if slot.entry.config.default]
-        for name in sorted(models, key=lambda name: name not in defaults):
-            found = models[name]
-            if self._stopping.is_set():
-                return
-            if found is None:
-                del self._applied[name]
-                if name in repository.slots:
-                    repository.remove(name)
-            elif found[1] != self._applied.get(name):
-                self._applied[name] = found[1]
-                repository.reload(name, partial(read_entry, name, found[0]))
+    def _apply(self, repository: Repository, name: str, seen: _Sighting | None) -> None:
+        if seen and seen == self._applied.get(name):
+            return
+        had_default = repository.default_name
+        if seen:
+            succeeded = repository.reload(name, partial(read_entry, name, seen.place))
+            self._applied[name] = _Sighting(seen.place, seen.files) if succeeded else seen
+        else:
+            self._applied.pop(name, None)
+            if name in repository.slots:
+                repository.remove(name)
+        if had_default and not repository.default_name:  # another may have been refused that role
+            self._applied |= {other: None for other, slot in repository.slots.items() if slot.error}
 
-    def _scan(self) -> dict[str, tuple[Place, Fingerprint]]:
-        places = find_models(self._targets)
-        return {
-            name: (place, _fingerprint(name, place))
-            for name, place in places.items()
-            if not self._only or name in self._only
-        }
-
-
-def _fingerprint(name: str, place: Place) -> Fingerprint:
-    facts = set()
-    for file in _files(name, place):
-        with suppress(OSError):
-            status = file.stat()
-            facts.add((file, status.st_ino, status.st_size, status.st_mtime_ns))
-    return frozenset(facts)
+    def _scan(self, repository: Repository | None) -> dict[str, _Sighting]:
+        sightings = {}
+        for name, place in find_models(self._targets).items():
+            if not self._only or name in self._only:
+                model = slot.model if repository and (slot := repository.slots.get(name)) else None
+                loaded = model.loaded.other_files if model else frozenset()
+                changed = stamp_files(stamp[0] for stamp in loaded) ^ loaded
+                sightings[name] = _Sighting(place, stamp_files(_files(name, place)), changed)
+        return sightings
 
 
 def _files(name: str, place: Place) -> Iterator[Path]:
@@ -93,8 +93,6 @@ def _files(name: str, place: Place) -> Iterator[Path]:
     paths = {place} if isinstance(place, Path) else set()
     with suppress(OrtserveError):
         source = read_entry(name, place).source()
-        paths.update(filter(None, (source.weights, source.samples)))
-        if source.kind != "hub":
-            paths.update((source.path, source.path.with_name(f"{source.path.name}.data")))
+        paths.update(filter(None, (source.weights, source.samples, None if source.kind == "hub" else source.path)))
     for path in paths:
         yield from visible_files(path) if path.is_dir() else [path]

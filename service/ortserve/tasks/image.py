@@ -1,11 +1,12 @@
 """Image files to pixel tensors, with Pillow and NumPy alone."""
 
 import io
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 from pydantic import BaseModel
 
 from ortserve.config.server import InputLimits
@@ -14,6 +15,9 @@ from ortserve.errors import InvalidInputError, TooLargeError, first_line
 # Pillow knows many more, some of which it opens by running other programs. JPEG covers multi-picture files.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _MAX_RESIZED_PIXELS = 16_000_000
+# By EXIF orientation. ImageOps.exif_transpose also rewrites the metadata, and fails on any odd value in it.
+_TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
+_TO_UPRIGHT = {orientation: Image.Transpose[name] for orientation, name in enumerate(_TURNS, 2)}
 
 Image.MAX_IMAGE_PIXELS = None  # max_image_pixels is checked instead, with a message of our own
 
@@ -34,13 +38,14 @@ def open_upright_rgb(data: bytes, max_pixels: int = InputLimits().max_image_pixe
                 f"the image has {image.width}x{image.height} pixels, and max_image_pixels is {max_pixels}"
             )
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
     except UnidentifiedImageError:
         raise InvalidInputError(f"not a readable image; send one of {', '.join(FORMATS)}") from None
     except TooLargeError:
         raise
     except Exception as error:  # each of Pillow's decoders fails in its own way
         raise InvalidInputError(f"the image is damaged: {first_line(error, 100)}") from error
+    with suppress(Exception):  # sloppy metadata does not spoil the pixels
+        image = image.transpose(_TO_UPRIGHT[image.getexif()[ExifTags.Base.Orientation]])
     if image.mode.startswith("I;16"):  # `convert` would clip it to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):

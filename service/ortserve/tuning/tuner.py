@@ -10,7 +10,7 @@ from ortserve.bundle.identity import digest
 from ortserve.child import Children, Progress
 from ortserve.config.model import ModelConfig
 from ortserve.config.source import Source
-from ortserve.errors import ConversionError, OrtserveError
+from ortserve.errors import ConversionError, OrtserveError, StoppedError
 from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.providers.base import Target
 from ortserve.tuning.accuracy import missing_samples
@@ -29,6 +29,7 @@ class Tuner:
     config: ModelConfig
     cache: Cache
     source: Source | None  # only the torch provider needs it
+    _interrupted: bool = False
 
     def remembered(self) -> Plan | None:
         return self.cache.read("plans", self._key(), Plan)
@@ -48,7 +49,7 @@ class Tuner:
         ):  # perhaps through a file that a full disk cut short
             self.cache.drop_derived(self.bundle.manifest.version)
         plan = choose(candidates)
-        if remember:
+        if remember and not self._interrupted:
             self.cache.write("plans", self._key(), plan)
         return plan
 
@@ -92,6 +93,7 @@ class Tuner:
             arguments = {"request": request.model_dump(mode="json")}
             return Candidate.model_validate(children.call("ortserve.tuning.trial:trial", arguments, progress))
         except OrtserveError as error:
+            self._interrupted |= isinstance(error, StoppedError)
             return Candidate(target=target, rejected=True, verdict=str(error))
 
 

@@ -2,11 +2,7 @@
 
 import importlib.util
 import inspect
-import os
-import site
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,16 +14,16 @@ from torch import nn
 from ortserve.bundle.manifest import InputSpec, Interface
 from ortserve.child import Progress
 from ortserve.config.source import Source
+from ortserve.convert.files_read import files_read
 from ortserve.convert.sources.original import LoadedModel
 from ortserve.convert.sources.torch_original import TorchOriginal
 from ortserve.errors import SourceError, first_line
 
-_NOT_THE_MODELS = (sys.prefix, sys.base_prefix, site.getusersitepackages(), "/proc", "/sys", "/dev", "/etc", "/usr")
 _model_folders: list[Path] = []
 
 
 def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
-    with _files_read(source.path.parent) as files:
+    with files_read(source.path.parent) as files:
         build = _import_builder(source)
         model = _built(build, source)
     if source.weights:
@@ -109,33 +105,3 @@ def _load_weights(model: nn.Module, file: Path) -> None:
         raise
     except Exception as error:
         raise SourceError(f"{file} does not fit the model: {' '.join(str(error).split())[:600]}") from error
-
-
-@contextmanager
-def _files_read(home: Path) -> Iterator[list[Path]]:
-    """Collects the user's files that the block imports or opens, so that a change to one makes a new bundle."""
-    opened: set[str] = set()
-    listening = True
-
-    def listen(event: str, arguments: tuple[Any, ...]) -> None:
-        if listening and event == "open" and not isinstance(arguments[0], int):
-            path, _, flags = arguments
-            if not flags & (os.O_WRONLY | os.O_RDWR):
-                opened.add(os.path.abspath(os.fsdecode(path)))
-
-    modules_before = set(sys.modules)
-    files: list[Path] = []
-    sys.addaudithook(listen)
-    try:
-        yield files
-    finally:
-        listening = False
-    new_modules = [module for name, module in list(sys.modules.items()) if name not in modules_before]
-    opened |= {file for module in new_modules if (file := getattr(module, "__dict__", {}).get("__file__"))}
-    excluded = [Path(prefix) for prefix in _NOT_THE_MODELS if not home.is_relative_to(prefix)]
-    found = {
-        path for path in map(Path, opened) if path.suffix != ".pyc" and not any(map(path.is_relative_to, excluded))
-    }
-    # safetensors opens its files outside Python, where the hook does not see it.
-    found |= {weights for parent in {path.parent for path in found} for weights in parent.glob("*.safetensors")}
-    files += sorted(path for path in found if path.is_file())
