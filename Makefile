@@ -5,13 +5,16 @@ VENV := $(if $(filter openvino,$(EXTRA)),.venv,.venv-$(EXTRA))
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: serve test soak lint bench bench-scenarios architectures install install-dev
+.PHONY: serve test test-deploy soak lint bench bench-scenarios loadtest capacity architectures install install-dev
 
 serve: install
 	$(BIN)/ortserve serve models $(ARGS)
 
 test: install-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --ignore tests/deploy $(ARGS)
+
+test-deploy: install-dev
+	$(BIN)/pytest tests/deploy $(ARGS)
 
 soak: install-dev
 	SOAK_SECONDS=$${SOAK_SECONDS:-600} $(BIN)/pytest --capture=no tests/test_soak.py
@@ -27,6 +30,13 @@ bench: install-dev
 
 bench-scenarios: install-dev
 	$(BIN)/python -m benchmarks.scenarios $(ARGS)
+
+loadtest: install-dev
+	$(BIN)/locust -f loadtests/locustfile.py --headless --only-summary --users 16 --run-time 30s \
+		--html loadtest-report.html $(ARGS)
+
+capacity: install-dev
+	$(BIN)/python loadtests/capacity.py $(ARGS)
 
 architectures: install
 	$(BIN)/python -m benchmarks.architectures $(ARGS)

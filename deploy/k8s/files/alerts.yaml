@@ -1,0 +1,46 @@
+# The chart puts its release's labels and its latency threshold in; Compose uses this file as it is.
+groups:
+  - name: ortserve
+    rules:
+      - alert: OrtserveErrors
+        expr: |
+          sum by (job, namespace, model) (rate(ortserve_requests_total{job="ortserve",status=~"5.."}[5m]))
+          / sum by (job, namespace, model) (rate(ortserve_requests_total{job="ortserve"}[5m]))
+          > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Over 1% of the requests for {{ $labels.model }} fail or time out."
+      - alert: OrtserveSlow
+        expr: |
+          histogram_quantile(0.99, sum by (job, namespace, model, le) (rate(ortserve_request_seconds_bucket{job="ortserve"}[5m])))
+          > 1.0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The p99 latency of {{ $labels.model }} is over its objective."
+      - alert: OrtserveShedding
+        expr: |
+          sum by (job, namespace, model) (rate(ortserve_requests_total{job="ortserve",status="429"}[5m]))
+          / sum by (job, namespace, model) (rate(ortserve_requests_total{job="ortserve"}[5m]))
+          > 0.01
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 1% of the requests for {{ $labels.model }} are refused as overload. Add replicas."
+      - alert: OrtserveLoadFailed
+        expr: |
+          max by (job, namespace, model) (ortserve_model_load_failed{job="ortserve"})
+          > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The latest load or reload of {{ $labels.model }} failed. GET /models says why."
+      - alert: OrtserveOnFallback
+        expr: |
+          max by (job, namespace, model) (ortserve_model_on_fallback{job="ortserve"})
+          > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} is not on its preferred device. GET /models says why."

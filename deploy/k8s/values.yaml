@@ -1,0 +1,74 @@
+image:
+  repository: ""            # required: build and push it first; see docs/deployment.md
+  tag: ""                   # default: <appVersion>-<flavour>
+  flavour: openvino
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Each entry is a model.yaml, such as `sentiment: {source: distilbert/distilbert-base-uncased-finetuned-sst-2-english}`.
+# With neither this nor modelsVolume, the models in the image are served.
+models: {}
+# A volume that holds a folder for each model, such as `persistentVolumeClaim: {claimName: models}`.
+modelsVolume: {}
+# Reload changed models inside the running pods, instead of rolling out new ones.
+watch: false
+
+# For every model; empty leaves the choice to each model.
+device:
+  provider: ""
+  backend: ""
+  precision: ""
+
+server:
+  drainSeconds: 5           # for routing to learn that a pod is leaving
+  timeoutMs: 60000
+  uploadSeconds: 30
+  maxQueueSeconds: 10
+  startupSeconds: 900       # the longest that downloading and converting every model may take
+  logFormat: json
+extraEnv: []
+
+cache:
+  existingClaim: ""         # ReadWriteMany, if pods are on several nodes; empty uses an emptyDir
+  sizeLimit: 20Gi
+
+apiKey: {existingSecret: "", key: api-key}
+hubToken: {existingSecret: "", key: token}
+
+resources:
+  requests: {cpu: "2", memory: 2Gi}
+  # The server makes a stream for each core of the limit. Without one it would take every core of the node.
+  limits: {cpu: "2", memory: 4Gi}
+
+replicaCount: 2             # when autoscaling.mode is none
+autoscaling:
+  mode: cpu                 # cpu, queue (needs KEDA and Prometheus) or none
+  minReplicas: 2
+  maxReplicas: 8
+  cpuPercent: 70
+  queuedSeconds: 0.2        # for each pod
+  prometheusUrl: ""
+
+strategy:
+  type: RollingUpdate
+  rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+disruptionBudget: {enabled: true, maxUnavailable: 1}
+spreadOver: [kubernetes.io/hostname, topology.kubernetes.io/zone]
+nodeSelector: {}
+tolerations: []
+affinity: {}
+runtimeClassName: ""
+supplementalGroups: []      # the group that owns the device files on the nodes, for an Intel GPU or NPU
+podAnnotations: {}
+
+service: {type: ClusterIP, port: 80}
+ingress: {enabled: false, className: "", host: "", tlsSecret: "", annotations: {}}
+networkPolicy:
+  enabled: false
+  from: []                  # peers besides this namespace's pods, such as your ingress controller and Prometheus
+
+monitoring:
+  enabled: false            # a ServiceMonitor, alert rules and a dashboard; needs the Prometheus Operator
+  labels: {}                # by which your Prometheus selects them, such as `release: kube-prometheus-stack`
+  interval: 15s
+  p99Seconds: 1             # the latency alert's threshold

@@ -1,0 +1,74 @@
+"""What to send each kind of model, and whether an answer is right. Needs only the standard library."""
+
+import base64
+import math
+import random
+import struct
+import zlib
+from pathlib import Path
+
+KINDS = {"text-classification": "text", "embedding": "text", "image-classification": "image", "tensor": "tensor"}
+
+_WORDS = "the a film meal service was is not very rather good dull warm slow and but we they liked expected".split()  # noqa: SIM905
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp")
+_TOLERANCE = 0.02  # leaves room for FP16
+
+
+def inputs_for(model: dict, texts: str, images: str) -> list:
+    """Values for `inputs`. `model` is from GET /models/{model}; `texts` and `images` are paths, or empty."""
+    kind, chance = KINDS[model["task"]], random.Random(0)
+    if kind == "text" and texts:
+        return [line for line in Path(texts).read_text("utf-8-sig").split("\n") if line.strip()]
+    if kind == "text":
+        return [" ".join(chance.choices(_WORDS, k=chance.randint(5, 40))) for _ in range(200)]
+    if kind == "image":
+        files = (
+            [file for file in sorted(Path(images).rglob("*")) if file.suffix.lower() in _IMAGE_SUFFIXES]
+            if images
+            else []
+        )
+        contents = [file.read_bytes() for file in files] if images else [_png(chance) for _ in range(8)]
+        return [base64.b64encode(data).decode() for data in contents]
+    return [model["example"]]
+
+
+class Checker:
+    """An answer must have its task's form, and agree with the same version's first answer to the same input."""
+
+    def __init__(self) -> None:
+        self._first = {}
+
+    def problem(self, task: str, number: int, answer: dict) -> str | None:
+        if len(answer["predictions"]) != 1:
+            return "expected one prediction"
+        (prediction,) = answer["predictions"]
+        if task.endswith("classification"):
+            scores = [each["score"] for each in prediction]
+            if not scores or scores != sorted(scores, reverse=True):
+                return "the labels are not best first"
+            prediction = {each["label"]: each["score"] for each in prediction}
+        first = self._first.setdefault((answer["model"], answer["version"], number), prediction)
+        if task.endswith("classification"):  # a near tie may change which label comes last
+            label = next(iter(first))
+            first, prediction = first[label], prediction.get(label)
+        return None if _close(first, prediction) else "the answer differs from an earlier one to the same input"
+
+
+def _close(first, second) -> bool:
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_close(first[key], second[key]) for key in first)
+    if isinstance(first, list) and isinstance(second, list):
+        return first == second or (len(first) == len(second) and all(map(_close, first, second)))
+    numbers = isinstance(first, int | float) and isinstance(second, int | float)
+    return numbers and math.isclose(first, second, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
+
+
+def _png(chance: random.Random) -> bytes:
+    """640 by 480, in coloured blocks."""
+
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    bands = [(b"\0" + b"".join(chance.randbytes(3) * 20 for _ in range(32))) * 20 for _ in range(24)]
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 640, 480, 8, 2, 0, 0, 0))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(b"".join(bands))) + chunk(b"IEND", b"")

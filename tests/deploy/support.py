@@ -1,0 +1,56 @@
+"""The deployment tools, from PATH. Everything that they start listens on loopback only."""
+
+import json
+import socket
+import subprocess
+from contextlib import contextmanager, suppress
+
+import httpx
+import yaml
+
+from tests.support.server import wait_until
+from tests.support.zoo import ROOT
+
+CHART = ROOT / "deploy/k8s"
+IMAGE = ["--set", "image.repository=localhost/ortserve"]
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def rendered(values=None, *flags, release="ortserve"):
+    command = ["helm", "template", release, CHART, "--namespace", "t", *IMAGE, *flags, "--values", "-"]
+    return [each for each in yaml.safe_load_all(run(*command, input=json.dumps(values or {}))) if each]
+
+
+def the(kind, objects):
+    return next(each for each in objects if each["kind"] == kind)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+@contextmanager
+def background(folder, *command, env=None):
+    with (folder / f"{str(command[0]).rpartition('/')[2]}.log").open("a") as log:
+        process = subprocess.Popen(list(map(str, command)), cwd=folder, env=env, stdout=log, stderr=log)
+        try:
+            yield process
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(30)
+            process.kill()
+
+
+def wait_for_200(url):
+    def answers():
+        with suppress(httpx.TransportError):
+            return httpx.get(url).status_code == 200
+
+    wait_until(answers, 120)

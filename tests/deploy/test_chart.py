@@ -1,0 +1,105 @@
+"""The chart and the locust manifests, against a real API server."""
+
+import json
+import subprocess
+
+import pytest
+import yaml
+
+from ortserve.config.model import ModelConfig
+from tests.deploy.support import CHART, IMAGE, rendered, run, the
+from tests.support.server import wait_until
+from tests.support.zoo import ROOT
+
+EVERYTHING = {
+    "models": {"one": {"source": "a/b", "fallbacks": [{"provider": "cpu"}]}, "2.0": {"source": "c/d"}},
+    "modelsVolume": {"persistentVolumeClaim": {"claimName": "models"}},
+    "watch": True,
+    "cache": {"existingClaim": "cache"},
+    "apiKey": {"existingSecret": "keys"},
+    "hubToken": {"existingSecret": "keys"},
+    "extraEnv": [{"name": "ORTSERVE_MAX_INPUTS", "value": "9"}],
+    "server": {"timeoutMs": 3_000_000},
+    "autoscaling": {"mode": "queue", "prometheusUrl": "http://prometheus:9090"},
+    "strategy": {"type": "Recreate"},
+    "runtimeClassName": "nvidia",
+    "supplementalGroups": [109],
+    "ingress": {"enabled": True, "host": "*.example.org", "className": "any", "tlsSecret": "tls"},
+    "networkPolicy": {"enabled": True, "from": [{"namespaceSelector": {}}]},
+    "monitoring": {"enabled": True, "labels": {"release": "stack"}},
+}
+DEVICES = {"cpu": None, "intel-gpu": "gpu.intel.com/i915", "npu": "npu.intel.com/accel", "nvidia": "nvidia.com/gpu"}
+
+
+def validate(objects):
+    flags = ["--dry-run=server", "--validate=strict", "--warnings-as-errors"]
+    run("kubectl", "apply", *flags, "-f", "-", input=yaml.safe_dump_all(objects))
+
+
+def pods():
+    return json.loads(run("kubectl", "get", "pods", "--output", "json"))["items"]
+
+
+@pytest.mark.parametrize("file", sorted(CHART.glob("values-*.yaml")), ids=lambda file: file.stem)
+def test_each_values_file_is_valid_and_can_roll_out_on_its_device(cluster, file):
+    objects = rendered(None, "--values", file)
+    validate(objects)
+    spec, resource = the("Deployment", objects)["spec"], DEVICES[file.stem.removeprefix("values-")]
+    limits = spec["template"]["spec"]["containers"][0]["resources"]["limits"]
+    assert limits.keys() - {"cpu", "memory"} == {resource} - {None}
+    assert spec["strategy"]["rollingUpdate"]["maxSurge" if resource else "maxUnavailable"] == 0
+
+
+def test_every_option_at_once_is_valid_and_a_lax_pod_is_not(cluster):
+    objects = rendered(EVERYTHING, release="a-long-name-" * 4 + "x")
+    validate(objects)
+    assert {"Ingress", "NetworkPolicy", "ScaledObject", "ServiceMonitor"} <= {each["kind"] for each in objects}
+    del the("Deployment", objects)["spec"]["template"]["spec"]["securityContext"]
+    with pytest.raises(AssertionError, match="restricted"):
+        validate(objects)
+
+
+@pytest.mark.parametrize("setting", ["replicas=2", "autoscaling.mode=kda", "models.a.sorce=b", "image.repository="])
+def test_a_mistake_in_the_values_is_refused(setting):
+    result = subprocess.run(["helm", "template", CHART, *IMAGE, "--set", setting], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert setting.partition("=")[0].rpartition(".")[2] in result.stderr
+
+
+def test_the_schema_knows_every_key_of_model_yaml():
+    models = json.loads((CHART / "values.schema.json").read_text())["properties"]["models"]
+    assert set(models["additionalProperties"]["propertyNames"]["enum"]) == set(ModelConfig.model_fields)
+
+
+def test_install_upgrade_rollback_and_uninstall(cluster):
+    def served_config():
+        return yaml.safe_load(run("kubectl", "get", "configmap", "ortserve", "--output", "jsonpath={.data.m}"))
+
+    def checksums():
+        return {pod["metadata"]["annotations"]["checksum/models"] for pod in pods()}
+
+    assert "helm --namespace t test ortserve" in run(
+        "helm", "install", "ortserve", CHART, *IMAGE, "--set", "models.m.source=a/b"
+    )
+    (first,) = wait_until(checksums)
+    assert pods()[0]["spec"]["enableServiceLinks"] is False
+    run("helm", "upgrade", "ortserve", CHART, "--reuse-values", "--set", "models.m.source=c/d")
+    wait_until(lambda: len(checksums()) == 2)  # the old pod stays, since the new one is never ready
+    assert served_config() == {"source": "c/d"}
+    run("helm", "rollback", "ortserve", "1")
+    assert served_config() == {"source": "a/b"}
+    assert first in run("kubectl", "get", "deployment", "ortserve", "--output", "jsonpath={.spec.template.metadata}")
+    run("helm", "uninstall", "ortserve")
+    wait_until(lambda: not pods())
+
+
+def test_the_locust_manifests_are_valid(cluster):
+    validate(list(yaml.safe_load_all(run("kubectl", "kustomize", ROOT / "loadtests"))))
+
+
+def test_the_compose_file_is_valid_and_its_mounts_exist():
+    config = json.loads(run("docker-compose", "--file", ROOT / "docker/compose.yaml", "config", "--format", "json"))
+    mounts = [volume for service in config["services"].values() for volume in service["volumes"]]
+    files = [ROOT / volume["source"] for volume in mounts if volume["type"] == "bind"]
+    assert [file.is_file() for file in files] == [True] * 4
+    run("promtool", "check", "config", "--syntax-only", ROOT / "docker/monitoring/prometheus.yml")
