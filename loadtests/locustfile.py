@@ -75,7 +75,8 @@ class Predictor(FastHttpUser):
             if wanted and model["state"] == "ready" and model["task"] in KINDS:
                 model = self.client.get(f"/models/{quote(model['name'])}").json()
                 inputs = inputs_for(model, options.texts, options.images)
-                found.append((model, [json.dumps({"inputs": each}) for each in inputs]))
+                if inputs != [None]:  # its hooks.py has no example
+                    found.append((model, [json.dumps({"inputs": each}) for each in inputs]))
         if not found:
             logging.error("no ready model fits --traffic and --model; GET /models gave status %s", listing.status_code)
         return found
@@ -98,7 +99,7 @@ class Predictor(FastHttpUser):
                 response.request_meta["name"] += _SHED
                 response.success()
             elif response.status_code == 200 and (
-                problem := self.checker.problem(model["task"], number, response.json())
+                problem := self.checker.problem("hooks" if model["hooks"] else model["task"], number, response.json())
             ):
                 response.failure(problem)
         if response.status_code == 429 and not self.options.rate:

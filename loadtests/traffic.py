@@ -7,16 +7,26 @@ import struct
 import zlib
 from pathlib import Path
 
-KINDS = {"text-classification": "text", "embedding": "text", "image-classification": "image", "tensor": "tensor"}
+KINDS = {
+    "text-classification": "text",
+    "embedding": "text",
+    "question-answering": "text",
+    "token-classification": "text",
+    "image-classification": "image",
+    "tensor": "tensor",
+}
 
 _WORDS = "the a film meal service was is not very rather good dull warm slow and but we they liked expected".split()  # noqa: SIM905
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp")
+_RANKING = ("text-classification", "image-classification")
 _TOLERANCE = 0.02  # leaves room for FP16
 
 
 def inputs_for(model: dict, texts: str, images: str) -> list:
     """Values for `inputs`. `model` is from GET /models/{model}; `texts` and `images` are paths, or empty."""
     kind, chance = KINDS[model["task"]], random.Random(0)
+    if model["hooks"] or model["task"] == "question-answering":
+        return [model["example"]]
     if kind == "text" and texts:
         return [line for line in Path(texts).read_text("utf-8-sig").split("\n") if line.strip()]
     if kind == "text":
@@ -42,13 +52,13 @@ class Checker:
         if len(answer["predictions"]) != 1:
             return "expected one prediction"
         (prediction,) = answer["predictions"]
-        if task.endswith("classification"):
+        if task in _RANKING:
             scores = [each["score"] for each in prediction]
             if not scores or scores != sorted(scores, reverse=True):
                 return "the labels are not best first"
             prediction = {each["label"]: each["score"] for each in prediction}
         first = self._first.setdefault((answer["model"], answer["version"], number), prediction)
-        if task.endswith("classification"):  # a near tie may change which label comes last
+        if task in _RANKING:  # a near tie may change which label comes last
             label = next(iter(first))
             first, prediction = first[label], prediction.get(label)
         return None if _close(first, prediction) else "the answer differs from an earlier one to the same input"
@@ -60,7 +70,7 @@ def _close(first, second) -> bool:
     if isinstance(first, list) and isinstance(second, list):
         return first == second or (len(first) == len(second) and all(map(_close, first, second)))
     numbers = isinstance(first, int | float) and isinstance(second, int | float)
-    return numbers and math.isclose(first, second, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
+    return math.isclose(first, second, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE) if numbers else first == second
 
 
 def _png(chance: random.Random) -> bytes:

@@ -134,3 +134,11 @@ def test_max_wait_holds_a_lone_row_until_its_deadline_but_not_a_full_batch(guard
     assert guarded.predict("slow", [[1, 2, 3]] * 8, timeout_ms=20_000) == [[2, 4, 6]] * 8
     assert guarded.metric("ortserve_batch_size_count", model="slow") == 1
     assert guarded.metric("ortserve_batch_size_sum", model="slow") == 8
+
+
+@pytest.mark.parametrize(
+    "path", ["/v1/embeddings", "/v1/rerank", "/v2/rerank", "/v2/models/quick/infer", "/v2/repository/index"]
+)
+def test_the_key_guards_every_protocol(guarded, path):
+    assert guarded.http.post(path, json={}, headers={"Authorization": ""}).status_code == 401
+    assert guarded.http.post(path, json={}).status_code in (200, 400)

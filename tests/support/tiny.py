@@ -36,6 +36,16 @@ def save_text_model(folder, model_class, tokenizer=None, **config):
     return folder
 
 
+def save_answerer(folder):
+    """Long enough for windows to overlap by the full 128 tokens."""
+    save_text_model(folder, transformers.BertForQuestionAnswering, max_position_embeddings=320, num_hidden_layers=1)
+
+
+def save_tagger(folder):
+    labels = dict(enumerate(["O", "B-PET", "I-PET", "B-<b>", "I-<b>"]))  # one looks like markup, for the console
+    save_text_model(folder, transformers.BertForTokenClassification, id2label=labels, num_hidden_layers=1)
+
+
 def save_gpt2_classifier(folder):
     """Has no pad token, and adds no special tokens."""
     backend = Tokenizer(models.WordLevel({piece: index for index, piece in enumerate(VOCABULARY)}, "[UNK]"))

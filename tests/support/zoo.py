@@ -31,6 +31,16 @@ SEQUENCE_MODEL = """
         return Reader()
 """
 
+HOOKS = """
+    EXAMPLE = {"width": 1, "height": 2, "depth": 3}
+
+    def encode(box):
+        return [box["width"], box["height"], box["depth"]]
+
+    def decode(doubled, box):
+        return {"name": box.get("name"), "girth": doubled.sum(), "ratio": doubled[0] / doubled[1]}
+"""
+
 
 def sequence_model(folder):
     namespace = {}
@@ -61,6 +71,11 @@ def fill(folder):
         folder / "roberta", "source: .\nprovider: OpenVINO" if is_present("openvino", "CPU") else "source: ."
     )
     tiny.save_gpt2_classifier(folder / "gpt2")
+    tiny.save_text_model(
+        folder / "ranker", transformers.BertForSequenceClassification, num_labels=1, num_hidden_layers=1
+    )
+    tiny.save_answerer(folder / "answerer")
+    tiny.save_tagger(folder / "tagger")
     tiny.save_embedder(folder / "embedder")
     tiny.save_image_classifier(folder / "resnet")
     shutil.copytree(ROOT / "models/digits", folder / "digits")
@@ -92,7 +107,15 @@ def fill(folder):
     }.items():
         tiny.save_onnx(folder / name / "model.onnx", graph)
         tiny.write_model(folder / name, "source: model.onnx\nprovider: cpu")
-    for name in ("gpt2", "embedder", "resnet"):  # naming the provider halves the time spent timing
+    tiny.write_model(folder / "hooked", "source: ../double.onnx\nprovider: cpu", hooks=HOOKS)
+    for name in (
+        "gpt2",
+        "embedder",
+        "resnet",
+        "ranker",
+        "answerer",
+        "tagger",
+    ):  # naming the provider halves the time spent timing
         tiny.write_model(folder / name, "source: .\nprovider: cpu")
 
     unsupported = shutil.copytree(folder / "embedder", folder / "unsupported")

@@ -15,7 +15,9 @@ def call(path, body=None):
 
 names = [model["name"] for model in call("/models")["models"] if model["state"] == "ready"]
 for name in names:
-    answer = call("/predict", {"model": name, "inputs": call(f"/models/{quote(name)}")["example"]})
+    if (example := call(f"/models/{quote(name)}")["example"]) is None:
+        sys.exit(f"{name} cannot be tried: its hooks.py has no EXAMPLE")
+    answer = call("/predict", {"model": name, "inputs": example})
     print(f"{name}: {json.dumps(answer['predictions'][0])[:200]}")
 if not names:
     sys.exit("no model is ready")

@@ -7,14 +7,19 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Any
 
-from fastapi import Request, Response
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel
+from starlette.routing import compile_path
+from starlette.types import Scope
 
 from ortserve.api.auth import require_key
 from ortserve.api.connection import WAITING
 from ortserve.api.errors import error_response
 from ortserve.api.upload import Uploads
-from ortserve.serving.model import Answer
+from ortserve.errors import InvalidInputError, NotReadyError, UnknownModelError, quoted
+from ortserve.serving.model import Answer, ServedModel
 from ortserve.serving.repository import Repository
 from ortserve.serving.slot import Slot
 
@@ -37,30 +42,78 @@ class Exchange:
         self.model = slot.entry.name
         return slot
 
+    def choose_among(self, name: str | None, fits: Callable[[ServedModel], bool], kind: str) -> Slot:
+        """For a protocol that only one `kind` of model speaks, and whose clients often name a model by its hub id."""
+        slots = self.repository.slots
+        able = {key: model for key, slot in slots.items() if (model := slot.model) and fits(model)}
+        named = [key for key, model in able.items() if name in (None, model.loaded.bundle.manifest.source)]
+        offer = f"this server has {', '.join(able) or 'none'}"
+        if name not in slots:
+            if len(named) == 1:
+                return self.choose(named[0])
+            if not self.repository.settled:
+                raise NotReadyError("models are loading; try again shortly")
+            if name is None:
+                raise InvalidInputError(f"model: name {kind}; {offer}")
+            raise UnknownModelError(f"there is no model {quoted(name)}; name {kind}: {offer}")
+        if not fits((slot := self.choose(name)).ready_model()):
+            raise InvalidInputError(f"model: {name!r} is not {kind}; {offer}")
+        return slot
+
+    async def predict(
+        self, model: ServedModel, inputs: Any, body_bytes: int, top_k: int = 1, timeout_ms: float | None = None
+    ) -> Answer:
+        self.answer = await model.predict(inputs, body_bytes, top_k, timeout_ms)
+        return self.answer
+
     async def body(self) -> bytes:
         return await self.uploads.receive(self.request)
 
 
+Protocol = Callable[[Exchange], Awaitable[Response]]
+
+
 class Front:
     def __init__(self, repository: Repository) -> None:
-        self._repository, self._uploads = repository, Uploads(repository.settings)
+        self.repository, self.uploads = repository, Uploads(repository.settings)
+        self.bodies: dict[str, type[BaseModel]] = {}  # by path, for the OpenAPI document
+        self._routes: list[tuple[re.Pattern[str], Protocol]] = []
         self._logs_requests = repository.settings.logs_requests
         self._ids = random.Random()
 
-    async def handle(
-        self, request: Request, protocol: Callable[[Exchange, str | None], Awaitable[Response]], name: str | None
-    ) -> Response:
+    def add(self, router: APIRouter, path: str, protocol: Protocol, body: type[BaseModel], **described: Any) -> None:
+        """Makes POST `path` a prediction route."""
+
+        async def endpoint(request: Request) -> Response:
+            return await self.handle(request, protocol)
+
+        operation = re.sub(r"\W+", "_", path).strip("_")
+        described = {"name": protocol.__name__, "description": protocol.__doc__, "operation_id": operation} | described
+        router.add_api_route(path, endpoint, methods=["POST"], **described)
+        self.bodies[path] = body
+        self._routes.append((compile_path(path)[0], protocol))
+
+    def route(self, scope: Scope) -> Protocol | None:
+        if scope["method"] == "POST":
+            path = scope["path"].removesuffix("/")
+            for pattern, protocol in self._routes:
+                if match := pattern.match(path):
+                    scope["path_params"] = match.groupdict()
+                    return protocol
+        return None
+
+    async def handle(self, request: Request, protocol: Protocol) -> Response:
         started, request_id = time.perf_counter(), self._request_id(request)
-        exchange = Exchange(request, self._repository, self._uploads)
+        exchange = Exchange(request, self.repository, self.uploads)
         waiting, task = request.scope["state"][WAITING], asyncio.current_task()
         waiting.add(task)
         try:
-            require_key(request, self._repository.settings)
-            response = await protocol(exchange, name)
+            require_key(request, self.repository.settings)
+            response = await protocol(exchange)
         except asyncio.CancelledError:
             response = Response(status_code=_CLIENT_GONE)
         except Exception as error:
-            response = error_response(error, request_id)
+            response = error_response(error, request.scope["path"], request_id)
         finally:
             waiting.discard(task)
         response.raw_headers.append((b"x-request-id", request_id.encode()))
@@ -70,7 +123,7 @@ class Front:
                 (b"server-timing", b"encode;dur=%.2f, queue;dur=%.2f, inference;dur=%.2f" % phases)
             )
         model, status, seconds = exchange.model, response.status_code, time.perf_counter() - started
-        self._repository.metrics.count_request(model if model in self._repository.slots else "", status, seconds)
+        self.repository.metrics.count_request(model if model in self.repository.slots else "", status, seconds)
         if self._logs_requests:
             fields = {"request_id": request_id, "model": model, "status": status, "ms": round(seconds * 1000, 2)}
             log.info("request %s for %r: %d after %.1f ms", *fields.values(), extra={"fields": fields})

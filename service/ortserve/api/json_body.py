@@ -1,19 +1,37 @@
 """Parses JSON, once its shape is known to be within the limits: parsed, it can take 20 times the body's memory."""
 
+import codecs
 import re
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import orjson
+from pydantic import BaseModel, ValidationError
 
+from ortserve.config.fields import explain
 from ortserve.config.server import Settings
-from ortserve.errors import MalformedBodyError, TooLargeError
+from ortserve.errors import InvalidInputError, MalformedBodyError, TooLargeError
 
+Schema = TypeVar("Schema", bound=BaseModel)
+
+_MOST_FIELDS = 100
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
 _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _LONE_SURROGATE = re.compile(b"%s(?!%s)|(?<!%s)%s" % (_HIGH, _LOW, _HIGH, _LOW))
+
+
+def parse_as(schema: type[Schema], body: bytes, settings: Settings) -> Schema:
+    fields = parse_json(body.removeprefix(codecs.BOM_UTF8), settings)
+    if not isinstance(fields, dict):
+        raise InvalidInputError("the body must be a JSON object")
+    if len(fields) > _MOST_FIELDS:  # pydantic would write an error for each
+        raise InvalidInputError(f"the body's fields are {', '.join(schema.model_fields)}")
+    try:
+        return schema.model_validate(fields)
+    except ValidationError as error:
+        raise InvalidInputError(explain(error)) from None
 
 
 def parse_json(text: bytes, settings: Settings) -> Any:

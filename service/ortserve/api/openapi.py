@@ -1,22 +1,33 @@
 """The OpenAPI document, with examples that work on the models being served."""
 
+from collections.abc import Callable
 from typing import Any
 
 import orjson
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
-from ortserve.api.schemas import Parameters, PredictRequest
+from ortserve.api.exchange import Front
+from ortserve.api.schemas import Parameters
 from ortserve.serving.repository import Repository
 
 _LARGEST_EXAMPLE_BYTES = 20_000
+_MODEL_IN_PATH = {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
 _FILE = {"type": "string", "format": "binary"}
 
 
-def openapi_document(app: FastAPI, repository: Repository) -> dict[str, Any]:
+def openapi_document(app: FastAPI, front: Front, is_open: Callable[[str], bool]) -> dict[str, Any]:
     document = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
-    request = PredictRequest.model_json_schema(ref_template="#/components/schemas/{model}")
-    document["components"]["schemas"] |= request.pop("$defs") | {"PredictRequest": request}
+    repository = front.repository
+    for path in front.bodies.keys() & document["paths"]:
+        body = front.bodies[path]
+        schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
+        document["components"]["schemas"] |= schema.pop("$defs", {}) | {body.__name__: schema}
+        reference = {"schema": {"$ref": f"#/components/schemas/{body.__name__}"}}
+        document["paths"][path]["post"] |= {
+            "parameters": [_MODEL_IN_PATH] * ("{model}" in path),
+            "requestBody": {"required": True, "content": {"application/json": reference}},
+        }
     locked = repository.settings.api_key is not None
     # The document needs no key, so it must not tell what a locked server serves.
     examples = {} if locked else _examples(repository)
@@ -44,9 +55,9 @@ def openapi_document(app: FastAPI, repository: Repository) -> dict[str, Any]:
         }
     if locked:
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-        for operations in document["paths"].values():
+        for path, operations in document["paths"].items():
             for operation in operations.values():
-                if "401" in operation["responses"]:
+                if not is_open(path):
                     operation["security"] = [{"key": []}]
     return document
 
@@ -54,4 +65,8 @@ def openapi_document(app: FastAPI, repository: Repository) -> dict[str, Any]:
 def _examples(repository: Repository) -> dict[str, Any]:
     slots = sorted(repository.slots.values(), key=lambda slot: not slot.entry.config.default)
     examples = {slot.entry.name: slot.model.task.example() for slot in slots if slot.model}
-    return {name: inputs for name, inputs in examples.items() if len(orjson.dumps(inputs)) <= _LARGEST_EXAMPLE_BYTES}
+    return {
+        name: inputs
+        for name, inputs in examples.items()
+        if inputs and len(orjson.dumps(inputs)) <= _LARGEST_EXAMPLE_BYTES
+    }

@@ -27,8 +27,8 @@ class TextPair(BaseModel):
 class PredictRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    inputs: str | TextPair | list[str | TextPair | list[Any] | dict[str, Any] | float | bool] = Field(
-        description="One input or a list: texts, text pairs or base64 images. For `tensor`, always a list of rows."
+    inputs: str | TextPair | dict[str, Any] | list[str | TextPair | list[Any] | dict[str, Any] | float | bool] = Field(
+        description="One input or a list: texts, pairs, questions or base64 images. For `tensor`, always a list."
     )
     model: str | None = None
     parameters: Parameters | None = None
@@ -42,7 +42,7 @@ class LabelScore(BaseModel):
 class PredictResponse(BaseModel):
     model: str
     version: str = Field(description="Identifies the bundle that answered.")
-    predictions: list[list[LabelScore] | list[Any] | dict[str, Any] | float | bool] = Field(
+    predictions: list[list[LabelScore] | list[Any] | dict[str, Any] | str | float | bool | None] = Field(
         description="One per input."
     )
     truncated: list[int] = Field(description="The inputs that were cut to fit the model.")
@@ -79,6 +79,7 @@ class ModelStatus(BaseModel):
     task: str | None = None
     inputs: list[InputSpec] | None = None
     outputs: list[InputSpec] | None = None
+    hooks: bool = Field(False, description="Whether its own hooks.py decides the form of inputs and predictions.")
     example: Any = Field(None, description="An `inputs` value that it answers. Not in the list of all models.")
     max_length: int | None = Field(None, description="In tokens; longer texts are cut.")
     execution: Execution | None = None

@@ -62,6 +62,7 @@ def describe(slot: Slot) -> ModelStatus:
         version=model.version,
         source=manifest.source,
         task=manifest.task,
+        hooks=manifest.hooks,
         inputs=list(manifest.inputs),
         outputs=[InputSpec(name=spec.name, dtype=spec.dtype, shape=spec.shape) for spec in manifest.outputs],
         max_length=manifest.settings.get("max_length"),

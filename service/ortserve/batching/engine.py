@@ -45,6 +45,8 @@ class Engine:
                 raise InvalidInputError(f"the output {spec.name!r} does not have the batch as its first axis")
             for index, result in enumerate(results):
                 result[spec.name] = array[index, ...] if split else array
+                if self.manifest.pad_values and spec.shape[:1] == (-1,):  # a value for each token, padding included
+                    result[spec.name] = result[spec.name][: len(rows[index]["input_ids"])]
         return results
 
     def _stacked(self, name: str, arrays: list[NDArray[Any]]) -> NDArray[Any]:

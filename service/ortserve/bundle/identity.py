@@ -32,7 +32,7 @@ def digest(*parts: Any) -> str:
 
 def recipe_key(source: Source) -> str:
     """Covers the source's settings and the content of every file that they name, but not where those are."""
-    settings = source.model_dump(exclude={"location", "weights", "samples"})
+    settings = source.model_dump(exclude={"location", "weights", "samples", "hooks"})
     if source.kind == "hub":
         content: Any = source.location
     elif source.kind == "folder":
@@ -43,7 +43,7 @@ def recipe_key(source: Source) -> str:
         content = file_hash(source.path)
     extras = [
         path and (_hashes(path, visible_files(path)) if path.is_dir() else file_hash(path))
-        for path in (source.weights, source.samples)
+        for path in (source.weights, source.samples, source.hooks)
     ]
     return digest(_CONVERTER_REVISION, settings, content, extras)
 

@@ -31,6 +31,7 @@ class Interface(_Record):
     task: str
     inputs: tuple[InputSpec, ...]
     settings: dict[str, Any] = {}  # the task's own
+    hooks: bool = False
 
 
 class Manifest(Interface):

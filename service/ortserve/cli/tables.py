@@ -79,15 +79,15 @@ def print_served(repository: Repository, url: str) -> None:
     slots = sorted(repository.slots.values(), key=lambda slot: not slot.entry.config.default)
     if model := next((slot.model for slot in slots if slot.model), None):
         key = ' -H "Authorization: Bearer $ORTSERVE_API_KEY"' if repository.settings.api_key else ""
-        print(f"Try it, or open {url}/docs\n\n  {_curl_line(model, url)}{key}\n", flush=True)
+        print(f"Try it, or open {url}\n\n  {_curl_line(model, url)}{key}\n", flush=True)
 
 
 def _curl_line(model: ServedModel, url: str) -> str:
     address = shlex.quote(f"{url}/predict/{quote(model.name, safe='')}")
     if model.task.takes_files:
         return f"curl {address} --data-binary @photo.jpg"
-    body = json.dumps({"inputs": model.task.example()}).replace("1.0", "1")
-    return f"curl {address} -d {shlex.quote(body) if len(body) <= _LONGEST_EXAMPLE else '@request.json'}"
+    body = json.dumps({"inputs": (example := model.task.example())}).replace("1.0", "1")
+    return f"curl {address} -d {shlex.quote(body) if example and len(body) <= _LONGEST_EXAMPLE else '@request.json'}"
 
 
 def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ortserve.config.model import ModelConfig, read_model_config
-from ortserve.config.source import FILE_KINDS, MANIFEST_FILE, Source, resolve_source
+from ortserve.config.source import FILE_KINDS, HOOKS_FILE, MANIFEST_FILE, Source, resolve_source
 from ortserve.errors import ConfigError, quoted
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ class ModelEntry:
     name: str
     config: ModelConfig
     folder: Path  # what the config's paths are relative to
+    has_config_file: bool = False
 
     @classmethod
     def unread(cls, name: str) -> "ModelEntry":
@@ -34,7 +35,12 @@ class ModelEntry:
         source = resolve_source(self.config, self.folder)
         if not convert and source.kind in ("onnx", "bundle"):
             raise ConfigError(f"provider torch needs a PyTorch model, and {source.location} holds only a graph")
-        return source.model_copy(update={"convert": convert})
+        hooks = self.folder / HOOKS_FILE
+        # Only beside a model.yaml: in a folder that came from the hub, it would be a stranger's code.
+        has_hooks = self.has_config_file and hooks.exists()
+        if has_hooks and source.kind == "bundle" and not source.path.samefile(self.folder):
+            raise ConfigError(f"{hooks} cannot be added to a built bundle; build the bundle with it")
+        return source.model_copy(update={"convert": convert, "hooks": hooks if has_hooks else None})
 
 
 def find_models(targets: Sequence[str]) -> dict[str, Place]:
@@ -118,5 +124,5 @@ def _is_model_folder(folder: Path) -> bool:
 
 def read_entry(name: str, place: Place) -> ModelEntry:
     if isinstance(place, Path) and (file := _config_file(place) if place.is_dir() else place):
-        return ModelEntry(name, read_model_config(file), file.parent)
+        return ModelEntry(name, read_model_config(file), file.parent, has_config_file=True)
     return ModelEntry(name, ModelConfig(source=str(place)), Path.cwd())

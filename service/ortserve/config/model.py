@@ -13,7 +13,14 @@ from ortserve.errors import ConfigError, quoted
 FORMAT = 1
 
 TaskName = Annotated[
-    Literal["text-classification", "embedding", "image-classification", "tensor"],
+    Literal[
+        "text-classification",
+        "embedding",
+        "image-classification",
+        "question-answering",
+        "token-classification",
+        "tensor",
+    ],
     BeforeValidator(lambda word: str(word).strip().lower().replace("_", "-")),
 ]
 DType = Annotated[

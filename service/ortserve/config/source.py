@@ -11,6 +11,7 @@ from ortserve.config.model import InputConfig, ModelConfig, TaskName
 from ortserve.errors import ConfigError, quoted
 
 MANIFEST_FILE = "bundle.json"
+HOOKS_FILE = "hooks.py"
 SourceKind = Literal["hub", "folder", "python", "pt2", "onnx", "bundle"]
 FILE_KINDS: dict[str, SourceKind] = {".onnx": "onnx", ".pt2": "pt2"}
 
@@ -31,6 +32,7 @@ class Source(BaseModel):
     task: TaskName | None = None
     weights: Path | None = None
     samples: Path | None = None
+    hooks: Path | None = None
     inputs: dict[str, InputConfig] | None = None
     convert: bool = True  # if not, the bundle has probes but no graph, and PyTorch runs the model
 

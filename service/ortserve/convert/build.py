@@ -17,6 +17,7 @@ from ortserve.child import Progress
 from ortserve.config.source import Source
 from ortserve.convert import samples
 from ortserve.convert.files_read import files_read
+from ortserve.convert.hooks import copy_hooks, example_rows
 from ortserve.convert.sources import load_source
 from ortserve.convert.sources.original import LoadedModel, WrittenGraph
 from ortserve.errors import ConversionError, SourceError, first_line
@@ -32,9 +33,13 @@ def build(source: dict[str, Any], name: str, recipe: str, commit: str | None, ou
     local, folder = Source.model_validate(source), Path(out)
     folder.mkdir()
     tempfile.tempdir = str(folder.parent)  # the server removes this, even if we are killed
+    if local.hooks:
+        copy_hooks(local.hooks, folder)
     progress("loading the model")
     loaded = load_source(local, folder, progress)
-    sampled = samples.sample_rows(local.samples, loaded.interface) if local.samples and not loaded.rows else []
+    interface = loaded.interface.model_copy(update={"hooks": bool(local.hooks)})
+    sampled = example_rows(interface, folder) if local.hooks else []
+    sampled = [] if loaded.rows else sampled + samples.sample_rows(local.samples, interface, folder)
     with files_read(local.path.parent) if local.kind == "python" else nullcontext(list[Path]()) as read_by_forward:
         probes = _probes(loaded, sampled[: samples.SAMPLES_AS_PROBES])
     files = sorted({*loaded.files, *read_by_forward})
@@ -80,6 +85,7 @@ def build(source: dict[str, Any], name: str, recipe: str, commit: str | None, ou
         task=loaded.interface.task,
         inputs=loaded.interface.inputs,
         settings=settings,
+        hooks=interface.hooks,
         version=version,
         source=name,
         reference=loaded.original.name,

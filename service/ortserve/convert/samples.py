@@ -48,6 +48,23 @@ def evaluation_texts(samples: Path | None) -> list[str]:
     return (own + built_in)[: max(len(own), len(built_in))] if len(own) < _ENOUGH_TEXTS else own
 
 
+def evaluation_questions(samples: Path | None) -> list[dict[str, str]]:
+    """A line that is not a question and its context in JSON is a context, and is asked about its own words."""
+    questions = []
+    for number, line in enumerate(evaluation_texts(samples)):
+        try:
+            questions.append(json.loads(line) if line.lstrip().startswith("{") else _question_on(line, number))
+        except ValueError as error:
+            raise SourceError(f"samples: a line of {samples} is not valid JSON: {error}") from error
+    return questions
+
+
+def _question_on(context: str, number: int) -> dict[str, str]:
+    words = context.split()
+    opening = ("Who", "What", "Where", "When")[number % 4]
+    return {"question": f"{opening} {' '.join(words[len(words) // 3 :][:6])}?", "context": context}
+
+
 def probe_images(samples: Path | None) -> list[Image.Image]:
     random = np.random.default_rng(0)
     images = [
@@ -57,13 +74,13 @@ def probe_images(samples: Path | None) -> list[Image.Image]:
     return images + list(islice(sample_images(samples), SAMPLES_AS_PROBES))
 
 
-def sample_rows(samples: Path, interface: Interface) -> list[Tensors]:
+def sample_rows(samples: Path | None, interface: Interface, folder: Path) -> list[Tensors]:
     """From a file with one JSON row a line."""
-    task = load_task(interface, samples.parent)
+    task = load_task(interface, folder)
     rows = []
-    for line in _lines(samples):
+    for line in _lines(samples) if samples else []:
         try:
-            rows.append(task.encode(json.loads(line)).row)
+            rows += task.encode(json.loads(line)).rows
         except (ValueError, RequestError) as error:
             raise SourceError(f"samples: each line of {samples} must be one row in JSON: {error}") from error
     return rows

@@ -35,6 +35,7 @@ Result = TypeVar("Result")
 class Answer:
     predictions: list[Any]
     truncated: list[int]
+    encoded: list[Encoded]
     encode_s: float
     queue_s: float
     inference_s: float
@@ -96,7 +97,7 @@ class ServedModel:
         size = _REQUEST_BYTES + body_bytes + len(values) * self._row_bytes
         self.require_room(size)
         timeout_ms = min(timeout_ms or math.inf, self._settings.timeout_ms)
-        heavy = self.task.takes_files or body_bytes > _LIGHT_BODY_BYTES or len(values) > _LIGHT_ROWS
+        heavy = self.task.may_block or body_bytes > _LIGHT_BODY_BYTES or len(values) > _LIGHT_ROWS
         self._admission.bytes += size
         try:
             async with asyncio.timeout(timeout_ms / 1000):
@@ -105,15 +106,18 @@ class ServedModel:
                 submitted = time.monotonic()
                 job = await self._run(encoded, here=self._is_tiny and not heavy)
                 finished = time.monotonic()
-                predictions = await self._call(len(values) > _LIGHT_ROWS, self._decode, job.results, top_k)
+                heavy = self.task.may_block or len(job.results) > _LIGHT_ROWS
+                predictions = await self._call(heavy, self._decode, job.results, encoded, top_k)
         except TimeoutError:
             raise DeadlineError(f"no answer within timeout_ms ({timeout_ms:g})") from None
         except RowError as error:
-            raise _at(error.index, error.__cause__ or error) from None
+            owners = [index for index, each in enumerate(encoded) for _ in each.rows]
+            raise _at(owners[error.index], error.__cause__ or error) from None
         finally:
             self._admission.bytes -= size
         truncated = [index for index, each in enumerate(encoded) if each.truncated]
-        return Answer(predictions, truncated, submitted - started, job.started - submitted, finished - job.started)
+        seconds = (submitted - started, job.started - submitted, finished - job.started)
+        return Answer(predictions, truncated, encoded, *seconds)
 
     def close(self, timeout_s: float | None = None) -> bool:
         """Returns whether its streams ended in time."""
@@ -131,7 +135,7 @@ class ServedModel:
 
     async def _run(self, encoded: list[Encoded], here: bool) -> Job:
         engine, padding = self.loaded.engine, self.loaded.verification.padding
-        job = self._batcher.submit([engine.item(each.row, padding) for each in encoded], wake=not here)
+        job = self._batcher.submit([engine.item(row, padding) for each in encoded for row in each.rows], wake=not here)
         try:
             if here:
                 await asyncio.sleep(0)  # the requests that arrived with this one join its batch
@@ -163,12 +167,20 @@ class ServedModel:
         self._admission.note_encoding(seconds, max(len(encoded), 1))
         return encoded
 
-    def _decode(self, outputs: list[Tensors], top_k: int) -> list[Any]:
-        for index, row in enumerate(outputs):
-            for name, array in row.items():
-                if array.dtype.kind == "f" and not np.isfinite(array).all():
-                    raise InvalidInputError(f"inputs[{index}]: the model's {name!r} is NaN or infinite for this input")
-        return [self.task.decode(row, top_k) for row in outputs]
+    def _decode(self, results: list[Tensors], encoded: list[Encoded], top_k: int) -> list[Any]:
+        predictions: list[Any] = []
+        end = 0
+        try:
+            for each in encoded:
+                start, end = end, end + len(each.rows)
+                for row in (outputs := results[start:end]):
+                    for name, array in row.items():
+                        if array.dtype.kind == "f" and not np.isfinite(array).all():
+                            raise InvalidInputError(f"the model's {name!r} is NaN or infinite for this input")
+                predictions.append(self.task.decode(outputs, each, top_k))
+        except RequestError as error:
+            raise _at(len(predictions), error) from None
+        return predictions
 
 
 def _at(index: int, error: BaseException) -> BaseException:

@@ -93,6 +93,8 @@ def _files(name: str, place: Place) -> Iterator[Path]:
     paths = {place} if isinstance(place, Path) else set()
     with suppress(OrtserveError):
         source = read_entry(name, place).source()
-        paths.update(filter(None, (source.weights, source.samples, None if source.kind == "hub" else source.path)))
+        paths.update(
+            filter(None, (source.weights, source.samples, source.hooks, None if source.kind == "hub" else source.path))
+        )
     for path in paths:
         yield from visible_files(path) if path.is_dir() else [path]

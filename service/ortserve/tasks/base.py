@@ -1,4 +1,4 @@
-"""A task turns one input of a request into a row of tensors, and that row's outputs into a prediction."""
+"""A task turns one input of a request into rows of tensors, and their outputs into a prediction."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -12,14 +12,16 @@ from ortserve.runtime.session import Tensors
 
 @dataclass(slots=True)
 class Encoded:
-    row: Tensors  # without a batch axis
+    rows: list[Tensors]  # without a batch axis; several where a long text runs in windows
     truncated: bool = False
+    notes: Any = None  # the task's own, for `decode`
 
 
 class Task(ABC):
     """Methods may be called from any thread."""
 
     takes_files = False
+    may_block = False  # even a small input may take long, so it never runs on the event loop
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         self.interface, self.limits = interface, limits
@@ -33,12 +35,12 @@ class Task(ABC):
         """Raises `InvalidInputError`."""
 
     @abstractmethod
-    def decode(self, outputs: Tensors, top_k: int) -> Any:
+    def decode(self, outputs: list[Tensors], encoded: Encoded, top_k: int) -> Any:
         """JSON values or NumPy arrays."""
 
     @abstractmethod
     def example(self) -> Any:
-        """An `inputs` value that this model answers."""
+        """An `inputs` value that this model answers, or None if none is known."""
 
 
 def json_type(value: Any) -> str:

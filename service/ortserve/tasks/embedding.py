@@ -5,10 +5,9 @@ from typing import Any
 
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
-from ortserve.errors import InvalidInputError
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.base import Encoded, Task, json_type
-from ortserve.tasks.text import TextEncoder
+from ortserve.tasks.base import Encoded, Task
+from ortserve.tasks.text import TextEncoder, require_text
 
 
 class Embedding(Task):
@@ -17,12 +16,10 @@ class Embedding(Task):
         self._encoder = TextEncoder(interface, folder, limits)
 
     def encode(self, value: Any) -> Encoded:
-        if not isinstance(value, str):
-            raise InvalidInputError(f"expected a string, not {json_type(value)}")
-        return self._encoder.encode(value)
+        return self._encoder.encode(require_text(value))
 
-    def decode(self, outputs: Tensors, top_k: int) -> Any:
-        return outputs["embedding"]
+    def decode(self, outputs: list[Tensors], encoded: Encoded, top_k: int) -> Any:
+        return outputs[0]["embedding"]
 
     def example(self) -> Any:
         return "The quick brown fox."

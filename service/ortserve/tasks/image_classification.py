@@ -15,7 +15,7 @@ from ortserve.tasks.labels import Labels
 
 
 class ImageClassification(Task):
-    takes_files = True
+    takes_files = may_block = True
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         super().__init__(interface, folder, limits)
@@ -26,10 +26,10 @@ class ImageClassification(Task):
         if not isinstance(value, str | bytes):
             raise InvalidInputError(f"expected an image as base64 or a data URL, not {json_type(value)}")
         data = _from_base64(value) if isinstance(value, str) else value
-        return Encoded({"pixel_values": self._recipe.apply(open_upright_rgb(data, self.limits.max_image_pixels))})
+        return Encoded([{"pixel_values": self._recipe.apply(open_upright_rgb(data, self.limits.max_image_pixels))}])
 
-    def decode(self, outputs: Tensors, top_k: int) -> Any:
-        return self._labels.rank(outputs["logits"], top_k)
+    def decode(self, outputs: list[Tensors], encoded: Encoded, top_k: int) -> Any:
+        return self._labels.rank(outputs[0]["logits"], top_k)
 
     def example(self) -> Any:
         file = io.BytesIO()

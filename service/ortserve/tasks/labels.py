@@ -14,9 +14,20 @@ class Labels(BaseModel):
     def rank(self, logits: NDArray[Any], top_k: int) -> list[dict[str, Any]]:
         scores = logits.astype(np.float64)
         if self.activation == "softmax":
-            scores = np.exp(scores - scores.max())
-            scores /= scores.sum()
+            scores = softmax(scores)
         elif self.activation == "sigmoid":
-            scores = np.exp(-np.logaddexp(0, -scores))
+            scores = sigmoid(scores)
         best = np.argsort(-scores, kind="stable")[:top_k]
         return [{"label": self.labels[index], "score": float(scores[index])} for index in best]
+
+
+def softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
+    """Over the last axis."""
+    powers: NDArray[np.float64] = np.exp(logits - logits.max(-1, keepdims=True), dtype=np.float64)
+    powers /= powers.sum(-1, keepdims=True)
+    return powers
+
+
+def sigmoid(logits: NDArray[Any]) -> NDArray[np.float64]:
+    probabilities: NDArray[np.float64] = np.exp(-np.logaddexp(0, -logits))
+    return probabilities

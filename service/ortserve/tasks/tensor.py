@@ -23,14 +23,14 @@ class Tensor(Task):
         specs = self.interface.inputs
         if not isinstance(value, dict):
             if len(specs) == 1:
-                return Encoded({specs[0].name: _array(value, specs[0])})
+                return Encoded([{specs[0].name: checked_array(value, specs[0])}])
             raise InvalidInputError(f"expected an object with the keys {self._names()}, not {json_type(value)}")
         if len(value) != len(specs) or any(spec.name not in value for spec in specs):
             raise InvalidInputError(f"expected the keys {self._names()}, not {quoted(list(value), 200)}")
-        return Encoded({spec.name: _array(value[spec.name], spec) for spec in specs})
+        return Encoded([{spec.name: checked_array(value[spec.name], spec) for spec in specs}])
 
-    def decode(self, outputs: Tensors, top_k: int) -> Any:
-        values = {name: np.ascontiguousarray(array) if array.ndim else array.item() for name, array in outputs.items()}
+    def decode(self, outputs: list[Tensors], encoded: Encoded, top_k: int) -> Any:
+        values = {name: np.ascontiguousarray(each) if each.ndim else each.item() for name, each in outputs[0].items()}
         return values if len(values) > 1 else next(iter(values.values()))
 
     def example(self) -> Any:
@@ -42,18 +42,25 @@ class Tensor(Task):
         return [spec.name for spec in self.interface.inputs]
 
 
-def _array(value: Any, spec: InputSpec) -> NDArray[Any]:
+def checked_array(value: Any, spec: InputSpec) -> NDArray[Any]:
     """Refuses what NumPy would silently coerce: strings, null, fractions for integers, and values out of range."""
     if spec.dtype == "float32" and type(value) is list and spec.shape == (len(value),):
         # The commonest row, without a Python object for each step of each value. struct refuses any overflow.
         with suppress(struct.error, OverflowError):
             if bool not in map(type, value):
                 return np.frombuffer(struct.pack(f"={len(value)}f", *value), np.float32)
+    if type(value) is np.ndarray and value.dtype == spec.dtype and _fits(value.shape, spec.shape):
+        if value.dtype.kind == "f" and not np.isfinite(value).all():
+            raise InvalidInputError(f"{spec.name} holds NaN or infinity")
+        return value
     try:
         cells = np.array(value, dtype=object)
     except ValueError:
         raise InvalidInputError(f"{spec.name} has lists of unequal length or depth") from None
     kinds = set(map(type, cells.ravel().tolist()))
+    if any(issubclass(kind, np.generic) for kind in kinds):  # from a hook
+        plain = [cell.item() if isinstance(cell, np.generic) else cell for cell in cells.ravel()]
+        cells, kinds = np.array(plain, dtype=object).reshape(cells.shape), set(map(type, plain))
     if list in kinds:
         raise InvalidInputError(f"{spec.name} has lists of unequal length or depth")
     if cells.shape != spec.shape and not _fits(cells.shape, spec.shape):

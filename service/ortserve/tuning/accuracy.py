@@ -59,6 +59,8 @@ def measure(engine: Engine, held_out: Sequence[Probe]) -> Accuracy:
         pairs = [(result[name], probe.outputs[name]) for result, probe in zip(results, held_out, strict=True)]
         if any(ours.shape != theirs.shape for ours, theirs in pairs) or pairs[0][1].dtype.kind != "f":
             shares.append(np.mean([np.array_equal(*pair) for pair in pairs]))
+        elif task == "token-classification":
+            shares.append(np.mean([np.array_equal(ours.argmax(-1), theirs.argmax(-1)) for ours, theirs in pairs]))
         elif all(theirs.size == 1 for _, theirs in pairs):  # one score has no top label, and its cosine is its sign
             scores, expected = np.array(pairs, np.float64).reshape(-1, 2).T
             shares.append(np.mean(np.abs(scores - expected) <= _SAME_SCORE * np.ptp(expected)))

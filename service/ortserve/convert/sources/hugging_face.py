@@ -15,7 +15,12 @@ from ortserve.convert.sources.pretrained import load_pretrained, read_config
 from ortserve.convert.sources.torch_original import TorchOriginal
 from ortserve.errors import OrtserveError, SourceError, first_line
 
-_TASK_OF_HEAD = {"ForSequenceClassification": "text-classification", "ForImageClassification": "image-classification"}
+_TASK_OF_HEAD = {
+    "ForSequenceClassification": "text-classification",
+    "ForImageClassification": "image-classification",
+    "ForQuestionAnswering": "question-answering",
+    "ForTokenClassification": "token-classification",
+}
 
 
 def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
@@ -25,6 +30,8 @@ def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
         "text-classification": text_models.load_classifier,
         "embedding": text_models.load_embedder,
         "image-classification": image_models.load_classifier,
+        "question-answering": text_models.load_answerer,
+        "token-classification": text_models.load_token_classifier,
         "tensor": _load_tensor_model,
     }
     try:

@@ -12,11 +12,11 @@ import transformers
 
 from ortserve.bundle.manifest import InputSpec, Interface
 from ortserve.config.source import Source
-from ortserve.convert.samples import evaluation_texts, probe_texts
+from ortserve.convert.samples import evaluation_questions, evaluation_texts, probe_texts
 from ortserve.convert.sources.original import LoadedModel
 from ortserve.convert.sources.pretrained import MODEL_OPTIONS, labels_of, load_pretrained, logits
 from ortserve.convert.sources.torch_original import TorchOriginal
-from ortserve.errors import ConversionError, SourceError, quoted
+from ortserve.errors import ConversionError, RequestError, SourceError, quoted
 from ortserve.runtime.agreement import TOLERANCE, relative_error
 from ortserve.runtime.session import Tensors
 from ortserve.tasks import load_task
@@ -29,7 +29,50 @@ _LONGEST_PROBE = 1024  # tokens; attention is quadratic in it
 
 
 def load_classifier(source: Source, folder: Path) -> LoadedModel:
-    model = load_pretrained(transformers.AutoModelForSequenceClassification, source)
+    model, tokenizer, settings, tokenize = _load(transformers.AutoModelForSequenceClassification, source, folder)
+    texts: list[Any] = probe_texts(source.samples)
+    pair = {"text": texts[0], "text_pair": texts[1]}
+    # A model with one segment embedding cannot take the pairs that its tokenizer makes.
+    if tokenize(pair).get("token_type_ids", np.zeros(1)).max() < (getattr(model.config, "type_vocab_size", 0) or 2):
+        texts.append(pair)
+    interface, rows = _checked_rows("text-classification", settings | labels_of(model.config), folder, texts, tokenize)
+    inputs: list[Any] = evaluation_texts(source.samples)
+    if pair in texts and model.config.num_labels == 1:  # most likely a reranker, which is only ever given pairs
+        related = [" ".join(text.split()[::2]) for text in inputs]
+        inputs = [{"text": related[index - index % 2], "text_pair": text} for index, text in enumerate(inputs)]
+    evaluation = _encoded(interface, folder, inputs)
+    return LoadedModel(TorchOriginal(model, logits), interface, rows, _pad_values(tokenizer, interface), evaluation)
+
+
+def load_token_classifier(source: Source, folder: Path) -> LoadedModel:
+    model, tokenizer, settings, tokenize = _load(transformers.AutoModelForTokenClassification, source, folder)
+    texts = probe_texts(source.samples)
+    interface, rows = _checked_rows("token-classification", settings | labels_of(model.config), folder, texts, tokenize)
+    evaluation = _encoded(interface, folder, evaluation_texts(source.samples))
+    return LoadedModel(TorchOriginal(model, logits), interface, rows, _pad_values(tokenizer, interface), evaluation)
+
+
+def load_answerer(source: Source, folder: Path) -> LoadedModel:
+    model, tokenizer, settings, _ = _load(transformers.AutoModelForQuestionAnswering, source, folder)
+    if tokenizer.padding_side == "left":
+        raise SourceError("this model expects the context before the question, which is not supported")
+    tokenizer.truncation_side = "right"  # which gives the first window
+
+    def ask(context: str) -> dict[str, str]:
+        return {"question": "What was it?", "context": context}
+
+    def tokenize(context: str) -> Any:
+        cut = {"truncation": "only_second", "max_length": settings["max_length"]}
+        return tokenizer(*ask(context).values(), **cut, return_tensors="np")
+
+    interface, rows = _checked_rows("question-answering", settings, folder, probe_texts(None), tokenize, ask)
+    evaluation = _encoded(interface, folder, evaluation_questions(source.samples))
+    return LoadedModel(TorchOriginal(model, _spans), interface, rows, _pad_values(tokenizer, interface), evaluation)
+
+
+def _load(model_class: Any, source: Source, folder: Path) -> tuple[Any, Any, dict[str, Any], Callable[[Any], Any]]:
+    """The model, its tokenizer, the task's settings, and the reference's tokens for an input."""
+    model = load_pretrained(model_class, source)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source.location, trust_remote_code=source.trust_remote_code)
     limit = _real_limit(model, tokenizer)
 
@@ -37,19 +80,12 @@ def load_classifier(source: Source, folder: Path) -> LoadedModel:
         texts = value if isinstance(value, dict) else {"text": value}
         return tokenizer(**texts, truncation=True, max_length=limit, return_tensors="np")
 
-    texts: list[Any] = probe_texts(source.samples)
-    pair = {"text": texts[0], "text_pair": texts[1]}
-    # A model with one segment embedding cannot take the pairs that its tokenizer makes.
-    if tokenize(pair).get("token_type_ids", np.zeros(1)).max() < (getattr(model.config, "type_vocab_size", 0) or 2):
-        texts.append(pair)
-    settings = _write_tokenizer(tokenizer, folder, limit) | labels_of(model.config)
-    interface, rows = _checked_rows("text-classification", settings, folder, texts, tokenize)
-    inputs: list[Any] = evaluation_texts(source.samples)
-    if pair in texts and model.config.num_labels == 1:  # most likely a reranker, which is only ever given pairs
-        related = [" ".join(text.split()[::2]) for text in inputs]
-        inputs = [{"text": related[index - index % 2], "text_pair": text} for index, text in enumerate(inputs)]
-    evaluation = _encoded(interface, folder, inputs)
-    return LoadedModel(TorchOriginal(model, logits), interface, rows, _pad_values(tokenizer, interface), evaluation)
+    return model, tokenizer, _write_tokenizer(tokenizer, folder, limit), tokenize
+
+
+def _spans(model: Any, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    outputs = model(**inputs, return_dict=True)
+    return {"start_logits": outputs.start_logits, "end_logits": outputs.end_logits}
 
 
 def load_embedder(source: Source, folder: Path) -> LoadedModel:
@@ -79,7 +115,10 @@ def load_embedder(source: Source, folder: Path) -> LoadedModel:
 
 def _encoded(interface: Interface, folder: Path, inputs: list[Any]) -> Iterator[Tensors]:
     task = load_task(interface, folder)
-    yield from (task.encode(value).row for value in inputs)
+    try:
+        yield from (task.encode(value).rows[0] for value in inputs)
+    except RequestError as error:
+        raise SourceError(f"samples: a line is not a valid input: {error}") from error
 
 
 def _embedding(modules: Any, inputs: dict[str, torch.Tensor], size: int | None) -> dict[str, torch.Tensor]:
@@ -128,7 +167,12 @@ def _write_tokenizer(tokenizer: Any, folder: Path, limit: int, prompt: str = "")
 
 
 def _checked_rows(
-    task_name: str, settings: dict[str, Any], folder: Path, texts: list[Any], tokenize: Callable[[Any], Any]
+    task_name: str,
+    settings: dict[str, Any],
+    folder: Path,
+    texts: list[Any],
+    tokenize: Callable[[Any], Any],
+    as_input: Callable[[Any], Any] = lambda text: text,
 ) -> tuple[Interface, list[Tensors]]:
     names = [name for name in _TOKEN_INPUTS if name in tokenize(texts[0])]
     inputs = tuple(InputSpec(name=name, dtype="int64", shape=(-1,)) for name in names)
@@ -137,7 +181,7 @@ def _checked_rows(
     too_long = " ".join([texts[0]] * (settings["max_length"] // 4 + 1))
     rows = []
     for text in (*texts, too_long):
-        row, expected = task.encode(text).row, tokenize(text)
+        row, expected = task.encode(as_input(text)).rows[0], tokenize(text)
         if not all(np.array_equal(row[name], expected[name][0]) for name in names):
             raise ConversionError(f"tokenizer.json does not give the reference library's tokens for {quoted(text)}")
         rows.append({name: array[:_LONGEST_PROBE] for name, array in row.items()})

@@ -1,0 +1,42 @@
+// What a model runs on, how closely it matches the original, and what the tuner tried.
+
+import { byId, element, number, percent } from "./dom.js";
+
+const device = ({ provider, backend, precision }) => `${provider} ${backend} ${precision}`;
+const small = (value) => value.toExponential(1);
+
+function accuracyOf(candidate) {
+  const { same_label, cosine, inputs } = candidate.accuracy ?? {};
+  if (!inputs) return "";
+  const figures = [same_label === null ? "" : `same label ${percent(same_label)}`, cosine === null ? "" : `cosine ${cosine.toFixed(4)}`];
+  return `${figures.filter(Boolean).join(", ")} on ${inputs} inputs`;
+}
+
+export function showFacts({ execution, verification, batching, tuning, skipped, version }) {
+  const { streams, threads, target } = tuning.setup;
+  const winner = tuning.candidates.find((each) => device(each.target) === device(target));
+  const batches = `up to ${batching.max_size} rows${batching.padding ? ", of similar length" : ""}`;
+  const facts = [
+    ["Runs on", `${device(execution)}; streams × threads: ${streams} × ${threads}`],
+    ["Skipped", skipped.join("; ")],
+    [
+      "Matches",
+      `${verification.reference} within ${small(verification.max_error)} on ${verification.probes} probes; ` +
+        `the limit is ${small(verification.tolerance)}`,
+    ],
+    ["Accuracy", accuracyOf(winner)],
+    ["Batches", verification.note ?? batches],
+    ["Version", version],
+  ];
+  byId("facts").replaceChildren(
+    ...facts.filter(([, text]) => text).flatMap(([term, text]) => [element("dt", {}, term), element("dd", {}, text)]),
+  );
+
+  const row = (tag, cells, className = "") => element("tr", { className }, ...cells.map((cell) => element(tag, {}, cell)));
+  const rows = tuning.candidates.map((each) => {
+    const figures = each.setup ? [number(each.rows_per_second), `${each.memory_mb} MB`, small(each.max_error)] : ["", "", ""];
+    const verdict = [each.verdict, each.rejected ? "" : accuracyOf(each)].filter(Boolean).join("; ");
+    return row("td", [device(each.target), ...figures, verdict], each === winner ? "winner" : "");
+  });
+  byId("tuner").replaceChildren(element("table", {}, row("th", ["Candidate", "Rows/s", "Memory", "Error", "Verdict"]), ...rows));
+}

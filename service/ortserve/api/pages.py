@@ -1,0 +1,30 @@
+"""The console's files."""
+
+from pathlib import Path
+
+from fastapi import APIRouter, HTTPException
+from fastapi.responses import FileResponse
+
+_FOLDER = Path(__file__).with_name("console")
+# Named here, since Python would take them from the machine's registry, and browsers refuse a module of another type.
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'",
+    "Cache-Control": "no-cache",
+}
+
+
+def console_routes() -> APIRouter:
+    router, files = APIRouter(include_in_schema=False), {file.name: file for file in _FOLDER.iterdir()}
+
+    @router.get("/console/{name}")
+    async def file(name: str) -> FileResponse:
+        if name not in files:
+            raise HTTPException(404)
+        return FileResponse(files[name], headers=_HEADERS, media_type=_TYPES[files[name].suffix])
+
+    @router.get("/")
+    async def page() -> FileResponse:
+        return await file("index.html")
+
+    return router

@@ -1,0 +1,37 @@
+"""Takes a user's hooks.py into a bundle, and tries it there."""
+
+import ast
+import shutil
+from pathlib import Path
+
+from ortserve.bundle.manifest import Interface
+from ortserve.config.source import HOOKS_FILE
+from ortserve.errors import SourceError, first_line
+from ortserve.runtime.session import Tensors
+from ortserve.tasks import load_task
+from ortserve.tasks.hooks import import_hooks
+
+
+def copy_hooks(file: Path, folder: Path) -> None:
+    """Before the model is loaded, so that a slip costs no conversion."""
+    try:
+        nodes = list(ast.walk(ast.parse(file.read_bytes(), file.name)))
+    except (SyntaxError, ValueError) as error:
+        raise SourceError(f"{file}: {first_line(error)}") from error
+    imported = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    imported += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
+    for name in (each.partition(".")[0] for each in imported):
+        if file.with_name(f"{name}.py").exists() or any(file.with_name(name).glob("*.py")):
+            raise SourceError(f"{file} imports {name}, which is not part of the bundle; copy what it needs into it")
+    import_hooks(shutil.copyfile(file, folder / HOOKS_FILE))
+
+
+def example_rows(interface: Interface, folder: Path) -> list[Tensors]:
+    """The hooks' own example, if they have one, as the model gets it."""
+    task = load_task(interface, folder)
+    if (example := getattr(import_hooks(folder / HOOKS_FILE), "EXAMPLE", None)) is None:
+        return []
+    try:
+        return task.encode(example).rows
+    except Exception as error:
+        raise SourceError(f"{HOOKS_FILE}: EXAMPLE is not a valid input: {error}") from error

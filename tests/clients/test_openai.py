@@ -1,0 +1,52 @@
+import numpy as np
+import openai
+import pytest
+
+from tests.support.tiny import TEXTS
+
+
+@pytest.fixture
+def client(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as connected:
+        yield connected
+
+
+@pytest.mark.parametrize("options", [{}, {"encoding_format": "float", "user": "someone"}])
+def test_embeddings_equal_the_native_ones(client, server, options):
+    answer = client.embeddings.create(model="embedder", input=TEXTS, **options)
+    assert [each.index for each in answer.data] == list(range(len(TEXTS)))
+    np.testing.assert_allclose([each.embedding for each in answer.data], server.predict("embedder", TEXTS), atol=1e-5)
+
+
+def test_usage_counts_the_tokens_that_ran(client):
+    usage = client.embeddings.create(model="embedder", input=["the dog", "good " * 99]).usage
+    assert usage.prompt_tokens == usage.total_tokens == len("[CLS] it is the dog [SEP]".split()) + 24  # noqa: SIM905
+
+
+def test_dimensions_cut_and_normalise(client, server):
+    start = np.array(server.predict("embedder", "the dog")[0][:5])
+    vector = client.embeddings.create(model="embedder", input="the dog", dimensions=5).data[0].embedding
+    np.testing.assert_allclose(vector, start / np.linalg.norm(start), atol=1e-5)
+
+
+def test_models(client):
+    assert "embedder" in [model.id for model in client.models.list()]
+    assert client.models.retrieve("embedder").object == "model"
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "cause"),
+    [
+        ({"input": [1, 2]}, openai.BadRequestError, "check_embedding_ctx_length=False"),
+        ({"input": [[1, 2]]}, openai.BadRequestError, "check_embedding_ctx_length=False"),
+        ({"input": []}, openai.BadRequestError, "empty"),
+        ({"dimensions": 13}, openai.BadRequestError, "only 12"),
+        ({"model": "bert"}, openai.BadRequestError, "not an embedding model"),
+        ({"model": "text-embedding-3-small"}, openai.NotFoundError, "embedder"),
+    ],
+)
+def test_errors_have_openais_shape(client, options, error, cause):
+    with pytest.raises(error) as raised:
+        client.embeddings.create(**{"model": "embedder", "input": "dog"} | options)
+    assert cause in raised.value.body["message"]
+    assert raised.value.type == "invalid_request_error"

@@ -1,0 +1,49 @@
+import shutil
+
+import pytest
+
+from tests.support import tiny
+from tests.support.server import error_of, ortserve, serving
+
+BOX = {"width": 1, "height": 2, "depth": 3}
+
+
+def test_a_models_own_json_is_batched_like_any_other(server):
+    before = server.metric("ortserve_batch_size_count", model="hooked")
+    predictions = server.predict("hooked", [BOX | {"name": name, "depth": name} for name in range(50)])
+    assert predictions == [{"name": name, "girth": 6 + 2 * name, "ratio": 0.5} for name in range(50)]
+    assert server.metric("ortserve_batch_size_count", model="hooked") - before < 50
+    assert server.predict("hooked", BOX) == [{"name": None, "girth": 12, "ratio": 0.5}]
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ({"width": 1}, "KeyError: 'height'"),
+        (BOX | {"depth": "3"}, "must hold float32"),
+        (BOX | {"height": 0}, "infinity"),
+    ],
+)
+def test_a_hook_that_fails_names_the_input(server, value, cause):
+    message = error_of(server.post("hooked", [BOX, value]), 422)
+    assert message.startswith("inputs[1]: ")
+    assert cause in message
+
+
+def test_hooks_travel_in_the_bundle_and_an_edit_makes_a_new_one(tmp_path, cache):
+    folder = tiny.save_scaler(tmp_path / "m/model.onnx").parent
+    for name in ("min", "max"):
+        tiny.write_model(folder, "source: model.onnx\nprovider: cpu", hooks=f"def decode(row): return {name}(row)")
+        assert ortserve("build", folder, "--out", tmp_path / "built" / name, cache=cache).returncode == 0
+    shutil.rmtree(folder)
+    for name, expected in (("min", 2), ("max", 6)):
+        with serving(tmp_path / "built" / name, cache=cache) as server:
+            assert server.predict("m", [[1, 2, 3]]) == [expected]
+
+
+@pytest.mark.parametrize(("code", "cause"), [("import model", "not part of the bundle"), ("x = 1", "must define")])
+def test_hooks_that_could_not_serve_are_refused(tmp_path, cache, code, cause):
+    folder = tiny.save_scaler(tmp_path / "m/model.onnx").parent
+    result = ortserve("build", tiny.write_model(folder, "source: model.onnx", hooks=code, model=""), cache=cache)
+    assert result.returncode == 1
+    assert cause in result.stderr
