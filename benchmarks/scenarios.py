@@ -1,4 +1,4 @@
-"""`make bench-scenarios`: a tiny model under wrk, long texts among short ones, large requests, and overload."""
+"""`make bench-scenarios`: a tiny model under wrk, long texts among short ones, large requests, overload, a tensor."""
 
 import argparse
 import json
@@ -13,6 +13,8 @@ from statistics import median
 
 import httpx
 import numpy as np
+import onnx
+import tritonclient.http as triton
 
 from benchmarks import contenders
 from benchmarks.flood import run_flood
@@ -85,6 +87,24 @@ def overload(texts: list[str]) -> None:
         print(f"health and metrics p50 {median(probes):.0f} ms, slowest {probes.max():.0f} ms")
 
 
+def binary_tensor(texts: list[str]) -> None:
+    """One 1x3x224x224 tensor at a time over the v2 protocol, to a model that only averages it."""
+    graph = "g (float[N, 3, 224, 224] x) => (float[N, 3, 1, 1] y) { y = GlobalAveragePool(x) }"
+    pixels = np.random.default_rng(0).random((1, 3, 224, 224), np.float32)
+    tensor = triton.InferInput("x", pixels.shape, "FP32").set_data_from_numpy(pixels)
+    body, json_length = triton.InferenceServerClient.generate_request_body([tensor])
+    request = http_request("/v2/models/m/infer", body).replace(
+        b"\r\n", b"\r\nInference-Header-Content-Length: %d\r\n" % json_length, 1
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> {graph}'), f"{folder}/m.onnx")
+        with running(contenders.ortserve(f"{folder}/m.onnx").command, request) as server:
+            whole = run_load(server.port, [request], 1, 5).percentile_ms(50)
+            metrics = _client(server).get("/metrics").text
+    seconds, runs = (float(re.search(rf"_inference_seconds_{name}\S+ (\S+)", metrics)[1]) for name in ("sum", "count"))
+    print(f"binary tensor: {whole:.2f} ms a request, {whole - 1000 * seconds / runs:.2f} ms more than the inference")
+
+
 def _wrk(server: Running, body: str) -> float:
     with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
         script.write(f'wrk.method = "POST"\nwrk.headers["Content-Type"] = "application/json"\nwrk.body = [=[{body}]=]')
@@ -108,7 +128,7 @@ def _client(server: Running) -> httpx.Client:
     return httpx.Client(base_url=f"http://127.0.0.1:{server.port}", timeout=300)
 
 
-SCENARIOS = {each.__name__: each for each in (digits, long_texts, large_requests, overload)}
+SCENARIOS = {each.__name__: each for each in (digits, long_texts, large_requests, overload, binary_tensor)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,11 +1,9 @@
 """What `ORTInferenceModule` adds to a bare `InferenceSession.run`: MiniLM, one text of 32 tokens."""
 
-import statistics
-import time
-
 import torch
 import transformers
 
+from benchmarks.alternating import median_ms
 from ortserve import OpenVINOProviderOptions, ORTInferenceModule
 
 
@@ -14,14 +12,7 @@ def overhead(model: torch.nn.Module, provider: str) -> str:
     wrapper = ORTInferenceModule(model, provider_options=OpenVINOProviderOptions(provider))
     session = wrapper._graph_for(**inputs).session._session
     arrays = {name: tensor.numpy() for name, tensor in inputs.items()}
-    calls = {"bare": lambda: session.run(None, arrays), "wrapped": lambda: wrapper(**inputs)}
-    durations = {name: [] for name in calls}
-    for _ in range(1000):  # alternating, so that a change in the machine's speed meets both
-        for name, call in calls.items():
-            started = time.perf_counter()
-            call()
-            durations[name].append(time.perf_counter() - started)
-    bare, wrapped = (statistics.median(each) * 1000 for each in durations.values())
+    bare, wrapped = median_ms(lambda: session.run(None, arrays), lambda: wrapper(**inputs), rounds=1000)
     return f"{provider}: bare {bare:.2f} ms, wrapped {wrapped:.2f} ms, {wrapped / bare - 1:+.1%}"
 
 

@@ -1,4 +1,4 @@
-"""The import names of torch-ort-infer, for programs written against it."""
+"""The import names of torch-ort and torch-ort-infer, for programs written against them."""
 
 from ortserve import (
     ConversionError,
@@ -9,6 +9,7 @@ from ortserve import (
     ORTInferenceModule,
     __version__,
 )
+from ortserve.training.module import ORTModule, set_seed
 
 __all__ = [
     "CUDAProviderOptions",
@@ -16,6 +17,8 @@ __all__ = [
     "DebugOptions",
     "LogLevel",
     "ORTInferenceModule",
+    "ORTModule",
     "OpenVINOProviderOptions",
     "__version__",
+    "set_seed",
 ]

@@ -2,16 +2,27 @@
 
 import io
 import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tritonclient.http as triton
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from tests.support import tiny
+from tests.support.server import running
 from tests.support.tiny import TEXTS
+from tests.support.zoo import ROOT
 
 ROWS = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -127,3 +138,25 @@ def test_a_damaged_binary_body_is_never_our_fault(server, model, data):
     headers = {"Inference-Header-Content-Length": str(json_length + data.draw(st.sampled_from([0, 0, 0, -1, 1, 999])))}
     response = server.http.post(f"/v2/models/{model}/infer", content=damaged, headers=headers)
     assert response.status_code == 200 or (response.status_code == 400 and isinstance(response.json()["error"], str))
+
+
+@pytest.mark.parametrize("model", ["digits", "bert"])
+def test_perf_analyzer(server, model):
+    if not shutil.which("perf_analyzer"):
+        pytest.skip("perf_analyzer is not on PATH")
+    answered = server.metric("ortserve_requests_total", model=model, status="200")
+    command = ["perf_analyzer", "-m", model, "-u", server.url.removeprefix("http://"), "--request-count", "20"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert "Throughput" in result.stdout, result.stderr
+    assert server.metric("ortserve_requests_total", model=model, status="200") == answered + 20
+
+
+def test_the_kserve_runtime_serves_its_storage_under_the_services_name(tmp_path, cache):
+    (container,) = yaml.safe_load((ROOT / "deploy/k8s/kserve-runtime.yaml").read_text())["spec"]["containers"]
+    tiny.write_model(tiny.save_scaler(tmp_path / "mnt/models/m.onnx").parent, "source: m.onnx\nprovider: cpu")
+    line = shlex.join(container["command"] + container["args"]).replace("{{.Name}}", "my-service")
+    line = re.sub(r"=\d+", "=0", re.sub("/(mnt|cache)/", rf"{tmp_path}/\1/", line))
+    env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    with running(shlex.split(line), cache=cache, env=env) as server:
+        assert server.http.get(container["readinessProbe"]["httpGet"]["path"]).status_code == 200
+        assert server.http.get("/v2/models/my-service/ready").json() == {"name": "my-service", "ready": True}

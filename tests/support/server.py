@@ -84,10 +84,13 @@ class Server:
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
+def serving(*arguments, **options):
+    return running([*COMMAND, "serve", *map(str, arguments), "--port", "0"], **options)
+
+
 @contextmanager
-def serving(*arguments, cache, env=None, wait=True, verify=True):
+def running(command, *, cache, env=None, wait=True, verify=True):
     with tempfile.NamedTemporaryFile() as log:
-        command = [*COMMAND, "serve", *map(str, arguments), "--port", "0"]
         process = subprocess.Popen(command, env=environment(cache, env), stdout=log, stderr=log)
         try:
             server = Server(process, log.name, verify)

@@ -100,3 +100,12 @@ def test_what_openvino_cannot_run_names_the_provider_that_can():
     arguments = random(3, 2), torch.tensor([0, 0, 1])
     assert_refused(wrap(add), "provider 'cpu'", *arguments)
     assert_runs_like(wrap(add, provider_options=CPU), add, *arguments)
+
+
+def test_many_updates_to_one_row_all_count():
+    def total(rows, places):
+        return torch.zeros(3, 64).index_put((places,), rows, accumulate=True)
+
+    wrapper = wrap(total, provider_options=CPU)
+    for count in (5, 0, 100_000):
+        assert_runs_like(wrapper, total, torch.ones(count, 64), torch.arange(count) % 2 - 1)

@@ -100,7 +100,7 @@ def export(
         {axis: torch.export.Dim.AUTO for axis, size in enumerate(x.shape) if size >= smallest} for x in examples
     )
     try:
-        with _quiet(verbose), dynamic_recurrent_layers():
+        with quiet(verbose), dynamic_recurrent_layers():
             with fx_config.patch(backed_size_oblivious=dynamism is Dynamism.ALL):  # type: ignore[attr-defined]
                 program = torch.export.export(Flat(), examples, dynamic_shapes=(dims,) if dims else None, strict=False)
             converted = torch.onnx.export(
@@ -155,7 +155,7 @@ def _tidy(model: ir.Model) -> None:
 
 
 @contextmanager
-def _quiet(verbose: bool) -> Iterator[None]:
+def quiet(verbose: bool) -> Iterator[None]:
     """The exporter warns about its own internals, and prints whole graphs when it fails."""
     if verbose:
         yield

@@ -2,9 +2,9 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -17,14 +17,12 @@ from ortserve.convert.graph_set import GraphSet
 from ortserve.convert.options import CUDAProviderOptions, DebugOptions, ProviderOptions
 from ortserve.convert.reference import Reference
 from ortserve.convert.structure import flatten
+from ortserve.convert.transparent import Transparent
 from ortserve.errors import ConversionError, DeviceError, InvalidInputError
 from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.providers import PROVIDERS, require
 from ortserve.runtime.providers.base import Resources, Target
 from ortserve.runtime.session import Execution
-
-# Sharing these with the wrapped module gives the wrapper its parameters and state_dict keys, also inside a parent.
-_SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_load_state_dict_post_hooks")
 
 
 class _Runner:
@@ -111,7 +109,7 @@ def _write_back(tensors: Sequence[torch.Tensor], changed: dict[int, torch.Tensor
             tensors[index].copy_(value)
 
 
-class ORTInferenceModule(nn.Module):
+class ORTInferenceModule(Transparent):
     """Runs `module` on ONNX Runtime, always as in eval mode.
 
     The first call exports a graph and compares it with PyTorch. Every call returns what `module` would, or raises
@@ -136,13 +134,9 @@ class ORTInferenceModule(nn.Module):
             raise TypeError("provider_options must be OpenVINOProviderOptions or CUDAProviderOptions")
         if fallback not in (None, "torch"):
             raise ValueError(f"fallback must be None or 'torch', not {fallback!r}")
-        if isinstance(module, ORTInferenceModule):
+        if isinstance(module, Transparent):
             module = module._ort_runner.module
-        super().__init__()
-        own = vars(self)
-        del own["training"]
-        own.update({name: vars(module)[name] for name in _SHARED})
-        own["_ort_runner"] = _Runner(module, debug_options or DebugOptions(), provider_options, fallback)
+        super().__init__(_Runner(module, debug_options or DebugOptions(), provider_options, fallback))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if is_converting.get():  # this is part of a copy of a larger model, which is being wrapped in its turn
@@ -155,15 +149,6 @@ class ORTInferenceModule(nn.Module):
         execution = self._ort_runner.execution
         return execution and replace(execution, precision=execution.precision.upper())
 
-    @property
-    def _modules(self) -> dict[str, nn.Module | None]:
-        """Not simply shared, since `del sequential[0]` gives the module a new dict."""
-        return self._ort_runner.module._modules
-
-    @_modules.setter
-    def _modules(self, value: Any) -> None:
-        vars(self)["_modules"] = value
-
     def refresh(self) -> None:
         """Drops every graph. Needed after edits that PyTorch does not count: through `.data` or a NumPy view."""
         self._ort_runner.graphs = None
@@ -172,41 +157,6 @@ class ORTInferenceModule(nn.Module):
         tensors, layout = flatten((args, kwargs))
         return self._ort_runner.graph_set().graph_for(layout, tensors)
 
-    def __getattr__(self, name: str) -> Any:
-        # Special names, such as __deepcopy__, would make the wrapper pass for the module.
-        if name.startswith("__") or "_ort_runner" not in vars(self):
-            raise AttributeError(name)
-        return getattr(self._ort_runner.module, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) or name in ("forward", "_compiled_call_impl"):
-            vars(self)[name] = value
-        else:
-            setattr(self._ort_runner.module, name, value)
-
-    def __delattr__(self, name: str) -> None:
-        delattr(self._ort_runner.module, name)
-
-    def __getitem__(self, key: Any) -> Any:
-        return cast(Any, self._ort_runner.module)[key]
-
-    def __len__(self) -> int:
-        return len(cast(Any, self._ort_runner.module))
-
-    def __bool__(self) -> bool:
-        return True
-
-    def train(self, mode: bool = True) -> Self:
-        self._ort_runner.module.train(mode)
-        return self
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._ort_runner.module.state_dict(*args, **kwargs)
-
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.refresh()  # tensors made under inference_mode have no version counter
-        self._ort_runner.module._load_from_state_dict(*args, **kwargs)
-
-    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
-        self._ort_runner.module._apply(fn, recurse)
-        return self
+        super()._load_from_state_dict(*args, **kwargs)

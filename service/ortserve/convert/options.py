@@ -36,7 +36,7 @@ class _SavedModels:
 class DebugOptions:
     """`ORTMODULE_LOG_LEVEL` overrides `log_level`.
 
-    With `save_onnx`, each export writes `<onnx_prefix>_torch_exported_inference.onnx` into
+    With `save_onnx`, each export writes a file such as `<onnx_prefix>_torch_exported_inference.onnx` into
     `ORTMODULE_SAVE_ONNX_PATH`, else `save_path`, else the working directory.
     """
 

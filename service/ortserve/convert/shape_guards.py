@@ -52,7 +52,7 @@ class ShapeAssumptions:
             if ignore_strides and asked_by_torch and isinstance(condition, sympy.Ne) and self._is_about_ones(condition):
                 continue
             try:
-                found = [self._translate(condition)]
+                found = [self.translate(condition)]
             except KeyError:  # an operation that we cannot evaluate: allow only the sizes traced
                 found = [["Equality", self._dims[symbol], self._sizes[symbol]] for symbol in symbols]
             guards += [guard for guard in found if guard not in guards]
@@ -79,9 +79,12 @@ class ShapeAssumptions:
     @staticmethod
     def _is_about_ones(inequality: Any) -> bool:
         """Whether it fails where its sizes are 1, as `4 * n != 4` does."""
-        return not inequality.xreplace(dict.fromkeys(inequality.free_symbols, sympy.Integer(1)))
+        try:
+            return not inequality.xreplace(dict.fromkeys(inequality.free_symbols, sympy.Integer(1)))
+        except ZeroDivisionError:
+            return False
 
-    def _translate(self, expression: Any) -> Guard:
+    def translate(self, expression: Any) -> Guard:
         if expression.is_Symbol:
             return self._dims[expression]
         if isinstance(expression, sympy.Integer):
@@ -91,4 +94,4 @@ class ShapeAssumptions:
         operation = type(expression).__name__
         if operation not in OPERATIONS:
             raise KeyError(operation)
-        return [operation, *map(self._translate, expression.args)]
+        return [operation, *map(self.translate, expression.args)]

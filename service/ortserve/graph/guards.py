@@ -57,7 +57,7 @@ _SIGNS = {
 
 def holds(guard: Guard, shapes: Shapes) -> bool:
     try:
-        return bool(_value(guard, shapes))
+        return bool(evaluate(guard, shapes))
     except ZeroDivisionError:
         return False
 
@@ -74,10 +74,10 @@ def describe(guard: Guard, nested: bool = False) -> str:
     return f"({text})" if nested else text
 
 
-def _value(guard: Guard, shapes: Shapes) -> Any:
+def evaluate(guard: Guard, shapes: Shapes) -> Any:
     if not isinstance(guard, list):
         return guard
     name, *operands = guard
     if name == "dim":
         return shapes[operands[0]][operands[1]]
-    return OPERATIONS[name](*(_value(operand, shapes) for operand in operands))
+    return OPERATIONS[name](*(evaluate(operand, shapes) for operand in operands))

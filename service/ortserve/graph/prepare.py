@@ -7,12 +7,15 @@ import onnx_ir as ir
 from ortserve.graph.alarms import guard_integer_division, watch_indices
 from ortserve.graph.half import to_half
 from ortserve.graph.openvino import guard_for_openvino
+from ortserve.graph.scatter import serialise_scatters
 from ortserve.runtime.providers import PROVIDERS
 from ortserve.runtime.providers.base import Target
 
 
 def prepare(model: ir.Model, target: Target) -> None:
     provider = PROVIDERS[target.provider]
+    if target.provider == "cpu":
+        serialise_scatters(model)
     if provider.narrows_numbers:
         guard_for_openvino(model)
     elif target.precision == "fp16":

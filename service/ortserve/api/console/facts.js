@@ -15,7 +15,7 @@ function accuracyOf(candidate) {
 export function showFacts({ execution, verification, batching, tuning, skipped, version }) {
   const { streams, threads, target } = tuning.setup;
   const winner = tuning.candidates.find((each) => device(each.target) === device(target));
-  const batches = `up to ${batching.max_size} rows${batching.padding ? ", of similar length" : ""}`;
+  const batches = batching.max_size === 1 ? "one row at a time" : `up to ${batching.max_size} rows`;
   const facts = [
     ["Runs on", `${device(execution)}; streams × threads: ${streams} × ${threads}`],
     ["Skipped", skipped.join("; ")],

@@ -9,10 +9,10 @@ const readings = [];
 
 // Each is given a metric's rise over the last few readings, its latest value, and the seconds between.
 const FIGURES = {
-  "Answers a second": (rise, _, seconds) => rise("requests_total") / seconds,
-  "Mean latency, ms": (rise) => (1000 * rise("request_seconds_sum")) / rise("request_seconds_count"),
-  "Mean batch size": (rise) => rise("batch_size_sum") / rise("batch_size_count"),
-  "Rows in the queue": (_, latest) => latest("queue_depth"),
+  "Answers/s": (rise, _, seconds) => rise("requests_total") / seconds,
+  "Latency, ms": (rise) => (1000 * rise("request_seconds_sum")) / rise("request_seconds_count"),
+  "Batch size": (rise) => rise("batch_size_sum") / rise("batch_size_count"),
+  "Queued rows": (_, latest) => latest("queue_depth"),
 };
 
 export function record(metrics) {

@@ -13,6 +13,7 @@ from ortserve.convert.sources.original import LoadedModel, Original, WrittenGrap
 from ortserve.errors import SourceError, first_line
 from ortserve.graph.alarms import guard_integer_division
 from ortserve.graph.files import save_graph
+from ortserve.graph.scatter import serialise_scatters
 from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.providers.base import Resources, Target
 from ortserve.runtime.session import Session, Tensors
@@ -23,7 +24,7 @@ class _OnnxOriginal(Original):
 
     def __init__(self, file: Path, model: ir.Model) -> None:
         self._model = model
-        if guard_integer_division(model):  # probes of zeros would kill the build
+        if guard_integer_division(model) | serialise_scatters(model):  # else zeros kill the build, or it races
             file = Path(tempfile.mkdtemp(), file.name)
             save_graph(model, file)
         self._session = Session(file, Target("cpu"), Resources(usable_cores()), optimize=False)

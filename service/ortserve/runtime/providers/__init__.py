@@ -1,14 +1,17 @@
 """The registry of providers, and which of their devices work on this machine."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from ortserve.config.device import DeviceChoice
 from ortserve.errors import DeviceError
 from ortserve.runtime.providers.base import Device, Provider, Target
 from ortserve.runtime.providers.cpu import CPUProvider
 from ortserve.runtime.providers.cuda import CUDAProvider
 from ortserve.runtime.providers.openvino import OpenVINOProvider
 from ortserve.runtime.providers.pytorch import TorchProvider
+
+if TYPE_CHECKING:  # the trainer comes through here, and has no pydantic
+    from ortserve.config.device import DeviceChoice
 
 PROVIDERS: dict[str, Provider] = {
     provider.name: provider for provider in (CPUProvider(), OpenVINOProvider(), CUDAProvider(), TorchProvider())
@@ -19,7 +22,7 @@ def all_devices() -> list[Device]:
     return [device for provider in PROVIDERS.values() for device in provider.devices()]
 
 
-def targets_for(choice: DeviceChoice) -> list[Target]:
+def targets_for(choice: "DeviceChoice") -> list[Target]:
     """The targets that satisfy `choice` here: several for `auto`, else one. Raises `DeviceError` if none does."""
     precision = choice.implied_precision
     if choice.implied_provider == "auto":

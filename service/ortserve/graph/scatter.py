@@ -1,0 +1,34 @@
+"""ONNX Runtime's ScatterND adds from several threads without a lock, so repeated indices lose some of their updates."""
+
+import onnx_ir as ir
+
+from ortserve.graph.editing import Editor
+
+
+def serialise_scatters(model: ir.Model) -> bool:
+    """Turns each ScatterND that has a reduction into a ScatterElements over rows, which has no race. True if it did."""
+    editor = Editor(model)
+    add = editor.add
+    nodes = [node for node in editor.nodes("ScatterND") if node.attributes.get_string("reduction", "none") != "none"]
+    for node in nodes:
+        data, indices, updates = node.inputs
+        shape, depth = add("Shape", data), add("Shape", indices, start=-1)
+        indexed = add("Slice", shape, [0], depth)
+        count, width = (
+            add("ReduceProd", indexed),
+            add("ReduceProd", add("Slice", add("Concat", shape, [1], axis=0), depth, [99])),
+        )
+        numbers = add("Reshape", add("Range", 0, add("Squeeze", count), 1), indexed, allowzero=1)
+        rows = add("Reshape", add("GatherND", numbers, indices), [-1, 1])
+        extent = add("Concat", add("Shape", rows, end=1), width, axis=0)
+        scattered = add(
+            "ScatterElements",
+            add("Reshape", data, add("Concat", count, width, axis=0), allowzero=1),
+            add("Expand", rows, extent),
+            add("Reshape", updates, extent, allowzero=1),
+            reduction=node.attributes.get_string("reduction"),
+        )
+        editor.replace(node.outputs[0], add("Reshape", scattered, shape, allowzero=1))
+    if nodes:
+        editor.finish()
+    return bool(nodes)

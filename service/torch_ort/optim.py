@@ -1,0 +1,3 @@
+from ortserve.training.optim import AdamWMode, FusedAdam
+
+__all__ = ["AdamWMode", "FusedAdam"]

@@ -1,0 +1,3 @@
+from ortserve.training.sampler import LoadBalancingDistributedBatchSampler, LoadBalancingDistributedSampler
+
+__all__ = ["LoadBalancingDistributedBatchSampler", "LoadBalancingDistributedSampler"]

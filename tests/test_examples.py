@@ -1,0 +1,61 @@
+"""Each example trains, and its result is served."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from sklearn.datasets import load_digits
+
+from tests.support import tiny
+from tests.support.server import serving
+from tests.support.zoo import ROOT
+
+DIGITS = load_digits()
+
+
+def accuracy(*command):
+    result = subprocess.run([sys.executable, *map(str, command)], capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    return float(re.search(r"([\d.]+)%", result.stdout)[1])
+
+
+def test_fine_tuning(tmp_path, cache, capsys):
+    start = tiny.save_text_model(tmp_path / "start", transformers.BertModel, num_hidden_layers=1)
+    (tmp_path / "data").write_text("label\ttext\n" + "yes\tit was good\nno\tit was bad\n" * 8)
+    arguments = ["train.py", tmp_path / "data", tmp_path / "tuned", "--model", start, "--epochs", 40, "--lr", 0.01]
+    with (
+        mock.patch("sys.argv", list(map(str, arguments))),
+        mock.patch.dict(os.environ, ORTMODULE_FALLBACK_POLICY="FALLBACK_DISABLE"),
+    ):
+        runpy.run_path(ROOT / "examples/finetune/train.py")
+    assert "stage='backward', provider='cpu', reason=None, calls=40" in capsys.readouterr().out
+    with serving(tmp_path / "tuned", "--provider", "cpu", cache=cache) as server:
+        predictions = server.predict("tuned", ["it was good", "it was bad"], top_k=1)
+    assert predictions == [[{"label": label, "score": pytest.approx(1, abs=0.1)}] for label in ("yes", "no")]
+
+
+def test_digits_without_torch(tmp_path, cache):
+    without_torch = "import runpy, sys; sys.modules['torch'] = None; sys.argv.pop(0); runpy.run_path(sys.argv[0])"
+    assert accuracy("-c", without_torch, ROOT / "examples/digits_without_torch/train.py", tmp_path / "out") >= 97
+    with serving(tmp_path / "out/digits.onnx", "--provider", "cpu", cache=cache) as server:
+        assert np.mean(np.argmax(server.predict("digits", DIGITS.data.tolist()), 1) == DIGITS.target) > 0.99
+
+
+def test_mixture_of_experts(tmp_path, cache):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+    assert accuracy(*launcher, ROOT / "examples/moe/train.py", tmp_path / "moe") > 90
+    model = runpy.run_path(tmp_path / "moe/model.py")["build"]().eval()
+    model.load_state_dict(torch.load(tmp_path / "moe/weights.pt"))
+    images = [image[: 1 + index % 8] for index, image in enumerate(DIGITS.images[:100].astype("f"))]
+    with serving(tmp_path / "moe", cache=cache) as server:
+        served, status = server.predict("moe", [image.tolist() for image in images]), server.status("moe")
+    np.testing.assert_allclose(served, [model(torch.tensor(image[None]))[0].detach() for image in images], atol=1e-4)
+    assert status["verification"]["batching"]
+    assert status["execution"]["provider"] in ("cpu", "openvino")

@@ -1,0 +1,122 @@
+import copy
+from unittest import mock
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tests.support.processes import run_ranks
+from tests.support.training import assert_same_step, mlp, pair
+from tests.support.wrapping import Function, assert_runs_like, random
+from torch_ort import ConversionError, DebugOptions, ORTInferenceModule, ORTModule, set_seed
+from torch_ort.optim import FusedAdam
+
+
+def test_a_loop_with_accumulation_clipping_freezing_and_eval():
+    models, histories = pair(mlp()), ([], [])
+    for model, history in zip(models, histories, strict=True):
+        set_seed(0)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(6):
+            model[0].weight.requires_grad_(step < 3)
+            optimizer.zero_grad()
+            for part in range(2):
+                model.train()(random(8, 4, seed=step + part)).square().mean().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+            with torch.no_grad():
+                history.append(model.eval()(random(8, 4)))
+    torch.testing.assert_close((histories[0], models[0].state_dict()), (histories[1], models[1].state_dict()))
+    assert models[0][0].weight.grad is None
+    assert {(each.stage, each.provider) for each in models[0].placements} == {
+        (stage, "cpu") for stage in ("forward", "backward", "inference")
+    }
+
+
+def test_it_passes_for_the_module_and_saves_its_graphs(tmp_path):
+    model = mlp()
+    wrapped = ORTModule(model, DebugOptions(save_onnx=True, onnx_prefix="my", save_path=str(tmp_path)))
+    assert wrapped.module is model
+    assert all(ours is theirs for ours, theirs in zip(wrapped.parameters(), model.parameters(), strict=True))
+    assert_same_step(wrapped, copy.deepcopy(model), random(5, 4))
+    assert sorted(file.name for file in tmp_path.iterdir()) == [
+        "my_backward_training.onnx",
+        "my_torch_exported_training.onnx",
+    ]
+    assert "Gemm" in {node.op_type for node in onnx.load(tmp_path / "my_torch_exported_training.onnx").graph.node}
+    assert copy.deepcopy(wrapped).state_dict().keys() == model.state_dict().keys()
+    assert_runs_like(ORTInferenceModule(wrapped), model, random(2, 4))
+
+
+def test_pytorchs_own_errors_pass_through_and_cause_no_fallback():
+    wrapped, twin = pair(nn.Sequential(nn.Embedding(3, 2), nn.Flatten(), nn.Linear(4, 1)))
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        wrapped(torch.tensor([[0, 1, 2]]))
+    with pytest.raises(IndexError):
+        wrapped(torch.tensor([[0, -1]]))
+    assert_same_step(wrapped, twin, torch.tensor([[0, 1]]))
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (nn.LSTM(3, 2), "LSTM"),
+        (Function(lambda x: (x * 2,) if x.sum() > 0 else (x * 3,)), "Data-dependent"),
+        (Function(lambda x: (torch.special.i0e(x),)), "i0e"),
+        (Function(lambda x: (x.bfloat16().sin().float(),)), "bfloat16"),
+    ],
+)
+def test_what_cannot_run_is_named_in_an_error_or_one_warning(monkeypatch, model, cause):
+    x = random(2, 3).requires_grad_()
+    with pytest.raises(ConversionError, match=cause):
+        ORTModule(model)(x)
+    monkeypatch.delenv("ORTMODULE_FALLBACK_POLICY")
+    wrapped = ORTModule(model)
+    with pytest.warns(UserWarning, match=cause) as caught:
+        gradients = [torch.autograd.grad(each(x)[0].sum(), x) for each in (wrapped, wrapped, model)]
+    torch.testing.assert_close(gradients[0], gradients[2])
+    assert sum("falls back" in str(each.message) for each in caught) == 1
+    assert (wrapped.placements[0].provider, wrapped.placements[0].calls) == ("torch", 2)
+
+
+def test_a_graph_that_differs_from_pytorch_is_caught_even_in_tiny_gradients():
+    loss, run = ORTModule(nn.Linear(3, 2))(random(2, 3)).sum() * 1e-9, onnxruntime.InferenceSession.run
+
+    def slightly_wrong(*arguments):
+        return [each * np.float32(1.01) for each in run(*arguments)]
+
+    with (
+        mock.patch.object(onnxruntime.InferenceSession, "run", slightly_wrong),
+        pytest.raises(ConversionError, match=r"backward.*differs"),
+    ):
+        loss.backward()
+
+
+def test_a_misspelt_policy_is_an_error(monkeypatch):
+    monkeypatch.setenv("ORTMODULE_FALLBACK_POLICY", "DISABLE")
+    with pytest.raises(ValueError, match="FALLBACK_DISABLE"):
+        ORTModule(mlp())
+
+
+def _train_in_parallel():
+    wrapped, twin = map(nn.parallel.DistributedDataParallel, pair(mlp()))
+    for model in (wrapped, twin):
+        set_seed(dist.get_rank())
+        optimizer = FusedAdam(model.parameters(), eps=1e-2)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.randn(8, 4)).square().mean().backward()
+            optimizer.step()
+    torch.testing.assert_close(wrapped.state_dict(), twin.state_dict())
+    assert [(each.provider, each.calls) for each in wrapped.module.placements] == [("cpu", 3)] * 2
+    return wrapped.module[0].weight.detach()
+
+
+def test_distributed_data_parallel(tmp_path):
+    first, second = run_ranks(_train_in_parallel, 2, tmp_path)
+    assert torch.equal(first, second)
+    assert not torch.equal(first, mlp()[0].weight)
