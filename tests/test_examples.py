@@ -34,7 +34,7 @@ def test_fine_tuning(tmp_path, cache, capsys):
         mock.patch("sys.argv", list(map(str, arguments))),
         mock.patch.dict(os.environ, ORTMODULE_FALLBACK_POLICY="FALLBACK_DISABLE"),
     ):
-        runpy.run_path(ROOT / "examples/finetune/train.py")
+        runpy.run_path(str(ROOT / "examples/finetune/train.py"))
     assert "stage='backward', provider='cpu', reason=None, calls=40" in capsys.readouterr().out
     with serving(tmp_path / "tuned", "--provider", "cpu", cache=cache) as server:
         predictions = server.predict("tuned", ["it was good", "it was bad"], top_k=1)
@@ -42,7 +42,7 @@ def test_fine_tuning(tmp_path, cache, capsys):
 
 
 def test_digits_without_torch(tmp_path, cache):
-    without_torch = "import runpy, sys; sys.modules['torch'] = None; sys.argv.pop(0); runpy.run_path(sys.argv[0])"
+    without_torch = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0]); assert 'torch' not in sys.modules"
     assert accuracy("-c", without_torch, ROOT / "examples/digits_without_torch/train.py", tmp_path / "out") >= 97
     with serving(tmp_path / "out/digits.onnx", "--provider", "cpu", cache=cache) as server:
         assert np.mean(np.argmax(server.predict("digits", DIGITS.data.tolist()), 1) == DIGITS.target) > 0.99

@@ -110,7 +110,7 @@ def _by_layer(model: nn.Module, state: State, dgrid: DistributionGrid, translate
 
 
 def _one_by_one(state: Mapping[str, Tensor]) -> State:
-    separate = {}
+    separate: State = {}
     for key, value in state.items():
         if match := _MERGED_KEY.fullmatch(key):  # cloned, since saving a view saves all that it is a view of
             separate |= {f"{match[1]}{number}.{match[2]}": each.clone() for number, each in enumerate(value)}

@@ -62,7 +62,7 @@ def _gating(
     if torch.compiler.is_exporting():
         return Routing(experts, weights, None, {})
 
-    loss, log = logits[:0].sum(), {}
+    loss, log = logits[:0].sum(), dict[str, Tensor]()
     for place, (share, suffix) in enumerate([(1, ""), (second_place_loss_ratio, "_2nd")][:k]):
         open_logits = logits.masked_fill(taken, -math.inf) if place else logits
         soft = (open_logits[real] / straight_through_temperature).softmax(1) if straight_through else None

@@ -70,7 +70,7 @@ def _load(file: Path) -> ir.Model:
     model.ir_version = max(model.ir_version, 7)
     for value in [value for value in model.graph.inputs if value.is_initializer()]:
         model.graph.inputs.remove(value)
-    nodes = [node for body in (model.graph, *model.functions.values()) for node in body.all_nodes()]
+    nodes = [*model.graph.all_nodes(), *(node for each in model.functions.values() for node in each.all_nodes())]
     if refused := sorted({node.op_type for node in nodes} & _WRONG_GRADIENT):
         raise ConversionError(f"{file} uses {' and '.join(refused)}, whose gradient onnx-ad takes to be 0")
     return model

@@ -15,7 +15,8 @@ import torch._functorch.config
 from torch import fx, nn
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import aot_export_module, make_boxed_func
+from torch._functorch._aot_autograd.utils import make_boxed_func
+from torch._functorch.aot_autograd import aot_export_module
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
@@ -61,7 +62,8 @@ def _registry() -> Any:
 
 @cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
-    table = _decomp.create_onnx_friendly_decomposition_table(set(_decomp.get_onnx_implemented_overloads(_registry())))
+    translated = set(_decomp.get_onnx_implemented_overloads(_registry()))
+    table: dict[Any, Any] = _decomp.create_onnx_friendly_decomposition_table(translated)
     kept = {
         target: function
         for target, function in table.items()
@@ -138,6 +140,7 @@ def trace(
             trace_joint=gradients,
             output_loss_index=0 if gradients else None,
         )
+    assert isinstance(graph, fx.GraphModule)
     return graph, assumptions
 
 

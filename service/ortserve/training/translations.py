@@ -130,8 +130,8 @@ def _averaging(size: Any, windows: Any, like: Any) -> Any:
 
 def _adaptive_avg_pool2d_backward(grad_output: TFloat, self: TFloat) -> Any:
     down, across = (
-        _averaging(*(op.Gather(op.Shape(each), op.Constant(value_int=axis)) for each in (self, grad_output)), self)
-        for axis in (-2, -1)
+        _averaging(op.Gather(op.Shape(self), axis), op.Gather(op.Shape(grad_output), axis), self)
+        for axis in (op.Constant(value_int=-2), op.Constant(value_int=-1))
     )
     return op.MatMul(op.MatMul(op.Transpose(down), grad_output), across)
 
