@@ -1,5 +1,7 @@
 """Graph rewrites, on generated graphs and on the tiny models' exports."""
 
+import re
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -13,7 +15,8 @@ from ortserve.graph.editing import infer_types
 from ortserve.graph.int8 import quantize_per_token
 from ortserve.graph.packing import pack_tokens
 from ortserve.graph.pruning import prune_unread_positions
-from ortserve.runtime.offline import largest_int8_weight
+from ortserve.runtime.offline import largest_int8_weight, save_for_this_cpu
+from tests.support import tiny
 
 WIDTH = 16
 # Each takes {x} of [batch, length, WIDTH] to {y} of the same shape.
@@ -112,3 +115,16 @@ def test_attention_is_fused_and_tokens_are_packed_without_changing_an_answer(ser
     pack_tokens(model, "attention_mask")
     assert {str(node.outputs[0].shape[1]) for node in operators(model, "MatMul")} <= {"tokens", "1"}
     np.testing.assert_allclose(run(model, **inputs), expected, atol=1e-5)
+
+
+def test_packed_weights_of_odd_sizes_are_aligned_as_the_kernels_need(tmp_path):
+    weights = [np.random.default_rng(0).random(shape, np.float32) for shape in ((3, 501), (501, 7), (7, 1001))]
+    graph = "g (float[N, 3] x) => (float[N, 1001] y) { a = MatMul(x, w0)  b = MatMul(a, w1)  y = MatMul(b, w2) }"
+    model = onnx.load(tiny.save_onnx(tmp_path / "plain.onnx", graph))
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(each, f"w{n}") for n, each in enumerate(weights))
+    onnx.save(model, tmp_path / "plain.onnx")
+    save_for_this_cpu(tmp_path / "plain.onnx", saved := tmp_path / "packed.onnx")
+    offsets = re.findall(r"\|(\d+);", str(onnx.load(saved, load_external_data=False)))
+    assert [int(offset) % 64 for offset in offsets] == [0, 0, 0]
+    session, x = onnxruntime.InferenceSession(saved, providers=["CPUExecutionProvider"]), np.ones((5, 3), np.float32)
+    np.testing.assert_allclose(session.run(None, {"x": x})[0], np.linalg.multi_dot([x, *weights]), rtol=1e-5)

@@ -1,7 +1,9 @@
 """ONNX Runtime's own tools for rewriting graph files."""
 
 import logging
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +15,8 @@ from ortserve.errors import ConversionError, first_line
 from ortserve.runtime.ort import onnxruntime
 from ortserve.runtime.session import Tensors
 
+_ALIGNMENT = 4096
+
 
 def save_for_this_cpu(graph: Path, out: Path) -> None:
     """Saves the CPU provider's optimised graph, with weights packed as its kernels want them.
@@ -20,6 +24,7 @@ def save_for_this_cpu(graph: Path, out: Path) -> None:
     Sessions map that file, so two of them share one copy of the weights. It is only valid on this kind of processor.
     """
     _save_optimised(graph, out, onnxruntime().GraphOptimizationLevel.ORT_ENABLE_ALL, packed=True)
+    _align_weights(out)
 
 
 def largest_int8_weight() -> int:
@@ -69,3 +74,35 @@ def _save_optimised(graph: Path, out: Path, level: object, packed: bool) -> None
         ort.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"], enable_fallback=0)
     except Exception as error:
         raise ConversionError(f"ONNX Runtime cannot load the graph: {first_line(error)}") from error
+
+
+def _align_weights(graph: Path) -> None:
+    """ONNX Runtime aligns only blocks over 1 MB, but its kernels crash on packed weights that are not aligned."""
+    model, file = onnx.load(graph, load_external_data=False), graph.with_name(f"{graph.name}.data")
+    if not file.exists():
+        return
+    unaligned = file.rename(file.with_suffix(".unaligned"))
+    with unaligned.open("rb") as source, file.open("wb") as target:
+
+        def move(offset: str, length: str) -> str:
+            start = target.seek(-target.tell() % _ALIGNMENT, os.SEEK_CUR)
+            source.seek(int(offset))
+            target.write(source.read(int(length)))
+            return str(start)
+
+        for tensor in _initializers(model.graph):
+            entries = {entry.key: entry for entry in tensor.external_data}
+            for key, entry in entries.items():
+                if key == "offset":
+                    entry.value = move(entry.value, entries["length"].value)
+                elif key.startswith("prepacked"):  # a name, then |offset;length;checksum for each block
+                    entry.value = re.sub(r"(?<=\|)\d+(?=;(\d+);)", lambda block: move(block[0], block[1]), entry.value)
+    unaligned.unlink()
+    graph.write_bytes(model.SerializeToString())
+
+
+def _initializers(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for node in graph.node:
+        for attribute in node.attribute:
+            yield from _initializers(attribute.g)
