@@ -3,6 +3,7 @@
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPResponse
 
 import psutil
 import pytest
@@ -103,6 +104,13 @@ def test_a_dead_stream_fails_liveness(tmp_path, cache):
         assert "died" in error_of(dying.http.get("/health/live"), 503)
 
 
+def answer_on(connection):
+    with HTTPResponse(connection) as response:
+        response.begin()
+        response.read()
+        return response.status, response.getheader("connection")
+
+
 def test_sigterm_goes_unready_serves_through_the_pause_and_finishes_accepted_work(folder, cache):
     flags = ["--provider", "cpu", "--drain-seconds", "2"]
     with serving(folder, *flags, cache=cache) as leaving, ThreadPoolExecutor(1) as pool:
@@ -115,6 +123,14 @@ def test_sigterm_goes_unready_serves_through_the_pause_and_finishes_accepted_wor
         wait_until(lambda: leaving.http.get("/health/ready").status_code == 503)
         assert leaving.http.get("/health/live").status_code == 200
         assert leaving.predict("quick", [[1, 2, 3]]) == [[2, 4, 6]]
+        wait_until(lambda: leaving.http.get("/health/live").headers.get("connection") == "close")
+        refused = raw_post("absent", [[1]])
+        with leaving.send(refused[:-1]) as connection:  # answered before its end, with no word of closing
+            assert answer_on(connection) == (404, None)
+            connection.sendall(refused[-1:])
+            time.sleep(0.1)
+            connection.sendall(raw_post("quick", [[1, 2, 3]]))
+            assert answer_on(connection) == (200, "close")
         assert not psutil.Process(leaving.process.pid).children()
         assert accepted.result() == [[row] for row in rows]
         assert leaving.process.wait(60) == 0

@@ -65,7 +65,8 @@ class _Connection(HttpToolsProtocol):
         super().on_message_complete()
         self._in_message = False
         self._stop_timer()
-        if self._closes:
+        # An early answer did not announce the close, so its client may reuse the connection. The next answer will.
+        if self._closes and not (self.cycle.response_started and self.parser.should_keep_alive()):
             self.shutdown()
         if not self.pipeline:
             self.flow.resume_reading()  # a large last chunk pauses it, and then a disconnect would go unseen
