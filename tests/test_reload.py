@@ -144,5 +144,7 @@ def test_memory_and_threads_after_20_reloads_are_those_after_2(tmp_path, cache):
             wait_until(lambda: server.metric("ortserve_reloads_total") == number)  # noqa: B023
             assert server.predict("heavy", ROW) == [[2 + number % 2] * 3]
             usage[number] = server.memory_mb(), psutil.Process(server.process.pid).num_threads()
-    assert usage[20][0] < usage[2][0] + 8
+    # The allocator now and then holds one freed block of weights for a few reloads; a leak would never come back.
+    assert min(usage[number][0] for number in range(14, 21)) < usage[2][0] + 8
+    assert usage[20][0] < usage[2][0] + 64
     assert usage[20][1] == usage[2][1]

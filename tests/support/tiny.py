@@ -115,9 +115,9 @@ def save_heavy_scaler(path, factor):
     """Multiplies by `factor`, through 16 MB of weights, so that a version left in memory shows."""
     model = onnx.load(save_scaler(path.with_name(".light.onnx"), factor))
     model.graph.node[0].input[0] = "same"
-    model.graph.node.insert(0, onnx.helper.make_node("MatMul", ["wide", "gather"], ["same"]))
-    model.graph.node.insert(0, onnx.helper.make_node("MatMul", ["x", "spread"], ["wide"]))
-    spread = np.eye(3, 700_000, dtype=np.float32)
-    for name, array in {"spread": spread, "gather": spread.T}.items():
+    for *inputs, output in (("kept", "gather", "same"), ("wide", "keep", "kept"), ("x", "spread", "wide")):
+        model.graph.node.insert(0, onnx.helper.make_node("MatMul", inputs, [output]))
+    keep = np.eye(2048, dtype=np.float32)  # square: the memory of wide activations would vary from load to load
+    for name, array in {"spread": keep[:3], "keep": keep, "gather": keep[:, :3]}.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
     onnx.save(model, path)
