@@ -106,6 +106,10 @@ def test_repeated_indices_add_up():
     assert_same_step(*pair(model), torch.tensor([[0, 1], [2, 1]]))
 
 
+def test_an_embedding_whose_gradient_is_scaled_by_frequency():
+    assert_same_step(*pair(nn.Embedding(5, 3, scale_grad_by_freq=True)), torch.tensor([[0, 1, 1], [4, 1, 0]]))
+
+
 def test_results_that_are_views_stay_views():
     def views(x):
         doubled = x.t() * 2

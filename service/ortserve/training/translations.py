@@ -6,10 +6,12 @@ They are translated and not decomposed, so that the check of a new graph compare
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import onnx_ir as ir
 import torch
+from onnxscript import INT64
 from onnxscript import opset18 as op
 from onnxscript.function_libs.torch_lib.ops import nn
-from onnxscript.function_libs.torch_lib.tensor_typing import TFloat, TTensor
+from onnxscript.function_libs.torch_lib.tensor_typing import TFloat, TInt, TTensor
 
 aten = torch.ops.aten
 
@@ -136,6 +138,26 @@ def _adaptive_avg_pool2d_backward(grad_output: TFloat, self: TFloat) -> Any:
     return op.MatMul(op.MatMul(op.Transpose(down), grad_output), across)
 
 
+def _embedding_backward(
+    grad_output: TFloat, indices: TInt, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
+) -> Any:
+    """Its decomposition would pass over the whole table several times."""
+    width, rows = op.Shape(grad_output, start=-1), op.Reshape(op.Cast(indices, to=INT64.dtype), _ints(-1, 1))
+    updates = op.Reshape(grad_output, op.Concat(_ints(-1), width, axis=0))
+    if padding_idx >= 0:
+        updates = op.Where(op.Equal(rows, _ints(padding_idx)), op.CastLike(0.0, updates), updates)
+    if scale_grad_by_freq:
+        ones = op.Expand(op.CastLike(1.0, updates), op.Shape(rows))
+        counts = op.ScatterElements(_zeros(_ints(num_weights, 1), grad_output), rows, ones, reduction="add")
+        updates = op.Div(updates, op.GatherElements(counts, rows))
+    table = _zeros(op.Concat(_ints(num_weights), width, axis=0), grad_output)
+    return op.ScatterElements(table, op.Expand(rows, op.Shape(updates)), updates, reduction="add")
+
+
+def _zeros(shape: Any, like: Any) -> Any:
+    return op.ConstantOfShape(shape, value=ir.tensor([0], dtype=like.dtype))
+
+
 def _size(self: TTensor) -> Any:
     return op.Size(self)
 
@@ -145,5 +167,6 @@ TRAINING_TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.avg_pool2d.default: _avg_pool2d,
     aten.avg_pool2d_backward.default: _avg_pool2d_backward,
     aten._adaptive_avg_pool2d_backward.default: _adaptive_avg_pool2d_backward,
+    aten.embedding_dense_backward.default: _embedding_backward,
     aten.sym_numel.default: _size,
 }
