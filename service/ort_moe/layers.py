@@ -68,10 +68,8 @@ class _Layer(nn.Module):
         return total
 
     def _mixed(self, x: Tensor, padding: Tensor | None) -> Tensor:
-        # A padding mask is True, or as floats minus infinity, where there is padding.
-        nonpadding = (
-            None if padding is None else (~(padding.isneginf() if padding.is_floating_point() else padding)).t()
-        )
+        # A padding mask is True where there is padding; as floats, minus infinity or one of its usual stand-ins.
+        nonpadding = None if padding is None else (padding > -1e4 if padding.is_floating_point() else ~padding).t()
         total: Tensor = x + self.dropout(self.moe(x, nonpadding))
         return total
 

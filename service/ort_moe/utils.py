@@ -1,5 +1,6 @@
 """Helpers for training a model that has mixture-of-experts layers."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -55,12 +56,27 @@ def get_moe_loss(
     """
     gates, log = [gate for gate in _gates(model, condition) if gate.loss is not None], dict[str, Tensor]()
     for number, gate in enumerate(gates):
+        if gate.training and torch.is_grad_enabled() and _lacks_gradient(gate):
+            warnings.warn(
+                "a gate ran without gradients, so its loss trains nothing; checkpoint with use_reentrant=False",
+                stacklevel=2,
+            )
         for key, value in gate.gate_log.items():
             log[key] = log.get(key, 0) + value
             if layer_level and not value.ndim:
                 log[f"{key}_l{number}"] = value
     losses = [gate.loss.to(dtype) for gate in gates if gate.loss is not None]
     return torch.stack(losses).sum() if losses else None, log, len(gates)
+
+
+def _lacks_gradient(gate: TopKGate) -> bool:
+    loss = gate.loss
+    return (
+        loss is not None
+        and not loss.requires_grad
+        and bool(loss)
+        and all(each.requires_grad for each in gate.parameters())
+    )
 
 
 def clear_moe_loss(model: nn.Module, condition: str | None = None) -> None:

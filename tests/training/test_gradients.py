@@ -62,6 +62,13 @@ def test_bert_with_dropout_padding_and_changing_sizes():
     assert len(models[0].placements) == 4
 
 
+def test_torchs_own_transformer_layer_with_dropout_and_in_validation():
+    wrapped, twin = pair(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True))
+    assert_same_step(wrapped, twin, x := random(3, 5, 8))
+    with torch.no_grad():
+        torch.testing.assert_close(wrapped.eval()(x), twin.eval()(x))
+
+
 def test_convolutions():
     model = Apply(
         nn.Conv2d(4, 6, (3, 2), (2, 3), (1, 0), groups=2),

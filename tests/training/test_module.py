@@ -1,4 +1,5 @@
 import copy
+import logging
 from unittest import mock
 
 import numpy as np
@@ -120,3 +121,48 @@ def test_distributed_data_parallel(tmp_path):
     first, second = run_ranks(_train_in_parallel, 2, tmp_path)
     assert torch.equal(first, second)
     assert not torch.equal(first, mlp()[0].weight)
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.first, self.second = (nn.Linear(4, 4) for _ in range(3))
+
+    def forward(self, x):
+        hidden = self.body(x)
+        chances = (hidden * 1000).softmax(-1)  # some are 0, so the entropy's gradient is NaN
+        return self.first(hidden), self.second(hidden), -(chances * chances.log()).sum()
+
+
+def test_outputs_that_the_loss_does_not_use_give_no_gradient():
+    models = pair(TwoHeads())
+    for size, head in ((5, 0), (5, 1), (6, 0), (7, 0)):
+        for model in models:
+            model.zero_grad()
+            model(random(size, 4))[head].square().mean().backward()
+        ours, theirs = ([each.grad for each in model.parameters()] for model in models)
+        torch.testing.assert_close(ours, theirs)
+        assert sum(each is None for each in ours) == 2
+    assert {each.provider for each in models[0].placements} == {"cpu"}
+
+
+def test_a_gradient_that_is_really_zero_is_kept():
+    wrapped = ORTModule(TwoHeads())
+    first, second, *_ = wrapped(random(5, 4))
+    (first.sum() + 0 * second.sum()).backward()
+    assert torch.equal(wrapped.second.weight.grad, torch.zeros(4, 4))
+    assert wrapped.body.weight.grad.isfinite().all()
+
+
+def test_one_kind_of_call_falls_back_alone(monkeypatch):
+    monkeypatch.delenv("ORTMODULE_FALLBACK_POLICY")
+    wrapped, x = ORTModule(Function(lambda x, peek=False: x * 2 if peek and x.sum() > 0 else x * 3)), random(2, 4)
+    with pytest.warns(UserWarning, match="falls back"):
+        wrapped(x, peek=True)
+    torch.testing.assert_close(wrapped(x, peek=False), x * 3)
+    assert [each.provider for each in wrapped.placements] == ["torch", "cpu"]
+
+
+def test_a_log_call_causes_no_fallback():
+    log = logging.getLogger("model")
+    assert_same_step(*pair(Function(lambda x: log.warning("here") or x.sin())), random(2, 3))

@@ -10,6 +10,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
 
@@ -17,7 +18,7 @@ from ortserve import ConversionError
 from ortserve.training import Trainer, prepare
 from tests.support import tiny
 from tests.support.training import mlp
-from tests.support.wrapping import random
+from tests.support.wrapping import Function, random
 
 X, Y = random(8, 4), torch.arange(8) % 3
 WEIGHTS = "float[4, 3] w = {1, 0, 2, -1, 3, 0, 0.5, 1, -2, 0, 1, 1}, float[3] b = {0.1, 0, -0.1}"
@@ -30,7 +31,8 @@ def prepared(tmp_path_factory):
 
 
 def linear_file(folder, last="Identity(z)"):
-    graph = f"g (float[N, 4] x) => (float[N, 3] y) <{WEIGHTS}> {{ z = Gemm(x, w, b)  y = {last} }}"
+    output = "same" if "same =" in last else "y"
+    graph = f"g (float[N, 4] x) => (float[N, 3] {output}) <{WEIGHTS}> {{ z = Gemm(x, w, b)  y = {last} }}"
     return tiny.save_onnx(folder / "m.onnx", graph)
 
 
@@ -61,6 +63,7 @@ def test_a_module_trains_as_with_adamw_and_exports_its_eval_mode(tmp_path):
     [
         ("cross_entropy", functional.cross_entropy, Y.masked_fill(Y == 1, -100), "Identity(z)"),
         ("cross_entropy", functional.cross_entropy, Y, "Softmax(z)"),
+        ("cross_entropy", functional.cross_entropy, Y, "Softmax(z)  same = Identity(y)"),
         ("MSE", functional.mse_loss, random(8, 3), "Identity(z)"),
         ("l1", functional.l1_loss, random(8, 3), "Identity(z)"),
         ("bce_with_logits", functional.binary_cross_entropy_with_logits, (random(8, 3) > 0).float(), "Identity(z)"),
@@ -134,6 +137,50 @@ def test_a_bad_batch_is_an_error_and_changes_nothing(prepared, tmp_path, x, y):
         with pytest.raises((ValueError, FloatingPointError)):
             trainer.step(x, y)
         np.testing.assert_equal((trainer.state, trainer.steps), (before, 0))
+
+
+def test_a_gradient_that_is_not_finite_changes_nothing(tmp_path):
+    prepare(nn.Linear(4, 3, bias=False), tmp_path, X, Y, loss=lambda output, _: output.square().sum(1).sqrt().mean())
+    trainer = Trainer(tmp_path)
+    with pytest.raises(FloatingPointError, match="gradient of 'weight'"):
+        trainer.step(X * 0, Y)
+    assert np.isfinite(trainer.state["weight"]).all()
+
+
+def test_a_transposed_target_is_refused(tmp_path):
+    for number, model in enumerate((nn.Linear(4, 3), linear_file(tmp_path))):
+        prepare(model, tmp_path / str(number), X, random(8, 3), loss="mse")
+        with pytest.raises(ValueError, match="shape"):
+            Trainer(tmp_path / str(number)).step(X, random(3, 8))
+
+
+def test_a_hugging_face_model_with_a_mask(tmp_path):
+    model = transformers.BertForSequenceClassification(
+        transformers.BertConfig(**tiny.ENCODER | {"num_hidden_layers": 1})
+    )
+    ids = torch.arange(18).view(3, 6) % 7
+    prepare(model, tmp_path, {"input_ids": ids, "attention_mask": ids.sign()}, Y[:3] % 2)
+    trainer, other = Trainer(tmp_path), {"input_ids": ids[1:, :5], "attention_mask": ids[1:, :5].sign()}
+    np.testing.assert_allclose(trainer.predict(other), model.eval()(**other).logits.detach(), atol=1e-5)
+    assert trainer.step(other, Y[:2]) > 0
+
+
+def test_a_part_left_in_eval_mode_keeps_its_statistics(tmp_path):
+    (model := mlp())[1].eval()
+    prepare(model, tmp_path, X, Y)
+    (trainer := Trainer(tmp_path)).step(X, Y)
+    assert not trainer.state["1.running_mean"].any()
+
+
+def test_pythons_random_numbers_are_refused(tmp_path):
+    with pytest.raises(ConversionError, match="random numbers"):
+        prepare(nn.Sequential(nn.Linear(4, 3), Function(lambda x: x * np.random.rand())), tmp_path, X, Y)
+
+
+def test_freezing_warns_of_weights_that_lost_their_names(tmp_path):
+    graph = f"g (float[N, 4] x) => (float[N, 3] y) <{WEIGHTS.replace(' w ', ' val_7 ')}> {{ y = Gemm(x, val_7, b) }}"
+    with pytest.warns(UserWarning, match="val_7"):
+        prepare(tiny.save_onnx(tmp_path / "m.onnx", graph), tmp_path / "p", X, Y, frozen=["b"])
 
 
 def test_the_trainer_imports_only_numpy_and_onnx_runtime(prepared, tmp_path):

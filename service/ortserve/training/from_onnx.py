@@ -102,20 +102,28 @@ def _add_loss(model: ir.Model, loss: str, example: Any) -> None:
     editor, output = Editor(model), model.graph.outputs[0]
     add, target = editor.add, add_input(model.graph, TARGET, example.dtype, [None] * example.ndim)
     shape = add("Shape", output)
+
+    def shaped(sizes: ir.Value, dropped_axes: int) -> ir.Value:
+        if output.shape is not None and len(output.shape) - dropped_axes == example.ndim:
+            sizes = add("Where", add("Equal", add("Shape", target), sizes), sizes, -2)  # a transposed target fails
+        return add("Reshape", target, sizes)
+
     if loss == "cross_entropy":
-        count, labels = add("Gather", shape, -1), add("Reshape", target, add("Slice", shape, [0], [-1]))
+        count, labels = add("Gather", shape, -1), shaped(add("Slice", shape, [0], [-1]), 1)
         classes, ignored = add("Range", 0, count, 1), add("Equal", labels, _IGNORED_LABEL)
         # Looking each label up makes one that is out of range an error.
         labels = add("Gather", classes, add("Where", ignored, 0, add("Where", add("Less", labels, 0), count, labels)))
         chosen = add("Equal", add("Unsqueeze", add("Where", ignored, -1, labels), [-1]), classes)
         chosen = add("Cast", chosen, to=_FLOAT)
-        source = output.producer()
+        source: Any = output.producer()
+        while source and source.op_type in ("Identity", "Cast"):
+            source = source.inputs[0].producer()
         if source and source.op_type == "Softmax":  # a file made for inference often ends in probabilities
             output = source.inputs[0] or output
         total = add("ReduceSum", add("Mul", add("LogSoftmax", output, axis=-1), chosen), keepdims=0)
         value = add("Neg", add("Div", total, add("ReduceSum", chosen, keepdims=0)))
     else:
-        wanted = add("Reshape", target, shape)
+        wanted = shaped(shape, 0)
         error = add("Sub", output, wanted)
         if loss == "bce_with_logits":
             terms = add("Sub", add("Softplus", output), add("Mul", output, wanted))

@@ -1,6 +1,8 @@
 """A PyTorch module's gradients as an ONNX graph."""
 
 import copy
+import pickle
+import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -24,13 +26,23 @@ from ortserve.training.step_graph import GRADIENT, Gradients, open_session
 from ortserve.training.trainer import LOSS, NEXT, TARGET
 
 _LOSSES: dict[str, Callable[..., torch.Tensor]] = {
-    "cross_entropy": lambda output, target: functional.cross_entropy(output.flatten(0, -2), target.flatten()),
-    "bce_with_logits": lambda output, target: functional.binary_cross_entropy_with_logits(
-        output, target.view_as(output)
+    "cross_entropy": lambda output, target: functional.cross_entropy(
+        output.flatten(0, -2), _shaped(target, output.shape[:-1]).flatten()
     ),
-    "mse": lambda output, target: functional.mse_loss(output, target.view_as(output)),
-    "l1": lambda output, target: functional.l1_loss(output, target.view_as(output)),
+    "bce_with_logits": lambda output, target: functional.binary_cross_entropy_with_logits(
+        output, _shaped(target, output.shape)
+    ),
+    "mse": lambda output, target: functional.mse_loss(output, _shaped(target, output.shape)),
+    "l1": lambda output, target: functional.l1_loss(output, _shaped(target, output.shape)),
 }
+
+
+def _shaped(target: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    if target.ndim != len(shape):  # such as [N] for [N, 1]
+        return target.reshape(shape)
+    if target.shape != shape:
+        raise ValueError(f"the target has the shape {list(target.shape)}, but the output needs {list(shape)}")
+    return target
 
 
 class _Pure:
@@ -63,7 +75,9 @@ def differentiate_module(
 ) -> Gradients:
     if not isinstance(module, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module or the path of an .onnx file, not {type(module).__name__}")
-    module = copy.deepcopy(module._ort_runner.module if isinstance(module, Transparent) else module).cpu().train()
+    module = copy.deepcopy(module._ort_runner.module if isinstance(module, Transparent) else module).cpu()
+    if not module.training:  # otherwise the parts that are in eval mode were put there on purpose
+        module.train()
     if any(each.dtype != torch.float32 for each in module.parameters()):
         raise ConversionError("only float32 weights can be trained; use model.float()")
     by_name = isinstance(inputs, dict)
@@ -72,10 +86,13 @@ def differentiate_module(
     batch = {name: torch.tensor(a.astype(np.float32) if a.dtype == np.float64 else a) for name, a in arrays.items()}
     wanted = unfrozen([name for name, each in module.named_parameters() if each.requires_grad])
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        before = _other_generators()
         # An error in the model or the batch shows here, as PyTorch's own.
         value = pure.loss_and_buffers(
             *(each.requires_grad_(name in wanted) for name, each in pure.state.items()), *batch.values()
         )[0]
+        if _other_generators() != before:
+            raise ConversionError("forward draws from Python's or NumPy's random numbers, which a graph would freeze")
         found = torch.autograd.grad(value, [pure.state[name] for name in wanted], allow_unused=True)
         for name, gradient in zip(wanted, found, strict=True):
             pure.state[name].requires_grad_(gradient is not None)
@@ -84,6 +101,10 @@ def differentiate_module(
                 return _graphs(pure, batch)
         except Exception as error:
             raise ConversionError(f"this model cannot be prepared: {root_cause(error)}") from error
+
+
+def _other_generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _graphs(pure: _Pure, batch: dict[str, torch.Tensor]) -> Gradients:

@@ -1,8 +1,10 @@
 """Every private part of torch that training uses. When a new torch breaks training, the mend belongs here."""
 
+import logging
 import operator
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from types import FunctionType
 from typing import Any
@@ -15,6 +17,7 @@ import torch._functorch.config
 from torch import fx, nn
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._export.utils import _compiling_state_context
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.aot_autograd import aot_export_module
 from torch._guards import detect_fake_mode
@@ -22,12 +25,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.onnx._internal.exporter import _core, _decomp, _dispatching, _fx_passes, _ir_passes, _registration
+from torch.utils._pytree import tree_leaves
 
 from ortserve.convert.export import quiet, require_graph_types
 from ortserve.convert.shape_guards import ShapeAssumptions
 from ortserve.convert.translations import TRANSLATIONS
 from ortserve.errors import ConversionError
 from ortserve.training.translations import TRAINING_TRANSLATIONS
+from ortserve.training.unused import Backward, note_gradients
 
 aten = torch.ops.aten
 Compiler = Callable[[fx.GraphModule, str], Callable[..., Sequence[Any]]]
@@ -81,11 +86,37 @@ def is_view(target: Any) -> bool:
     return target is aten._unsafe_view.default or getattr(target, "is_view", False)
 
 
+@contextmanager
+def _plain_attention() -> Iterator[None]:
+    """The fused kernels have no ONNX form."""
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
+
+
+def _watch_gradients(result: Any, first_node: int) -> None:
+    """Finds the autograd node of the call that made `result`. Only views lie between the two."""
+    for tensor in tree_leaves(result):
+        node = getattr(tensor, "grad_fn", None)
+        while node and node._sequence_nr() >= first_node and node.next_functions:
+            if node.name() == "CompiledFunctionBackward":
+                node.register_prehook(note_gradients)
+                return
+            node = node.next_functions[0][0]
+
+
 def compile_module(module: nn.Module, compiler: Compiler) -> Callable[..., Any]:
     """Traces whole calls, or raises. `compiler` gets each graph and its stage: forward, backward or inference."""
 
     def for_stage(stage: str) -> Callable[..., Any]:
         return lambda graph, _: make_boxed_func(compiler(graph, stage))
+
+    def for_backward(graph: fx.GraphModule, _: Any) -> Any:
+        return make_boxed_func(Backward(graph, lambda version: compiler(version, "backward")))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return module(*args, **kwargs)
@@ -94,21 +125,31 @@ def compile_module(module: nn.Module, compiler: Compiler) -> Callable[..., Any]:
     code = call.__code__.replace(co_name=f"call_{uuid.uuid4().hex}")
     backend = aot_autograd(
         fw_compiler=for_stage("forward"),
-        bw_compiler=for_stage("backward"),
+        bw_compiler=for_backward,
         inference_compiler=for_stage("inference"),
         decompositions=_decompositions(),
     )
     compiled = torch.compile(FunctionType(code, globals(), closure=call.__closure__), backend=backend, fullgraph=True)
 
+    # By prefix, since transformers adds its own, such as `warning_once`.
+    logs = {each for name, each in vars(logging.Logger).items() if name.startswith(("debug", "info", "warn"))}
+
     def run(*args: Any, **kwargs: Any) -> Any:
+        first_node = torch._C._autograd._get_sequence_nr()
         with (
             torch._dynamo.config.patch(
-                recompile_limit=_MOST_GRAPHS, optimize_ddp=False, specialize_float=True, skip_nnmodule_hook_guards=False
+                recompile_limit=_MOST_GRAPHS,
+                optimize_ddp=False,
+                specialize_float=True,
+                skip_nnmodule_hook_guards=False,
+                ignore_logger_methods=logs,
             ),
             torch._functorch.config.patch(donated_buffer=False),  # which would forbid retain_graph
-            sdpa_kernel(SDPBackend.MATH),  # the fused kernels' backward has no ONNX form
+            _plain_attention(),
         ):
-            return compiled(*args, **kwargs)
+            result = compiled(*args, **kwargs)
+        _watch_gradients(result, first_node)
+        return result
 
     return run
 
@@ -132,7 +173,8 @@ def trace(
         for each in batch.values()
     ]
     assumptions = ShapeAssumptions(list(batch), free)
-    with mode, sdpa_kernel(SDPBackend.MATH):
+    # Libraries skip their checks of tensor values once told that they are traced.
+    with mode, _plain_attention(), _compiling_state_context():
         graph, _ = aot_export_module(
             Function(),
             (*fixed, *free),

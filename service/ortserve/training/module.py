@@ -47,7 +47,7 @@ class _Runner:
     def __init__(self, module: nn.Module, debug: DebugOptions, policy: set[str]) -> None:
         self.module, self._debug, self._policy = module, debug, policy
         self.placements: list[Placed] = []
-        self._in_torch: dict[tuple[bool, bool], Placed] = {}  # by mode: a model may trace in one and not in another
+        self._in_torch: dict[Any, Placed] = {}  # by kind of call: a model may trace in one and not in another
         self._compiled = compile_module(module, self._compile)
         self._warned = False
 
@@ -55,7 +55,8 @@ class _Runner:
         return _Runner, (self.module, self._debug, self._policy)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        mode, reason = (self.module.training, torch.is_grad_enabled()), f"{_POLICY} says so"
+        switches = frozenset((name, value if isinstance(value, bool | None) else ...) for name, value in kwargs.items())
+        mode, reason = (self.module.training, torch.is_grad_enabled(), len(args), switches), f"{_POLICY} says so"
         if mode not in self._in_torch and "FALLBACK_FORCE_TORCH_FORWARD" not in self._policy:
             calls = self._calls()
             try:

@@ -82,8 +82,12 @@ class Stage:
         lowered = self._lowered
         shapes = self._draw_shapes(tuple(given[index] for index in self._symbols))
         drawn = (
-            draw.make(torch.empty(shape, dtype=draw.like.dtype, device=draw.like.device))
-            for draw, shape in zip(lowered.draws, shapes, strict=True)
+            draw.make(
+                torch.empty_permuted(
+                    shape, order or [*range(len(shape))], dtype=draw.like.dtype, device=draw.like.device
+                )
+            )
+            for draw, shape, order in zip(lowered.draws, shapes, lowered.input_orders[len(given) :], strict=True)
         )
         inputs = [*given, *drawn]
         arranged = [

@@ -67,6 +67,9 @@ class Trainer:
             raise FloatingPointError(
                 f"the loss is {loss}, so this step was not taken; check the batch and learning_rate"
             )
+        for name in self._manifest["trainable"]:
+            if not np.isfinite(outputs[NEXT + name]).all():
+                raise FloatingPointError(f"the gradient of {name!r} is not finite, so this step was not taken")
         self.state.update({name.removeprefix(NEXT): array for name, array in outputs.items()})
         self.steps += 1
         return float(loss)
