@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint
 
 from ort_moe import layers, utils
 from ort_moe.experts import FFNExpert, MergedFFNExpert
@@ -114,3 +115,18 @@ def test_one_graph_routes_by_the_data_at_any_batch_and_length(provider):
         for x in (random(3, 5, 6), random(7, 2, 6, seed=1), torch.ones(4, 9, 6), random(1, 1, 6)):
             assert_runs_like(wrapper, layer, x, nonpadding=x[..., 0] > -1)
     assert export.call_count == 1
+
+
+def test_each_way_of_writing_a_padding_mask_keeps_padding_out_of_the_loss():
+    layer, padding, losses = layers.TransformerMoEEncoderLayer(6, 2, 8, 0, nexperts=4), torch.eye(2, 5).bool(), []
+    for mask in (padding, *(torch.where(padding, low, 0) for low in (-torch.inf, torch.finfo().min, -1e4)), None):
+        layer.eval()(random(5, 2, 6), src_key_padding_mask=mask)
+        losses.append(utils.get_moe_loss(layer)[0].item())
+    assert losses[:4] == pytest.approx([losses[0]] * 4)
+    assert losses[4] != pytest.approx(losses[0])
+
+
+def test_a_loss_that_reentrant_checkpointing_has_cut_off_is_reported():
+    checkpoint(layer := mixture(2).train(), random(5, 2, 6).requires_grad_(), use_reentrant=True)
+    with pytest.warns(UserWarning, match="use_reentrant=False"):
+        utils.get_moe_loss(layer)
