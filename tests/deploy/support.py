@@ -1,9 +1,11 @@
 """The deployment tools, from PATH. Everything that they start listens on loopback only."""
 
 import json
+import signal
 import socket
 import subprocess
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import httpx
 import yaml
@@ -38,7 +40,11 @@ def free_port():
 @contextmanager
 def background(folder, *command, env=None):
     with (folder / f"{str(command[0]).rpartition('/')[2]}.log").open("a") as log:
-        process = subprocess.Popen(list(map(str, command)), cwd=folder, env=env, stdout=log, stderr=log)
+        # A shell's background job ignores Ctrl-C, and so would everything that it starts.
+        hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        process = subprocess.Popen(
+            list(map(str, command)), cwd=folder, env=env, stdout=log, stderr=log, preexec_fn=hear_ctrl_c
+        )
         try:
             yield process
         finally:
