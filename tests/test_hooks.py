@@ -41,9 +41,32 @@ def test_hooks_travel_in_the_bundle_and_an_edit_makes_a_new_one(tmp_path, cache)
             assert server.predict("m", [[1, 2, 3]]) == [expected]
 
 
-@pytest.mark.parametrize(("code", "cause"), [("import model", "not part of the bundle"), ("x = 1", "must define")])
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("import model", "not part of the bundle"),
+        ("x = 1", "must define"),
+        ("EXAMPLE = [1, 2, 3]\ndef decode(row): return row.nothing()", "decode fails on EXAMPLE: AttributeError"),
+    ],
+)
 def test_hooks_that_could_not_serve_are_refused(tmp_path, cache, code, cause):
     folder = tiny.save_scaler(tmp_path / "m/model.onnx").parent
     result = ortserve("build", tiny.write_model(folder, "source: model.onnx", hooks=code, model=""), cache=cache)
     assert result.returncode == 1
     assert cause in result.stderr
+
+
+def test_decode_with_a_default_a_dataclass_and_an_exhausted_iterator(tmp_path, cache):
+    code = """
+from dataclasses import dataclass
+@dataclass
+class First:
+    root: float
+def decode(row, over=2):
+    return First((next(each for each in row if abs(each) > over)) ** 0.5)
+"""
+    folder = tiny.write_model(tiny.save_scaler(tmp_path / "m/model.onnx").parent, "source: model.onnx", hooks=code)
+    with serving(folder, "--provider", "cpu", cache=cache) as server:
+        assert server.predict("m", [[1, 2, 8]]) == [{"root": 2}]
+        assert "NaN" in error_of(server.post("m", [[-2, 0, 0]]), 422)
+        assert server.post("m", [[0, 0, 0]]).status_code == 500

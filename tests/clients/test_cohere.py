@@ -18,7 +18,7 @@ def test_scores_and_order_are_sentence_transformers(server, zoo, kind):
     assert [(each.index, each.relevance_score) for each in answer.results] == [
         (each["corpus_id"], pytest.approx(float(each["score"]), abs=1e-5)) for each in expected
     ]
-    assert answer.meta.warnings == [f"these documents were cut to fit: [{len(TEXTS)}]"]
+    assert answer.meta.warnings == [f"query or document was cut to fit, at: [{len(TEXTS)}]"]
 
 
 def test_top_n_and_documents_as_objects(server):

@@ -5,7 +5,7 @@ import torch
 
 
 def answer_in_pytorch(model, tokenizer, question, context):
-    limit = min(model.config.max_position_embeddings, tokenizer.model_max_length)
+    limit = min(model.config.max_position_embeddings, tokenizer.model_max_length, 384)
     asked = tokenizer(question)["input_ids"]
     tokens = tokenizer(context, add_special_tokens=False, return_offsets_mapping=True)
     size, first, candidates = limit - len(asked) - 1, 0, []

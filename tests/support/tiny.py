@@ -38,7 +38,7 @@ def save_text_model(folder, model_class, tokenizer=None, **config):
 
 def save_answerer(folder):
     """Long enough for windows to overlap by the full 128 tokens."""
-    save_text_model(folder, transformers.BertForQuestionAnswering, max_position_embeddings=320, num_hidden_layers=1)
+    save_text_model(folder, transformers.BertForQuestionAnswering, max_position_embeddings=420, num_hidden_layers=1)
 
 
 def save_tagger(folder):

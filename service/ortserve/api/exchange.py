@@ -57,7 +57,9 @@ class Exchange:
                 raise InvalidInputError(f"model: name {kind}; {offer}")
             raise UnknownModelError(f"there is no model {quoted(name)}; name {kind}: {offer}")
         if not fits((slot := self.choose(name)).ready_model()):
-            raise InvalidInputError(f"model: {name!r} is not {kind}; {offer}")
+            hooked = slot.ready_model().loaded.bundle.manifest.hooks
+            cause = "has a hooks.py, and so JSON of its own" if hooked else f"is not {kind}"
+            raise InvalidInputError(f"model: {name!r} {cause}; {offer}")
         return slot
 
     async def predict(

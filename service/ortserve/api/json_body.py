@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import orjson
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from ortserve.config.fields import explain
 from ortserve.config.server import Settings
@@ -20,6 +20,17 @@ _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
 _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _LONE_SURROGATE = re.compile(b"%s(?!%s)|(?<!%s)%s" % (_HIGH, _LOW, _HIGH, _LOW))
+
+
+def unsupported(*harmless: Any) -> BeforeValidator:
+    """For a protocol's field that asks for a feature we lack, unless it has one of these values or is null."""
+
+    def check(value: Any) -> Any:
+        if value is not None and value not in harmless:
+            raise ValueError("ortserve does not support this; leave it out")
+        return value
+
+    return BeforeValidator(check)
 
 
 def parse_as(schema: type[Schema], body: bytes, settings: Settings) -> Schema:

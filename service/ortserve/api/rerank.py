@@ -1,7 +1,7 @@
 """Cohere's rerank API, on cross-encoders."""
 
 import uuid
-from typing import Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
 from fastapi import APIRouter, Response
@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, PositiveInt
 
 from ortserve.api.errors import json_response
 from ortserve.api.exchange import Exchange, Front
-from ortserve.api.json_body import parse_as
+from ortserve.api.json_body import parse_as, unsupported
 from ortserve.errors import InvalidInputError, TooLargeError
 from ortserve.serving.model import ServedModel
 from ortserve.tasks.labels import sigmoid
@@ -23,8 +23,8 @@ class RerankRequest(BaseModel, strict=True, extra="forbid"):
     top_n: PositiveInt | None = None
     return_documents: bool | None = None
     max_tokens_per_doc: PositiveInt | None = None
-    rank_fields: list[Literal["text"]] | None = Field(None, max_length=1)
-    max_chunks_per_doc: Literal[1] | None = None
+    rank_fields: Annotated[list[str] | None, unsupported(["text"], [])] = None
+    max_chunks_per_doc: Annotated[int | None, unsupported(1)] = None
     priority: int | None = Field(None, description="Ignored.")
 
 
@@ -51,7 +51,7 @@ async def rerank(exchange: Exchange) -> Response:
         | ({"document": documents[index]} if asked.return_documents else {})
         for index in np.argsort(-scores, kind="stable")[: asked.top_n]
     ]
-    warnings = [f"these documents were cut to fit: {answer.truncated}"] if answer.truncated else []
+    warnings = [f"query or document was cut to fit, at: {answer.truncated}"] if answer.truncated else []
     return json_response({"id": str(uuid.uuid4()), "results": results, "meta": {"warnings": warnings}})
 
 

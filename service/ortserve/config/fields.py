@@ -39,6 +39,6 @@ def explain(error: ValidationError, name_field: Callable[[str], str] = str) -> s
     problem = error.errors(include_url=False)[0]
     field = ".".join(str(part)[:60] for part in problem["loc"])
     message = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] not in ("value_error", "missing", "extra_forbidden"):
+    if problem["type"] not in ("value_error", "missing", "extra_forbidden", "too_short", "too_long"):
         message += f", not {quoted(problem['input'])}"
     return f"{name_field(field)}: {message}" if field else message

@@ -17,7 +17,7 @@ from ortserve.child import Progress
 from ortserve.config.source import Source
 from ortserve.convert import samples
 from ortserve.convert.files_read import files_read
-from ortserve.convert.hooks import copy_hooks, example_rows
+from ortserve.convert.hooks import copy_hooks, example_rows, try_decoding
 from ortserve.convert.sources import load_source
 from ortserve.convert.sources.original import LoadedModel, WrittenGraph
 from ortserve.errors import ConversionError, SourceError, first_line
@@ -95,6 +95,8 @@ def build(source: dict[str, Any], name: str, recipe: str, commit: str | None, ou
         summarises_the_batch=local.convert and not loaded.rows and summarises_the_batch(ir.load(folder / GRAPH_FILE)),
         pad_values=loaded.pad_values,
     )
+    if local.hooks:
+        try_decoding(manifest, folder, lambda row: _without_batch_axis(_probe(row, loaded), batch_first).outputs)
     finish_bundle(folder, manifest, served, evaluation)
     return origin.model_dump()
 

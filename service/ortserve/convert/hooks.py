@@ -2,6 +2,7 @@
 
 import ast
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from ortserve.bundle.manifest import Interface
@@ -35,3 +36,16 @@ def example_rows(interface: Interface, folder: Path) -> list[Tensors]:
         return task.encode(example).rows
     except Exception as error:
         raise SourceError(f"{HOOKS_FILE}: EXAMPLE is not a valid input: {error}") from error
+
+
+def try_decoding(interface: Interface, folder: Path, run: Callable[[Tensors], Tensors]) -> None:
+    """On the hooks' own example, if they have one. `run` gives the model's outputs for a row."""
+    if (example := getattr(import_hooks(folder / HOOKS_FILE), "EXAMPLE", None)) is None:
+        return
+    task = load_task(interface, folder)
+    encoded = task.encode(example)
+    outputs = list(map(run, encoded.rows))
+    try:
+        task.decode(outputs, encoded, top_k=5)
+    except Exception as error:
+        raise SourceError(f"{HOOKS_FILE}: decode fails on EXAMPLE: {first_line(error)}") from error

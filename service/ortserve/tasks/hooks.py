@@ -2,6 +2,8 @@
 
 import inspect
 import sys
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -36,7 +38,7 @@ class Hooked(Task):
         self.interface, self.limits, self.takes_files = task.interface, task.limits, task.takes_files
         self._task = task
         self._encode, self._decode = getattr(hooks, "encode", None), getattr(hooks, "decode", None)
-        self._decode_takes_input = self._decode and len(inspect.signature(self._decode).parameters) > 1
+        self._decode_takes_input = self._decode and _needs_two_arguments(self._decode)
         self._example = getattr(hooks, "EXAMPLE", None)
 
     def split(self, inputs: Any) -> list[Any]:
@@ -45,7 +47,7 @@ class Hooked(Task):
     def encode(self, value: Any) -> Encoded:
         try:
             for_task = self._encode(value) if self._encode else value
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise InvalidInputError(f"the model's encode refused it: {first_line(error, 200)}") from error
         encoded = self._task.encode(for_task)
         return Encoded(encoded.rows, encoded.truncated, (encoded, value))
@@ -55,7 +57,10 @@ class Hooked(Task):
         prediction = self._task.decode(outputs, for_task, top_k)
         if not self._decode:
             return prediction
-        return _as_json(self._decode(prediction, value) if self._decode_takes_input else self._decode(prediction))
+        try:
+            return _as_json(self._decode(prediction, value) if self._decode_takes_input else self._decode(prediction))
+        except (StopIteration, SystemExit) as error:  # the first would never reach the waiting request
+            raise RuntimeError(first_line(error)).with_traceback(error.__traceback__) from None
 
     def example(self) -> Any:
         if self._example is not None:
@@ -63,10 +68,20 @@ class Hooked(Task):
         return None if self._encode else self._task.example()
 
 
+def _needs_two_arguments(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return True
+    return False
+
+
 def _as_json(value: Any) -> Any:
     """Raises unless `value` survives as JSON, which would write NaN as null."""
     if isinstance(value, dict):
         return {key if isinstance(key, str) else str(_as_json(key)): _as_json(each) for key, each in value.items()}
+    if is_dataclass(value):
+        return {field.name: _as_json(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, list | tuple):
         return list(map(_as_json, value))
     if hasattr(value, "tolist"):

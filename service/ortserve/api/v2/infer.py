@@ -1,7 +1,7 @@
 """POST /v2/models/{model}/infer."""
 
 import asyncio
-from typing import Any, Literal
+from typing import Annotated, Any
 
 import orjson
 from fastapi import Response
@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
 from ortserve.api.errors import json_response
 from ortserve.api.exchange import Exchange
-from ortserve.api.json_body import parse_as
+from ortserve.api.json_body import parse_as, unsupported
 from ortserve.api.v2.signatures import Signature
 from ortserve.api.v2.wire import InputTensor, read_tensor, write_tensor
 from ortserve.config.server import Settings
@@ -22,8 +22,8 @@ _LIGHT_JSON_BYTES = 16_384
 
 class OutputParameters(BaseModel, strict=True):
     binary_data: bool | None = None
-    classification: Literal[0] = Field(0, description="Not supported.")
-    shared_memory_region: None = Field(None, description="Not supported.")
+    classification: Annotated[int | None, unsupported(0)] = Field(0, description="Not supported.")
+    shared_memory_region: Annotated[None, unsupported()] = Field(None, description="Not supported.")
 
 
 class RequestedOutput(BaseModel, strict=True):
@@ -35,7 +35,7 @@ class InferParameters(BaseModel, strict=True):
     binary_data_output: bool = False
     timeout: NonNegativeInt = Field(0, description="In microseconds; 0 is the server's own.")
     top_k: PositiveInt = 5
-    sequence_id: Literal[0, ""] = Field(0, description="Not supported.")
+    sequence_id: Annotated[int | str | None, unsupported(0, "")] = Field(0, description="Not supported.")
 
 
 class InferRequest(BaseModel, strict=True):

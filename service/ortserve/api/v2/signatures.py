@@ -11,7 +11,7 @@ from ortserve.api.json_body import parse_json
 from ortserve.api.v2.wire import BYTES
 from ortserve.bundle.manifest import InputSpec, Manifest
 from ortserve.config.server import Settings
-from ortserve.errors import InvalidInputError
+from ortserve.errors import InvalidInputError, MalformedBodyError
 from ortserve.tasks.image import is_image
 
 OPTIONAL_INPUT = "text_pair"
@@ -60,6 +60,12 @@ class Signature:
         counts = {len(tensor) for tensor in tensors.values()}
         if len(counts) > 1:
             raise InvalidInputError("the inputs must have the same first dimension, which is the batch")
+        for spec in self.inputs if self.kind == "tensor" else ():
+            if spec.name in tensors and tensors[spec.name].ndim != 1 + len(spec.shape):
+                given = list(tensors[spec.name].shape)
+                raise InvalidInputError(
+                    f"{spec.name} has shape {given}, but must have {[-1, *spec.shape]}, batch first"
+                )
         rows = [
             {name: self._value(name, tensor, index, settings) for name, tensor in tensors.items()}
             for index in range(counts.pop())
@@ -78,7 +84,10 @@ class Signature:
             except UnicodeDecodeError:
                 wanted = "an image" if self.kind == "image-classification" else "UTF-8 text"
                 raise InvalidInputError(f"{name}[{index}] is not {wanted}") from None
-        return parse_json(element.encode(), settings) if self.kind == "hooks" else element
+        try:
+            return parse_json(element.encode(), settings) if self.kind == "hooks" else element
+        except MalformedBodyError:
+            raise InvalidInputError(f"{name}[{index}] must be JSON, since the model has hooks") from None
 
     def to_tensor(self, spec: InputSpec, predictions: list[Any]) -> NDArray[Any]:
         if self.outputs is _RANKED:

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
+from ortserve.api.json_body import unsupported
 from ortserve.bundle.manifest import InputSpec
-from ortserve.errors import InvalidInputError, MalformedBodyError, TooLargeError
+from ortserve.errors import InvalidInputError, MalformedBodyError, TooLargeError, quoted
 from ortserve.tasks.tensor import checked_array
 
 BYTES = "object"  # in place of a NumPy dtype
@@ -18,7 +19,7 @@ _LENGTH = struct.Struct("<I")
 
 class InputParameters(BaseModel, strict=True, extra="allow"):
     binary_data_size: NonNegativeInt | None = None
-    shared_memory_region: None = Field(None, description="Not supported.")
+    shared_memory_region: Annotated[None, unsupported()] = Field(None, description="Not supported.")
 
 
 class InputTensor(BaseModel, strict=True):
@@ -41,7 +42,7 @@ def read_tensor(tensor: InputTensor, raw: memoryview | None, dtype: str, most_ro
     """An array; or, for BYTES, a flat list of strings or bytes."""
     name, count = tensor.name, math.prod(tensor.shape)
     if tensor.datatype != datatype(dtype):
-        raise InvalidInputError(f"{name} must have the datatype {datatype(dtype)}")
+        raise InvalidInputError(f"{name} must have the datatype {datatype(dtype)}, not {quoted(tensor.datatype)}")
     if tensor.shape[0] > most_rows:
         raise TooLargeError(f"{name} has {tensor.shape[0]} rows, and max_inputs is {most_rows}; split the request")
     if (raw is None) == (tensor.data is None):

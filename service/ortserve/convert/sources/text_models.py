@@ -25,6 +25,7 @@ from ortserve.tasks.text import TOKENIZER_FILE, TextSettings
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _MODULES = ("Transformer", "Pooling", "Dense", "Normalize")
 _LENGTH_WHEN_UNLIMITED = 4096
+_ANSWER_WINDOW = 384  # tokens. SQuAD models are tuned at this length, and miss answers that lie further into a row
 _LONGEST_PROBE = 1024  # tokens; attention is quadratic in it
 
 
@@ -57,6 +58,7 @@ def load_answerer(source: Source, folder: Path) -> LoadedModel:
     if tokenizer.padding_side == "left":
         raise SourceError("this model expects the context before the question, which is not supported")
     tokenizer.truncation_side = "right"  # which gives the first window
+    settings["max_length"] = min(settings["max_length"], _ANSWER_WINDOW)
 
     def ask(context: str) -> dict[str, str]:
         return {"question": "What was it?", "context": context}
