@@ -69,6 +69,12 @@ def test_torchs_own_transformer_layer_with_dropout_and_in_validation():
         torch.testing.assert_close(wrapped.eval()(x), twin.eval()(x))
 
 
+def test_attention_to_nothing_gives_zeros():
+    mask = torch.tensor([[0, -torch.inf, 1], [-torch.inf] * 3, [-torch.inf, torch.finfo().min, -torch.inf]])
+    model = Function(lambda x: functional.scaled_dot_product_attention(x, x * 2, x + 1, mask))
+    assert_same_step(*pair(model), random(2, 3, 4))
+
+
 def test_convolutions():
     model = Apply(
         nn.Conv2d(4, 6, (3, 2), (2, 3), (1, 0), groups=2),

@@ -31,6 +31,7 @@ from ortserve.convert.export import quiet, require_graph_types
 from ortserve.convert.shape_guards import ShapeAssumptions
 from ortserve.convert.translations import TRANSLATIONS
 from ortserve.errors import ConversionError
+from ortserve.training.strides import inverse, memory_order
 from ortserve.training.translations import TRAINING_TRANSLATIONS
 from ortserve.training.unused import Backward, note_gradients
 
@@ -75,7 +76,20 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
         if not (torch._C._dispatch_has_kernel(target.name()) and target._can_decompose()) and not is_random(target)
     }
     del kept[aten.lift_fresh.default]  # which is how a constant enters a graph
-    return kept | get_decompositions(_ALWAYS_DECOMPOSED)
+    dropout = {
+        aten.native_dropout.default: _dropout,
+        aten.native_dropout_backward.default: lambda gradient, factors, scale: gradient * factors,
+    }
+    return kept | get_decompositions(_ALWAYS_DECOMPOSED) | dropout
+
+
+def _dropout(source: torch.Tensor, rate: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """Keeps the factors in place of a mask, as PyTorch does on the CPU. That saves three passes of six."""
+    order = memory_order(source)  # in which PyTorch would draw
+    kept = aten.bernoulli.p(source.permute(order) if order else source, 1 - rate)
+    factors = kept * (1 / (1 - rate) if rate < 1 else 0)
+    factors = factors.permute(inverse(order)) if order else factors
+    return source * factors, factors
 
 
 def is_random(target: Any) -> bool:
@@ -129,7 +143,14 @@ def compile_module(module: nn.Module, compiler: Compiler) -> Callable[..., Any]:
         inference_compiler=for_stage("inference"),
         decompositions=_decompositions(),
     )
-    compiled = torch.compile(FunctionType(code, globals(), closure=call.__closure__), backend=backend, fullgraph=True)
+
+    def checked_backend(graph: fx.GraphModule, examples: Sequence[Any]) -> Any:
+        if any("native_dropout" in str(node.target) for node in graph.graph.nodes if node.op == "call_function"):
+            raise ConversionError("native_dropout's mask is not available; call dropout")
+        return backend(graph, examples)
+
+    function = FunctionType(code, globals(), closure=call.__closure__)
+    compiled = torch.compile(function, backend=checked_backend, fullgraph=True)
 
     # By prefix, since transformers adds its own, such as `warning_once`.
     logs = {each for name, each in vars(logging.Logger).items() if name.startswith(("debug", "info", "warn"))}

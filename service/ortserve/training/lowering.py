@@ -16,6 +16,7 @@ from torch import fx
 
 from ortserve.training.internals import is_view, to_onnx
 from ortserve.training.randomness import Draw, lift_draws
+from ortserve.training.strides import inverse, memory_order
 
 aten = torch.ops.aten
 
@@ -44,7 +45,7 @@ def lower(traced: fx.GraphModule) -> Lowered:
         for node, order in zip(inputs, orders, strict=True):
             if order:
                 users, node.meta["val"] = list(node.users), node.meta["val"].permute(order)
-                restored = _permuted(graph, node, _inverse(order))
+                restored = _permuted(graph, node, inverse(order))
                 for user in users:
                     user.replace_input_with(node, restored)
     graph.eliminate_dead_code()
@@ -53,9 +54,17 @@ def lower(traced: fx.GraphModule) -> Lowered:
 
 def onnx_model(graph: fx.GraphModule) -> ir.Model:
     """With inputs `input-0`, `input-1` and so on, and outputs likewise."""
-    model = to_onnx(fx.GraphModule(graph, copy.deepcopy(graph.graph)))
+    own = copy.deepcopy(graph.graph)
+    for node in own.find_nodes(op="call_function", target=aten.expand.default):
+        source: Any = node.args[0]
+        if str(source.meta["val"].shape) == str(node.meta["val"].shape):  # as before each bmm; ONNX's would copy
+            node.target, node.args, node.kwargs = aten.alias.default, (source,), {}
+    model = to_onnx(fx.GraphModule(graph, own))
     ir.passes.Sequential(
-        passes.RemoveUnusedNodesPass(), passes.OutputFixPass(), passes.ClearMetadataAndDocStringPass()
+        passes.IdentityEliminationPass(),
+        passes.RemoveUnusedNodesPass(),
+        passes.OutputFixPass(),
+        passes.ClearMetadataAndDocStringPass(),
     )(model)
     for kind, values in (("input", model.graph.inputs), ("output", model.graph.outputs)):
         for index, value in enumerate(values):
@@ -84,7 +93,7 @@ def _split_off_views(graph: fx.Graph, inputs: list[fx.Node]) -> tuple[fx.Graph, 
         with views.inserting_after(last_input):
             copies[node] = last_input = views.placeholder(node.name)
         if order := _memory_order(node):
-            copies[node] = views.call_function(aten.permute.default, (last_input, _inverse(order)))
+            copies[node] = views.call_function(aten.permute.default, (last_input, inverse(order)))
         return copies[node]
 
     views.output(fx.map_arg(graph.output_node().args[0], copied))
@@ -92,26 +101,7 @@ def _split_off_views(graph: fx.Graph, inputs: list[fx.Node]) -> tuple[fx.Graph, 
 
 
 def _memory_order(node: fx.Node) -> list[int] | None:
-    """The axes from the largest stride to the smallest, unless that is the usual order."""
-    value = node.meta.get("val")
-    if not isinstance(value, torch.Tensor):
-        return None
-    sizes, strides = ([_example(each) for each in numbers] for numbers in (value.shape, value.stride()))
-    if None in strides:
-        return None
-    axes = [axis for axis in range(value.ndim) if sizes[axis] != 1 and strides[axis]]
-    moved = dict(zip(axes, sorted(axes, key=lambda axis: -strides[axis]), strict=True))
-    order = [moved.get(axis, axis) for axis in range(value.ndim)]
-    return None if order == sorted(order) else order
-
-
-def _example(size: Any) -> Any:
-    """Without the guard that `int(size)` would add."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
-
-
-def _inverse(order: list[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
+    return memory_order(node.meta.get("val"))
 
 
 def _permuted(graph: fx.Graph, node: fx.Node, order: list[int]) -> fx.Node:

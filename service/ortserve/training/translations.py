@@ -1,8 +1,9 @@
-"""ONNX for the operators of a backward pass that the exporter lacks.
+"""ONNX for the operators of training that the exporter lacks, or writes in a slow form.
 
 They are translated and not decomposed, so that the check of a new graph compares them with PyTorch's own kernels.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -141,21 +142,40 @@ def _adaptive_avg_pool2d_backward(grad_output: TFloat, self: TFloat) -> Any:
 def _embedding_backward(
     grad_output: TFloat, indices: TInt, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
 ) -> Any:
-    """Its decomposition would pass over the whole table several times."""
-    width, rows = op.Shape(grad_output, start=-1), op.Reshape(op.Cast(indices, to=INT64.dtype), _ints(-1, 1))
-    updates = op.Reshape(grad_output, op.Concat(_ints(-1), width, axis=0))
-    if padding_idx >= 0:
-        updates = op.Where(op.Equal(rows, _ints(padding_idx)), op.CastLike(0.0, updates), updates)
+    """Sums into one slot for each distinct token, so that the table, which is far larger, is written only once."""
+    tokens = op.Reshape(op.Cast(indices, to=INT64.dtype), _ints(-1))
+    count, width = op.Shape(tokens), op.Shape(grad_output, start=-1)
+    places = op.Range(op.Constant(value_int=0), op.Size(tokens), op.Constant(value_int=1))
+    slots = op.ScatterElements(op.Expand(count, _ints(num_weights)), tokens, places)  # the last slot stays empty
+    rows, updates = op.Gather(slots, tokens), op.Reshape(grad_output, op.Concat(count, width, axis=0))
+
+    def summed(values: Any) -> Any:
+        zeros = op.Expand(op.CastLike(0.0, grad_output), op.Concat(op.Add(count, _ints(1)), width, axis=0))
+        return op.ScatterElements(
+            zeros, op.Expand(op.Unsqueeze(rows, _ints(1)), op.Shape(values)), values, reduction="add"
+        )
+
+    sums = summed(updates)
     if scale_grad_by_freq:
-        ones = op.Expand(op.CastLike(1.0, updates), op.Shape(rows))
-        counts = op.ScatterElements(_zeros(_ints(num_weights, 1), grad_output), rows, ones, reduction="add")
-        updates = op.Div(updates, op.GatherElements(counts, rows))
-    table = _zeros(op.Concat(_ints(num_weights), width, axis=0), grad_output)
-    return op.ScatterElements(table, op.Expand(rows, op.Shape(updates)), updates, reduction="add")
+        one = op.CastLike(1.0, grad_output)
+        sums = op.Div(sums, op.Max(summed(op.Expand(one, op.Shape(updates))), one))
+    return op.Gather(sums, op.ScatterElements(slots, _ints(padding_idx), count) if padding_idx >= 0 else slots)
 
 
-def _zeros(shape: Any, like: Any) -> Any:
-    return op.ConstantOfShape(shape, value=ir.tensor([0], dtype=like.dtype))
+def _safe_softmax(self: TFloat, dim: int, dtype: int | None = None) -> Any:
+    """A row of nothing but minus infinity gives zeros. `Where` is slow, so it runs on one number a row."""
+    x: Any = self if dtype in (None, -1) else op.Cast(self, to=dtype)
+    zero, lowest = op.CastLike(0.0, x), op.CastLike(-math.inf, x)
+    empty = op.Equal(op.ReduceMax(x, _ints(dim)), lowest)
+    return op.Mul(op.Softmax(op.Max(x, op.Where(empty, zero, lowest)), axis=dim), op.CastLike(op.Not(empty), x))
+
+
+def _gelu(self: TFloat, approximate: str = "none") -> Any:
+    """In the order that ONNX Runtime recognises and fuses."""
+    if approximate != "none":
+        return nn.aten_gelu(self, approximate)
+    root, one, half = (op.Constant(value=ir.tensor(each, dtype=self.dtype)) for each in (math.sqrt(2), 1, 0.5))
+    return op.Mul(op.Mul(self, op.Add(op.Erf(op.Div(self, root)), one)), half)
 
 
 def _size(self: TTensor) -> Any:
@@ -168,5 +188,7 @@ TRAINING_TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.avg_pool2d_backward.default: _avg_pool2d_backward,
     aten._adaptive_avg_pool2d_backward.default: _adaptive_avg_pool2d_backward,
     aten.embedding_dense_backward.default: _embedding_backward,
+    aten._safe_softmax.default: _safe_softmax,
+    aten.gelu.default: _gelu,
     aten.sym_numel.default: _size,
 }

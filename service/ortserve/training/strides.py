@@ -1,0 +1,27 @@
+"""The order in which a traced tensor's axes lie in memory."""
+
+from typing import Any
+
+import torch
+
+
+def memory_order(value: Any) -> list[int] | None:
+    """The axes from the largest stride to the smallest, unless that is the usual order."""
+    if not isinstance(value, torch.Tensor):
+        return None
+    sizes, strides = ([_example(each) for each in numbers] for numbers in (value.shape, value.stride()))
+    if None in strides:
+        return None
+    axes = [axis for axis in range(value.ndim) if sizes[axis] != 1 and strides[axis]]
+    moved = dict(zip(axes, sorted(axes, key=lambda axis: -strides[axis]), strict=True))
+    order = [moved.get(axis, axis) for axis in range(value.ndim)]
+    return None if order == sorted(order) else order
+
+
+def inverse(order: list[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def _example(size: Any) -> Any:
+    """Without the guard that `int(size)` would add."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
