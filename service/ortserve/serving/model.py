@@ -25,6 +25,7 @@ from ortserve.tasks.base import Encoded
 
 # Below these, handing work to a thread costs more than doing it on the event loop.
 _LIGHT_BODY_BYTES = 4096
+_LIGHT_ARRAY_BYTES = 2**21  # arrays need only a look
 _LIGHT_ROWS = 16
 _REQUEST_BYTES = 16_384  # a waiting request's connection, task and bookkeeping
 
@@ -97,7 +98,8 @@ class ServedModel:
         size = _REQUEST_BYTES + body_bytes + len(values) * self._row_bytes
         self.require_room(size)
         timeout_ms = min(timeout_ms or math.inf, self._settings.timeout_ms)
-        heavy = self.task.may_block or body_bytes > _LIGHT_BODY_BYTES or len(values) > _LIGHT_ROWS
+        light_bytes = _LIGHT_ARRAY_BYTES if _holds_arrays(values[0]) else _LIGHT_BODY_BYTES
+        heavy = self.task.may_block or body_bytes > light_bytes or len(values) > _LIGHT_ROWS
         self._admission.bytes += size
         try:
             async with asyncio.timeout(timeout_ms / 1000):
@@ -181,6 +183,11 @@ class ServedModel:
         except RequestError as error:
             raise _at(len(predictions), error) from None
         return predictions
+
+
+def _holds_arrays(row: Any) -> bool:
+    """A request's rows are all parsed JSON, or all arrays."""
+    return type(row) is dict and type(next(iter(row.values()), None)) is np.ndarray
 
 
 def _at(index: int, error: BaseException) -> BaseException:
