@@ -39,6 +39,8 @@ _WORTH_FEWER_STREAMS = 1.15
 _WORTH_ALL_CORES_S = 0.001  # a quicker row is done before other threads have woken
 _TINY_S = 0.002  # for a full batch
 _MOST_ROWS = 256
+# In service, smaller batches of texts pay more for bookkeeping than a trial sees, and larger ones more for padding.
+_USUAL_TEXTS, _NEAR_TIE = 8, 0.95
 _PADDING = {False: 0.15, True: 0.3}  # the most in a batch, by whether only attention pays for it
 
 
@@ -168,7 +170,10 @@ class _Trial:
                 best, misses = timing, 0
             else:
                 misses += 1
-        return best
+        if not self._padding:
+            return best
+        ties = [each for each in self._timings if each.rows_per_second >= best.rows_per_second * _NEAR_TIE]
+        return min(ties, key=lambda each: abs(math.log(each.rows / _USUAL_TEXTS)))
 
     def _time(self, engine: Engine, setup: Setup, rows: int) -> Timing:
         batch, useful = [self._row] * rows, float(rows)
