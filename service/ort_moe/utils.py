@@ -56,7 +56,7 @@ def get_moe_loss(
     """
     gates, log = [gate for gate in _gates(model, condition) if gate.loss is not None], dict[str, Tensor]()
     for number, gate in enumerate(gates):
-        if gate.training and torch.is_grad_enabled() and _lacks_gradient(gate):
+        if _lacks_gradient(gate):
             warnings.warn(
                 "a gate ran without gradients, so its loss trains nothing; checkpoint with use_reentrant=False",
                 stacklevel=2,
@@ -72,7 +72,9 @@ def get_moe_loss(
 def _lacks_gradient(gate: TopKGate) -> bool:
     loss = gate.loss
     return (
-        loss is not None
+        gate.training
+        and torch.is_grad_enabled()
+        and loss is not None
         and not loss.requires_grad
         and bool(loss)
         and all(each.requires_grad for each in gate.parameters())

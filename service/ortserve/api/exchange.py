@@ -56,8 +56,9 @@ class Exchange:
             if name is None:
                 raise InvalidInputError(f"model: name {kind}; {offer}")
             raise UnknownModelError(f"there is no model {quoted(name)}; name {kind}: {offer}")
-        if not fits((slot := self.choose(name)).ready_model()):
-            hooked = slot.ready_model().loaded.bundle.manifest.hooks
+        slot = self.choose(name)
+        if not fits(chosen := slot.ready_model()):
+            hooked = chosen.loaded.bundle.manifest.hooks
             cause = "has a hooks.py, and so JSON of its own" if hooked else f"is not {kind}"
             raise InvalidInputError(f"model: {name!r} {cause}; {offer}")
         return slot

@@ -4,6 +4,7 @@ import ast
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ortserve.bundle.manifest import Interface
 from ortserve.config.source import HOOKS_FILE
@@ -30,7 +31,7 @@ def copy_hooks(file: Path, folder: Path) -> None:
 def example_rows(interface: Interface, folder: Path) -> list[Tensors]:
     """The hooks' own example, if they have one, as the model gets it."""
     task = load_task(interface, folder)
-    if (example := getattr(import_hooks(folder / HOOKS_FILE), "EXAMPLE", None)) is None:
+    if (example := _example(folder)) is None:
         return []
     try:
         return task.encode(example).rows
@@ -40,7 +41,7 @@ def example_rows(interface: Interface, folder: Path) -> list[Tensors]:
 
 def try_decoding(interface: Interface, folder: Path, run: Callable[[Tensors], Tensors]) -> None:
     """On the hooks' own example, if they have one. `run` gives the model's outputs for a row."""
-    if (example := getattr(import_hooks(folder / HOOKS_FILE), "EXAMPLE", None)) is None:
+    if (example := _example(folder)) is None:
         return
     task = load_task(interface, folder)
     encoded = task.encode(example)
@@ -49,3 +50,7 @@ def try_decoding(interface: Interface, folder: Path, run: Callable[[Tensors], Te
         task.decode(outputs, encoded, top_k=5)
     except Exception as error:
         raise SourceError(f"{HOOKS_FILE}: decode fails on EXAMPLE: {first_line(error)}") from error
+
+
+def _example(folder: Path) -> Any:
+    return getattr(import_hooks(folder / HOOKS_FILE), "EXAMPLE", None)

@@ -31,7 +31,7 @@ from ortserve.convert.export import quiet, require_graph_types
 from ortserve.convert.shape_guards import ShapeAssumptions
 from ortserve.convert.translations import TRANSLATIONS
 from ortserve.errors import ConversionError
-from ortserve.training.strides import inverse, memory_order
+from ortserve.training.dropout import DROPOUT_DECOMPOSITIONS, refuse_native_dropout
 from ortserve.training.translations import TRAINING_TRANSLATIONS
 from ortserve.training.unused import Backward, note_gradients
 
@@ -76,20 +76,7 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
         if not (torch._C._dispatch_has_kernel(target.name()) and target._can_decompose()) and not is_random(target)
     }
     del kept[aten.lift_fresh.default]  # which is how a constant enters a graph
-    dropout = {
-        aten.native_dropout.default: _dropout,
-        aten.native_dropout_backward.default: lambda gradient, factors, scale: gradient * factors,
-    }
-    return kept | get_decompositions(_ALWAYS_DECOMPOSED) | dropout
-
-
-def _dropout(source: torch.Tensor, rate: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """Keeps the factors in place of a mask, as PyTorch does on the CPU. That saves three passes of six."""
-    order = memory_order(source)  # in which PyTorch would draw
-    kept = aten.bernoulli.p(source.permute(order) if order else source, 1 - rate)
-    factors = kept * (1 / (1 - rate) if rate < 1 else 0)
-    factors = factors.permute(inverse(order)) if order else factors
-    return source * factors, factors
+    return kept | get_decompositions(_ALWAYS_DECOMPOSED) | DROPOUT_DECOMPOSITIONS
 
 
 def is_random(target: Any) -> bool:
@@ -145,8 +132,7 @@ def compile_module(module: nn.Module, compiler: Compiler) -> Callable[..., Any]:
     )
 
     def checked_backend(graph: fx.GraphModule, examples: Sequence[Any]) -> Any:
-        if any("native_dropout" in str(node.target) for node in graph.graph.nodes if node.op == "call_function"):
-            raise ConversionError("native_dropout's mask is not available; call dropout")
+        refuse_native_dropout(graph)
         return backend(graph, examples)
 
     function = FunctionType(code, globals(), closure=call.__closure__)

@@ -61,7 +61,7 @@ class Signature:
         if len(counts) > 1:
             raise InvalidInputError("the inputs must have the same first dimension, which is the batch")
         for spec in self.inputs if self.kind == "tensor" else ():
-            if spec.name in tensors and tensors[spec.name].ndim != 1 + len(spec.shape):
+            if tensors[spec.name].ndim != 1 + len(spec.shape):
                 given = list(tensors[spec.name].shape)
                 raise InvalidInputError(
                     f"{spec.name} has shape {given}, but must have {[-1, *spec.shape]}, batch first"
