@@ -5,13 +5,16 @@ VENV := $(if $(filter openvino,$(EXTRA)),.venv,.venv-$(EXTRA))
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: serve test test-deploy soak lint bench bench-scenarios loadtest capacity architectures install install-dev
+.PHONY: serve test test-models test-deploy soak lint bench bench-scenarios loadtest capacity architectures install install-dev
 
 serve: install
 	$(BIN)/ortserve serve models $(ARGS)
 
 test: install-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --ignore tests/deploy $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --ignore tests/deploy --ignore tests/models $(ARGS)
+
+test-models: install-dev
+	$(BIN)/pytest tests/models $(ARGS)
 
 test-deploy: install-dev
 	$(BIN)/pytest tests/deploy $(ARGS)

@@ -16,7 +16,7 @@ from sklearn.datasets import load_sample_images
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.peers.pipeline import Pipeline
-from ortserve.tasks.image import is_image, open_upright_rgb
+from ortserve.tasks.common.image import is_image, open_upright_rgb
 
 MODELS = {
     "sentiment": ("text-classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
@@ -62,7 +62,7 @@ class Workload:
 
 
 def read_texts(file: Path | None) -> list[str]:
-    content = (file or files("ortserve.convert") / "texts.txt").read_text("utf-8-sig")
+    content = (file or files("ortserve.builder") / "texts.txt").read_text("utf-8-sig")
     return [line for line in content.split("\n") if line.strip()]
 
 

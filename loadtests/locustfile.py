@@ -16,7 +16,7 @@ from locust import FastHttpUser, LoadTestShape, events, task
 from locust.exception import StopUser
 from locust.runners import WorkerRunner
 from locust.stats import StatsEntry
-from traffic import KINDS, Checker, inputs_for
+from traffic import Checker, inputs_for, kind_of
 
 _SHED = " (429)"
 # The share of --users, by the share of --run-time that has passed.
@@ -71,8 +71,8 @@ class Predictor(FastHttpUser):
         options, found = self.options, []
         listing = self.client.get("/models")
         for model in listing.json()["models"] if listing.status_code == 200 else []:
-            wanted = options.traffic in ("mixed", KINDS.get(model["task"])) and options.model in ("", model["name"])
-            if wanted and model["state"] == "ready" and model["task"] in KINDS:
+            wanted = model["state"] == "ready" and options.model in ("", model["name"])
+            if wanted and options.traffic in ("mixed", kind_of(model)):
                 model = self.client.get(f"/models/{quote(model['name'])}").json()
                 inputs = inputs_for(model, options.texts, options.images)
                 if inputs != [None]:  # its hooks.py has no example
@@ -99,7 +99,7 @@ class Predictor(FastHttpUser):
                 response.request_meta["name"] += _SHED
                 response.success()
             elif response.status_code == 200 and (
-                problem := self.checker.problem("hooks" if model["hooks"] else model["task"], number, response.json())
+                problem := self.checker.problem(model["view"], number, response.json())
             ):
                 response.failure(problem)
         if response.status_code == 429 and not self.options.rate:

@@ -7,25 +7,22 @@ import struct
 import zlib
 from pathlib import Path
 
-KINDS = {
-    "text-classification": "text",
-    "embedding": "text",
-    "question-answering": "text",
-    "token-classification": "text",
-    "image-classification": "image",
-    "tensor": "tensor",
-}
-
 _WORDS = "the a film meal service was is not very rather good dull warm slow and but we they liked expected".split()  # noqa: SIM905
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp")
-_RANKING = ("text-classification", "image-classification")
 _TOLERANCE = 0.02  # leaves room for FP16
+
+
+def kind_of(model: dict) -> str:
+    """The --traffic that a ready model belongs to."""
+    if model["view"]["form"] == "image":
+        return "image"
+    return "text" if model["max_length"] else "tensor"
 
 
 def inputs_for(model: dict, texts: str, images: str) -> list:
     """Values for `inputs`. `model` is from GET /models/{model}; `texts` and `images` are paths, or empty."""
-    kind, chance = KINDS[model["task"]], random.Random(0)
-    if model["hooks"] or model["task"] == "question-answering":
+    kind, chance = kind_of(model), random.Random(0)
+    if model["hooks"] or model["view"]["form"] == "example":
         return [model["example"]]
     if kind == "text" and texts:
         return [line for line in Path(texts).read_text("utf-8-sig").split("\n") if line.strip()]
@@ -48,17 +45,18 @@ class Checker:
     def __init__(self) -> None:
         self._first = {}
 
-    def problem(self, task: str, number: int, answer: dict) -> str | None:
+    def problem(self, view: dict, number: int, answer: dict) -> str | None:
         if len(answer["predictions"]) != 1:
             return "expected one prediction"
         (prediction,) = answer["predictions"]
-        if task in _RANKING:
+        is_ranking = view["result"] == "ranking"
+        if is_ranking:
             scores = [each["score"] for each in prediction]
             if not scores or scores != sorted(scores, reverse=True):
                 return "the labels are not best first"
-            prediction = {each["label"]: each["score"] for each in prediction}
+            prediction = {each[view["label_key"]]: each["score"] for each in prediction}
         first = self._first.setdefault((answer["model"], answer["version"], number), prediction)
-        if task in _RANKING:  # a near tie may change which label comes last
+        if is_ranking:  # a near tie may change which label comes last
             label = next(iter(first))
             first, prediction = first[label], prediction.get(label)
         return None if _close(first, prediction) else "the answer differs from an earlier one to the same input"

@@ -1,16 +1,23 @@
 import os
+import random
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import settings
 
 from tests.support import zoo as zoo_models
 from tests.support.devices import is_present
+from tests.support.in_process import NoChildren, fill_cache
 from tests.support.server import serving
 
 HARDWARE = {"gpu": ("cuda", "GPU"), "intel_gpu": ("openvino", "GPU"), "npu": ("openvino", "NPU")}
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# The models are tiny, and the workers share the cores: more threads would only spin while they wait for one.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -19,7 +26,8 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """In a parallel run, one worker converts the shared models and takes every test that needs them."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("zoo" if "zoo" in item.fixturenames else item.path.stem))
+        group = "released" if item.path.parent.name == "released" else item.path.stem
+        item.add_marker(pytest.mark.xdist_group("zoo" if "zoo" in item.fixturenames else group))
 
 
 def pytest_runtest_setup(item):
@@ -28,6 +36,12 @@ def pytest_runtest_setup(item):
     for marker, device in HARDWARE.items():
         if item.get_closest_marker(marker) and not is_present(*device):
             pytest.skip(f"this machine has no {' '.join(device)} device")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    for seed in (torch.manual_seed, np.random.seed, random.seed):
+        seed(0)
 
 
 @pytest.fixture(scope="session")
@@ -45,5 +59,18 @@ def zoo(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(zoo, cache):
+    fill_cache(zoo, cache=cache)
     with serving(zoo, cache=cache) as running:
         yield running
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def own_cache(cache, monkeypatch):
+    """For `ortserve.load` in the test's own process, where it also builds and tunes."""
+    monkeypatch.setenv("ORTSERVE_CACHE_DIR", str(cache))
+    monkeypatch.setattr("ortserve.serving.loader.Children", NoChildren)

@@ -26,7 +26,7 @@ class HeldModel:
 
 def held_batcher(limits, streams=1):
     model = HeldModel()
-    batcher = Batcher(model, limits, streams=streams)
+    batcher = Batcher(lambda: model, limits, streams=streams)
     batcher.submit([Item("first", group="own")])
     assert model.entered.wait(10)
     return model, batcher
@@ -108,13 +108,13 @@ def test_rows_run_in_the_callers_thread_and_streams_take_the_rest():
     def run(payloads, alone):
         return [threading.current_thread()] * len(payloads)
 
-    with closing(Batcher(run, Limits(2, 2), streams=1)) as batcher:
+    with closing(Batcher(lambda: run, Limits(2, 2), streams=1)) as batcher:
         job = batcher.submit([Item(number) for number in range(5)], wake=False)
         batcher.run_here()
         assert job.result(10)[-1] is not threading.current_thread()
 
 
 def test_a_model_that_loses_results_is_an_error():
-    with closing(Batcher(lambda payloads, alone: [], Limits(4, 4), streams=1)) as batcher:
+    with closing(Batcher(lambda: lambda payloads, alone: [], Limits(4, 4), streams=1)) as batcher:
         error = batcher.submit([Item("x")]).exception(10)
     assert "0 results for 1 rows" in str(error.__cause__)

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ortserve.config.device import DeviceChoice
-from ortserve.config.discovery import discover
+from ortserve.config.discovery import Selection
 from ortserve.config.model import read_model_config
 from ortserve.config.server import load_settings
 from ortserve.errors import ConfigError
@@ -104,9 +104,13 @@ def test_names_come_from_the_folder_the_stem_or_the_hub_id(tmp_path):
     (tmp_path / "folder").mkdir()
     read(tmp_path / "folder", "source: a")
     (tmp_path / "file.v2.onnx").touch()
-    assert [entry.name for entry in discover([str(tmp_path), "org/hub-name"])] == ["file.v2", "folder", "hub-name"]
+    assert [entry.name for entry in Selection([str(tmp_path), "org/hub-name"]).entries()] == [
+        "file.v2",
+        "folder",
+        "hub-name",
+    ]
     with pytest.raises(ConfigError, match="two models are named 'folder'"):
-        discover([str(tmp_path), "org/folder"])
+        Selection([str(tmp_path), "org/folder"]).entries()
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import transformers
 
 from ortserve import CUDAProviderOptions, OpenVINOProviderOptions
 from ortserve.convert.tensor_io import run_in_place
-from ortserve.graph.prepare import prepare
+from ortserve.runtime.providers import PROVIDERS
 from ortserve.runtime.providers.base import Resources, Target
 from ortserve.runtime.session import Session
 from tests.support import tiny
@@ -81,7 +81,7 @@ def test_the_wrapper_keeps_masks_epsilons_and_large_sums_safe(options):
 
 def test_the_fp16_graph_has_fp16_products_and_fp32_softmax(server, cache):
     model = ir.load(cache / "bundles" / server.status("bert")["version"] / "model.onnx")
-    prepare(model, Target("cuda", "GPU", "fp16"))
+    PROVIDERS["cuda"].make_safe(model, Target("cuda", "GPU", "fp16"))
     watched = ("MatMul", "Softmax", "LayerNormalization")
     kinds = {(node.op_type, node.outputs[0].dtype.name) for node in model.graph if node.op_type in watched}
     assert kinds == {("MatMul", "FLOAT16"), ("Softmax", "FLOAT"), ("LayerNormalization", "FLOAT")}

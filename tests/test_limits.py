@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from ortserve.api.json_body import parse_json
 from ortserve.config.server import Settings
 from ortserve.errors import TooLargeError
+from ortserve.web.json_body import parse_json
 from tests.support.server import error_of, raw_post, serving
 from tests.test_image_task import saved
 

@@ -4,11 +4,12 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from ortserve.errors import ConversionError
+from ortserve.errors import ConversionError, OrtserveError
 
 if TYPE_CHECKING:
     from ortserve.convert.module import ORTInferenceModule
     from ortserve.convert.options import CUDAProviderOptions, DebugOptions, LogLevel, OpenVINOProviderOptions
+    from ortserve.in_process import Model, load
 
 __version__ = version("ortserve")
 __all__ = [
@@ -16,14 +17,17 @@ __all__ = [
     "ConversionError",
     "DebugOptions",
     "LogLevel",
+    "Model",
     "ORTInferenceModule",
     "OpenVINOProviderOptions",
+    "OrtserveError",
+    "load",
 ]
+_HOMES = {"ORTInferenceModule": "convert.module", "Model": "in_process", "load": "in_process"}
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, because the server imports this package and must not import torch.
     if name not in __all__:
         raise AttributeError(f"module 'ortserve' has no attribute {name!r}")
-    home = "module" if name == "ORTInferenceModule" else "options"
-    return getattr(import_module(f"ortserve.convert.{home}"), name)
+    return getattr(import_module(f"ortserve.{_HOMES.get(name, 'convert.options')}"), name)

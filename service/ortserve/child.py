@@ -112,13 +112,13 @@ def _main(function: str, arguments: str) -> None:
         shared = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
         send({"class": shared.__name__, "error": str(error)})
     except ModuleNotFoundError as error:
-        mend = "converting needs one of the extras [openvino], [cuda] or [cpu]; or serve the result of `ortserve build`"
-        send({"class": "OrtserveError", "error": f"{error.name} is not installed: {mend}"})
+        fix = "converting needs one of the extras [openvino], [cuda] or [cpu]; or serve the result of `ortserve build`"
+        send({"class": "OrtserveError", "error": f"{error.name} is not installed: {fix}"})
     except Exception as error:
         logging.getLogger("ortserve").debug("%s failed", function, exc_info=True)
         full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        mend = "; free some space with `ortserve cache prune`, or set ORTSERVE_CACHE_DIR" if full else ""
-        send({"class": "OrtserveError", "error": errors.first_line(error) + mend})
+        fix = "; free some space with `ortserve cache prune`, or set ORTSERVE_CACHE_DIR" if full else ""
+        send({"class": "OrtserveError", "error": errors.first_line(error) + fix})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Every failure that ortserve can explain. Messages are written for users: the cause, then the mend."""
+"""Every failure that ortserve can explain. Messages are written for users: the cause, then the fix."""
 
 
 class OrtserveError(RuntimeError):
@@ -31,6 +31,11 @@ class StoppedError(OrtserveError):
 
 class RequestError(OrtserveError):
     """One request is refused or has failed; the server carries on."""
+
+    input_index: int | None = None  # of the input that it is about
+
+    def __str__(self) -> str:
+        return super().__str__() if self.input_index is None else f"inputs[{self.input_index}]: {super().__str__()}"
 
 
 class MalformedBodyError(RequestError):

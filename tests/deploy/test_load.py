@@ -85,7 +85,7 @@ def test_429_is_counted_apart_from_failures(tmp_path, cache):
 
 def test_an_answer_that_changes_is_a_failure():
     def answer(vector, version="a"):
-        return checker.problem("embedding", 0, {"model": "m", "version": version, "predictions": [vector]})
+        return checker.problem({"result": "vector"}, 0, {"model": "m", "version": version, "predictions": [vector]})
 
     checker = Checker()
     assert [answer([1, 0]), answer([1.001, 0]), answer([0, 1], "b")] == [None] * 3

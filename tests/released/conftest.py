@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.in_process import fill_cache
 from tests.support.server import serving
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -19,6 +20,7 @@ def bundles(tmp_path_factory):
 @pytest.fixture(scope="session")
 def released(bundles, cache):
     """One server for all the bundles. Its client sends the key."""
+    fill_cache(bundles, cache=cache)
     with serving(bundles, "--watch", "--api-key", "key", cache=cache, env={"ORTSERVE_WATCH_SECONDS": "0.2"}) as server:
         server.http.headers["Authorization"] = "Bearer key"
         yield server

@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 from ortserve.batching.queue import Limits, RowQueue
 from ortserve.errors import NotReadyError
 
+# Gives a result for each payload. The second argument says that nothing else runs or waits.
+Run = Callable[[list[Any], bool], Sequence[Any]]
+
 
 class Item(NamedTuple):
     payload: Any
@@ -40,7 +43,8 @@ class Job(Future[list[Any]]):
         self.payloads = [item.payload for item in items]
         self.results: list[Any] = [None] * len(items)
         self.remaining = len(items)
-        self.work = sum([item.length for item in items])  # of the remaining rows
+        self.tokens = sum([item.length for item in items])
+        self.work = self.tokens  # of the remaining rows
         self.started = 0.0  # when its first row left the queue
 
 
@@ -55,22 +59,24 @@ class _Entry:
 
 
 class Batcher:
-    """Every method may be called from any thread.
+    """Every method may be called from any thread, but `run_here` from only one.
 
     A batch is formed only when a stream is free to run it: load fills batches, and a lone row never waits.
     """
 
     def __init__(
         self,
-        run: Callable[[list[Any], bool], Sequence[Any]],
+        make_run: Callable[[], Run],
         limits: Limits,
         *,
         streams: int,
         max_wait_s: float = 0,
         observe: Callable[[BatchReport], None] = lambda report: None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`run(payloads, alone)` gives a result for each payload; `alone` says that nothing else runs or waits."""
-        self._run, self._limits, self._observe = run, limits, observe
+        """Each stream gets its own function from `make_run`, and so does `run_here`."""
+        self._make_run, self._limits, self._observe, self._clock = make_run, limits, observe, clock
+        self._run_here: Run | None = None
         self._max_wait_s = max_wait_s
         self._queue: RowQueue[_Entry] = RowQueue(lambda entry: not entry.job.done())
         self._changed = threading.Condition()
@@ -78,7 +84,10 @@ class Batcher:
         self._running_since: dict[int, float] = {}  # by thread
         self._idle = streams
         self._closing = False
-        self._streams = [threading.Thread(target=self._stream, name="stream", daemon=True) for _ in range(streams)]
+        self._streams = [
+            threading.Thread(target=self._stream, args=(make_run(),), name="stream", daemon=True)
+            for _ in range(streams)
+        ]
         for stream in self._streams:
             stream.start()
 
@@ -89,13 +98,13 @@ class Batcher:
     def fault(self, stuck_s: float) -> str | None:
         if not self._closing and not all(stream.is_alive() for stream in self._streams):
             return "a stream has died"
-        if time.monotonic() - min(self._running_since.copy().values(), default=math.inf) > stuck_s:
+        if self._clock() - min(self._running_since.copy().values(), default=math.inf) > stuck_s:
             return f"a batch has run for longer than stuck_seconds ({stuck_s:g})"
         return None
 
     def submit(self, items: Sequence[Item], wake: bool = True) -> Job:
         """Without `wake`, the caller must follow with `run_here`."""
-        job, now = Job(items), time.monotonic()
+        job, now = Job(items), self._clock()
         with self._changed:
             if self._closing:
                 raise NotReadyError("the model is shutting down")
@@ -121,7 +130,8 @@ class Batcher:
             if len(self._queue):
                 self._changed.notify(len(self._streams))
         if batch:
-            self._run_batch(batch, on_stream=False)
+            self._run_here = self._run_here or self._make_run()
+            self._run_batch(self._run_here, batch, on_stream=False)
 
     def close(self, timeout_s: float | None = None) -> bool:
         """Waits until every submitted row has its result, and returns whether that happened in time."""
@@ -132,20 +142,20 @@ class Batcher:
             stream.join(timeout_s)
         return not any(stream.is_alive() for stream in self._streams)
 
-    def _stream(self) -> None:
+    def _stream(self, run: Run) -> None:
         while batch := self._next_batch():
-            self._run_batch(batch, on_stream=True)
+            self._run_batch(run, batch, on_stream=True)
             del batch  # not to be held while idle
 
-    def _run_batch(self, batch: list[_Entry], on_stream: bool) -> None:
-        started = self._running_since[threading.get_ident()] = time.monotonic()
+    def _run_batch(self, run: Run, batch: list[_Entry], on_stream: bool) -> None:
+        started = self._running_since[threading.get_ident()] = self._clock()
         for entry in batch:
             entry.job.started = entry.job.started or started
         # Read without the lock: a wrong guess only picks the slower of two right ways to run.
-        outcomes = self._outcomes(batch, alone=self._idle == len(self._streams) - 1 and not len(self._queue))
+        outcomes = self._outcomes(run, batch, alone=self._idle == len(self._streams) - 1 and not len(self._queue))
         del self._running_since[threading.get_ident()]
         waits = [started - entry.queued_at for entry in batch]
-        self._observe(BatchReport(waits, [entry.length for entry in batch], time.monotonic() - started))
+        self._observe(BatchReport(waits, [entry.length for entry in batch], self._clock() - started))
         self._deliver(outcomes, on_stream)
 
     def _next_batch(self) -> list[_Entry]:
@@ -157,7 +167,7 @@ class Batcher:
                         return []
                     self._changed.wait()
                     continue
-                wait_s = oldest.queued_at + self._max_wait_s - time.monotonic()
+                wait_s = oldest.queued_at + self._max_wait_s - self._clock()
                 full = min(self._limits.max_rows, self._limits.max_tokens // oldest.length)
                 if wait_s > 0 and len(self._queue) < full and not self._closing:
                     self._changed.wait(wait_s)
@@ -170,7 +180,7 @@ class Batcher:
                         self._changed.notify()
                     return batch
 
-    def _outcomes(self, batch: list[_Entry], alone: bool) -> list[tuple[_Entry, Any]]:
+    def _outcomes(self, run: Run, batch: list[_Entry], alone: bool) -> list[tuple[_Entry, Any]]:
         """Halves a batch that fails, until the rows at fault stand alone: fewer than two runs a row at worst."""
         with self._changed:
             batch = [entry for entry in batch if not entry.job.done()]
@@ -178,7 +188,7 @@ class Batcher:
         if not batch:
             return []
         try:
-            results = self._run(payloads, alone)
+            results = run(payloads, alone)
             if len(results) != len(batch):
                 raise RuntimeError(f"the model gave {len(results)} results for {len(batch)} rows")
             return list(zip(batch, results, strict=True))
@@ -190,7 +200,7 @@ class Batcher:
                     batch[0].job.set_exception(error)
                 return []
         middle = len(batch) // 2
-        return self._outcomes(batch[:middle], alone) + self._outcomes(batch[middle:], alone)
+        return self._outcomes(run, batch[:middle], alone) + self._outcomes(run, batch[middle:], alone)
 
     def _deliver(self, outcomes: list[tuple[_Entry, Any]], on_stream: bool) -> None:
         finished = []

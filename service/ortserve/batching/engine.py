@@ -8,54 +8,65 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortserve.batching.batcher import Item
-from ortserve.bundle.manifest import Manifest
+from ortserve.bundle.manifest import GraphSpec
 from ortserve.errors import InvalidInputError
 from ortserve.graph.guards import Guard, describe, holds
 from ortserve.runtime.session import Runner, Tensors
 
 
 class Engine:
-    """`run` is thread-safe."""
+    """One graph, loaded. Each thread that runs batches takes its own from `for_stream`."""
 
-    def __init__(self, manifest: Manifest, session: Runner, idle_session: Runner | None = None) -> None:
-        """`idle_session` has all the cores, for a batch that need not share them."""
-        self._idle_session = idle_session or session
-        self.manifest = manifest
-        self.session = session
-        self._check_shapes = lru_cache(4096)(partial(_require_guards, manifest.guards))
+    def __init__(self, spec: GraphSpec, runner: Runner, idle_runner: Runner | None = None) -> None:
+        """`idle_runner` has all the cores, for a batch that need not share them."""
+        self.spec, self.runner, self._idle_runner = spec, runner, idle_runner
+        self._check_shapes = lru_cache(4096)(partial(_require_guards, spec.guards))
+        self._padded = {each.name: each for each in spec.sequences} if spec.can_be_padded else {}
+
+    def for_stream(self) -> "Engine":
+        return Engine(self.spec, self.runner.for_stream(), self._idle_runner and self._idle_runner.for_stream())
 
     def item(self, row: Tensors, padding: bool) -> Item:
         """Describes `row` to the batcher. Without `padding`, only rows of equal shapes meet."""
-        shapes = tuple([array.shape for array in row.values()])
-        length = shapes[0][0] if "input_ids" in row and self.manifest.task != "tensor" else 1
-        return Item(row, length, None if padding else shapes)
+        return Item(row, self.spec.length_of(row), None if padding else tuple([array.shape for array in row.values()]))
 
     def run(self, rows: Sequence[Tensors], alone: bool = False) -> list[Tensors]:
         count = len(rows)
-        if self.manifest.fixed_batch:
-            rows = [*rows, *[rows[-1]] * (self.manifest.fixed_batch - count)]
+        if self.spec.fixed_batch:
+            rows = [*rows, *[rows[-1]] * (self.spec.fixed_batch - count)]
         batch = {name: self._stacked(name, [row[name] for row in rows]) for name in rows[0]}
         self._check_shapes(tuple([(name, array.shape) for name, array in batch.items()]))
-        outputs = (self._idle_session if alone else self.session).run(batch)
+        outputs = ((alone and self._idle_runner) or self.runner).run(batch)
         results: list[Tensors] = [{} for _ in range(count)]
-        for spec in self.manifest.outputs:
+        for spec in self.spec.outputs:
             array = outputs[spec.graph_name]
             split = spec.batch_first and array.shape[:1] == (len(rows),)
             if not split and count > 1:
                 raise InvalidInputError(f"the output {spec.name!r} does not have the batch as its first axis")
             for index, result in enumerate(results):
                 result[spec.name] = array[index, ...] if split else array
-                if self.manifest.pad_values and spec.shape[:1] == (-1,):  # a value for each token, padding included
-                    result[spec.name] = result[spec.name][: len(rows[index]["input_ids"])]
+                if spec.length_axis is not None:
+                    result[spec.name] = result[spec.name][_up_to(self.spec.length_of(rows[index]), spec.length_axis)]
         return results
 
     def _stacked(self, name: str, arrays: list[NDArray[Any]]) -> NDArray[Any]:
-        if self.manifest.pad_values is None or len(arrays) == 1:
+        if name not in self._padded or len(arrays) == 1:
             return np.array(arrays)
-        padded = np.full((len(arrays), max(map(len, arrays))), self.manifest.pad_values[name], arrays[0].dtype)
+        axis = self._padded[name].length_axis or 0
+        shape = max([array.shape for array in arrays])  # they differ only in length
+        padded = np.full((len(arrays), *shape), self._padded[name].pad_value, arrays[0].dtype)
         for line, array in zip(padded, arrays, strict=True):
-            line[: len(array)] = array
+            line[_up_to(array.shape[axis], axis)] = array
         return padded
+
+
+def shortened(spec: GraphSpec, row: Tensors, length: int) -> Tensors:
+    """The first `length` tokens of a row."""
+    return row | {each.name: row[each.name][_up_to(length, each.length_axis or 0)] for each in spec.sequences}
+
+
+def _up_to(length: int, axis: int) -> tuple[slice, ...]:
+    return (slice(None),) * axis + (slice(length),)
 
 
 def _require_guards(guards: Sequence[Guard], shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> None:

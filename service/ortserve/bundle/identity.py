@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from ortserve.config.source import Source
 
 # Raise this when a change to the converter makes earlier graphs worth rebuilding.
-_CONVERTER_REVISION = 1
+_CONVERTER_REVISION = 2
 _MODEL_FILE_SUFFIXES = {".json", ".safetensors", ".bin", ".txt", ".model", ".py", ".jinja", ".codes", ".tiktoken"}
 
 FileStamps = frozenset[tuple[Path, int, int, int]]

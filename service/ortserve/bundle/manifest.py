@@ -1,48 +1,82 @@
-"""bundle.json, format 1. Released bundles must stay readable: add fields with defaults, never change one."""
+"""bundle.json. Released bundles must stay readable: add fields with defaults, or raise FORMAT and add a migration."""
 
+from functools import cached_property
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-FORMAT = 1
+FORMAT = 2
+MAIN_GRAPH = "model"
 
 
 class _Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class InputSpec(_Record):
+class TensorSpec(_Record):
     name: str
     dtype: str
     shape: tuple[int, ...]  # of one row; -1 where it varies
 
+    def plain(self) -> "TensorSpec":
+        """Without what only the batcher needs."""
+        return TensorSpec(name=self.name, dtype=self.dtype, shape=self.shape)
 
-class OutputSpec(_Record):
-    name: str
+
+class InputSpec(TensorSpec):
+    length_axis: int | None = None  # of a row: the axis that counts its tokens. Batches are formed by this length
+    pad_value: int | float | None = None  # fills the end of that axis
+
+
+class OutputSpec(TensorSpec):
     graph_name: str
-    dtype: str
-    shape: tuple[int, ...]
     batch_first: bool  # if not, each row runs alone and gets the whole tensor
+    length_axis: int | None = None  # has a value for each token of the input, so padding is cut off it
+
+
+class GraphSpec(_Record):
+    inputs: tuple[InputSpec, ...]
+    outputs: tuple[OutputSpec, ...] = ()  # the build fills in these and the next four
+    reference: str = ""  # what computed the test inputs' outputs
+    guards: tuple[Any, ...] = ()  # see ortserve.graph.guards
+    summarises_the_batch: bool = False  # see ortserve.graph.rows
+    raw_inputs: bool = False  # callers send the tensors themselves, so they may hold any values
+    fixed_batch: int | None = None  # the graph takes exactly this many rows
+    max_length: int | None = None
+    mask: str | None = None  # the input that is 1 for a real token and 0 for padding
+
+    @cached_property
+    def sequences(self) -> tuple[InputSpec, ...]:
+        """The inputs that have a length. In one row they all have the same."""
+        return tuple(spec for spec in self.inputs if spec.length_axis is not None)
+
+    @cached_property
+    def can_be_padded(self) -> bool:
+        return bool(self.sequences) and all(spec.pad_value is not None for spec in self.sequences)
+
+    def length_of(self, row: dict[str, Any]) -> int:
+        """1 for a row that has no length."""
+        return int(row[self.sequences[0].name].shape[self.sequences[0].length_axis]) if self.sequences else 1
 
 
 class Interface(_Record):
     """What a task needs to turn a request into rows."""
 
     task: str
-    inputs: tuple[InputSpec, ...]
+    graphs: dict[str, GraphSpec]
     settings: dict[str, Any] = {}  # the task's own
     hooks: bool = False
+
+    @property
+    def graph(self) -> GraphSpec:
+        """The first, which is the only one for most tasks."""
+        return next(iter(self.graphs.values()))
 
 
 class Manifest(Interface):
     format: int = FORMAT
     version: str
     source: str
-    reference: str  # what computed the probes' outputs
-    outputs: tuple[OutputSpec, ...]
-    guards: tuple[Any, ...] = ()  # see ortserve.graph.guards
-    fixed_batch: int | None = None  # the graph takes exactly this many rows
-    summarises_the_batch: bool = False  # see ortserve.graph.rows
-    pad_values: dict[str, int] | None = None  # by input, for padding a row's first axis
+    notes: tuple[str, ...] = ()  # what the build wants the user to know; logged at each start
     files: dict[str, int] = {}  # sizes in bytes
     sha256: dict[str, str] = {}  # of the same files

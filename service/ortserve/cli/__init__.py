@@ -18,6 +18,8 @@ app.add_typer(cache_app, name="cache")
 _TARGET_HELP = "A folder of models, a model folder, a model file or a hub id."
 Target = Annotated[str, typer.Argument(help=_TARGET_HELP, metavar="PATH_OR_HUB_ID")]
 Only = Annotated[list[str] | None, typer.Option("--model", help="Only this model; may be repeated.")]
+Name = Annotated[str | None, typer.Option(help="The model's name, in place of its folder's. For one model.")]
+TaskOption = Annotated[str | None, typer.Option(help="The task, in place of the inferred one. For one model.")]
 Provider = Annotated[str | None, typer.Option(help="auto (default), openvino, cuda, cpu or torch.")]
 Backend = Annotated[str | None, typer.Option(help="OpenVINO's device: CPU, GPU or NPU (also VPU, MYRIAD).")]
 Precision = Annotated[
@@ -44,6 +46,8 @@ def serve(
     host: Annotated[str | None, typer.Option(help="Default: 127.0.0.1")] = None,
     port: Annotated[int | None, typer.Option(help="Default: 8000")] = None,
     model: Only = None,
+    name: Name = None,
+    task: TaskOption = None,
     provider: Provider = None,
     backend: Backend = None,
     precision: Precision = None,
@@ -60,6 +64,8 @@ def serve(
         host=host,
         port=port,
         model=model or None,
+        name=name,
+        task=task,
         provider=provider,
         backend=backend,
         precision=precision,
@@ -73,7 +79,7 @@ def serve(
     )
     from ortserve.cli.serve import run_server
 
-    raise typer.Exit(run_server(targets or ["./models"], settings))
+    raise typer.Exit(run_server(settings.selection(targets or ["./models"]), settings))
 
 
 @app.command()
@@ -81,9 +87,11 @@ def build(
     target: Target,
     out: Annotated[Path | None, typer.Option(help="Also write the bundles here, for `ortserve serve DIR`.")] = None,
     model: Only = None,
+    name: Name = None,
+    task: TaskOption = None,
 ) -> None:
     """Convert and check models without serving them."""
-    settings = _settings(model=model or None)
+    settings = _settings(model=model or None, name=name, task=task)
     from ortserve.cli.build import build_models
 
     build_models(target, out, settings)
@@ -91,10 +99,15 @@ def build(
 
 @app.command()
 def tune(
-    target: Target, model: Only = None, provider: Provider = None, backend: Backend = None, precision: Precision = None
+    target: Target,
+    model: Only = None,
+    provider: Provider = None,
+    backend: Backend = None,
+    precision: Precision = None,
+    task: TaskOption = None,
 ) -> None:
     """Time each candidate again, print its speed and error, and remember the winner."""
-    settings = _settings(model=model or None, provider=provider, backend=backend, precision=precision)
+    settings = _settings(model=model or None, provider=provider, backend=backend, precision=precision, task=task)
     from ortserve.cli.tune import tune_models
 
     tune_models(target, settings)

@@ -14,15 +14,15 @@ import yaml
 from ortserve.batching.queue import Limits
 from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import Bundle
-from ortserve.child import Progress
-from ortserve.config.discovery import ModelEntry, discover
+from ortserve.config.discovery import ModelEntry
 from ortserve.config.model import FORMAT
 from ortserve.config.server import Settings
 from ortserve.config.source import MANIFEST_FILE
 from ortserve.errors import BundleError, ConfigError, OrtserveError
 from ortserve.runtime.cpu import usable_cores
-from ortserve.runtime.providers.base import Target
-from ortserve.serving.loader import Loader
+from ortserve.runtime.providers import CPU
+from ortserve.serving.loader import Loader, LoadJob
+from ortserve.tuning.opening import open_engine
 from ortserve.tuning.plan import Setup
 from ortserve.tuning.verification import verify
 
@@ -45,14 +45,14 @@ _SERVING_KEYS = {
 
 
 def for_each_model(
-    target: str, settings: Settings, work: Callable[[Loader, ModelEntry, Progress], Result]
+    target: str, settings: Settings, work: Callable[[Loader, LoadJob], Result]
 ) -> Iterator[tuple[ModelEntry, Result]]:
     """An optional model that fails is skipped with a warning, unless it is the only one."""
-    entries = discover([target], settings.model)
+    entries = settings.selection([target]).entries()
     with closing(Loader(settings)) as loader:
         for entry in entries:
             try:
-                yield entry, work(loader, entry, partial(log.info, "%s: %s", entry.name))
+                yield entry, work(loader, LoadJob(entry, partial(log.info, "%s: %s", entry.name)))
             except OrtserveError as error:
                 if not entry.config.optional or len(entries) == 1:
                     raise OrtserveError(f"{entry.name}: {error}") from error
@@ -62,19 +62,25 @@ def for_each_model(
 def build_models(target: str, out: Path | None, settings: Settings) -> None:
     """Checks on the CPU provider: the machine that builds need not have the device that will serve."""
 
-    def build(loader: Loader, entry: ModelEntry, progress: Progress) -> tuple[Bundle, float]:
-        if entry.config.provider == "torch":
+    def build(loader: Loader, job: LoadJob) -> tuple[Bundle, float]:
+        if job.entry.config.runs_original:
             raise ConfigError(
                 "`provider: torch` runs the original model, so there is nothing to build; serve its folder"
             )
-        bundle = loader.bundle(entry, progress)
-        setup = Setup(target=Target("cpu"), streams=1, threads=usable_cores(), limits=Limits(1, 1))
-        return bundle, verify(setup.load(bundle, Cache(settings.cache_dir)), bundle.probes, setup).max_error
+        bundle = loader.bundle(job)
+        setup = Setup(target=CPU, streams=1, threads=usable_cores(), limits=Limits(1, 1))
+        checks = [
+            verify(open_engine(each, setup, Cache(settings.cache_dir)), each.probes, setup)
+            for each in bundle.graphs.values()
+        ]
+        return bundle, max(each.max_error for each in checks)
 
     for entry, (bundle, error) in for_each_model(target, settings, build):
         folder = _copy_out(entry, bundle, out) if out else bundle.folder
         manifest = bundle.manifest
-        print(f"{entry.name}: version {manifest.version}, within {error:.1e} of {manifest.reference}: {folder}")
+        for note in manifest.notes:
+            log.info("%s: %s", entry.name, note)
+        print(f"{entry.name}: version {manifest.version}, within {error:.1e} of {manifest.graph.reference}: {folder}")
 
 
 def _copy_out(entry: ModelEntry, bundle: Bundle, out: Path) -> Path:

@@ -12,9 +12,9 @@ from rich.text import Text
 
 from ortserve.bundle.upkeep import CacheEntry
 from ortserve.runtime.providers import PROVIDERS, all_devices
-from ortserve.serving.model import ServedModel
+from ortserve.serving.deployment import Deployment
 from ortserve.serving.repository import Repository
-from ortserve.serving.slot import Slot
+from ortserve.serving.served_model import ServedModel
 from ortserve.tuning.plan import Candidate, Plan
 
 _LONGEST_EXAMPLE = 1000
@@ -62,31 +62,29 @@ def print_candidates(name: str, plan: Plan) -> None:
 
 
 def print_served(repository: Repository, url: str) -> None:
-    def row(slot: Slot) -> Sequence[str]:
-        if slot.model is None:
-            return slot.entry.name, "", "", "", f"not served: {slot.error}"
-        loaded = slot.model.loaded
-        execution, verification = loaded.engine.session.execution, loaded.verification
+    def row(model: ServedModel) -> Sequence[str]:
+        if (deployment := model.deployment) is None:
+            return model.entry.name, "", "", "", f"not served: {model.error}"
+        execution, verification = deployment.main.engine.runner.execution, deployment.main.verification
         return (
-            slot.entry.name + (" (default)" if slot.entry.config.default else ""),
-            loaded.bundle.manifest.task,
+            model.entry.name + (" (default)" if model.entry.config.default else ""),
+            deployment.manifest.task,
             f"{execution.provider} {execution.backend} {execution.precision}",
             f"{verification.max_error:.1e}",
             verification.note or "ready",
         )
 
-    _print_table(("Model", "Task", "Runs on", "Error", "State"), map(row, repository.slots.values()))
-    slots = sorted(repository.slots.values(), key=lambda slot: not slot.entry.config.default)
-    if model := next((slot.model for slot in slots if slot.model), None):
+    _print_table(("Model", "Task", "Runs on", "Error", "State"), map(row, repository.models.values()))
+    for deployment in repository.deployments()[:1]:
         key = ' -H "Authorization: Bearer $ORTSERVE_API_KEY"' if repository.settings.api_key else ""
-        print(f"Try it, or open {url}\n\n  {_curl_line(model, url)}{key}\n", flush=True)
+        print(f"Try it, or open {url}\n\n  {_curl_line(deployment, url)}{key}\n", flush=True)
 
 
-def _curl_line(model: ServedModel, url: str) -> str:
-    address = shlex.quote(f"{url}/predict/{quote(model.name, safe='')}")
-    if model.task.takes_files:
+def _curl_line(deployment: Deployment, url: str) -> str:
+    address = shlex.quote(f"{url}/predict/{quote(deployment.id.model, safe='')}")
+    if deployment.task.takes_files:
         return f"curl {address} --data-binary @photo.jpg"
-    body = json.dumps({"inputs": (example := model.task.example())}).replace("1.0", "1")
+    body = json.dumps({"inputs": (example := deployment.task.example())}).replace("1.0", "1")
     return f"curl {address} -d {shlex.quote(body) if example and len(body) <= _LONGEST_EXAMPLE else '@request.json'}"
 
 

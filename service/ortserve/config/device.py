@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from ortserve.config.fields import LOWER, Section
+from ortserve.config.fields import LOWER, Section, one_of
 from ortserve.errors import quoted
+from ortserve.runtime.providers import AUTO, PROVIDER_OF_BACKENDS, PROVIDERS
 
 
 def canonical_backend(word: Any) -> str:
@@ -18,15 +19,13 @@ def canonical_backend(word: Any) -> str:
     return name
 
 
-ProviderName = Annotated[Literal["auto", "openvino", "cuda", "cpu", "torch"], LOWER]
+ProviderName = Annotated[str, one_of(lambda: [AUTO, *PROVIDERS]), LOWER]
 Precision = Annotated[Literal["fp32", "fp16", "int8", "auto"], LOWER]
 Backend = Annotated[str, BeforeValidator(canonical_backend)]
 
-_BACKENDS = {"cpu": ("CPU",), "cuda": ("GPU",), "torch": ("CPU", "GPU")}
-
 
 class DeviceChoice(Section):
-    """A wish, in which anything may be left open."""
+    """Anything may be left open."""
 
     provider: ProviderName | None = None
     backend: Backend | None = None
@@ -34,28 +33,37 @@ class DeviceChoice(Section):
 
     @model_validator(mode="after")
     def _check_pair(self) -> Self:
-        only = _BACKENDS.get(self.provider or "")
-        if only and self.backend and not self.backend.startswith(only):
-            raise ValueError(f"provider {self.provider} has no backend {self.backend}; use provider openvino for it")
+        provider = PROVIDERS.get(self.provider or AUTO)
+        if provider and self.backend and not self.backend.startswith(provider.device_kinds):
+            raise ValueError(
+                f"provider {self.provider} has no backend {self.backend}; use provider {PROVIDER_OF_BACKENDS} for it"
+            )
         return self
 
     @property
     def implied_provider(self) -> str:
-        if self.provider in (None, "auto"):
-            return "openvino" if self.backend else "auto"
-        return self.provider
+        if self.provider in (None, AUTO):
+            return PROVIDER_OF_BACKENDS if self.backend else AUTO
+        return str(self.provider)
 
     @property
     def implied_precision(self) -> str:
-        accelerator = self.implied_provider == "openvino" and self.backend not in (None, "CPU")
-        return self.precision or ("fp16" if accelerator else "fp32")
+        if self.precision or not self.backend:
+            return self.precision or "fp32"
+        return PROVIDERS[self.implied_provider].default_precision(self.backend.partition(".")[0])
+
+    @property
+    def runs_original(self) -> bool:
+        """Whether the PyTorch model itself runs, and not a converted graph."""
+        return self.provider in PROVIDERS and PROVIDERS[self.provider].runs_original
 
     def overridden_by(self, stronger: "DeviceChoice") -> "DeviceChoice":
         """Takes each key that `stronger` sets. A backend belongs to its provider, and goes when that is replaced."""
         provider, backend = self.provider, self.backend
         if stronger.backend:
             # A backend alone implies OpenVINO; but a model is on torch because it runs on nothing else.
-            provider = stronger.provider or ("torch" if provider == "torch" and stronger.backend != "NPU" else None)
+            stays = self.runs_original and stronger.backend.startswith(PROVIDERS[self.implied_provider].device_kinds)
+            provider = stronger.provider or (provider if stays else None)
             backend = stronger.backend
         elif stronger.provider and stronger.provider != self.implied_provider:
             provider, backend = stronger.provider, None

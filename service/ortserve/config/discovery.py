@@ -2,11 +2,16 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from pydantic import ValidationError
+
+from ortserve.config.device import DeviceChoice
+from ortserve.config.fields import explain
 from ortserve.config.model import ModelConfig, read_model_config
 from ortserve.config.source import FILE_KINDS, HOOKS_FILE, MANIFEST_FILE, Source, resolve_source
 from ortserve.errors import ConfigError, quoted
@@ -16,7 +21,7 @@ log = logging.getLogger(__name__)
 _CONFIG_NAMES = ("model.yaml", "model.yml")
 _SELF_DESCRIBING = (MANIFEST_FILE, "config.json", "modules.json")
 
-Place = Path | str  # a model's folder or config file; or a source that has no config
+Location = Path | str  # a model's folder or config file; or a source that has no config
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,15 @@ class ModelEntry:
         """Stands in while a model has no config that can be read."""
         return cls(name, ModelConfig(source=name), Path())
 
+    def with_keys(self, keys: Mapping[str, Any]) -> "ModelEntry":
+        """With some of model.yaml's keys replaced, as by a flag."""
+        try:
+            device = DeviceChoice.model_validate({key: keys[key] for key in keys.keys() & DeviceChoice.model_fields})
+            config = self.config.model_dump() | dict(keys) | self.config.overridden_by(device).model_dump()
+            return replace(self, config=ModelConfig.model_validate(config))
+        except ValidationError as error:
+            raise ConfigError(explain(error)) from error
+
     def source(self, convert: bool = True) -> Source:
         source = resolve_source(self.config, self.folder)
         if not convert and source.kind in ("onnx", "bundle"):
@@ -43,41 +57,68 @@ class ModelEntry:
         return source.model_copy(update={"convert": convert, "hooks": hooks if has_hooks else None})
 
 
-def find_models(targets: Sequence[str]) -> dict[str, Place]:
-    found: dict[str, Place] = {}
+@dataclass(frozen=True)
+class Selection:
+    """The models that a command line asks for."""
+
+    targets: Sequence[str]  # paths and hub ids
+    only: Sequence[str] = ()  # names; the others' configs are not read
+    name: str | None = None  # this and `task` need there to be just one model
+    task: str | None = None
+
+    def locations(self) -> dict[str, Location]:
+        found = _find_models(self.targets)
+        chosen = {name: location for name, location in found.items() if not self.only or name in self.only}
+        if len(chosen) > 1 and (self.name or self.task):
+            flag = "--name" if self.name else "--task"
+            raise ConfigError(f"{flag} is for one model, but there are {', '.join(chosen)}; pick one with --model")
+        return {self.name or name: location for name, location in chosen.items()}
+
+    def read(self, name: str, location: Location) -> ModelEntry:
+        if isinstance(location, Path) and (file := _config_file(location) if location.is_dir() else location):
+            entry = ModelEntry(name, read_model_config(file), file.parent, has_config_file=True)
+        else:
+            entry = ModelEntry(name, ModelConfig(source=str(location)), Path.cwd())
+        return entry.with_keys({"task": self.task}) if self.task else entry
+
+    def entries(self, may_be_empty: bool = False) -> list[ModelEntry]:
+        found = _find_models(self.targets)
+        for folder in map(_absolute, self.targets):
+            if folder.is_dir() and not _is_model_folder(folder):
+                _check_repository(folder, may_be_empty)
+        for name in self.only:
+            if name not in found:
+                raise ConfigError(f"--model: there is no model {quoted(name)}; found: {', '.join(found)}")
+        entries = [self.read(name, location) for name, location in self.locations().items()]
+        defaults = [entry.name for entry in entries if entry.config.default]
+        if len(defaults) > 1:
+            raise ConfigError(f"only one model can have `default: true`, but these do: {', '.join(defaults)}")
+        return entries
+
+
+def _find_models(targets: Sequence[str]) -> dict[str, Location]:
+    found: dict[str, Location] = {}
     for target in targets:
-        for name, place in _named_places(target):
+        for name, location in _named_locations(target):
             if name in found:
-                raise ConfigError(f"two models are named {quoted(name)}: {found[name]} and {place}; rename one")
-            found[name] = place
+                raise ConfigError(f"two models are named {quoted(name)}: {found[name]} and {location}; rename one")
+            found[name] = location
     return found
 
 
-def discover(targets: Sequence[str], only: Sequence[str] = (), may_be_empty: bool = False) -> list[ModelEntry]:
-    """The models that `targets` hold, or those of them named in `only`; the others' configs are not read."""
-    found = find_models(targets)
-    for folder in map(_absolute, targets):
-        if folder.is_dir() and not _is_model_folder(folder):
-            for child in _visible_children(folder):
-                if child.is_dir() and not _is_model_folder(child):
-                    log.warning("skipping %s: it has no readable model.yaml", child)
-            if not (may_be_empty or any(_repository(folder))):
-                raise ConfigError(f"{folder} holds no model: expected a model.yaml in it, or in each of its subfolders")
-    for name in only:
-        if name not in found:
-            raise ConfigError(f"--model: there is no model {quoted(name)}; found: {', '.join(found)}")
-    entries = [read_entry(name, place) for name, place in found.items() if not only or name in only]
-    defaults = [entry.name for entry in entries if entry.config.default]
-    if len(defaults) > 1:
-        raise ConfigError(f"only one model can have `default: true`, but these do: {', '.join(defaults)}")
-    return entries
+def _check_repository(folder: Path, may_be_empty: bool) -> None:
+    for child in _visible_children(folder):
+        if child.is_dir() and not _is_model_folder(child):
+            log.warning("skipping %s: it has no readable model.yaml", child)
+    if not (may_be_empty or any(_repository(folder))):
+        raise ConfigError(f"{folder} holds no model: expected a model.yaml in it, or in each of its subfolders")
 
 
 def _absolute(target: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(target)))
 
 
-def _named_places(target: str) -> Iterator[tuple[str, Place]]:
+def _named_locations(target: str) -> Iterator[tuple[str, Location]]:
     path = _absolute(target)
     if path.is_file() and path.suffix.lower() in (".yaml", ".yml"):
         yield (path.parent.name if path.name.lower() in _CONFIG_NAMES else path.stem), path
@@ -94,7 +135,7 @@ def _named_places(target: str) -> Iterator[tuple[str, Place]]:
         yield target.rsplit("/", 1)[-1], target
 
 
-def _repository(folder: Path) -> Iterator[tuple[str, Place]]:
+def _repository(folder: Path) -> Iterator[tuple[str, Location]]:
     for child in _visible_children(folder):
         if child.is_dir() and _is_model_folder(child):
             yield child.name, child
@@ -120,9 +161,3 @@ def _is_model_folder(folder: Path) -> bool:
     with suppress(PermissionError):  # such as a volume's lost+found
         return any(child.name.lower() in _CONFIG_NAMES or child.name in _SELF_DESCRIBING for child in folder.iterdir())
     return False
-
-
-def read_entry(name: str, place: Place) -> ModelEntry:
-    if isinstance(place, Path) and (file := _config_file(place) if place.is_dir() else place):
-        return ModelEntry(name, read_model_config(file), file.parent, has_config_file=True)
-    return ModelEntry(name, ModelConfig(source=str(place)), Path.cwd())

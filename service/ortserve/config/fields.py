@@ -1,15 +1,26 @@
 """What flags, environment variables and model.yaml have in common: loose spelling and helpful errors."""
 
 import difflib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from ortserve.errors import quoted
 
 LOWER = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
 _YAML_BLANKS = ("", "~", "null")
+
+
+def one_of(names: Callable[[], Sequence[str]]) -> AfterValidator:
+    """For a word that names a plug-in."""
+
+    def check(word: str) -> str:
+        if word not in names():
+            raise ValueError(f"Input should be {', '.join(map(repr, names()))}, not {quoted(word)}")
+        return word
+
+    return AfterValidator(check)
 
 
 class Section(BaseModel):

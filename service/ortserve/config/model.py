@@ -7,20 +7,15 @@ import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, ValidationError
 
 from ortserve.config.device import DeviceChoice
-from ortserve.config.fields import LOWER, Section, explain
+from ortserve.config.fields import LOWER, Section, explain, one_of
 from ortserve.errors import ConfigError, quoted
+from ortserve.plugins import plugin_names
 
 FORMAT = 1
 
 TaskName = Annotated[
-    Literal[
-        "text-classification",
-        "embedding",
-        "image-classification",
-        "question-answering",
-        "token-classification",
-        "tensor",
-    ],
+    str,
+    one_of(lambda: plugin_names("ortserve.tasks")),
     BeforeValidator(lambda word: str(word).strip().lower().replace("_", "-")),
 ]
 DType = Annotated[

@@ -1,5 +1,7 @@
 """Settings for the whole process, from flags and ORTSERVE_* variables."""
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -17,10 +19,18 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from ortserve.config.device import Backend, DeviceChoice, Precision, ProviderName
+from ortserve.config.discovery import Selection
 from ortserve.config.fields import LOWER, explain
-from ortserve.errors import ConfigError
+from ortserve.config.model import TaskName
+from ortserve.errors import ConfigError, quoted
 
 Duration = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+def _check_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.@+-]{0,127}", name):  # it goes into URLs, logs and the name of a folder
+        raise ValueError(f"a name has up to 128 letters, digits and ._@+-, unlike {quoted(name)}")
+    return name
 
 
 class CacheSettings(BaseSettings):
@@ -44,6 +54,8 @@ class Settings(CacheSettings, InputLimits):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     model: Annotated[tuple[str, ...], NoDecode] = ()
+    name: Annotated[str, AfterValidator(_check_name)] | None = None
+    task: TaskName | None = None
     provider: ProviderName | None = None
     backend: Backend | None = None
     precision: Precision | None = None
@@ -85,6 +97,9 @@ class Settings(CacheSettings, InputLimits):
     @property
     def logs_requests(self) -> bool:
         return self.log_format == "json" if self.log_requests is None else self.log_requests
+
+    def selection(self, targets: Sequence[str]) -> Selection:
+        return Selection(targets, self.model, self.name, self.task)
 
     @property
     def device(self) -> DeviceChoice:

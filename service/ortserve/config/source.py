@@ -12,6 +12,7 @@ from ortserve.errors import ConfigError, quoted
 
 MANIFEST_FILE = "bundle.json"
 HOOKS_FILE = "hooks.py"
+RAW_TASK = "tensor"  # for a model of which nothing is known but its tensors
 SourceKind = Literal["hub", "folder", "python", "pt2", "onnx", "bundle"]
 FILE_KINDS: dict[str, SourceKind] = {".onnx": "onnx", ".pt2": "pt2"}
 
@@ -57,7 +58,7 @@ def resolve_source(config: ModelConfig, folder: Path) -> Source:
         )
     if kind != "python" and (config.inputs or config.weights):
         raise ConfigError("`inputs` and `weights` belong to a `model.py:build` source only; remove them")
-    if kind in ("python", "pt2", "onnx") and config.task not in (None, "tensor"):
+    if kind in ("python", "pt2", "onnx") and config.task not in (None, RAW_TASK):
         raise ConfigError(
             f"task {config.task} needs the tokenizer or image settings of a Hugging Face folder or hub id; "
             "this source can only be served with `task: tensor`"

@@ -20,8 +20,8 @@ from ortserve.convert.tensor_io import run_in_place, run_on_host
 from ortserve.errors import InvalidInputError
 from ortserve.graph.files import save_graph
 from ortserve.graph.guards import Guard, holds
-from ortserve.graph.prepare import prepare
 from ortserve.runtime.agreement import TOLERANCE, relative_error
+from ortserve.runtime.providers import provider_of
 from ortserve.runtime.providers.base import Resources, Target
 from ortserve.runtime.session import Session
 
@@ -54,10 +54,10 @@ class CheckedGraph:
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         self.file = folder / "model.onnx"
         self._devices = exported.output_devices
-        self._may_be_misplaced = placement.target.provider == "cuda" or any(
-            each.type != "cpu" for each in self._devices
-        )
-        prepare(exported.model, placement.target)
+        provider = provider_of(placement.target)
+        self._reads_cuda_memory = provider.reads_cuda_memory
+        self._may_be_misplaced = self._reads_cuda_memory or any(each.type != "cpu" for each in self._devices)
+        provider.make_safe(exported.model, placement.target)
         save_graph(exported.model, self.file)
         level = placement.debug.logging.log_level
         self.session = Session(
@@ -83,7 +83,7 @@ class CheckedGraph:
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Outcome:
         leaves: list[Any]
-        if self.session.target.provider == "cuda" and (on_gpu := [tensor for tensor in tensors if tensor.is_cuda]):
+        if self._reads_cuda_memory and (on_gpu := [tensor for tensor in tensors if tensor.is_cuda]):
             leaves = run_in_place(self.session, self.input_names, tensors, on_gpu[0].device)
         else:
             leaves = run_on_host(self.session, self.input_names, tensors)

@@ -24,7 +24,7 @@ from ortserve.errors import ConversionError, DeviceError
 from ortserve.graph.files import save_graph
 from ortserve.graph.guards import holds
 from ortserve.runtime.agreement import TOLERANCE
-from ortserve.runtime.alarms import USE_CPU
+from ortserve.runtime.providers import provider_of
 
 log = logging.getLogger(__name__)
 
@@ -144,8 +144,10 @@ class Conversion:
             problem = self._check_variations(graph, Reference(self._module))
         if problem:
             target = self._placement.target
-            mend = f"; {USE_CPU}" if target.provider == "openvino" and USE_CPU not in problem else ""
-            raise ConversionError(f"the graph on {target} does not match PyTorch: {problem}{mend}")
+            advice = provider_of(target).advice
+            raise ConversionError(
+                f"the graph on {target} does not match PyTorch: {problem}{'' if advice in problem else advice}"
+            )
         return graph
 
     def _check_variations(self, graph: CheckedGraph, reference: Reference) -> str | None:

@@ -20,8 +20,8 @@ from ortserve.convert.structure import flatten
 from ortserve.convert.transparent import Transparent
 from ortserve.errors import ConversionError, DeviceError, InvalidInputError
 from ortserve.runtime.cpu import usable_cores
-from ortserve.runtime.providers import PROVIDERS, require
-from ortserve.runtime.providers.base import Resources, Target
+from ortserve.runtime.providers import library_default, require
+from ortserve.runtime.providers.base import Resources
 from ortserve.runtime.session import Execution
 
 
@@ -44,7 +44,7 @@ class _Runner:
         with self._lock:
             if self.graphs is None:
                 tf32 = isinstance(self.options, CUDAProviderOptions) and self.options.use_tf32
-                target = require(self.options._target() if self.options else _default_target())
+                target = require(self.options._target() if self.options else library_default())
                 # Compiling for an accelerator takes long enough to be worth a copy of the weights on disk.
                 compiled = None if target.device_kind == "CPU" else Cache(CacheSettings().cache_dir).compiled_models()
                 resources = Resources(threads=usable_cores(), cache_dir=compiled, tf32=tf32)
@@ -93,11 +93,6 @@ class _Runner:
                 self.module.train(modes[0][1])
                 for module, training in modes:
                     module.training = training
-
-
-def _default_target() -> Target:
-    usable = any(device.backend == "CPU" and not device.problem for device in PROVIDERS["openvino"].devices())
-    return Target("openvino" if usable else "cpu")
 
 
 def _write_back(tensors: Sequence[torch.Tensor], changed: dict[int, torch.Tensor]) -> None:

@@ -6,8 +6,8 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
+from ortserve.graph.alarm_outputs import BAD_DIVISOR, BAD_INDEX
 from ortserve.graph.editing import Editor, data_dependent_values, infer_types
-from ortserve.runtime.alarms import BAD_DIVISOR, BAD_INDEX
 
 _FLOAT = ir.DataType.FLOAT.value
 

@@ -1,7 +1,7 @@
 """Small tools that every rewrite uses."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,12 @@ def constant_of(value: ir.Value | None) -> NDArray[Any] | None:
 
 def infer_types(model: ir.Model) -> None:
     passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+
+
+def fix_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
+    for value in model.graph.inputs:
+        if value.name and value.name in shapes:
+            value.shape = ir.Shape(shapes[value.name])
 
 
 def data_dependent_values(graph: ir.Graph) -> set[ir.Value]:

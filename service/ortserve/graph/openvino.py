@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ortserve.errors import ConversionError
+from ortserve.graph.alarm_outputs import EXACT_INTEGERS, LARGE_INTEGER, USE_CPU
 from ortserve.graph.alarms import add_alarm, excess
 from ortserve.graph.editing import Editor, constant_of, data_dependent_values, infer_types
-from ortserve.runtime.alarms import EXACT_INTEGERS, LARGE_INTEGER, USE_CPU
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Neg", "Pow", "MatMul")
 _ACCUMULATING = ("CumSum", "ReduceSum", "ReduceProd")  # the second input is an axis

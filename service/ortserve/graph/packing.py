@@ -15,7 +15,8 @@ def pack_tokens(model: ir.Model, mask_name: str) -> None:
     mask = next((value for value in model.graph.inputs if value.name == mask_name), None)
     if mask is None or not mask.shape:
         return
-    nodes, input_shapes = list(model.graph), [value.shape for value in model.graph.inputs if value.shape]
+    nodes = list(model.graph)
+    input_shapes = [value.shape for value in model.graph.inputs if value.shape and len(value.shape) == 2]
     flat = editor.add("Reshape", mask, [-1])
     real = editor.add("NonZero", flat)  # [1, tokens]
     ranks = editor.add("Max", editor.add("Sub", editor.add("CumSum", flat, 0), 1), 0)

@@ -7,20 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortserve.errors import InvalidInputError
-
-EXACT_INTEGERS = 2**24 - 1
-USE_CPU = "use ONNX Runtime's own CPU provider (provider 'cpu')"
-
-# Extra outputs of a graph, each positive when its alarm goes off.
-LARGE_INTEGER = "ortserve.large_integer"
-BAD_INDEX = "ortserve.bad_index"
-BAD_DIVISOR = "ortserve.bad_divisor"
-
-MESSAGES = {
-    BAD_DIVISOR: "an integer is divided by zero, or its quotient overflows",
-    BAD_INDEX: "an index is out of range",
-    LARGE_INTEGER: f"an integer overflows or passes 2**24, beyond which OpenVINO's int64 is not exact; {USE_CPU}",
-}
+from ortserve.graph.alarm_outputs import EXACT_INTEGERS, LARGE_INTEGER, MESSAGES, USE_CPU
 
 
 def check_inputs(inputs: Mapping[str, NDArray[Any]]) -> None:

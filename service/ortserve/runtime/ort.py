@@ -1,4 +1,4 @@
-"""The one import of ONNX Runtime."""
+"""The one import of ONNX Runtime, and every use of its private parts."""
 
 import os
 from functools import cache
@@ -35,3 +35,13 @@ def onnxruntime() -> Any:
     import onnxruntime as module
 
     return module
+
+
+def openvino_device_ids() -> list[str]:
+    """Of the onnxruntime-openvino wheel."""
+    return list(onnxruntime().capi._pybind_state.get_available_openvino_device_ids())
+
+
+def dlpack_object(ort_value: Any) -> Any:
+    """What `from_dlpack` can read of an `OrtValue`."""
+    return ort_value._ortvalue

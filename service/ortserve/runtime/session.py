@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortserve.errors import ConversionError, DeviceError, InvalidInputError
+from ortserve.graph.alarm_outputs import MESSAGES
 from ortserve.runtime import alarms
-from ortserve.runtime.ort import onnxruntime
-from ortserve.runtime.providers import PROVIDERS, require
+from ortserve.runtime.ort import dlpack_object, onnxruntime
+from ortserve.runtime.providers import CPU, PROVIDERS, provider_of, require
 from ortserve.runtime.providers.base import Resources, Target
 
 Tensors = dict[str, NDArray[Any]]
@@ -50,6 +51,9 @@ class Runner(Protocol):
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> Tensors: ...
 
+    def for_stream(self) -> "Runner":
+        """A runner for one more stream, on the same weights."""
+
 
 class Session:
     """A graph loaded on exactly the target asked for. `run` may be called from several threads at once."""
@@ -59,7 +63,7 @@ class Session:
     ) -> None:
         ort = onnxruntime()
         self.target = target = require(target)
-        provider = PROVIDERS[target.provider]
+        provider = provider_of(target)
         options = ort.SessionOptions()
         options.log_severity_level = log_level
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -71,13 +75,13 @@ class Session:
         try:
             self._session = ort.InferenceSession(str(graph), options, providers=providers, enable_fallback=0)
         except Exception as error:  # ORT's exceptions share no narrower base
-            mend = f"; {alarms.USE_CPU}" if target.provider == "openvino" else ""
-            raise ConversionError(f"ONNX Runtime cannot load the graph on {target}: {_reason(error)}{mend}") from error
+            problem = f"ONNX Runtime cannot load the graph on {target}: {_reason(error)}"
+            raise ConversionError(problem + provider.advice) from error
         if provider.ort_name not in self._session.get_providers():
             raise DeviceError(f"ONNX Runtime could not start {target}; `ortserve devices` lists what works here")
         self.input_names = [value.name for value in self._session.get_inputs()]
         self._fetched = [value.name for value in self._session.get_outputs()]
-        self._alarms = [name for name in self._fetched if name in alarms.MESSAGES]
+        self._alarms = [name for name in self._fetched if name in MESSAGES]
         self.output_names = [name for name in self._fetched if name not in self._alarms]
         self._narrows_numbers = provider.narrows_numbers
         self.execution = self._inspect()
@@ -96,6 +100,9 @@ class Session:
         if self._alarms:
             alarms.check_outputs({name: outputs.pop(name) for name in self._alarms})
         return outputs
+
+    def for_stream(self) -> Runner:
+        return provider_of(self.target).stream_runner(self)
 
     def run_bound(self, inputs: Mapping[str, Buffer], device_type: str, device_id: int) -> list[tuple[Any, bool]]:
         """Copies only the alarms to the host. Returns each output as a DLPack object, and whether it holds booleans."""
@@ -117,7 +124,7 @@ class Session:
             raise _run_failure(error) from error
         values = dict(zip(self.output_names + self._alarms, binding.get_outputs(), strict=True))
         alarms.check_outputs({name: values.pop(name).numpy() for name in self._alarms})
-        return [(value._ortvalue, value.data_type() == "tensor(bool)") for value in values.values()]
+        return [(dlpack_object(value), value.data_type() == "tensor(bool)") for value in values.values()]
 
     def _inspect(self) -> Execution:
         names = {provider.ort_name: provider.name for provider in PROVIDERS.values()}
@@ -126,9 +133,11 @@ class Session:
         for subgraph in self._session.get_provider_graph_assignment_info():
             name = names.get(subgraph.ep_name, subgraph.ep_name)
             nodes[name] += len(subgraph.get_nodes())
-            partitions += name == "openvino"
+            partitions += name in PROVIDERS and PROVIDERS[name].compiles_partitions
         # A graph of which the provider asked for took nothing runs on ORT's CPU provider, and is reported so.
-        live = self.target if nodes[self.target.provider] or not nodes else Target("cpu", "CPU", self.target.precision)
+        live = (
+            self.target if nodes[self.target.provider] or not nodes else replace(CPU, precision=self.target.precision)
+        )
         return Execution(live.provider, live.backend, live.precision, dict(nodes), partitions)
 
 

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from ortserve.batching.batcher import BatchReport
 
 if TYPE_CHECKING:
-    from ortserve.serving.model import ServedModel
+    from ortserve.serving.deployment import Deployment
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -60,15 +60,16 @@ class Metrics:
     def count_reload(self, model: str, succeeded: bool) -> None:
         self.reloads.labels(model, "succeeded" if succeeded else "failed").inc()
 
-    def announce(self, model: "ServedModel") -> None:
+    def announce(self, deployment: "Deployment") -> None:
         """Replaces what the gauges held of an earlier version."""
-        name, execution = model.name, model.loaded.engine.session.execution
+        (name, version), pipeline = deployment.id, deployment.pipeline
+        execution = deployment.main.engine.runner.execution
         self.info.remove_by_labels({"model": name})
-        self.info.labels(name, model.version, execution.provider, execution.backend, execution.precision).set(1)
-        self.queue_depth.labels(name).set_function(lambda: model.queued_rows)
-        self.queued_seconds.labels(name).set_function(lambda: model.queued_seconds)
-        self.queued_bytes.labels(name).set_function(lambda: model.queued_bytes)
-        self.on_fallback.labels(name).set(bool(model.loaded.skipped))
+        self.info.labels(name, version, execution.provider, execution.backend, execution.precision).set(1)
+        self.queue_depth.labels(name).set_function(lambda: pipeline.queued_rows)
+        self.queued_seconds.labels(name).set_function(lambda: pipeline.admission.queued_seconds)
+        self.queued_bytes.labels(name).set_function(lambda: pipeline.queued_bytes)
+        self.on_fallback.labels(name).set(bool(deployment.skipped))
         self.ready.labels(name).set(1)
         self.load_failed.labels(name).set(0)
         for status in (200, 429, 500, 504):  # `rate` misses the first rise of a series that starts above 0

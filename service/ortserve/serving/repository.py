@@ -5,14 +5,15 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
+from ortserve.child import Children
 from ortserve.config.discovery import ModelEntry
 from ortserve.config.server import Settings
 from ortserve.errors import ConfigError, InvalidInputError, OrtserveError, UnknownModelError, first_line, quoted
 from ortserve.runtime.memory import release_unused_memory
-from ortserve.serving.loader import Loader
+from ortserve.serving.deployment import Deployment
+from ortserve.serving.loader import Loader, LoadJob
 from ortserve.serving.metrics import Metrics
-from ortserve.serving.model import ServedModel
-from ortserve.serving.slot import Slot
+from ortserve.serving.served_model import ServedModel
 
 log = logging.getLogger(__name__)
 
@@ -20,14 +21,16 @@ _CLOSE_S = 5  # by then no request is left, so only a stuck stream takes longer
 
 
 class Repository:
-    def __init__(self, entries: Sequence[ModelEntry], settings: Settings) -> None:
-        self.slots = {entry.name: Slot(entry) for entry in entries}  # replaced, never edited: readers need no lock
+    def __init__(self, entries: Sequence[ModelEntry], settings: Settings, children: Children | None = None) -> None:
+        self.models = {
+            entry.name: ServedModel(entry) for entry in entries
+        }  # replaced, never edited: readers need no lock
         self.settings = settings
         self.metrics = Metrics()
         self.draining = False
-        self._first_loads = set(self.slots)
+        self._first_loads = set(self.models)
         self.broken = False  # a model that is not optional failed to load at the start
-        self._loader = Loader(settings)
+        self._loader = Loader(settings, self.metrics, children)
         self._loading: list[threading.Thread] = []
         self._closing = False
 
@@ -37,69 +40,77 @@ class Repository:
         return not self._first_loads
 
     @property
-    def unreadiness(self) -> str | None:
+    def why_not_ready(self) -> str | None:
         """A model that is added or changed later never takes the others out of service."""
         if self.draining or self.broken:
             return "the server is shutting down"
         if not self.settled:
             return "models are loading"
-        return self.fault if any(slot.model for slot in self.slots.values()) else "no model is served"
+        return self.fault if self.deployments() else "no model is served"
 
     @property
     def fault(self) -> str | None:
-        """What only a restart will mend."""
-        return next(filter(None, (model.fault for slot in self.slots.values() if (model := slot.model))), None)
+        """What only a restart will fix."""
+        return next(filter(None, (each.pipeline.fault for each in self.deployments())), None)
 
     @property
     def default_name(self) -> str | None:
-        return next((name for name, slot in self.slots.items() if slot.entry.config.default), None)
+        return next((name for name, model in self.models.items() if model.entry.config.default), None)
+
+    def deployments(self) -> list[Deployment]:
+        """Those that answer now, the default model's first."""
+        models = sorted(self.models.values(), key=lambda model: not model.entry.config.default)
+        return [deployment for model in models if (deployment := model.deployment)]
 
     def start_loading(self, on_change: Callable[[], None]) -> None:
         """`on_change` is called, from a loading thread, each time a model becomes ready or fails."""
 
-        def load(slot: Slot) -> None:
-            self._load(slot, slot.entry, at_start=True)
-            if slot.error and not slot.entry.config.optional:
+        def load(model: ServedModel) -> None:
+            self._load(model, model.entry, at_start=True)
+            if model.error and not model.entry.config.optional:
                 self.broken = True
-            self._first_loads.remove(slot.entry.name)
+            self._first_loads.remove(model.entry.name)
             on_change()
 
-        self._loading = [threading.Thread(target=load, args=(slot,), daemon=True) for slot in self.slots.values()]
+        self._loading = [threading.Thread(target=load, args=(model,), daemon=True) for model in self.models.values()]
         for thread in self._loading:
             thread.start()
 
-    def find(self, name: str | None) -> Slot:
-        slots = self.slots
+    def start_draining(self) -> None:
+        self.draining = True
+
+    def find(self, name: str | None) -> ServedModel:
+        models = self.models
         if name is None:
-            for slot in slots.values():
-                if slot.entry.config.default or len(slots) == 1:
-                    return slot
-            if slots:
-                raise InvalidInputError(f"model: name one of {', '.join(slots)}, as in /predict/<model>")
-        elif name in slots:
-            return slots[name]
-        raise UnknownModelError(f"there is no model {quoted(name)}; this server has {', '.join(slots) or 'none'}")
+            for model in models.values():
+                if model.entry.config.default or len(models) == 1:
+                    return model
+            if models:
+                raise InvalidInputError(f"model: name one of {', '.join(models)}, as in /predict/<model>")
+        elif name in models:
+            return models[name]
+        raise UnknownModelError(f"there is no model {quoted(name)}; this server has {', '.join(models) or 'none'}")
 
     def reload(self, name: str, read: Callable[[], ModelEntry]) -> bool:
         """Adds or replaces a model, and returns whether that worked. One thread at a time may reload and remove."""
-        slot = self.slots.get(name) or Slot(ModelEntry.unread(name))
-        self.slots = self.slots | {name: slot}
+        model = self.models.get(name) or ServedModel(ModelEntry.unread(name))
+        self.models = self.models | {name: model}
         try:
             entry = read()
             if entry.config.default and self.default_name not in (None, name):
                 raise ConfigError(f"only one model can have `default: true`, and {self.default_name} has")
         except OrtserveError as error:
-            self._note_failure(slot, error, at_start=False)
+            self._note_failure(model, error, at_start=False)
         else:
-            self._load(slot, entry, at_start=False)
+            self._load(model, entry, at_start=False)
         release_unused_memory()
-        self.metrics.count_reload(name, succeeded=not slot.error)
-        return not slot.error
+        self.metrics.count_reload(name, succeeded=not model.error)
+        return not model.error
 
     def remove(self, name: str) -> None:
-        slot = self.slots[name]
-        self.slots = {other: each for other, each in self.slots.items() if other != name}
-        self._retire(slot.swap(None))
+        model = self.models[name]
+        self.models = {other: each for other, each in self.models.items() if other != name}
+        self._retire(model.swap(None))
         self.metrics.forget(name)
         release_unused_memory()
         log.info("%s: removed", name)
@@ -110,54 +121,51 @@ class Repository:
         self._loader.close()
         for thread in self._loading:
             thread.join()
-        ended = [slot.model.close(_CLOSE_S) for slot in self.slots.values() if slot.model]
+        ended = [each.pipeline.close(_CLOSE_S) for each in self.deployments()]
         return all(ended)
 
-    def _load(self, slot: Slot, entry: ModelEntry, at_start: bool) -> None:
+    def _load(self, model: ServedModel, entry: ModelEntry, at_start: bool) -> None:
         name, started = entry.name, time.monotonic()
-        self.metrics.ready.labels(name).set(bool(slot.model))
+        self.metrics.ready.labels(name).set(bool(model.deployment))
 
         def progress(stage: str) -> None:
-            slot.stage = stage
+            model.stage = stage
             log.info("%s: %s", name, stage)
 
-        slot.stage = "waiting"
+        model.stage = "waiting"
         try:
-            replaces = slot.model.loaded if slot.model else None
-            loaded = self._loader.load(entry, progress, while_serving=not at_start, replaces=replaces)
-            model = ServedModel(entry, loaded, self.settings, self.metrics)
+            deployment = self._loader.load(
+                LoadJob(entry, progress, while_serving=not at_start, replaces=model.deployment)
+            )
         except Exception as error:
             if not self._closing:
-                self._note_failure(slot, error, at_start)
+                self._note_failure(model, error, at_start)
             return
-        self.metrics.announce(model)
-        old = slot.swap(model)
-        slot.entry, slot.error, slot.stage = entry, None, None
-        for candidate in loaded.plan.candidates:
-            if candidate.rejected:
-                log.info("%s: not using %s: %s", name, candidate.target, candidate.verdict)
-        if loaded.verification.note:
-            log.info("%s: %s", name, loaded.verification.note)
-        log.info("%s: version %s is ready after %.1f s", name, model.version, time.monotonic() - started)
+        self.metrics.announce(deployment)
+        old = model.swap(deployment)
+        model.entry, model.error, model.stage = entry, None, None
+        for note in deployment.notes:
+            log.info("%s: %s", name, note)
+        log.info("%s: version %s is ready after %.1f s", name, deployment.id.version, time.monotonic() - started)
         self._retire(old)
 
-    def _note_failure(self, slot: Slot, error: Exception, at_start: bool) -> None:
-        name = slot.entry.name
+    def _note_failure(self, model: ServedModel, error: Exception, at_start: bool) -> None:
+        name = model.entry.name
         log.debug("%s failed to load", name, exc_info=error)
-        slot.error, slot.stage = str(error) if isinstance(error, OrtserveError) else first_line(error), None
-        self.metrics.ready.labels(name).set(bool(slot.model))
+        model.error, model.stage = str(error) if isinstance(error, OrtserveError) else first_line(error), None
+        self.metrics.ready.labels(name).set(bool(model.deployment))
         self.metrics.load_failed.labels(name).set(1)
-        if slot.model:
-            log.error("%s: version %s stays, because the new one failed: %s", name, slot.model.version, slot.error)
-        elif at_start and slot.entry.config.optional:
-            log.warning("%s is optional, and is not served: %s", name, slot.error)
-        else:
-            log.error("%s failed to load: %s", name, slot.error)
-
-    def _retire(self, model: ServedModel | None) -> None:
-        while model and model.users:  # each has a deadline
-            time.sleep(0.02)
-        if model and not model.close(_CLOSE_S):
-            log.warning(
-                "%s: version %s is still running a batch, and is freed when that ends", model.name, model.version
+        if model.deployment:
+            log.error(
+                "%s: version %s stays, because the new one failed: %s", name, model.deployment.id.version, model.error
             )
+        elif at_start and model.entry.config.optional:
+            log.warning("%s is optional, and is not served: %s", name, model.error)
+        else:
+            log.error("%s failed to load: %s", name, model.error)
+
+    def _retire(self, deployment: Deployment | None) -> None:
+        while deployment and deployment.users:  # each has a deadline
+            time.sleep(0.02)
+        if deployment and not deployment.pipeline.close(_CLOSE_S):
+            log.warning("%s: version %s is still running a batch, and is freed when that ends", *deployment.id)

@@ -1,32 +1,25 @@
-"""The registry of tasks."""
+"""Each module here is a task, named after its file, whose class is `TASK`. Its loader is in ortserve.builder.tasks."""
 
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.config.source import HOOKS_FILE
 from ortserve.errors import BundleError
-from ortserve.tasks.base import Task
-from ortserve.tasks.embedding import Embedding
-from ortserve.tasks.hooks import Hooked, import_hooks
-from ortserve.tasks.image_classification import ImageClassification
-from ortserve.tasks.question_answering import QuestionAnswering
-from ortserve.tasks.tensor import Tensor
-from ortserve.tasks.text_classification import TextClassification
-from ortserve.tasks.token_classification import TokenClassification
-
-_TASKS: dict[str, type[Task]] = {
-    "text-classification": TextClassification,
-    "embedding": Embedding,
-    "image-classification": ImageClassification,
-    "question-answering": QuestionAnswering,
-    "token-classification": TokenClassification,
-    "tensor": Tensor,
-}
+from ortserve.plugins import plugin_module, plugin_names
+from ortserve.tasks.common.base import Task
+from ortserve.tasks.common.hooks import Hooked, import_hooks
 
 
-def load_task(interface: Interface, folder: Path, limits: InputLimits | None = None) -> Task:
-    if interface.task not in _TASKS:
-        raise BundleError(f"this ortserve does not know the task {interface.task!r}; upgrade it")
-    task = _TASKS[interface.task](interface, folder, limits or InputLimits())
+def task_class(name: str) -> type[Task[Any]]:
+    if name not in plugin_names(__name__):
+        raise BundleError(f"this ortserve does not know the task {name!r}; upgrade it")
+    found: type[Task[Any]] = import_module(plugin_module(__name__, name)).TASK
+    return found
+
+
+def load_task(interface: Interface, folder: Path, limits: InputLimits | None = None) -> Task[Any]:
+    task = task_class(interface.task)(interface, folder, limits or InputLimits())
     return Hooked(task, import_hooks(folder / HOOKS_FILE)) if interface.hooks else task

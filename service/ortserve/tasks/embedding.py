@@ -6,20 +6,33 @@ from typing import Any
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.base import Encoded, Task
-from ortserve.tasks.text import TextEncoder, require_text
+from ortserve.tasks.common.agreement import Agreement, OutputPairs, mean_cosine
+from ortserve.tasks.common.base import Capability, Encoded, Parameters, Task, View
+from ortserve.tasks.common.signature import Signature, column
+from ortserve.tasks.common.text import TextEncoder, require_text
 
 
-class Embedding(Task):
+class Embedding(Task[Parameters]):
+    view = View(form="text", result="vector")
+    capabilities = frozenset({Capability.EMBED})
+
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         super().__init__(interface, folder, limits)
         self._encoder = TextEncoder(interface, folder, limits)
+        self.signature = Signature((column("text"),), interface.graph.outputs, gives="arrays")
 
-    def encode(self, value: Any) -> Encoded:
+    def encode(self, value: Any, parameters: Parameters) -> Encoded:
         return self._encoder.encode(require_text(value))
 
-    def decode(self, outputs: list[Tensors], encoded: Encoded, top_k: int) -> Any:
+    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: Parameters) -> Any:
         return outputs[0]["embedding"]
 
     def example(self) -> Any:
         return "The quick brown fox."
+
+    @staticmethod
+    def agreement(pairs: OutputPairs) -> Agreement:
+        return Agreement(cosine=mean_cosine(pairs))
+
+
+TASK = Embedding

@@ -9,12 +9,16 @@ from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.base import Encoded, Task, json_type
-from ortserve.tasks.image import ImageRecipe, open_upright_rgb
-from ortserve.tasks.labels import Labels
+from ortserve.tasks.common.base import Encoded, Task, View, json_type
+from ortserve.tasks.common.image import ImageRecipe, open_upright_rgb
+from ortserve.tasks.common.labels import RANKING_OUTPUTS, Labels, RankingParameters
+from ortserve.tasks.common.signature import Signature, column
 
 
-class ImageClassification(Task):
+class ImageClassification(Task[RankingParameters]):
+    parameters = RankingParameters
+    view = View(form="image", result="ranking")
+    signature = Signature((column("image"),), RANKING_OUTPUTS, takes="file", gives="objects")
     takes_files = may_block = True
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
@@ -22,14 +26,14 @@ class ImageClassification(Task):
         self._recipe = ImageRecipe.model_validate(interface.settings)
         self._labels = Labels.model_validate(interface.settings)
 
-    def encode(self, value: Any) -> Encoded:
+    def encode(self, value: Any, parameters: RankingParameters) -> Encoded:
         if not isinstance(value, str | bytes):
             raise InvalidInputError(f"expected an image as base64 or a data URL, not {json_type(value)}")
         data = _from_base64(value) if isinstance(value, str) else value
         return Encoded([{"pixel_values": self._recipe.apply(open_upright_rgb(data, self.limits.max_image_pixels))}])
 
-    def decode(self, outputs: list[Tensors], encoded: Encoded, top_k: int) -> Any:
-        return self._labels.rank(outputs[0]["logits"], top_k)
+    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: RankingParameters) -> Any:
+        return self._labels.rank(outputs[0]["logits"], parameters.top_k)
 
     def example(self) -> Any:
         file = io.BytesIO()
@@ -47,3 +51,6 @@ def _from_base64(text: str) -> bytes:
         return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
     except ValueError:
         raise InvalidInputError("not valid base64; send the image's bytes as base64, or as the request body") from None
+
+
+TASK = ImageClassification

@@ -11,9 +11,10 @@ from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.base import Encoded, Task
-from ortserve.tasks.labels import softmax
-from ortserve.tasks.text import TextEncoder, positions_by_text, whole_characters
+from ortserve.tasks.common.base import Encoded, Parameters, Task, View
+from ortserve.tasks.common.labels import softmax
+from ortserve.tasks.common.signature import Signature, column
+from ortserve.tasks.common.text import TextEncoder, positions_by_text, whole_characters
 
 _LONGEST_ANSWER = 15  # tokens
 _OVERLAP = 128  # tokens that a window shares with the next
@@ -26,12 +27,19 @@ class _Window:
     offsets: list[tuple[int, int]]  # of those tokens, in `context`
 
 
-class QuestionAnswering(Task):
+class QuestionAnswering(Task[Parameters]):
+    view = View(form="example", result="spans")
+    signature = Signature(
+        (column("question"), column("context")),
+        (column("answer"), column("score", "float32"), column("start", "int64"), column("end", "int64")),
+        gives="object",
+    )
+
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         super().__init__(interface, folder, limits)
         self._encoder = TextEncoder(interface, folder, limits)
 
-    def encode(self, value: Any) -> Encoded:
+    def encode(self, value: Any, parameters: Parameters) -> Encoded:
         if not isinstance(value, dict) or value.keys() != {"question", "context"}:
             raise InvalidInputError('expected {"question": ..., "context": ...}, and no other keys')
         for key, text in value.items():
@@ -54,7 +62,7 @@ class QuestionAnswering(Task):
             windows.append(_Window(value["context"], kept.index(part[0]), [offsets[position] for position in part]))
         return Encoded(rows, len(asked) < len(question), windows)
 
-    def decode(self, outputs: list[Tensors], encoded: Encoded, top_k: int) -> Any:
+    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: Parameters) -> Any:
         return max(map(_best_answer, outputs, encoded.notes), key=lambda answer: answer["score"])
 
     def example(self) -> Any:
@@ -68,3 +76,6 @@ def _best_answer(outputs: Tensors, window: _Window) -> dict[str, Any]:
     first, more = divmod(int(scores.argmax()), _LONGEST_ANSWER)
     start, end = whole_characters(window.context, window.offsets[first][0], window.offsets[first + more][1])
     return {"answer": window.context[start:end], "score": float(scores[first, more]), "start": start, "end": end}
+
+
+TASK = QuestionAnswering

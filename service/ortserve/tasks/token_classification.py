@@ -8,9 +8,10 @@ from typing import Any
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.base import Encoded, Task
-from ortserve.tasks.labels import Labels, softmax
-from ortserve.tasks.text import TextEncoder, require_text, whole_characters
+from ortserve.tasks.common.base import Encoded, Parameters, Task, View
+from ortserve.tasks.common.labels import Labels, softmax
+from ortserve.tasks.common.signature import Signature, column
+from ortserve.tasks.common.text import TextEncoder, require_text, whole_characters
 
 _NO_ENTITY = "O"
 
@@ -22,13 +23,16 @@ class _Word:
     end: int
 
 
-class TokenClassification(Task):
+class TokenClassification(Task[Parameters]):
+    view = View(form="text", result="spans")
+    signature = Signature((column("text"),), (column("entities"),))
+
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         super().__init__(interface, folder, limits)
         self._encoder = TextEncoder(interface, folder, limits)
         self._labels = Labels.model_validate(interface.settings).labels
 
-    def encode(self, value: Any) -> Encoded:
+    def encode(self, value: Any, parameters: Parameters) -> Encoded:
         encoding = self._encoder.tokenize(require_text(value), offsets=True)
         kept, numbers, offsets = self._encoder.kept_positions(encoding), encoding.word_ids, encoding.offsets
         words: dict[int, _Word] = {}
@@ -38,7 +42,7 @@ class TokenClassification(Task):
         row = {name: array[kept] for name, array in self._encoder.row(encoding).items()}
         return Encoded([row], len(kept) < len(encoding), (value, list(words.values())))
 
-    def decode(self, outputs: list[Tensors], encoded: Encoded, top_k: int) -> Any:
+    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: Parameters) -> Any:
         text, words = encoded.notes
         probabilities = softmax(outputs[0]["logits"])
         labels, scores = probabilities.argmax(-1), probabilities.max(-1)
@@ -59,3 +63,6 @@ class TokenClassification(Task):
 
     def example(self) -> Any:
         return "Marie Curie moved from Warsaw to Paris to study at the Sorbonne."
+
+
+TASK = TokenClassification

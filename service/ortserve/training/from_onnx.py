@@ -10,8 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from ortserve.errors import ConversionError, first_line
-from ortserve.graph.editing import Editor
-from ortserve.graph.prepare import fix_shapes
+from ortserve.graph.editing import Editor, fix_shapes
 from ortserve.runtime.session import Tensors
 from ortserve.training.step_graph import GRADIENT, Gradients, add_input, add_output, open_session
 from ortserve.training.trainer import LOSS, TARGET, as_array

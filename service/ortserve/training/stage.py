@@ -16,8 +16,8 @@ from ortserve.convert.options import DebugOptions, LogLevel
 from ortserve.convert.tensor_io import run_in_place, run_on_host
 from ortserve.errors import ConversionError, InvalidInputError, first_line
 from ortserve.graph.files import save_graph
-from ortserve.graph.prepare import prepare
 from ortserve.runtime.agreement import TOLERANCE, relative_error
+from ortserve.runtime.providers import provider_of
 from ortserve.runtime.providers.base import Resources, Target
 from ortserve.runtime.session import Session
 from ortserve.training.lowering import lower, onnx_model
@@ -117,7 +117,7 @@ class Stage:
         if self._device.type not in ("cpu", "cuda"):
             raise ConversionError(f"the model is on {self._device}, and not on the CPU or a CUDA device")
         target = Target("cuda", f"GPU.{self._device.index}") if self._device.type == "cuda" else Target("cpu")
-        prepare(self._model, target)
+        provider_of(target).make_safe(self._model, target)
         if (saved := self._debug.save_onnx_models).save:
             save_graph(
                 self._model, Path(saved.path, f"{saved.name_prefix}_{_FILES[self.placed.stage]}.onnx"), inline=True

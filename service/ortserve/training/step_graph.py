@@ -14,8 +14,8 @@ from ortserve.errors import ConversionError
 from ortserve.graph.editing import Editor
 from ortserve.graph.files import save_graph
 from ortserve.graph.guards import Guard
-from ortserve.graph.prepare import prepare
 from ortserve.runtime.cpu import usable_cores
+from ortserve.runtime.providers import CPU, provider_of
 from ortserve.runtime.providers.base import Resources, Target
 from ortserve.runtime.session import Session, Tensors
 from ortserve.training.trainer import COUNT, FORMAT, MANIFEST_FILE, MODEL_FILE, NEXT, RATE, STEP_FILE
@@ -42,7 +42,7 @@ class Gradients:
 
 def open_session(model: ir.Model) -> Session:
     """Also makes `model` safe on the CPU provider, which is where a trainer runs it."""
-    prepare(model, Target("cpu"))
+    provider_of(CPU).make_safe(model, CPU)
     with tempfile.TemporaryDirectory() as folder:
         save_graph(model, file := Path(folder, "graph.onnx"), inline=True)
         return Session(file, Target("cpu"), Resources(usable_cores()))

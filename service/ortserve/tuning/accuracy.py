@@ -1,16 +1,16 @@
 """The accuracy budget: judges a lower precision in the task's own terms, against the original model."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from ortserve.batching.engine import Engine
-from ortserve.bundle.folder import Bundle, Probe
+from ortserve.bundle.folder import Probe, StoredGraph
 from ortserve.config.model import AccuracyConfig
 from ortserve.errors import ConversionError
+from ortserve.tasks import task_class
+from ortserve.tasks.common.agreement import Agreement
 
 MIN_HELD_OUT = 200
 _CALIBRATION = range(8, 65)
@@ -35,8 +35,8 @@ class Accuracy(BaseModel):
         return None
 
 
-def missing_samples(bundle: Bundle, precision: str, needed: int = MIN_HELD_OUT) -> str | None:
-    count = len(bundle.evaluation)
+def missing_samples(graph: StoredGraph, precision: str, needed: int = MIN_HELD_OUT) -> str | None:
+    count = len(graph.evaluation)
     return (
         f"judging {precision} needs at least {needed} different `samples`, and there are {count}"
         if count < needed
@@ -44,37 +44,28 @@ def missing_samples(bundle: Bundle, precision: str, needed: int = MIN_HELD_OUT) 
     )
 
 
-def calibration_count(bundle: Bundle) -> int:
-    if problem := missing_samples(bundle, "and calibrating int8", MIN_HELD_OUT + _CALIBRATION[0]):
+def calibration_count(graph: StoredGraph) -> int:
+    if problem := missing_samples(graph, "and calibrating int8", MIN_HELD_OUT + _CALIBRATION[0]):
         raise ConversionError(problem)
-    return min(len(bundle.evaluation) - MIN_HELD_OUT, _CALIBRATION[-1])
+    return min(len(graph.evaluation) - MIN_HELD_OUT, _CALIBRATION[-1])
 
 
-def measure(engine: Engine, held_out: Sequence[Probe]) -> Accuracy:
+def measure(engine: Engine, task: str, held_out: Sequence[Probe]) -> Accuracy:
     """Of several outputs, the worst counts."""
-    task = engine.manifest.task
     results = [engine.run([probe.inputs], alone=True)[0] for probe in held_out]
-    shares, cosines = [], []
+    figures = []
     for name in held_out[0].outputs:
         pairs = [(result[name], probe.outputs[name]) for result, probe in zip(results, held_out, strict=True)]
         if any(ours.shape != theirs.shape for ours, theirs in pairs) or pairs[0][1].dtype.kind != "f":
-            shares.append(np.mean([np.array_equal(*pair) for pair in pairs]))
-        elif task == "token-classification":
-            shares.append(np.mean([np.array_equal(ours.argmax(-1), theirs.argmax(-1)) for ours, theirs in pairs]))
+            figures.append(Agreement(same_label=float(np.mean([np.array_equal(*pair) for pair in pairs]))))
         elif all(theirs.size == 1 for _, theirs in pairs):  # one score has no top label, and its cosine is its sign
             scores, expected = np.array(pairs, np.float64).reshape(-1, 2).T
-            shares.append(np.mean(np.abs(scores - expected) <= _SAME_SCORE * np.ptp(expected)))
+            close = np.abs(scores - expected) <= _SAME_SCORE * np.ptp(expected)
+            figures.append(Agreement(same_label=float(close.mean())))
         else:
-            if task != "embedding" and pairs[0][1].ndim == 1:
-                shares.append(
-                    np.mean([np.isfinite(ours).all() and ours.argmax() == theirs.argmax() for ours, theirs in pairs])
-                )
-            if task in ("embedding", "tensor"):
-                cosines.append(np.mean([_cosine(*pair) for pair in pairs]))
-    return Accuracy(inputs=len(held_out), same_label=min(shares, default=None), cosine=min(cosines, default=None))
-
-
-def _cosine(ours: NDArray[Any], theirs: NDArray[Any]) -> float:
-    first, second = ours.astype(np.float64).ravel(), theirs.astype(np.float64).ravel()
-    norms = np.linalg.norm(first) * np.linalg.norm(second)
-    return float(first @ second / norms) if 0 < norms < np.inf else float(np.array_equal(first, second))
+            figures.append(task_class(task).agreement(pairs))
+    return Accuracy(
+        inputs=len(held_out),
+        same_label=min((each.same_label for each in figures if each.same_label is not None), default=None),
+        cosine=min((each.cosine for each in figures if each.cosine is not None), default=None),
+    )

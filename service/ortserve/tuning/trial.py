@@ -15,7 +15,7 @@ import psutil
 from pydantic import BaseModel
 
 from ortserve.batching.buckets import buckets_for
-from ortserve.batching.engine import Engine
+from ortserve.batching.engine import Engine, shortened
 from ortserve.batching.queue import Limits
 from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import Bundle
@@ -26,12 +26,15 @@ from ortserve.graph.guards import holds
 from ortserve.runtime.agreement import TOLERANCE
 from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.memory import release_unused_memory
+from ortserve.runtime.providers import provider_of
 from ortserve.runtime.providers.base import Target
 from ortserve.tuning.accuracy import measure
+from ortserve.tuning.opening import open_engine
 from ortserve.tuning.plan import Candidate, Setup, Timing
-from ortserve.tuning.variants import packs_tokens, variant
+from ortserve.tuning.variants import variant
 from ortserve.tuning.verification import verify
 
+WINDOW_S = {False: 0.3, True: 0.7}  # for timing one setting, by whether the trial is thorough
 _ENOUGH_BATCHES = 200
 _LONGEST_BATCH_S = 0.25  # larger batches add more delay than they gain
 # Streams suffer less than one thread pool from sharing cores with the web server, which a trial does not see.
@@ -46,6 +49,7 @@ _PADDING = {False: 0.15, True: 0.3}  # the most in a batch, by whether only atte
 
 class TrialRequest(BaseModel):
     folder: Path
+    graph: str
     target: Target
     thorough: bool
     max_size: int | None
@@ -63,43 +67,47 @@ def trial(request: dict[str, Any], progress: Progress) -> Any:
 
 class _Trial:
     def __init__(self, asked: TrialRequest) -> None:
-        self._asked, self._bundle, self._cache = asked, Bundle(asked.folder), Cache(asked.cache_dir)
-        self._row = self._bundle.probes[0].inputs
-        self._window_s, self._growth = (0.7, 2) if asked.thorough else (0.3, 3)
+        self._asked, self._cache = asked, Cache(asked.cache_dir)
+        self._graph, self._provider = Bundle(asked.folder).graphs[asked.graph], provider_of(asked.target)
+        self._layouts = self._provider.layouts(asked.target, asked.thorough)
+        self._row = self._graph.probes[0].inputs
+        self._window_s, self._growth = WINDOW_S[asked.thorough], 2 if asked.thorough else 3
         self._timings: list[Timing] = []
         self._padding = 0.0
 
     def run(self) -> Candidate:
-        asked, bundle, target = self._asked, self._bundle, self._asked.target
+        asked, graph, target = self._asked, self._graph, self._asked.target
         setup = asked.like.setup if asked.like and asked.like.setup else self._first_setup()
         setup.tolerance = math.inf if target.precision == "int8" else None  # the accuracy budget judges it, below
-        engine = setup.load(bundle, self._cache, asked.source)
-        verification = verify(engine, bundle.probes, setup)
+        engine = open_engine(graph, setup, self._cache, asked.source)
+        verification = verify(engine, graph.probes, setup)
         if setup.tolerance:
             setup.tolerance = 2 * verification.max_error + TOLERANCE["fp32"]
         candidate = asked.like or Candidate(target=target, setup=setup)
         candidate.max_error = verification.max_error
-        if target.precision != "fp32" and bundle.evaluation:
-            calibrated = variant(bundle, target, setup.buckets, self._cache).calibrated
-            candidate.accuracy = measure(engine, bundle.evaluation[calibrated:])
+        if target.precision != "fp32" and graph.evaluation:
+            calibrated = variant(graph, target, setup.buckets, self._cache).calibrated
+            candidate.accuracy = measure(engine.for_stream(), graph.manifest.task, graph.evaluation[calibrated:])
             if shortfall := candidate.accuracy.shortfall(asked.accuracy):
                 candidate.rejected, candidate.verdict = True, shortfall
         if asked.like:
             return candidate
 
-        self._padding = 0 if setup.buckets or not verification.padding else _PADDING[packs_tokens(bundle, target)]
+        self._padding = (
+            0 if setup.buckets or not verification.padding else _PADDING[self._provider.packs_tokens(target)]
+        )
         most_rows = self._most_rows(setup)
         best = self._best_batch_size(engine, setup, most_rows if verification.batching else 1)
         # The budget is in tokens, so short texts make larger batches. A size from the config is not second-guessed.
-        length = engine.item(self._row, padding=False).length
+        length = graph.spec.length_of(self._row)
         budget = (most_rows if asked.max_size and length == 1 else best.rows) * length
         setup.limits = Limits(most_rows, budget, max(self._padding, _PADDING[False]))
         release_unused_memory()
         candidate.memory_mb = psutil.Process().memory_info().rss >> 20
-        for streams, threads in [] if candidate.rejected else self._layouts()[1:]:
+        for streams, threads in [] if candidate.rejected else self._layouts[1:]:
             other = setup.model_copy(update={"streams": streams, "threads": threads})
             del engine
-            engine = other.load(bundle, self._cache, asked.source)
+            engine = open_engine(graph, other, self._cache, asked.source)
             timing = self._time(engine, other, best.rows)
             if timing.rows_per_second > best.rows_per_second * _WORTH_FEWER_STREAMS:
                 best = timing
@@ -109,15 +117,15 @@ class _Trial:
 
     def _first_setup(self) -> Setup:
         asked, target = self._asked, self._asked.target
-        static = target.needs_static_shapes or (asked.buckets and target.provider != "torch")
-        streams, threads = self._layouts()[0]
+        static = target.needs_static_shapes or (asked.buckets and not self._provider.runs_original)
+        streams, threads = self._layouts[0]
         setup = Setup(
             target=target,
             streams=streams,
             threads=threads,
             limits=Limits(1, 1),
-            buckets=buckets_for(self._bundle.manifest, asked.buckets or BucketsConfig()) if static else [],
-            tf32=asked.tf32 and target.provider in ("cuda", "torch") and target.device_kind == "GPU",
+            buckets=buckets_for(self._graph.spec, asked.buckets or BucketsConfig()) if static else [],
+            tf32=asked.tf32 and self._provider.has_tf32(target),
         )
         setup.limits = Limits(min(self._most_rows(setup), 2), 1)
         return setup
@@ -125,34 +133,24 @@ class _Trial:
     def _settle(self, setup: Setup, best: Timing) -> None:
         row_s, batch_s = (each.streams * each.rows / each.rows_per_second for each in (self._timings[0], best))
         setup.streams, setup.threads = best.streams, best.threads
-        if setup.target.device_kind != "CPU" or setup.target.provider == "torch":
+        if setup.target.device_kind != "CPU" or self._provider.runs_original:
             return
         if best.streams > 1 and not setup.buckets and row_s > _WORTH_ALL_CORES_S:
             setup.idle_threads = usable_cores()
         if batch_s < _TINY_S and row_s < _TINY_S / 10:
             from ortserve.graph.rows import has_fixed_cost  # the onnx package would slow every warm start
 
-            setup.tiny = has_fixed_cost(self._bundle.graph)
-
-    def _layouts(self) -> list[tuple[int, int]]:
-        """(streams, threads for each), most streams first."""
-        cores, target = usable_cores(), self._asked.target
-        if target.provider == "torch":  # it has one thread pool, and the user's code need not be thread-safe
-            return [(1, cores)]
-        if target.device_kind != "CPU":
-            return [(2, 1), (1, 1)]
-        widths = (1, 2, 4, 8, 16, cores) if self._asked.thorough else (1, 4, cores)
-        return list(dict.fromkeys((cores // threads, threads) for threads in widths if threads <= cores))
+            setup.tiny = has_fixed_cost(self._graph.file)
 
     def _most_rows(self, setup: Setup) -> int:
         """Short of the first batch size at which the model's code would take another path."""
         wanted = min(self._asked.max_size or _MOST_ROWS, setup.buckets[-1][0] if setup.buckets else sys.maxsize)
-        manifest = self._bundle.manifest
-        if manifest.fixed_batch:
-            return min(wanted, manifest.fixed_batch)
+        spec = self._graph.spec
+        if spec.fixed_batch:
+            return min(wanted, spec.fixed_batch)
         for size in range(2, wanted + 1):
             shapes = {name: (size, *array.shape) for name, array in self._row.items()}
-            if not all(holds(guard, shapes) for guard in manifest.guards):
+            if not all(holds(guard, shapes) for guard in spec.guards):
                 return size - 1
         return wanted
 
@@ -178,16 +176,17 @@ class _Trial:
     def _time(self, engine: Engine, setup: Setup, rows: int) -> Timing:
         batch, useful = [self._row] * rows, float(rows)
         if self._padding:  # as in service, where a batch's texts differ in length
-            length = engine.item(self._row, padding=True).length
+            length = engine.spec.length_of(self._row)
             lengths = np.linspace(length, length * (1 - self._padding), rows).round().astype(int)
-            batch = [{name: array[:size] for name, array in self._row.items()} for size in lengths]
+            batch = [shortened(engine.spec, self._row, size) for size in lengths]
             useful = lengths.sum() / length
 
         def quickest_run_s(_: int) -> float:
             durations: list[float] = []
+            run = engine.for_stream().run
             while len(durations) < 3 or (sum(durations) < self._window_s and len(durations) < _ENOUGH_BATCHES):
                 started = time.perf_counter()
-                engine.run(batch)
+                run(batch)
                 durations.append(time.perf_counter() - started)
             return min(durations)  # a busy neighbour only ever adds time, and the result is kept for good
 

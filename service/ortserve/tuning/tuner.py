@@ -1,11 +1,11 @@
-"""Picks among targets by timing them, and remembers the result for this bundle and machine."""
+"""Picks among targets by timing them, and remembers the result for this graph and machine."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ortserve import __version__
 from ortserve.bundle.cache import Cache
-from ortserve.bundle.folder import GRAPH_FILE, Bundle
+from ortserve.bundle.folder import StoredGraph
 from ortserve.bundle.identity import digest
 from ortserve.child import Children, Progress
 from ortserve.config.model import ModelConfig
@@ -23,7 +23,7 @@ _NEAR_TIE = 0.9  # trials this short are no more exact than that
 
 @dataclass
 class Tuner:
-    bundle: Bundle
+    graph: StoredGraph
     targets: Sequence[Target]
     any_precision: bool
     config: ModelConfig
@@ -35,19 +35,22 @@ class Tuner:
         return self.cache.read("plans", self._key(), Plan)
 
     @property
-    def kind_of_model(self) -> str:
+    def architecture_key(self) -> str:
         """The same for a model that has only been trained further, and so runs best in the same way."""
-        manifest = self.bundle.manifest
-        sizes = [manifest.files.get(name) for name in (GRAPH_FILE, f"{GRAPH_FILE}.data")]
-        return digest(manifest.inputs, manifest.guards, sizes if any(sizes) else manifest.version, self._wishes())
+        manifest = self.graph.manifest
+        sizes = [manifest.files.get(name) for name in (self.graph.file.name, f"{self.graph.file.name}.data")]
+        return digest(
+            self.graph.spec.inputs,
+            self.graph.spec.guards,
+            sizes if any(sizes) else manifest.version,
+            self._constraints(),
+        )
 
     def tune(self, children: Children, progress: Progress, thorough: bool, remember: bool) -> Plan:
         thorough = thorough or self.any_precision
         candidates = [self._trial(target, children, progress, thorough) for target in self.targets]
-        if all(
-            candidate.setup is None for candidate in candidates
-        ):  # perhaps through a file that a full disk cut short
-            self.cache.drop_derived(self.bundle.manifest.version)
+        if not any(candidate.setup for candidate in candidates):  # perhaps a full disk cut a file short
+            self.cache.drop_derived(self.graph.manifest.version)
         plan = choose(candidates)
         if remember and not self._interrupted:
             self.cache.write("plans", self._key(), plan)
@@ -62,23 +65,27 @@ class Tuner:
             setup=winner.setup, candidates=[winner if each is plan.winner else each for each in plan.candidates]
         )
 
-    def _wishes(self) -> object:
+    def _constraints(self) -> object:
         config = self.config
         return self.targets, config.batching.max_size, config.buckets, config.tf32, config.accuracy
 
     def _key(self) -> str:
-        return digest(self.bundle.manifest.version, self._wishes(), machine_identity(), usable_cores(), __version__)
+        machine = list(map(machine_identity, self.targets))
+        return digest(
+            self.graph.manifest.version, self.graph.name, self._constraints(), machine, usable_cores(), __version__
+        )
 
     def _trial(
         self, target: Target, children: Children, progress: Progress, thorough: bool, like: Candidate | None = None
     ) -> Candidate:
         # FP16 that was asked for by name may rest on the probes alone.
         judged = target.precision == "int8" or (target.precision == "fp16" and self.any_precision)
-        if judged and (problem := missing_samples(self.bundle, target.precision)):
+        if judged and (problem := missing_samples(self.graph, target.precision)):
             return Candidate(target=target, rejected=True, verdict=problem)
         progress(f"{'trying' if like else 'timing'} {target}")
         request = TrialRequest(
-            folder=self.bundle.folder,
+            folder=self.graph.folder,
+            graph=self.graph.name,
             target=target,
             thorough=thorough,
             max_size=self.config.batching.max_size,

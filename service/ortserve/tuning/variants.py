@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from ortserve.batching.buckets import Bucket
 from ortserve.bundle.cache import Cache
-from ortserve.bundle.folder import GRAPH_FILE, Bundle
-from ortserve.bundle.identity import digest
-from ortserve.runtime.cpu import processor_identity
+from ortserve.bundle.folder import StoredGraph
+from ortserve.bundle.identity import digest, file_hash
 from ortserve.runtime.ort import installed_wheels
+from ortserve.runtime.providers import provider_of
 from ortserve.runtime.providers.base import Target
 
 _CALIBRATED_FILE = "calibrated.txt"
-_REWRITING_CODE = ("graph/*.py", "tuning/rewriting.py", "runtime/offline.py")
+_REWRITING_CODE = ("graph/*.py", "tuning/rewriting.py", "runtime/offline.py", "runtime/providers/*.py")
 
 
 class Variant(NamedTuple):
@@ -23,26 +23,28 @@ class Variant(NamedTuple):
 
 
 @cache
-def machine_identity() -> str:
-    """Changes with the processor, the runtime and the rewrites' code, so that nothing made for others is served."""
+def machine_identity(target: Target) -> str:
+    """Changes with the device, its driver, the runtime and the rewrites' code, so nothing made for others is served."""
+    return digest(provider_of(target).identity(target), installed_wheels(), _rewriting_code())
+
+
+@cache
+def _rewriting_code() -> list[str]:
     package = Path(__file__).parents[1]
-    code = [file.read_text("utf-8") for pattern in _REWRITING_CODE for file in sorted(package.glob(pattern))]
-    return digest(processor_identity(), installed_wheels(), code)
+    return [file.read_text("utf-8") for pattern in _REWRITING_CODE for file in sorted(package.glob(pattern))]
 
 
-def packs_tokens(bundle: Bundle, target: Target) -> bool:
-    return target.provider == "cpu" and target.precision != "fp16" and bundle.manifest.pad_values is not None
-
-
-def variant(bundle: Bundle, target: Target, buckets: Sequence[Bucket], cache: Cache) -> Variant:
+def variant(graph: StoredGraph, target: Target, buckets: Sequence[Bucket], cache: Cache) -> Variant:
     named = {f"{rows}x{length}.onnx": (rows, length) for rows, length in buckets}
 
     def write(folder: Path) -> None:
         from ortserve.tuning.rewriting import write_variant  # the onnx package would slow every warm start
 
-        pack = packs_tokens(bundle, target) and not buckets
-        (folder / _CALIBRATED_FILE).write_text(str(write_variant(bundle, target, named, pack, folder)))
+        (folder / _CALIBRATED_FILE).write_text(str(write_variant(graph, target, named, folder)))
 
-    key = digest(target.provider, target.precision, buckets, bundle.graph_identity, machine_identity())
-    folder = cache.derived(f"{bundle.manifest.version}-{key}", write)
-    return Variant([folder / name for name in named or [GRAPH_FILE]], int((folder / _CALIBRATED_FILE).read_text()))
+    key = digest(
+        graph.name, target.provider, target.precision, buckets, file_hash(graph.file), machine_identity(target)
+    )
+    folder = cache.derived(f"{graph.manifest.version}-{key}", write)
+    files = [folder / name for name in named or [graph.file.name]]
+    return Variant(files, int((folder / _CALIBRATED_FILE).read_text()))

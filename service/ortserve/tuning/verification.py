@@ -39,9 +39,10 @@ def verify(engine: Engine, probes: Sequence[Probe], setup: Setup, skip_long: boo
 
     `skip_long` is for a device that has passed before: the longest text would be a third of a warm start.
     """
+    engine = engine.for_stream()
     if skip_long:
-        probes = [probe for probe in probes if engine.item(probe.inputs, padding=False).length < _LONG_TEXT] or probes
-    target, reference = engine.session.target, engine.manifest.reference
+        probes = [probe for probe in probes if engine.spec.length_of(probe.inputs) < _LONG_TEXT] or probes
+    target, reference = engine.runner.target, engine.spec.reference
     try:
         alone = [Probe(probe.inputs, engine.run([probe.inputs], alone=True)[0]) for probe in probes]
     except InvalidInputError as error:
@@ -56,7 +57,7 @@ def verify(engine: Engine, probes: Sequence[Probe], setup: Setup, skip_long: boo
     neighbours = _NeighbourCheck(engine, alone, setup.limits, _NEIGHBOUR_TOLERANCE[precision])
     batching_problem = neighbours.batching_problem()
     padding_problem = batching_problem or neighbours.padding_problem()
-    varies = any(-1 in spec.shape for spec in engine.manifest.inputs)
+    varies = any(-1 in spec.shape for spec in engine.spec.inputs)
     note = None
     if batching_problem:
         note = f"rows run one at a time, because {batching_problem}"
@@ -86,7 +87,7 @@ class _NeighbourCheck:
         engine, limits = self.engine, self.limits
         if limits.max_rows == 1:
             return "the graph or the config allows only one row in a batch"
-        for spec in engine.manifest.outputs:
+        for spec in engine.spec.outputs:
             if not spec.batch_first:
                 return f"the output {spec.name!r} does not have the batch as its first axis"
         by_shape: dict[object, list[Probe]] = {}
@@ -96,17 +97,15 @@ class _NeighbourCheck:
         if len(alike) < 2:
             return "no two probes have the same shape, so batching could not be checked"
         # Arbitrary code may mix only some values, say by branching on the batch's sum, so it meets more pairs.
-        batches = list(
-            map(list, islice(combinations(alike, 2), _MOST_PAIRS if engine.manifest.task == "tensor" else 1))
-        )
+        batches = list(map(list, islice(combinations(alike, 2), _MOST_PAIRS if engine.spec.raw_inputs else 1)))
         # The largest batch too: a model with a per-batch capacity only mixes rows when it is full.
-        largest = min(limits.max_rows, limits.max_tokens // engine.item(alike[0].inputs, False).length)
+        largest = min(limits.max_rows, limits.max_tokens // engine.spec.length_of(alike[0].inputs))
         if largest > 2:
             batches.append(list(islice(cycle(alike), largest)))
         problem = next(filter(None, (self._problem(batch, "batching") for batch in batches)), None)
-        if not problem and engine.manifest.summarises_the_batch:
+        if not problem and engine.spec.summarises_the_batch:
             return "the graph computes a value from all the rows of a batch"
-        return problem or (self._loud_neighbour_problem(alike[0]) if engine.manifest.task == "tensor" else None)
+        return problem or (self._loud_neighbour_problem(alike[0]) if engine.spec.raw_inputs else None)
 
     def _loud_neighbour_problem(self, probe: Probe) -> str | None:
         """Probes are small numbers, and a model may only mix rows above some size."""
@@ -119,10 +118,9 @@ class _NeighbourCheck:
         return None
 
     def padding_problem(self) -> str | None:
-        manifest = self.engine.manifest
-        if manifest.pad_values is None:
-            return "tensors have no padding value" if manifest.task == "tensor" else "the model has no pad token"
-        by_length = {self.engine.item(probe.inputs, padding=True).length: probe for probe in self.alone}
+        if not self.engine.spec.can_be_padded:
+            return "tensors have no padding value" if self.engine.spec.raw_inputs else "the model has no pad token"
+        by_length = {self.engine.spec.length_of(probe.inputs): probe for probe in self.alone}
         lengths = sorted(by_length)
         lengths = lengths[:2] + [length for length in lengths[2:] if length < _LONG_TEXT]
         chosen = [lengths[-1], *lengths[:-1]][: min(self.limits.max_rows, 4)]

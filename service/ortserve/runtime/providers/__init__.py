@@ -1,7 +1,6 @@
 """The registry of providers, and which of their devices work on this machine."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from ortserve.errors import DeviceError
 from ortserve.runtime.providers.base import Device, Provider, Target
@@ -10,32 +9,41 @@ from ortserve.runtime.providers.cuda import CUDAProvider
 from ortserve.runtime.providers.openvino import OpenVINOProvider
 from ortserve.runtime.providers.pytorch import TorchProvider
 
-if TYPE_CHECKING:  # the trainer comes through here, and has no pydantic
-    from ortserve.config.device import DeviceChoice
-
 PROVIDERS: dict[str, Provider] = {
     provider.name: provider for provider in (CPUProvider(), OpenVINOProvider(), CUDAProvider(), TorchProvider())
 }
+
+
+AUTO = "auto"  # in place of a provider or a precision
+CPU = Target(CPUProvider.name)  # every machine has it
+PROVIDER_OF_BACKENDS = OpenVINOProvider.name  # a backend that is named alone is one of its devices
+
+
+def provider_of(target: Target) -> Provider:
+    return PROVIDERS[target.provider]
+
+
+def library_default() -> Target:
+    """Where `ORTInferenceModule` runs when it is given no options."""
+    devices = PROVIDERS[OpenVINOProvider.name].devices()
+    return Target(OpenVINOProvider.name) if Device(OpenVINOProvider.name, "CPU") in devices else CPU
 
 
 def all_devices() -> list[Device]:
     return [device for provider in PROVIDERS.values() for device in provider.devices()]
 
 
-def targets_for(choice: "DeviceChoice") -> list[Target]:
-    """The targets that satisfy `choice` here: several for `auto`, else one. Raises `DeviceError` if none does."""
-    precision = choice.implied_precision
-    if choice.implied_provider == "auto":
+def targets_for(provider_name: str, backend: str | None, precision: str) -> list[Target]:
+    """The targets that fit here: several for `auto`, else one. Raises `DeviceError` if none does."""
+    if provider_name == AUTO:
         devices = [device for device in all_devices() if not device.problem and PROVIDERS[device.provider].automatic]
         places = [Target(device.provider, device.backend) for device in devices]
     else:
-        provider = PROVIDERS[choice.implied_provider]
-        place = Target(provider.name, choice.backend or provider.default_backend)
+        provider = PROVIDERS[provider_name]
+        place = Target(provider.name, backend or provider.device_kinds[0])
         places = [
             require(
-                replace(
-                    place, precision=provider.precisions(place.device_kind)[0] if precision == "auto" else precision
-                )
+                replace(place, precision=provider.precisions(place.device_kind)[0] if precision == AUTO else precision)
             )
         ]
     targets = [
@@ -43,7 +51,7 @@ def targets_for(choice: "DeviceChoice") -> list[Target]:
         for place in places
         for each in PROVIDERS[place.provider].precisions(place.device_kind)
     ]
-    if precision == "auto":
+    if precision == AUTO:
         return [target for target in targets if (target.device_kind, target.precision) != ("CPU", "fp16")]
     if not any(target.precision == precision for target in targets):
         raise DeviceError(f"no device here runs {precision}. {_available()}")

@@ -3,7 +3,15 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ortserve.errors import ConversionError
+from ortserve.runtime.cpu import processor_identity, usable_cores
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from ortserve.runtime.session import Runner, Session
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,10 @@ class Target:
     def device_kind(self) -> str:
         """CPU, GPU or NPU: the backend without its number."""
         return self.backend.partition(".")[0]
+
+    @property
+    def device_number(self) -> int:
+        return int(self.backend.partition(".")[2] or 0)
 
     @property
     def needs_static_shapes(self) -> bool:
@@ -41,16 +53,31 @@ class Resources:
 class Device:
     provider: str
     backend: str
-    problem: str | None = None  # why it cannot be used here, and the mend
+    problem: str | None = None  # why it cannot be used here, and the fix
+
+
+class Layout(NamedTuple):
+    """One way to divide a device between batches."""
+
+    streams: int
+    threads: int  # for each stream
 
 
 class Provider(ABC):
+    """Methods that rewrite a graph import their rewrites when called: the onnx package would slow every warm start."""
+
     name: str
     ort_name: str
-    default_backend = "CPU"
+    device_kinds: tuple[str, ...]  # the first is the default
     automatic = True  # a candidate for `provider: auto`
-    checks_indices = False  # raises for an index out of range
+    runs_original = False  # runs the PyTorch model itself, so nothing is converted
     narrows_numbers = False  # see ortserve.graph.openvino
+    compiles_partitions = False  # takes a graph in pieces, and leaves the rest to the CPU provider
+    reads_cuda_memory = False
+    saves_optimised = False  # see `save_graph`
+    advice = ""  # ends the message about a graph that it cannot run
+
+    # Devices
 
     @abstractmethod
     def devices(self) -> list[Device]:
@@ -59,6 +86,58 @@ class Provider(ABC):
     @abstractmethod
     def precisions(self, device_kind: str) -> tuple[str, ...]: ...
 
+    def default_precision(self, device_kind: str) -> str:
+        return "fp32"
+
+    def has_tf32(self, target: Target) -> bool:
+        return False
+
+    def identity(self, target: Target) -> list[str]:
+        """Changes with the device's model and driver. Timings and rewritten graphs are remembered under it."""
+        return processor_identity()
+
+    # Rewrites
+
+    def make_safe(self, model: "ir.Model", target: Target) -> None:
+        """Brings an FP32 graph to the target's precision, and makes it fail where it would give a wrong answer."""
+        from ortserve.graph.alarms import guard_integer_division, watch_indices
+        from ortserve.graph.half import to_half
+
+        if target.precision == "fp16":
+            to_half(model)
+        guard_integer_division(model)
+        watch_indices(model)
+
+    def speed_up(self, model: "ir.Model", target: Target, mask: str | None) -> None:  # noqa: B027
+        """The server's rewrites for speed. `mask` names the input that marks padding, if rows may be packed."""
+
+    def packs_tokens(self, target: Target) -> bool:
+        return False
+
+    def quantize_matrices(self, model: "ir.Model") -> None:
+        """INT8 for a graph that is not convolutional."""
+        raise ConversionError(f"{self.name} runs int8 for convolutional nets only; for others, use provider cpu")
+
+    def save_graph(self, model: "ir.Model", file: Path) -> None:
+        """With `saves_optimised`, the file is already optimised for this machine, and sessions do not repeat that."""
+        from ortserve.graph.files import save_graph
+
+        save_graph(model, file)
+
+    # Running
+
+    def layouts(self, target: Target, thorough: bool) -> list[Layout]:
+        """Those worth timing, most streams first."""
+        if target.device_kind != "CPU":
+            return [Layout(2, 1), Layout(1, 1)]
+        cores = usable_cores()
+        widths = (1, 2, 4, 8, 16, cores) if thorough else (1, 4, cores)
+        return list(dict.fromkeys(Layout(cores // threads, threads) for threads in widths if threads <= cores))
+
     @abstractmethod
     def configure(self, options: Any, target: Target, resources: Resources) -> list[Any] | None:
         """Adjusts ORT's `SessionOptions`, and returns the session's `providers` argument."""
+
+    def stream_runner(self, session: "Session") -> "Runner":
+        """What one stream runs its batches on. Only one thread uses it at a time, so it may own buffers."""
+        return session

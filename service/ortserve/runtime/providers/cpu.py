@@ -1,20 +1,62 @@
 """ONNX Runtime's own CPU provider."""
 
-from typing import Any
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ortserve.runtime.providers.base import Device, Provider, Resources, Target
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 class CPUProvider(Provider):
     name = "cpu"
     ort_name = "CPUExecutionProvider"
-    checks_indices = True
+    device_kinds = ("CPU",)
+    saves_optimised = True
 
     def devices(self) -> list[Device]:
         return [Device(self.name, "CPU")]
 
     def precisions(self, device_kind: str) -> tuple[str, ...]:
         return ("fp32", "int8", "fp16")  # FP16 is no faster here; it lets a CPU try the graph that CUDA would run
+
+    def make_safe(self, model: "ir.Model", target: Target) -> None:
+        """It raises for an index out of range by itself."""
+        from ortserve.graph.alarms import guard_integer_division
+        from ortserve.graph.half import to_half
+        from ortserve.graph.scatter import serialise_scatters
+
+        serialise_scatters(model)
+        if target.precision == "fp16":
+            to_half(model)
+        guard_integer_division(model)
+
+    def speed_up(self, model: "ir.Model", target: Target, mask: str | None) -> None:
+        from ortserve.graph.attention import fuse_attention
+        from ortserve.graph.packing import pack_tokens
+
+        if target.precision != "fp16":
+            fuse_attention(model)
+        if mask and self.packs_tokens(target):
+            pack_tokens(model, mask)
+
+    def packs_tokens(self, target: Target) -> bool:
+        return target.precision != "fp16"
+
+    def quantize_matrices(self, model: "ir.Model") -> None:
+        from ortserve.graph.int8 import quantize_per_token
+        from ortserve.runtime.offline import largest_int8_weight
+
+        quantize_per_token(model, largest_int8_weight())
+
+    def save_graph(self, model: "ir.Model", file: Path) -> None:
+        from ortserve.runtime.offline import save_for_this_cpu
+
+        with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
+            super().save_graph(model, plain := Path(scratch, "plain.onnx"))
+            save_for_this_cpu(plain, file)
 
     def configure(self, options: Any, target: Target, resources: Resources) -> list[Any]:
         options.intra_op_num_threads = resources.threads

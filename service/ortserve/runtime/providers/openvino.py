@@ -1,15 +1,21 @@
 """OpenVINO on the CPU, Intel GPUs and Intel NPUs, through onnxruntime-openvino or the plugin."""
 
 import json
+import platform
 from functools import cache
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from ortserve.runtime.ort import PLUGIN_WHEEL, installed_wheels, onnxruntime
+from ortserve.graph.alarm_outputs import USE_CPU
+from ortserve.runtime.ort import PLUGIN_WHEEL, installed_wheels, onnxruntime, openvino_device_ids
 from ortserve.runtime.providers.base import Device, Provider, Resources, Target
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 _ORT_NAME = "OpenVINOExecutionProvider"
 _PRECISIONS = {"CPU": ("fp32", "int8"), "GPU": ("fp32", "fp16"), "NPU": ("fp16",)}
-_MENDS = {
+_FIXES = {
     "CPU": "the onnxruntime-ep-openvino plugin lists Intel CPUs only; install the [openvino] extra for other CPUs",
     "GPU": "OpenVINO finds no Intel GPU; install intel-opencl-icd, and give this user or container /dev/dri",
     "NPU": (
@@ -35,13 +41,15 @@ def _plugin_devices() -> dict[str, Any]:
 def _wheel_devices() -> list[str]:
     if "onnxruntime-openvino" not in installed_wheels():
         return []
-    return list(onnxruntime().capi._pybind_state.get_available_openvino_device_ids())
+    return openvino_device_ids()
 
 
 class OpenVINOProvider(Provider):
     name = "openvino"
     ort_name = _ORT_NAME
-    narrows_numbers = True
+    device_kinds = tuple(_PRECISIONS)
+    narrows_numbers = compiles_partitions = True
+    advice = f"; {USE_CPU}"
 
     def devices(self) -> list[Device]:
         present = sorted({*_plugin_devices(), *_wheel_devices()})
@@ -49,11 +57,26 @@ class OpenVINOProvider(Provider):
         missing = [kind for kind in _PRECISIONS if not any(backend.startswith(kind) for backend in present)]
         not_installed = "OpenVINO is not installed; install ortserve with the [openvino] extra (x86-64 only)"
         return [Device(self.name, backend) for backend in present] + [
-            Device(self.name, kind, _MENDS[kind] if installed else not_installed) for kind in missing
+            Device(self.name, kind, _FIXES[kind] if installed else not_installed) for kind in missing
         ]
 
     def precisions(self, device_kind: str) -> tuple[str, ...]:
         return _PRECISIONS[device_kind]
+
+    def default_precision(self, device_kind: str) -> str:
+        return "fp32" if device_kind == "CPU" else "fp16"
+
+    def identity(self, target: Target) -> list[str]:
+        return super().identity(target) + ([] if target.device_kind == "CPU" else _accelerator_identity())
+
+    def make_safe(self, model: "ir.Model", target: Target) -> None:
+        """The graph stays in FP32: the precision is a setting of the session."""
+        from ortserve.graph.alarms import guard_integer_division, watch_indices
+        from ortserve.graph.openvino import guard_for_openvino
+
+        guard_for_openvino(model)
+        guard_integer_division(model)
+        watch_indices(model)
 
     def configure(self, options: Any, target: Target, resources: Resources) -> list[Any] | None:
         # OpenVINO has its own thread pool and optimiser, and does not know ORT's fused operators.
@@ -73,6 +96,13 @@ class OpenVINOProvider(Provider):
             "load_config": json.dumps({target.device_kind: properties}),
         }
         return [(self.ort_name, settings)]
+
+
+def _accelerator_identity() -> list[str]:
+    """ONNX Runtime does not tell, so: the PCI ids, the kernel, and the names and sizes of Intel's driver libraries."""
+    ids = [file.read_text() for kind in ("drm", "accel") for file in Path("/sys/class", kind).glob("*/device/device")]
+    libraries = [file for name in ("libze_intel_*", "*/libigdrcl.so") for file in Path("/usr/lib").glob(f"*/{name}")]
+    return [platform.version(), *sorted(ids), *sorted(f"{each.name} {each.lstat().st_size}" for each in libraries)]
 
 
 def _properties(target: Target, resources: Resources) -> dict[str, str]:

@@ -1,16 +1,19 @@
-"""PyTorch itself, for models that do not convert. It makes no ONNX Runtime session: see convert.torch_session."""
+"""PyTorch itself, for models that do not convert. It makes no ONNX Runtime session: see builder.torch_session."""
 
 from importlib import metadata
 from typing import Any
 
-from ortserve.runtime.providers.base import Device, Provider, Resources, Target
-from ortserve.runtime.providers.cuda import NO_GPU, gpu_count
+from ortserve.runtime.cpu import usable_cores
+from ortserve.runtime.nvidia import NO_GPU, gpu_count, gpu_identity
+from ortserve.runtime.providers.base import Device, Layout, Provider, Resources, Target
 
 
 class TorchProvider(Provider):
     name = "torch"
     ort_name = ""
+    device_kinds = ("CPU", "GPU")
     automatic = False
+    runs_original = True
 
     def devices(self) -> list[Device]:
         version = next((each.version for each in metadata.distributions(name="torch")), None)
@@ -24,6 +27,15 @@ class TorchProvider(Provider):
 
     def precisions(self, device_kind: str) -> tuple[str, ...]:
         return ("fp32",)
+
+    def has_tf32(self, target: Target) -> bool:
+        return target.device_kind == "GPU"
+
+    def identity(self, target: Target) -> list[str]:
+        return super().identity(target) + (gpu_identity(target.device_number) if target.device_kind == "GPU" else [])
+
+    def layouts(self, target: Target, thorough: bool) -> list[Layout]:
+        return [Layout(1, usable_cores())]  # it has one thread pool, and the user's code need not be thread-safe
 
     def configure(self, options: Any, target: Target, resources: Resources) -> list[Any]:
         raise ValueError("the torch provider runs no ONNX graph")

@@ -1,0 +1,52 @@
+"""Builds a bundle from a source. The server runs this in a child process."""
+
+import os
+import tempfile
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ortserve.builder import samples
+from ortserve.builder.files_read import files_read
+from ortserve.builder.graphs import original_outputs, record_probes, write_graph
+from ortserve.builder.hooks import copy_hooks, example_rows, try_decoding
+from ortserve.builder.sources import load_source
+from ortserve.bundle.folder import StoredGraph, write_manifest
+from ortserve.bundle.identity import Origin, bundle_version
+from ortserve.bundle.manifest import MAIN_GRAPH, Manifest
+from ortserve.child import Progress
+from ortserve.config.source import Source
+
+
+def build(source: dict[str, Any], name: str, recipe: str, commit: str | None, out: str, progress: Progress) -> Any:
+    """Fills the new folder `out` from a local `source`, which users know as `name`. Returns its `Origin`."""
+    local, folder = Source.model_validate(source), Path(out)
+    folder.mkdir()
+    tempfile.tempdir = str(folder.parent)  # the server removes this, even if we are killed
+    if local.hooks:
+        copy_hooks(local.hooks, folder)
+    progress("loading the model")
+    loaded = load_source(local, folder, progress)
+    graphs, interface = dict(loaded.graphs), loaded.interface.model_copy(update={"hooks": bool(local.hooks)})
+    own_rows = example_rows(interface, folder) if local.hooks else []
+    if interface.graph.raw_inputs:  # other tasks' loaders read `samples` themselves
+        own_rows += samples.sample_rows(local.samples, interface, folder)
+        graphs[MAIN_GRAPH] = replace(graphs[MAIN_GRAPH], evaluation=own_rows)
+    with files_read(local.path.parent) if local.kind == "python" else nullcontext(list[Path]()) as read_by_forward:
+        probes = {key: record_probes(graph, own_rows[: samples.SAMPLES_AS_PROBES]) for key, graph in graphs.items()}
+    files = sorted({*loaded.files, *read_by_forward})
+    origin = Origin(commit=commit, files=[os.path.relpath(file, local.path.parent) for file in files])
+    version = bundle_version(local, recipe, origin)
+
+    specs = {
+        key: write_graph(key, graph, probes[key], folder, local.convert, progress) for key, graph in graphs.items()
+    }
+    manifest = Manifest(**dict(interface) | {"graphs": specs}, version=version, source=name, notes=loaded.notes)
+    if interface.graph.raw_inputs:
+        example = StoredGraph(folder, manifest, MAIN_GRAPH).probes[0].inputs
+        manifest.settings["example_shapes"] = {key: array.shape for key, array in example.items()}
+    if local.hooks:
+        try_decoding(manifest, folder, lambda key, row: original_outputs(graphs[key], specs[key], row))
+    write_manifest(folder, manifest)
+    return origin.model_dump()

@@ -1,0 +1,158 @@
+"""Inputs to check a model on: built-in ones, then the first of the user's `samples`."""
+
+import json
+import math
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from ortserve.bundle.manifest import InputSpec, Interface
+from ortserve.errors import RequestError, SourceError
+from ortserve.runtime.session import Tensors
+from ortserve.tasks import load_task
+from ortserve.tasks.common.image import is_image, open_upright_rgb
+
+SAMPLES_AS_PROBES = 8  # every start runs each probe
+_ENOUGH_TEXTS = 200
+_MOST_LINES = 1000
+_MOST_IMAGES = 400
+_TEXTS = [
+    "The meal was better than we had hoped, although the service was slow and the room rather cold.",
+    # Three of one length, to try batching without padding.
+    "the dog was good and the cat was bad",
+    "the cat was good and the dog was bad",
+    "the bad was dog and the good was cat",
+    "No",
+    "  Zoë paid €12.50 for crème brûlée in 東京 🙂\tWHY?\n",
+    "Please send the signed contract by Friday, or tell us before then which of its twelve clauses you would like "
+    "to change, so that our lawyers have time to answer you in writing.",
+]
+_IMAGE_SIZES = ((320, 240), (201, 333), (97, 96))
+_VARIABLE_SIZES = (7, 12, 32, 64, 128, 224, 512, 1024, 4000, 16000)
+_MAX_INVENTED_VALUES = 2**21
+
+
+def probe_texts(samples: Path | None) -> list[str]:
+    return _TEXTS + (_lines(samples)[:SAMPLES_AS_PROBES] if samples else [])
+
+
+def evaluation_texts(samples: Path | None) -> list[str]:
+    """The user's, topped up with built-in ones if they are too few to judge a precision on."""
+    own = _lines(samples) if samples else []
+    built_in = _lines(Path(__file__).with_name("texts.txt"))
+    return (own + built_in)[: max(len(own), len(built_in))] if len(own) < _ENOUGH_TEXTS else own
+
+
+def evaluation_questions(samples: Path | None) -> list[dict[str, str]]:
+    """A line that is not a question and its context in JSON is a context, and is asked about its own words."""
+    questions = []
+    for number, line in enumerate(evaluation_texts(samples)):
+        try:
+            questions.append(json.loads(line) if line.lstrip().startswith("{") else _question_on(line, number))
+        except ValueError as error:
+            raise SourceError(f"samples: a line of {samples} is not valid JSON: {error}") from error
+    return questions
+
+
+def _question_on(context: str, number: int) -> dict[str, str]:
+    words = context.split()
+    opening = ("Who", "What", "Where", "When")[number % 4]
+    return {"question": f"{opening} {' '.join(words[len(words) // 3 :][:6])}?", "context": context}
+
+
+def probe_images(samples: Path | None) -> list[Image.Image]:
+    random = np.random.default_rng(0)
+    images = [
+        Image.fromarray(random.integers(0, 256, (detail, detail, 3), np.uint8)).resize(size, Image.Resampling.BICUBIC)
+        for detail, size in zip((6, 24, 96), _IMAGE_SIZES, strict=True)
+    ]
+    return images + list(islice(sample_images(samples), SAMPLES_AS_PROBES))
+
+
+def sample_rows(samples: Path | None, interface: Interface, folder: Path) -> list[Tensors]:
+    """From a file with one JSON row a line."""
+    task = load_task(interface, folder)
+    rows = []
+    for line in _lines(samples) if samples else []:
+        try:
+            rows += task.encode(json.loads(line), task.parameters()).rows
+        except (ValueError, RequestError) as error:
+            raise SourceError(f"samples: each line of {samples} must be one row in JSON: {error}") from error
+    return rows
+
+
+def candidate_shapes(specs: tuple[InputSpec, ...]) -> Iterator[dict[str, tuple[int, ...]]]:
+    """Shapes for a row, growing, since a model may need a minimum size. Unequal axes come first: they prove more."""
+    for size in _VARIABLE_SIZES:
+        for step in (size // 2, 0):
+            shapes = {spec.name: _filled(spec.shape, size, step) for spec in specs}
+            if size == _VARIABLE_SIZES[0] or sum(map(math.prod, shapes.values())) <= _MAX_INVENTED_VALUES:
+                yield shapes
+
+
+def smallest_shapes(specs: tuple[InputSpec, ...]) -> dict[str, tuple[int, ...]]:
+    return {spec.name: _filled(spec.shape, 1, 0) for spec in specs}
+
+
+def invented_rows(specs: tuple[InputSpec, ...], shapes: dict[str, tuple[int, ...]]) -> list[Tensors]:
+    """Values of each sign, and zeros. A model that is undefined on one kind is usually defined on another."""
+    random = np.random.default_rng(0)
+
+    def values(spec: InputSpec, kind: str) -> NDArray[Any]:
+        shape = shapes[spec.name]
+        if np.dtype(spec.dtype).kind == "f":
+            factor = {"positive": 1, "negative": -2, "zero": 0}.get(kind)
+            floats = random.standard_normal(shape) if factor is None else random.random(shape) * factor
+            return np.asarray(floats, spec.dtype)
+        # 0 and 1 are valid as ids, masks and flags alike.
+        integers = np.asarray(random.integers(0, 2, shape) | (kind == "positive"), spec.dtype)
+        if integers.ndim:
+            integers[..., 0] = 1
+        return integers
+
+    kinds = ("signed", "positive", "negative", "signed", "positive", "zero")
+    return [{spec.name: values(spec, kind) for spec in specs} for kind in kinds]
+
+
+def _filled(shape: tuple[int, ...], size: int, step: int) -> tuple[int, ...]:
+    return tuple(size + step * shape[:axis].count(-1) if each == -1 else each for axis, each in enumerate(shape))
+
+
+def _lines(file: Path) -> list[str]:
+    try:
+        lines = [line for line in file.read_text("utf-8-sig").split("\n") if line.strip()]
+    except (OSError, UnicodeDecodeError) as error:
+        raise SourceError(f"samples: {file} must be a UTF-8 text file with one input a line: {error}") from error
+    if not lines:
+        raise SourceError(f"samples: {file} is empty")
+    return _shuffled(list(dict.fromkeys(lines)))[:_MOST_LINES]
+
+
+def _shuffled(items: list[Any]) -> list[Any]:
+    """Samples often come sorted by class."""
+    return [items[index] for index in np.random.default_rng(0).permutation(len(items))]
+
+
+def sample_images(folder: Path | None) -> Iterator[Image.Image]:
+    if folder is None:
+        return
+    seen: set[int] = set()
+    for file in _shuffled(sorted(folder.rglob("*"))):
+        if (
+            len(seen) < _MOST_IMAGES
+            and file.is_file()
+            and is_image(data := file.read_bytes())
+            and hash(data) not in seen
+        ):
+            seen.add(hash(data))
+            try:
+                yield open_upright_rgb(data)
+            except RequestError as error:
+                raise SourceError(f"samples: {file}: {error}") from error
+    if not seen:
+        raise SourceError(f"samples: {folder} must be a folder with images in it")

@@ -1,0 +1,17 @@
+"""The registry of sources."""
+
+from importlib import import_module
+from pathlib import Path
+
+from ortserve.builder.sources.original import LoadedModel
+from ortserve.child import Progress
+from ortserve.config.source import Source
+
+# Imported on demand: transformers takes seconds, and an .onnx file needs no torch at all.
+_MODULES = {"folder": "hugging_face", "python": "python", "pt2": "pt2", "onnx": "onnx_file"}
+
+
+def load_source(source: Source, folder: Path, progress: Progress) -> LoadedModel:
+    """Loads a local source, and writes the files that its task needs into `folder`."""
+    loaded: LoadedModel = import_module(f"{__name__}.{_MODULES[source.kind]}").load(source, folder, progress)
+    return loaded

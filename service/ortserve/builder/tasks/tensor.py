@@ -1,0 +1,45 @@
+"""Any other transformers model: its usual inputs in, and all its outputs out."""
+
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from ortserve.builder.sources.original import LoadedModel, tensor_model
+from ortserve.builder.sources.pretrained import (
+    Checkpoint,
+    load_pretrained,
+    read_config,
+)
+from ortserve.builder.sources.torch_original import TorchOriginal
+from ortserve.bundle.manifest import InputSpec
+from ortserve.config.source import Source
+from ortserve.errors import SourceError
+
+INFERRED = True
+
+
+def fits(checkpoint: Checkpoint) -> bool:
+    return False  # it is what a model gets that fits no other task
+
+
+def load(source: Source, folder: Path) -> LoadedModel:
+    config = read_config(source)
+    own_class = getattr(transformers, (config.architectures or [""])[0], None)
+    has_code = source.trust_remote_code and getattr(config, "auto_map", None)
+    model = load_pretrained(transformers.AutoModel if has_code or not own_class else own_class, source)
+    side = getattr(config, "image_size", -1)
+    sides = tuple(side) if isinstance(side, list | tuple) else (side, side)
+    inputs = {
+        "input_ids": {"input_ids": ("int64", (-1,)), "attention_mask": ("int64", (-1,))},
+        "pixel_values": {"pixel_values": ("float32", (getattr(config, "num_channels", 3), *sides))},
+        "input_values": {"input_values": ("float32", (-1,))},
+    }.get(model.main_input_name)
+    if inputs is None or config.is_encoder_decoder:
+        raise SourceError(f"cannot tell the inputs of {type(model).__name__}; wrap it in a `model.py:build` source")
+    specs = [InputSpec(name=name, dtype=dtype, shape=shape) for name, (dtype, shape) in inputs.items()]
+    return tensor_model(TorchOriginal(model, _all_outputs), specs)
+
+
+def _all_outputs(model: Any, inputs: dict[str, Any]) -> Any:
+    return dict(model(**inputs, return_dict=True))

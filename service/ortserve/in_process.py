@@ -1,0 +1,198 @@
+"""`ortserve.load`: the server's pipeline inside your own program."""
+
+import asyncio
+import logging
+import math
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import orjson
+
+from ortserve.config.discovery import ModelEntry, Selection
+from ortserve.config.server import Settings, load_settings
+from ortserve.errors import ConfigError, OrtserveError, SourceError
+from ortserve.serving.calls import Call, read_timeout
+from ortserve.serving.deadline import deadline
+from ortserve.serving.deployment import Deployment
+from ortserve.serving.loader import Loader, LoadJob
+from ortserve.serving.memory import MemoryBudget, Reservation
+
+log = logging.getLogger(__name__)
+
+_MOST_INPUTS_AT_ONCE = 1024
+_PARTS_AT_ONCE = 4  # of a long list, so that encoding one part overlaps with running another
+_PATH_KEYS = ("weights", "samples")
+
+
+def load(source: str | os.PathLike[str], **keys: Any) -> "Model":
+    """Converts, checks and opens a model, or takes it from the cache.
+
+    `source` is what `ortserve serve` takes for one model, and the keywords are model.yaml's keys.
+    """
+    settings = load_settings()
+    entries = Selection([os.fspath(source)], task=settings.task).entries()
+    if len(entries) > 1:
+        raise ConfigError(f"{source} holds the models {', '.join(each.name for each in entries)}; load one of them")
+    paths = {key: os.path.abspath(os.path.expanduser(keys[key])) for key in _PATH_KEYS if keys.get(key)}
+    # Keywords beat the environment, as flags do.
+    model = Model(entries[0].with_keys(settings.device.model_dump(exclude_none=True)).with_keys(keys | paths))
+    model._opened()
+    return model
+
+
+class Model:
+    """Made by `load`. Thread-safe: calls from several threads share batches.
+
+    A pickle of it holds the config and not the weights. It opens again at its first `predict`, as does a forked copy.
+    """
+
+    def __init__(self, entry: ModelEntry, version: str | None = None) -> None:
+        self._entry, self._version = entry, version
+        self._worker: _Worker | None = None
+        self._closed, self._opening = False, threading.Lock()
+
+    @property
+    def version(self) -> str:
+        """Identifies the bundle, as `version` does in a response of the server."""
+        assert self._version
+        return self._version
+
+    def predict(self, inputs: Any, **parameters: Any) -> list[Any]:
+        """The list that /predict gives as `predictions`, for any number of inputs. It waits while the model is busy."""
+        worker = self._opened()
+        future = asyncio.run_coroutine_threadsafe(worker.predict(_as_inputs(inputs), parameters), worker.loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, its other rows need not run
+
+    def close(self) -> None:
+        """Lets the calls in progress finish, and frees the model."""
+        with self._opening:
+            self._closed, worker, self._worker = True, self._worker, None
+        if worker:
+            worker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._entry, self._version)
+
+    def _opened(self) -> "_Worker":
+        with self._opening:
+            if self._closed:
+                raise OrtserveError("the model is closed")
+            if self._worker is None or self._worker.pid != os.getpid():
+                worker = _Worker(self._entry)
+                weakref.finalize(self, worker.stop)
+                if self._version not in (None, version := worker.deployment.id.version):
+                    worker.close()
+                    raise SourceError(
+                        f"{self._entry.config.source} is version {version} here, but was {self._version} when it was "
+                        "loaded; give every worker the same files, or set `revision`"
+                    )
+                self._worker, self._version = worker, version
+            return self._worker
+
+
+class _Worker:
+    """A deployment, and an event loop of its own to drive it."""
+
+    def __init__(self, entry: ModelEntry) -> None:
+        limits = load_settings()
+        # Only a server has callers to refuse or to give up on. Here, `_room` bounds the work in progress.
+        unbounded = {"max_queue_seconds": math.inf, "timeout_ms": math.inf, "max_inputs": _MOST_INPUTS_AT_ONCE}
+        settings = limits.model_copy(update=unbounded | dict.fromkeys(("provider", "backend", "precision")))
+        with closing(Loader(settings)) as loader:
+            self.deployment = loader.load(LoadJob(entry, partial(log.info, "%s: %s", entry.name)))
+        self._room = _inputs_that_fit(self.deployment, limits)
+        self._part = max(self._room // _PARTS_AT_ONCE, 1)
+        self._room_changed, self._in_turn, self._budget = asyncio.Event(), asyncio.Lock(), MemoryBudget(sys.maxsize)
+        self.pid, self.loop = os.getpid(), asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._serve, name="ortserve", daemon=True)
+        self._thread.start()
+
+    async def predict(self, inputs: Any, parameters: dict[str, Any]) -> list[Any]:
+        timeout_ms = read_timeout(parameters.pop("timeout_ms", None))
+        async with deadline(timeout_ms or math.inf):
+            return await self._predict_in_parts(inputs, parameters)
+
+    async def _predict_in_parts(self, inputs: Any, parameters: dict[str, Any]) -> list[Any]:
+        values = self.deployment.task.split(inputs)
+        parts: list[asyncio.Task[list[Any]]] = []
+        try:
+            for start in range(0, len(values), self._part):
+                call = Call(part := values[start : start + self._part], parameters=parameters, first_index=start)
+                await self._take_room(len(part))
+                parts.append(asyncio.create_task(self._predict_part(call)))
+                parts[-1].add_done_callback(partial(self._return_room, len(part)))
+                if any(each.done() and each.exception() for each in parts[-_PARTS_AT_ONCE - 1 :]):
+                    break
+            return [prediction for each in parts for prediction in await each]
+        finally:
+            for each in parts:
+                each.cancel()
+
+    def stop(self) -> None:
+        if self.pid == os.getpid() and not self.loop.is_closed():
+            self.loop.call_soon_threadsafe(self.loop.stop)
+
+    def close(self) -> None:
+        self.stop()
+        self._thread.join()
+
+    def _serve(self) -> None:
+        self.loop.run_forever()
+        while unfinished := asyncio.all_tasks(self.loop):
+            self.loop.run_until_complete(asyncio.wait(unfinished))
+        self.deployment.pipeline.close()
+        self.loop.close()
+
+    async def _predict_part(self, call: Call) -> list[Any]:
+        result = await self.deployment.pipeline.predict(call, Reservation(self._budget))
+        # Through JSON, so that the numbers are exactly those of /predict.
+        return list(orjson.loads(orjson.dumps(result.predictions, option=orjson.OPT_SERIALIZE_NUMPY)))
+
+    async def _take_room(self, inputs: int) -> None:
+        async with self._in_turn:
+            while self._room < inputs:
+                self._room_changed.clear()
+                await self._room_changed.wait()
+            self._room -= inputs
+
+    def _return_room(self, inputs: int, part: asyncio.Task[list[Any]]) -> None:
+        self._room += inputs
+        self._room_changed.set()
+        if not part.cancelled():
+            part.exception()  # only the first failure is raised, and asyncio would log the others
+
+
+def _inputs_that_fit(deployment: Deployment, settings: Settings) -> int:
+    row_bytes = sum(array.nbytes for array in deployment.main.test_row.values())
+    return min(max(settings.max_queue_bytes // 2 // row_bytes, 1), _MOST_INPUTS_AT_ONCE)
+
+
+def _as_inputs(inputs: Any) -> Any:
+    """Python's own ways to hold what JSON would: an array, tuple or iterator of inputs, and a path for a file."""
+    if not isinstance(inputs, str | bytes | Mapping) and isinstance(inputs, Iterable):
+        rows = np.asarray(inputs) if hasattr(inputs, "__array__") else inputs
+        return [_as_input(each) for each in rows]
+    return _as_input(inputs)
+
+
+def _as_input(value: Any) -> Any:
+    if isinstance(value, Path):
+        return value.read_bytes()
+    return str(value) if isinstance(value, np.str_) else value

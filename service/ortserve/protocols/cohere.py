@@ -1,0 +1,63 @@
+"""Cohere's rerank API, on cross-encoders."""
+
+import uuid
+from typing import Annotated, Any
+
+import numpy as np
+from fastapi import Request, Response
+from pydantic import BaseModel, Field, PositiveInt
+
+from ortserve.errors import InvalidInputError, TooLargeError
+from ortserve.serving.calls import Call, Result
+from ortserve.serving.service import Service
+from ortserve.tasks.common.base import Capability, QueryAndDocument
+from ortserve.web.errors import ErrorFormat, json_response
+from ortserve.web.json_body import parse_as, unsupported
+from ortserve.web.protocol import Endpoint, Protocol
+
+
+class RerankRequest(BaseModel, strict=True, extra="forbid"):
+    model: str | None = Field(None, description="Optional when one cross-encoder is served.")
+    query: str
+    documents: list[Any] = Field(min_length=1, description="Strings, or objects with `text`.", examples=[["A", "B"]])
+    top_n: PositiveInt | None = None
+    return_documents: bool | None = None
+    max_tokens_per_doc: PositiveInt | None = None
+    rank_fields: Annotated[list[str] | None, unsupported(["text"], [])] = None
+    max_chunks_per_doc: Annotated[int | None, unsupported(1)] = None
+    priority: int | None = Field(None, description="Ignored.")
+
+
+class Rerank(Endpoint[RerankRequest]):
+    """Orders documents by their relevance to a query, on a cross-encoder."""
+
+    paths = ("/v1/rerank", "/v2/rerank")
+    schema = RerankRequest
+
+    def read(self, request: Request, body: bytes) -> tuple[Call, RerankRequest]:
+        asked, settings = parse_as(RerankRequest, body, self.settings), self.settings
+        if len(asked.documents) > settings.max_inputs:
+            raise TooLargeError(f"documents: there are more than max_inputs ({settings.max_inputs}); split the request")
+        if len(body) + len(asked.query) * (len(asked.documents) - 1) > settings.max_body_bytes:
+            raise TooLargeError("with the query beside each document, the request is over max_body_bytes; split it")
+        asked.documents = [each if isinstance(each, dict) else {"text": each} for each in asked.documents]
+        for index, document in enumerate(asked.documents):
+            if not isinstance(document.get("text"), str):
+                raise InvalidInputError(f'documents[{index}]: expected a string, or an object with a string "text"')
+        pairs = [QueryAndDocument(asked.query, each["text"], asked.max_tokens_per_doc) for each in asked.documents]
+        return Call(pairs, asked.model, needs=Capability.RERANK), asked
+
+    def write(self, result: Result, asked: RerankRequest) -> Response:
+        scores = np.array(result.predictions)
+        results = [
+            {"index": index, "relevance_score": scores[index]}
+            | ({"document": asked.documents[index]} if asked.return_documents else {})
+            for index in np.argsort(-scores, kind="stable")[: asked.top_n]
+        ]
+        warnings = [f"query or document was cut to fit, at: {result.truncated}"] if result.truncated else []
+        return json_response({"id": str(uuid.uuid4()), "results": results, "meta": {"warnings": warnings}})
+
+
+def protocol(service: Service) -> Protocol:
+    errors = ErrorFormat(lambda code, message: {"message": message}, 400)
+    return Protocol("Cohere", errors, [Rerank(service)], prefixes=Rerank.paths)

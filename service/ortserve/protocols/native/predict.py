@@ -1,0 +1,75 @@
+"""POST /predict and /predict/{model}."""
+
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+from fastapi import Request, Response
+from pydantic import BaseModel
+
+from ortserve.protocols.native.body import read_call
+from ortserve.protocols.native.schemas import ErrorResponse, PredictRequest, PredictResponse, all_parameters
+from ortserve.serving.calls import Call, Result
+from ortserve.web.errors import STATUSES, json_response
+from ortserve.web.openapi import json_content
+from ortserve.web.protocol import Endpoint
+
+_LARGEST_EXAMPLE_BYTES = 20_000
+_FILE = {"type": "string", "format": "binary"}
+
+
+class Predict(Endpoint[None]):
+    """Send JSON, or for an image model the file itself: as the raw body or as multipart."""
+
+    paths = ("/predict", "/predict/{model}")
+    schema = PredictRequest
+    takes_any_model = True
+
+    def read(self, request: Request, body: bytes) -> tuple[Call, None]:
+        return read_call(request, body, self.settings), None
+
+    def write(self, result: Result, asked: None) -> Response:
+        model, version = result.answered_by
+        return json_response(
+            {"model": model, "version": version, "predictions": result.predictions, "truncated": result.truncated}
+        )
+
+    def describe(self, path: str, refer: Callable[[type[BaseModel]], dict[str, str]]) -> dict[str, Any]:
+        in_path, examples = "{model}" in path, self._examples()
+        model: dict[str, Any] = {
+            "name": "model",
+            "in": "path" if in_path else "query",
+            "required": in_path,
+            "schema": {"type": "string"},
+        }
+        if in_path:
+            model["examples"] = {name: {"value": name} for name in examples}
+        in_query = [{"name": name, "in": "query", "schema": schema} for name, schema in all_parameters().items()]
+        bodies = {
+            name: {"value": {"inputs": inputs} | ({} if in_path else {"model": name})}
+            for name, inputs in examples.items()
+        }
+        form = {"type": "object", "properties": {"file": {"type": "array", "items": _FILE}}}
+        content = {
+            "application/json": {"schema": refer(PredictRequest), "examples": bodies},
+            "application/octet-stream": {"schema": _FILE},
+            "multipart/form-data": {"schema": form},
+        }
+        responses = {"200": {"description": "The predictions", "content": json_content(refer(PredictResponse))}}
+        for status, code in STATUSES.values():
+            responses[str(status)] = {"description": code, "content": json_content(refer(ErrorResponse))}
+        return {
+            "parameters": [model, *in_query],
+            "requestBody": {"required": True, "content": content},
+            "responses": responses,
+        }
+
+    def _examples(self) -> dict[str, Any]:
+        if self.settings.api_key:  # the document needs no key, so it must not tell what a locked server serves
+            return {}
+        examples = {each.id.model: each.task.example() for each in self.service.repository.deployments()}
+        return {
+            name: inputs
+            for name, inputs in examples.items()
+            if inputs and len(orjson.dumps(inputs)) <= _LARGEST_EXAMPLE_BYTES
+        }

@@ -1,0 +1,100 @@
+"""The JSON of the native API, for OpenAPI. At run time, inputs and predictions skip pydantic."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ortserve.bundle.manifest import TensorSpec
+from ortserve.plugins import plugin_names
+from ortserve.runtime.session import Execution
+from ortserve.serving.calls import TIMEOUT_MS
+from ortserve.tasks import task_class
+from ortserve.tasks.common.base import View
+from ortserve.tuning.plan import Plan
+from ortserve.tuning.verification import Verification
+
+
+def all_parameters() -> dict[str, Any]:
+    """The JSON schema of each parameter that some task has."""
+    schemas = [task_class(name).parameters.model_json_schema() for name in plugin_names("ortserve.tasks")]
+    by_name = {name: field for schema in schemas for name, field in schema["properties"].items()}
+    return by_name | {"timeout_ms": TIMEOUT_MS.json_schema()}
+
+
+class TextPair(BaseModel):
+    text: str
+    text_pair: str | None = None
+
+
+class PredictRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    inputs: str | TextPair | dict[str, Any] | list[str | TextPair | list[Any] | dict[str, Any] | float | bool] = Field(
+        description="One input or a list: texts, pairs, questions or base64 images. For `tensor`, always a list."
+    )
+    model: str | None = None
+    parameters: dict[str, Any] | None = Field(
+        None,
+        description="`timeout_ms`, and those of the model's task.",
+        json_schema_extra=lambda schema: schema.update(properties=all_parameters()),
+    )
+
+
+class LabelScore(BaseModel):
+    label: str
+    score: float
+
+
+class PredictResponse(BaseModel):
+    model: str
+    version: str = Field(description="Identifies the bundle that answered.")
+    predictions: list[list[LabelScore] | list[Any] | dict[str, Any] | str | float | bool | None] = Field(
+        description="One per input."
+    )
+    truncated: list[int] = Field(description="The inputs that were cut to fit the model.")
+
+
+class ErrorDetail(BaseModel):
+    code: str
+    message: str
+
+
+class ErrorResponse(BaseModel):
+    error: ErrorDetail
+
+
+class Health(BaseModel):
+    status: Literal["live", "ready"]
+
+
+class Batching(BaseModel):
+    max_size: int
+    max_tokens: int
+    max_wait_ms: float
+    padding: bool
+
+
+class ModelStatus(BaseModel):
+    name: str
+    state: Literal["loading", "ready", "failed"]
+    default: bool
+    stage: str | None = Field(None, description="What a load or reload is busy with.")
+    error: str | None = Field(None, description="Why the latest load failed. An earlier version may still be ready.")
+    version: str | None = None
+    source: str | None = None
+    task: str | None = None
+    inputs: list[TensorSpec] | None = None
+    outputs: list[TensorSpec] | None = None
+    hooks: bool = Field(False, description="Whether its own hooks.py decides the form of inputs and predictions.")
+    view: View | None = Field(None, description="How the console presents it.")
+    example: Any = Field(None, description="An `inputs` value that it answers. Not in the list of all models.")
+    max_length: int | None = Field(None, description="In tokens; longer texts are cut.")
+    execution: Execution | None = None
+    skipped: list[str] = Field([], description="Why each preferred device is not in use.")
+    verification: Verification | None = None
+    batching: Batching | None = None
+    tuning: Plan | None = None
+
+
+class ModelList(BaseModel):
+    models: list[ModelStatus]

@@ -1,0 +1,79 @@
+"""Health, model status and metrics."""
+
+import re
+from typing import Any
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from ortserve.errors import NotReadyError
+from ortserve.protocols.native.schemas import Batching, ErrorResponse, Health, ModelList, ModelStatus
+from ortserve.serving.repository import Repository
+from ortserve.serving.served_model import ServedModel
+
+_FOLDERS = re.compile(r"(?<![\w:/.])/(?!dev/)(?:[^\s/]+/)+")  # of absolute paths, which only the log shows
+
+
+def status_routes(repository: Repository) -> APIRouter:
+    router = APIRouter(tags=["status"])
+
+    @router.get("/health/live", responses={503: {"model": ErrorResponse}})
+    async def live() -> Health:
+        """200, while models load too, unless a stream is stuck or dead."""
+        if fault := repository.fault:
+            raise NotReadyError(fault)
+        return Health(status="live")
+
+    @router.get("/health/ready", responses={503: {"model": ErrorResponse}})
+    async def ready() -> Health:
+        """200 once every model is checked and warm. An optional model may have failed, as long as one is served."""
+        if reason := repository.why_not_ready:
+            raise NotReadyError(reason)
+        return Health(status="ready")
+
+    @router.get("/models", responses={401: {"model": ErrorResponse}})
+    async def list_models() -> ModelList:
+        return ModelList(models=list(map(describe, repository.models.values())))
+
+    @router.get("/models/{model}", responses={401: {"model": ErrorResponse}, 404: {"model": ErrorResponse}})
+    async def get_model(model: str) -> ModelStatus:
+        status = describe(served := repository.find(model))
+        status.example = deployment.task.example() if (deployment := served.deployment) else None
+        return status
+
+    @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    async def metrics() -> Response:
+        return Response(repository.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return router
+
+
+def describe(model: ServedModel) -> ModelStatus:
+    entry, deployment = model.entry, model.deployment
+    common: dict[str, Any] = {"name": entry.name, "default": entry.config.default, "stage": model.stage}
+    common["error"] = model.error and _FOLDERS.sub("", model.error)
+    if deployment is None:
+        return ModelStatus(**common, state="loading" if model.stage else "failed", task=entry.config.task)
+    manifest, main = deployment.manifest, deployment.main
+    return ModelStatus(
+        **common,
+        state="ready",
+        version=manifest.version,
+        source=manifest.source,
+        task=manifest.task,
+        hooks=manifest.hooks,
+        view=deployment.task.view,
+        inputs=[spec.plain() for spec in manifest.graph.inputs],
+        outputs=[spec.plain() for spec in manifest.graph.outputs],
+        max_length=manifest.graph.max_length,
+        execution=main.engine.runner.execution,
+        skipped=[_FOLDERS.sub("", reason) for reason in deployment.skipped],
+        verification=main.verification,
+        batching=Batching(
+            max_size=min(main.limits.max_rows, main.limits.max_tokens),
+            max_tokens=main.limits.max_tokens,
+            max_wait_ms=entry.config.batching.max_wait_ms,
+            padding=main.verification.padding,
+        ),
+        tuning=main.plan,
+    )

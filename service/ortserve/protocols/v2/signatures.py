@@ -1,0 +1,63 @@
+"""Named tensors to a task's inputs, and its predictions to named tensors, as its `Signature` says."""
+
+from typing import Any
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from ortserve.bundle.manifest import TensorSpec
+from ortserve.config.server import Settings
+from ortserve.errors import InvalidInputError, MalformedBodyError
+from ortserve.tasks.common.image import is_image
+from ortserve.tasks.common.signature import Signature
+from ortserve.web.json_body import parse_json
+
+
+def to_inputs(signature: Signature, tensors: dict[str, Any], settings: Settings) -> list[Any]:
+    counts = {len(tensor) for tensor in tensors.values()}
+    if len(counts) > 1:
+        raise InvalidInputError("the inputs must have the same first dimension, which is the batch")
+    if signature.takes == "numbers":
+        for spec in signature.inputs:
+            if tensors[spec.name].ndim != 1 + len(spec.shape):
+                given = list(tensors[spec.name].shape)
+                raise InvalidInputError(
+                    f"{spec.name} has shape {given}, but must have {[-1, *spec.shape]}, batch first"
+                )
+        return [{name: tensor[index, ...] for name, tensor in tensors.items()} for index in range(counts.pop())]
+    rows = [
+        {name: _value(signature, tensor[index], f"{name}[{index}]", settings) for name, tensor in tensors.items()}
+        for index in range(counts.pop())
+    ]
+    return rows if len(signature.inputs) > 1 else [row[signature.inputs[0].name] for row in rows]
+
+
+def _value(signature: Signature, element: str | bytes, place: str, settings: Settings) -> Any:
+    if isinstance(element, bytes):
+        if signature.takes == "file" and is_image(element):
+            return element
+        try:
+            element = element.decode()
+        except UnicodeDecodeError:
+            raise InvalidInputError(
+                f"{place} is not {'an image' if signature.takes == 'file' else 'UTF-8 text'}"
+            ) from None
+    try:
+        return parse_json(element.encode(), settings) if signature.takes == "json" else element
+    except MalformedBodyError:
+        raise InvalidInputError(f"{place} must be JSON, since the model has hooks") from None
+
+
+def to_tensor(signature: Signature, spec: TensorSpec, predictions: list[Any]) -> NDArray[Any]:
+    if signature.gives == "objects":
+        rows = [[each[spec.name] for each in objects] for objects in predictions]
+    elif signature.gives == "object":
+        rows = [[each[spec.name]] for each in predictions]
+    elif signature.gives == "json":
+        rows = [[orjson.dumps(each, option=orjson.OPT_SERIALIZE_NUMPY).decode()] for each in predictions]
+    else:
+        rows = [each[spec.name] for each in predictions] if len(signature.outputs) > 1 else predictions
+        if len(set(map(np.shape, rows))) > 1:
+            raise InvalidInputError(f"the rows' {spec.name} differ in shape; send them in separate requests")
+    return np.array(rows, spec.dtype)

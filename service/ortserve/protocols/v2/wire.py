@@ -1,0 +1,93 @@
+"""Tensors as the Open Inference Protocol writes them: in JSON, or in Triton's binary extension."""
+
+import math
+import struct
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
+
+from ortserve.bundle.manifest import TensorSpec
+from ortserve.errors import InvalidInputError, MalformedBodyError, TooLargeError, quoted
+from ortserve.tasks.common.arrays import checked_array
+from ortserve.tasks.common.signature import BYTES
+from ortserve.web.json_body import unsupported
+
+_LENGTH = struct.Struct("<I")
+
+
+class InputParameters(BaseModel, strict=True, extra="allow"):
+    binary_data_size: NonNegativeInt | None = None
+    shared_memory_region: Annotated[None, unsupported()] = Field(None, description="Not supported.")
+
+
+class InputTensor(BaseModel, strict=True):
+    name: str
+    shape: Annotated[list[PositiveInt], Field(min_length=1, max_length=32)]
+    datatype: str
+    parameters: InputParameters | None = None
+    data: Any = None
+
+    @property
+    def binary_size(self) -> int | None:
+        return self.parameters.binary_data_size if self.parameters else None
+
+
+def datatype(dtype: str) -> str:
+    return "BYTES" if dtype == BYTES else dtype.upper().replace("FLOAT", "FP")
+
+
+def read_tensor(tensor: InputTensor, raw: memoryview | None, dtype: str, most_rows: int) -> Any:
+    """An array; or, for BYTES, a flat list of strings or bytes."""
+    name, count = tensor.name, math.prod(tensor.shape)
+    if tensor.datatype != datatype(dtype):
+        raise InvalidInputError(f"{name} must have the datatype {datatype(dtype)}, not {quoted(tensor.datatype)}")
+    if tensor.shape[0] > most_rows:
+        raise TooLargeError(f"{name} has {tensor.shape[0]} rows, and max_inputs is {most_rows}; split the request")
+    if (raw is None) == (tensor.data is None):
+        raise InvalidInputError(f"{name} needs either `data` or parameters.binary_data_size")
+    if dtype == BYTES:
+        if count != tensor.shape[0]:
+            raise InvalidInputError(f"{name} must have one element a row, as in the shape [rows, 1]")
+        return _json_elements(tensor) if raw is None else _binary_elements(name, raw, count)
+    if raw is None:
+        is_nested = isinstance(tensor.data, list) and tensor.data and isinstance(tensor.data[0], list)
+        spec = TensorSpec(name=name, dtype=dtype, shape=tuple(tensor.shape) if is_nested else (count,))
+        return checked_array(tensor.data, spec).reshape(tensor.shape)
+    if len(raw) != (needed := count * np.dtype(dtype).itemsize):
+        raise InvalidInputError(f"{name} has {len(raw)} bytes, and its shape needs {needed}")
+    array = np.frombuffer(raw, np.uint8) != 0 if dtype == "bool" else np.frombuffer(raw, dtype)
+    return array.reshape(tensor.shape)
+
+
+def _json_elements(tensor: InputTensor) -> list[str]:
+    rows = tensor.data if isinstance(tensor.data, list) else []
+    elements = [row[0] if isinstance(row, list) and len(row) == 1 else row for row in rows]
+    if len(elements) != tensor.shape[0] or not all(isinstance(element, str) for element in elements):
+        raise InvalidInputError(f"{tensor.name}: data must be {tensor.shape[0]} strings")
+    return elements
+
+
+def _binary_elements(name: str, raw: memoryview, count: int) -> list[bytes]:
+    elements: list[bytes] = []
+    end = 0
+    while len(elements) < count and end + _LENGTH.size <= len(raw):
+        start = end + _LENGTH.size
+        end = start + _LENGTH.unpack_from(raw, end)[0]
+        elements.append(bytes(raw[start:end]))
+    if len(elements) != count or end != len(raw):
+        raise MalformedBodyError(f"{name} is not {count} elements, each a 4-byte length and then that many bytes")
+    return elements
+
+
+def write_tensor(name: str, array: NDArray[Any], binary: bool) -> tuple[dict[str, Any], bytes]:
+    """Its entry in the response, and the bytes that follow the JSON."""
+    entry: dict[str, Any] = {"name": name, "datatype": datatype(array.dtype.name), "shape": array.shape}
+    if not binary:
+        return entry | {"data": array.ravel().tolist() if array.dtype == BYTES else array.ravel()}, b""
+    if array.dtype == BYTES:
+        raw = b"".join(_LENGTH.pack(len(element)) + element for element in map(str.encode, array.ravel()))
+    else:
+        raw = array.tobytes()
+    return entry | {"parameters": {"binary_data_size": len(raw)}}, raw

@@ -1,0 +1,58 @@
+"""A prediction as every protocol asks for it, and as every protocol gets it back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from ortserve.config.fields import explain
+from ortserve.errors import InvalidInputError
+from ortserve.tasks.common.base import Capability
+from ortserve.tasks.common.signature import Signature
+
+TIMEOUT_MS: TypeAdapter[float | None] = TypeAdapter(
+    Annotated[float | None, Field(gt=0, le=86_400_000, description="Give up with 504 sooner than the server would.")]
+)
+
+
+def read_timeout(value: Any, is_text: bool = False) -> float | None:
+    try:
+        return None if value is None else TIMEOUT_MS.validate_python(value, strict=not is_text)
+    except ValidationError as error:
+        raise InvalidInputError(f"parameters.timeout_ms: {explain(error)}") from None
+
+
+@dataclass(slots=True)
+class Call:
+    inputs: Any  # one input or a list, in the task's form; a file is `bytes`
+    model: str | None = None
+    version: str | None = None
+    needs: Capability | None = None  # only such a model will do, and `model` may then also be its hub id
+    has_files: bool = False
+    parameters: Mapping[str, Any] = field(default_factory=dict)  # the task's own
+    text_parameters: Mapping[str, str] = field(default_factory=dict)  # more, still to be parsed, as from a URL
+    ignores_unknown_parameters: bool = False
+    timeout_ms: float | None = None  # can only shorten the server's
+    first_index: int = 0  # of its inputs, if they are a part of a longer list; errors count from it
+
+
+class DeploymentId(NamedTuple):
+    model: str
+    version: str
+
+
+class Timings(NamedTuple):
+    encode_s: float
+    queue_s: float
+    inference_s: float
+
+
+@dataclass(slots=True)
+class Result:
+    answered_by: DeploymentId
+    signature: Signature
+    predictions: list[Any]  # one for each input: JSON values or NumPy arrays
+    truncated: list[int]  # the inputs that were cut to fit
+    tokens: int  # that the model ran, without padding
+    timings: Timings

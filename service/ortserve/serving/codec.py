@@ -1,0 +1,62 @@
+"""The steps of a call that need only its task: no queue, engine or event loop, so they can run anywhere."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+
+from ortserve.config.fields import explain
+from ortserve.errors import InvalidInputError, TooLargeError
+from ortserve.runtime.session import Tensors
+from ortserve.serving.calls import Call
+from ortserve.tasks.common.base import Encoded, Parameters, Task
+from ortserve.tasks.common.labels import RankingParameters
+
+
+def read_parameters(task: Task[Any], call: Call) -> Parameters:
+    if not call.parameters and not call.text_parameters:
+        return task.parameters()
+    known = task.parameters.model_fields.keys()
+    given, as_text = dict(call.parameters), dict(call.text_parameters)
+    try:
+        if "top_k" not in known:  # released clients send it to every task
+            _validated(
+                RankingParameters, *({"top_k": x.pop("top_k")} if "top_k" in x else {} for x in (given, as_text))
+            )
+        if call.ignores_unknown_parameters:
+            given = {name: given[name] for name in known & given}
+        return _validated(task.parameters, given, as_text)
+    except ValidationError as error:
+        raise InvalidInputError(
+            f"parameters.{explain(error)}; this model has {', '.join([*known, 'timeout_ms'])}"
+        ) from None
+
+
+def _validated(model: type[Parameters], given: dict[str, Any], as_text: dict[str, Any]) -> Parameters:
+    parsed = model.model_validate(as_text, strict=False).model_dump(exclude_unset=True) if as_text else {}
+    return model.model_validate(parsed | given)
+
+
+def split_inputs(task: Task[Any], inputs: Any, max_inputs: int) -> list[Any]:
+    values = task.split(inputs)
+    if not values:
+        raise InvalidInputError("inputs: the list is empty; send at least one input")
+    if len(values) > max_inputs:
+        raise TooLargeError(f"inputs: there are {len(values)}, and max_inputs is {max_inputs}; split the request")
+    return values
+
+
+def decode_input(task: Task[Any], outputs: Sequence[Tensors], encoded: Encoded, parameters: Parameters) -> Any:
+    for row in outputs:
+        for name, array in row.items():
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise InvalidInputError(f"the model's {name!r} is NaN or infinite for this input")
+    return task.decode(list(outputs), encoded, parameters)
+
+
+def at_input(index: int, error: BaseException) -> BaseException:
+    """Names the input that a request's error is about."""
+    if isinstance(error, InvalidInputError | TooLargeError):
+        error.input_index = index
+    return error

@@ -1,0 +1,70 @@
+"""The queue and streams of one graph, and an estimate of how long its waiting rows will take."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ortserve.batching.batcher import Batcher, BatchReport, Job
+from ortserve.batching.engine import Engine
+from ortserve.batching.queue import Limits
+from ortserve.runtime.session import Tensors
+from ortserve.serving.running_ratio import RunningRatio
+from ortserve.tuning.plan import Plan
+from ortserve.tuning.verification import Verification
+
+
+@dataclass(frozen=True)
+class CheckedEngine:
+    """A graph that is loaded on its device, and has passed its checks there."""
+
+    engine: Engine
+    plan: Plan
+    verification: Verification
+    test_row: Tensors  # typical, and known to work
+    architecture_key: str = ""  # see `Tuner`
+
+    @property
+    def limits(self) -> Limits:
+        return self.plan.setup.limits if self.verification.batching else Limits(1, 1)
+
+
+class GraphQueue:
+    def __init__(
+        self,
+        checked: CheckedEngine,
+        max_wait_s: float,
+        observe: Callable[[BatchReport], None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        engine, setup = checked.engine, checked.plan.setup
+        self._engine, self._padding, self._observe = engine, checked.verification.padding, observe
+        self.streams, self.runs_on_event_loop = setup.streams, setup.tiny and not max_wait_s
+        length = engine.spec.length_of(checked.test_row)
+        self._token_s = RunningRatio(1 / checked.plan.winner.rows_per_second / length)
+        self._row_length = RunningRatio(length)
+        self.batcher = Batcher(
+            lambda: engine.for_stream().run,
+            checked.limits,
+            streams=setup.streams,
+            max_wait_s=max_wait_s,
+            observe=self._note_batch,
+            clock=clock,
+        )
+
+    @property
+    def seconds(self) -> float:
+        """For the rows that wait or run, at what recent tokens have cost."""
+        return self.batcher.work * self._token_s.value
+
+    @property
+    def row_seconds(self) -> float:
+        return self._row_length.value * self._token_s.value
+
+    def submit(self, rows: Sequence[Tensors], wake: bool) -> Job:
+        return self.batcher.submit([self._engine.item(row, self._padding) for row in rows], wake)
+
+    def _note_batch(self, report: BatchReport) -> None:
+        tokens = sum(report.lengths)
+        self._token_s.add(report.run_s / self.streams, tokens)
+        self._row_length.add(tokens, len(report.lengths))
+        self._observe(report)

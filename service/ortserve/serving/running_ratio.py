@@ -1,0 +1,17 @@
+"""A cost per unit that follows recent measurements."""
+
+_KEPT = 0.95  # of the past, at each measurement
+
+
+class RunningRatio:
+    """Of two sums that both forget, so that one small batch does not weigh as much as a large one.
+
+    Any thread may add to it; losing a measurement to a race is harmless.
+    """
+
+    def __init__(self, first_guess: float) -> None:
+        self.value, self._above, self._below = first_guess, 0.0, 0.0
+
+    def add(self, above: float, below: float) -> None:
+        self._above, self._below = self._above * _KEPT + above, self._below * _KEPT + below
+        self.value = self._above / self._below

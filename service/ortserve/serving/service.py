@@ -1,0 +1,121 @@
+"""What every request gets, whatever its transport: the key check, an id, a model, metrics and a log line.
+
+A transport calls `begin`, `admit`, `predict` and `finish`, in that order, from one event loop.
+"""
+
+import hmac
+import logging
+import random
+import re
+import time
+import traceback
+from dataclasses import dataclass
+
+from ortserve.errors import InvalidInputError, NotReadyError, RequestError, UnauthorizedError, UnknownModelError, quoted
+from ortserve.serving.calls import Call, Result
+from ortserve.serving.deployment import Deployment
+from ortserve.serving.memory import MemoryBudget, Reservation
+from ortserve.serving.repository import Repository
+from ortserve.serving.served_model import ServedModel
+from ortserve.tasks.common.base import Capability
+
+log = logging.getLogger("ortserve.requests")
+
+_USABLE_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
+_REQUEST_BYTES = 16_384  # a waiting request's connection, task and bookkeeping
+
+
+@dataclass(slots=True)
+class RequestContext:
+    """One request, from its arrival until its reply is sent. The transport then releases `memory`."""
+
+    request_id: str
+    memory: Reservation
+    started: float
+    model: str = ""  # only ever a name from the config, since it becomes a metric's label
+
+
+class Service:
+    def __init__(self, repository: Repository) -> None:
+        self.repository, self.settings = repository, repository.settings
+        self.memory = MemoryBudget(self.settings.max_queue_bytes)
+        self._key = self.settings.api_key and self.settings.api_key.get_secret_value().encode()
+        self._logs_requests, self._ids = self.settings.logs_requests, random.Random()
+
+    def begin(self, request_id: str = "") -> RequestContext:
+        """Keeps the caller's `request_id` if it is safe to log and to send back."""
+        if not _USABLE_ID.fullmatch(request_id):
+            request_id = f"{self._ids.getrandbits(64):016x}"
+        return RequestContext(request_id, Reservation(self.memory), time.perf_counter())
+
+    def authorize(self, authorization: bytes) -> None:
+        if self._key:
+            scheme, _, key = authorization.partition(b" ")
+            if not hmac.compare_digest(key.strip(), self._key) or scheme.lower() != b"bearer":
+                raise UnauthorizedError("send the API key in the header `Authorization: Bearer <key>`")
+
+    def admit(self, context: RequestContext, authorization: bytes, model: str | None, any_model: bool = False) -> None:
+        """Refuses what can be refused before the body is read. `any_model` says that a lone model would be chosen."""
+        self.authorize(authorization)
+        if model is not None or (any_model and len(self.repository.models) == 1):
+            self._named(context, model).ready().pipeline.admission.require_room()
+        context.memory.grow(_REQUEST_BYTES)
+
+    async def predict(self, context: RequestContext, call: Call) -> Result:
+        model = self._able(context, call.model, call.needs) if call.needs else self._named(context, call.model)
+        with model.use(call.version) as deployment:
+            if call.needs and call.needs not in deployment.task.capabilities:
+                cause = (
+                    "has a hooks.py, and so JSON of its own"
+                    if deployment.manifest.hooks
+                    else f"is not {call.needs.value}"
+                )
+                raise InvalidInputError(f"model: {context.model!r} {cause}; {_offer(self._capable(call.needs))}")
+            return await deployment.pipeline.predict(call, context.memory)
+
+    def finish(self, context: RequestContext, status: int, error: BaseException | None = None) -> None:
+        """`status` is the HTTP status that the caller got, or the one that corresponds to it."""
+        model, seconds = context.model, time.perf_counter() - context.started
+        self.repository.metrics.count_request(model if model in self.repository.models else "", status, seconds)
+        if error and not isinstance(error, RequestError):
+            log_failure(error, context.request_id)
+        if self._logs_requests:
+            fields = {
+                "request_id": context.request_id,
+                "model": model,
+                "status": status,
+                "ms": round(seconds * 1000, 2),
+            }
+            log.info("request %s for %r: %d after %.1f ms", *fields.values(), extra={"fields": fields})
+
+    def _named(self, context: RequestContext, name: str | None) -> ServedModel:
+        model = self.repository.find(name)
+        context.model = model.entry.name
+        return model
+
+    def _able(self, context: RequestContext, name: str | None, needs: Capability) -> ServedModel:
+        """Clients of such protocols often name a model by its hub id, or not at all."""
+        if name in self.repository.models:
+            return self._named(context, name)
+        capable = self._capable(needs)
+        fitting = [key for key, deployment in capable.items() if name in (None, deployment.manifest.source)]
+        if len(fitting) == 1:
+            return self._named(context, fitting[0])
+        if not self.repository.settled:
+            raise NotReadyError("models are loading; try again shortly")
+        if name is None:
+            raise InvalidInputError(f"model: name {needs.value}; {_offer(capable)}")
+        raise UnknownModelError(f"there is no model {quoted(name)}; name {needs.value}: {_offer(capable)}")
+
+    def _capable(self, needs: Capability) -> dict[str, Deployment]:
+        return {each.id.model: each for each in self.repository.deployments() if needs in each.task.capabilities}
+
+
+def log_failure(error: BaseException, request_id: str = "") -> None:
+    """Without its message, which may quote the input."""
+    trace, fields = "".join(traceback.format_tb(error.__traceback__)), {"request_id": request_id}
+    log.error("request %s failed with %s\n%s", request_id, type(error).__name__, trace, extra={"fields": fields})
+
+
+def _offer(capable: dict[str, Deployment]) -> str:
+    return f"this server has {', '.join(capable) or 'none'}"

@@ -1,0 +1,65 @@
+"""JSON values to arrays, without any silent coercion."""
+
+import struct
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ortserve.bundle.manifest import TensorSpec
+from ortserve.errors import InvalidInputError, quoted
+
+
+def checked_array(value: Any, spec: TensorSpec) -> NDArray[Any]:
+    """Refuses what NumPy would silently coerce: strings, null, fractions for integers, and values out of range."""
+    if spec.dtype == "float32" and type(value) is list and spec.shape == (len(value),):
+        # The commonest row, without a Python object for each step of each value. struct refuses any overflow.
+        with suppress(struct.error, OverflowError):
+            if bool not in map(type, value):
+                return np.frombuffer(struct.pack(f"={len(value)}f", *value), np.float32)
+    if type(value) is np.ndarray and value.dtype == spec.dtype and _fits(value.shape, spec.shape):
+        if value.dtype.kind == "f" and not np.isfinite(value).all():
+            raise InvalidInputError(f"{spec.name} holds NaN or infinity")
+        return value
+    try:
+        cells = np.array(value, dtype=object)
+    except ValueError:
+        raise InvalidInputError(f"{spec.name} has lists of unequal length or depth") from None
+    kinds = set(map(type, cells.ravel().tolist()))
+    if any(issubclass(kind, np.generic) for kind in kinds):  # from a hook
+        plain = [cell.item() if isinstance(cell, np.generic) else cell for cell in cells.ravel()]
+        cells, kinds = np.array(plain, dtype=object).reshape(cells.shape), set(map(type, plain))
+    if list in kinds:
+        raise InvalidInputError(f"{spec.name} has lists of unequal length or depth")
+    if cells.shape != spec.shape and not _fits(cells.shape, spec.shape):
+        hint = "; `inputs` is a list of rows, so wrap one row in [...]" if cells.ndim == len(spec.shape) - 1 else ""
+        raise InvalidInputError(f"{spec.name} has shape {list(cells.shape)}, but must have {list(spec.shape)}{hint}")
+    dtype = np.dtype(spec.dtype)
+    if strays := kinds - ({int, bool} if dtype.kind == "b" else {int, float}):
+        stray = next(cell for cell in cells.ravel() if type(cell) in strays)
+        raise InvalidInputError(f"{spec.name} must hold {spec.dtype} values, not {quoted(stray)}")
+    array = _converted(cells, dtype, float in kinds)
+    if array is None:
+        raise InvalidInputError(f"{spec.name} has a value that {spec.dtype} cannot hold")
+    return array
+
+
+def _fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    return len(shape) == len(wanted) and all(
+        size and want in (-1, size) for size, want in zip(shape, wanted, strict=True)
+    )
+
+
+def _converted(cells: NDArray[Any], dtype: np.dtype[Any], has_floats: bool) -> NDArray[Any] | None:
+    try:
+        with np.errstate(over="ignore"):
+            array = cells.astype(dtype)
+    except (OverflowError, ValueError):
+        return None
+    if dtype.kind == "f":
+        return array if np.isfinite(array).all() else None
+    # Past 2**53 a float has lost digits already; so has an integer too large for JSON's parser, which arrives as one.
+    if has_floats and any(type(cell) is float and abs(cell) > 2**53 for cell in cells.ravel()):
+        return None
+    return array if (array.astype(object) == cells).all() else None

@@ -1,0 +1,120 @@
+"""A task turns one input of a request into rows of tensors, and their outputs into a prediction."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+
+from ortserve.bundle.manifest import MAIN_GRAPH, Interface
+from ortserve.config.server import InputLimits
+from ortserve.runtime.session import Tensors
+from ortserve.tasks.common.agreement import Agreement, OutputPairs, same_labels
+from ortserve.tasks.common.signature import Signature
+
+# Below this many characters or numbers, handing a request to a thread costs more than encoding it.
+_QUICK_SIZE = 4096
+_NUMBER_SIZE = 4
+
+
+class Parameters(BaseModel):
+    """A request's `parameters`. A task that has some declares a subclass."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+
+class View(BaseModel, frozen=True):
+    """How the console and the load test present a task."""
+
+    # "text" takes any text. "example" takes a string, or an object of strings, like the task's example.
+    form: Literal["text", "text-pair", "example", "image", "json"] = "json"
+    result: Literal["ranking", "spans", "vector", "json"] = "json"
+    label_key: str = "label"  # in a ranking
+
+
+class Capability(Enum):
+    """What a protocol may need of a model. The value names such a model in a message."""
+
+    EMBED = "an embedding model"  # from a string to a vector
+    RERANK = "a cross-encoder with one score"  # from a `QueryAndDocument` to a relevance between 0 and 1
+
+
+class QueryAndDocument(NamedTuple):
+    """A pair even if the document is empty, as it is to sentence-transformers."""
+
+    query: str
+    document: str
+    most_document_tokens: int | None = None
+
+
+@dataclass(slots=True)
+class Encoded:
+    rows: list[Tensors]  # without a batch axis; several where a long text runs in windows
+    truncated: bool = False
+    notes: Any = None  # the task's own, for `decode`
+    graph: str = MAIN_GRAPH  # which of the bundle's graphs runs the rows
+
+
+P = TypeVar("P", bound=Parameters)
+
+
+class Task(ABC, Generic[P]):
+    """Methods may be called from any thread."""
+
+    parameters: type[Parameters] = Parameters
+    view = View()
+    signature: Signature  # for the Open Inference Protocol
+    capabilities: frozenset[Capability] = frozenset()
+    takes_files = False
+    may_block = False  # even a small input may take long, so it never runs on the event loop
+
+    def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
+        self.interface, self.limits = interface, limits
+
+    def split(self, inputs: Any) -> list[Any]:
+        """A request's `inputs` as a list."""
+        return inputs if isinstance(inputs, list) else [inputs]
+
+    def is_quick(self, values: list[Any]) -> bool:
+        """Whether these inputs are small enough to be encoded on the event loop."""
+        return not self.may_block and _room_left(values, _QUICK_SIZE) >= 0
+
+    @abstractmethod
+    def encode(self, value: Any, parameters: P) -> Encoded:
+        """Raises `InvalidInputError`."""
+
+    @abstractmethod
+    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: P) -> Any:
+        """JSON values or NumPy arrays."""
+
+    @abstractmethod
+    def example(self) -> Any:
+        """An `inputs` value that this model answers, or None if none is known."""
+
+    @staticmethod
+    def agreement(pairs: OutputPairs) -> Agreement:
+        """How well two runs agree on one output, in the terms that matter to this task's users."""
+        return Agreement(same_label=same_labels(pairs))
+
+
+def json_type(value: Any) -> str:
+    names = {str: "a string", list: "a list", dict: "an object", bool: "a boolean", type(None): "null", bytes: "a file"}
+    return names.get(type(value), "a number")
+
+
+def _room_left(value: Any, room: int) -> int:
+    """Negative as soon as `value` is known not to fit, so a large one costs no more than a small one."""
+    if isinstance(value, str | bytes):
+        return room - len(value) - 1
+    if isinstance(value, dict):
+        value = value.values()
+    elif not isinstance(value, list | tuple):
+        return room - _NUMBER_SIZE * int(getattr(value, "size", 1))
+    elif value and type(value[0]) in (int, float) and type(value[-1]) in (int, float):
+        return room - _NUMBER_SIZE * len(value)
+    for each in value:
+        if (room := _room_left(each, room - 1)) < 0:
+            break
+    return room

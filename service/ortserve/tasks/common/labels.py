@@ -1,0 +1,42 @@
+"""Logits to labels and scores, as transformers' pipelines do it."""
+
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field
+
+from ortserve.tasks.common.base import Parameters
+from ortserve.tasks.common.signature import column
+
+RANKING_OUTPUTS = (column("label", size=-1), column("score", "float32", -1))
+
+
+class RankingParameters(Parameters):
+    top_k: int = Field(5, ge=1, description="How many labels to return.")
+
+
+class Labels(BaseModel):
+    labels: list[str]
+    activation: Literal["softmax", "sigmoid", "none"]
+
+    def rank(self, logits: NDArray[Any], top_k: int) -> list[dict[str, Any]]:
+        scores = logits.astype(np.float64)
+        if self.activation == "softmax":
+            scores = softmax(scores)
+        elif self.activation == "sigmoid":
+            scores = sigmoid(scores)
+        best = np.argsort(-scores, kind="stable")[:top_k]
+        return [{"label": self.labels[index], "score": float(scores[index])} for index in best]
+
+
+def softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
+    """Over the last axis."""
+    powers: NDArray[np.float64] = np.exp(logits - logits.max(-1, keepdims=True), dtype=np.float64)
+    powers /= powers.sum(-1, keepdims=True)
+    return powers
+
+
+def sigmoid(logits: NDArray[Any]) -> NDArray[np.float64]:
+    probabilities: NDArray[np.float64] = np.exp(-np.logaddexp(0, -logits))
+    return probabilities

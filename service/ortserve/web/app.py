@@ -1,0 +1,109 @@
+"""Puts the protocols' routes together."""
+
+import re
+from collections.abc import Sequence
+from http import HTTPStatus
+
+from fastapi import Request, Response
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+from starlette.routing import Route, compile_path
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ortserve import __version__
+from ortserve.errors import RequestError, UnauthorizedError
+from ortserve.serving.service import Service, log_failure
+from ortserve.web.console_files import console_routes
+from ortserve.web.errors import OWN_ERRORS, ErrorFormat, json_response
+from ortserve.web.openapi import openapi_document
+from ortserve.web.predictions import PredictionRoute
+from ortserve.web.protocol import Protocol
+
+_ERRORS = "ortserve.errors"  # in a request's scope: the `ErrorFormat` of its protocol
+
+
+class App:
+    """The ASGI application."""
+
+    def __init__(self, service: Service, protocols: Sequence[Protocol]) -> None:
+        pages = ("/docs", "/docs/", "/openapi.json", "/console/", "")
+        self._service = service
+        self._protocols = [*protocols, Protocol("Console", OWN_ERRORS, routes=console_routes(), open_paths=pages)]
+        self._predictions: list[tuple[re.Pattern[str], ASGIApp]] = [
+            (compile_path(path)[0], PredictionRoute(service, endpoint, protocol.errors))
+            for protocol in protocols
+            for endpoint in protocol.endpoints
+            for path in (*endpoint.paths, *endpoint.unlisted_paths)
+        ]
+        self._owners = [(compile_path(path)[0], protocol) for protocol in self._protocols for path in _paths(protocol)]
+        prefixes = {prefix: protocol for protocol in protocols for prefix in protocol.prefixes}
+        self._owners += [(re.compile(re.escape(each)), prefixes[each]) for each in sorted(prefixes, key=len)[::-1]]
+        self._other_routes = self._fastapi()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] == "POST" and (route := self._prediction_route(scope)):
+            return await route(scope, receive, send)
+        scope[_ERRORS] = errors = self._error_format(scope["path"])
+        try:
+            if not self.is_open(scope["path"]):
+                self._service.authorize(dict(reversed(scope["headers"])).get(b"authorization", b""))
+        except UnauthorizedError as error:
+            return await errors.response(error)(scope, receive, send)
+        return await self._other_routes(scope, receive, send)
+
+    def is_open(self, path: str) -> bool:
+        return any(
+            path.startswith(each) if each.endswith("/") else path.rstrip("/") == each
+            for protocol in self._protocols
+            for each in protocol.open_paths
+        )
+
+    def _prediction_route(self, scope: Scope) -> ASGIApp | None:
+        path = scope["path"].removesuffix("/")
+        for pattern, route in self._predictions:
+            if match := pattern.match(path):
+                scope["path_params"] = match.groupdict()
+                return route
+        return None
+
+    def _error_format(self, path: str) -> ErrorFormat:
+        """That of the protocol which has this route, or else of the one which claims its longest prefix."""
+        path = path.removesuffix("/")
+        return next((protocol.errors for pattern, protocol in self._owners if pattern.match(path)), OWN_ERRORS)
+
+    def _fastapi(self) -> ASGIApp:
+        app = FastAPIOffline(
+            title="ortserve",
+            summary="PyTorch models on ONNX Runtime.",
+            version=__version__,
+            redoc_url=None,
+            static_url="/docs/files",
+            swagger_ui_parameters={"validatorUrl": None},
+        )
+        for protocol in self._protocols:
+            app.include_router(protocol.routes)
+        locked = self._service.settings.api_key is not None
+        app.openapi = lambda: openapi_document(app, self._protocols, lambda path: locked and not self.is_open(path))  # type: ignore[method-assign]
+        app.add_exception_handler(RequestError, _refused)
+        app.add_exception_handler(Exception, _refused)
+        app.exception_handler(HTTPException)(self._no_such_route)
+        return app
+
+    async def _no_such_route(self, request: Request, error: HTTPException) -> Response:
+        status, headers = HTTPStatus(error.status_code), error.headers
+        if status == HTTPStatus.NOT_FOUND and self._prediction_route(request.scope):
+            status, headers = HTTPStatus.METHOD_NOT_ALLOWED, {"Allow": "POST"}
+        message = f"{status.phrase}; /docs lists the routes and their methods"
+        return json_response(request.scope[_ERRORS].body(status.name.lower(), message), status, headers)
+
+
+async def _refused(request: Request, error: Exception) -> Response:
+    if not isinstance(error, RequestError):
+        log_failure(error)
+    errors: ErrorFormat = request.scope[_ERRORS]
+    return errors.response(error)
+
+
+def _paths(protocol: Protocol) -> list[str]:
+    predictions = [path for endpoint in protocol.endpoints for path in (*endpoint.paths, *endpoint.unlisted_paths)]
+    return predictions + [route.path for route in protocol.routes.routes if isinstance(route, Route)]

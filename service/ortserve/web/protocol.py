@@ -1,0 +1,54 @@
+"""What a protocol declares. It only translates: its wire format to a `Call`, and a `Result` or an error back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel
+
+from ortserve.serving.calls import Call, Result
+from ortserve.serving.service import Service
+from ortserve.web.errors import ErrorFormat
+
+QUICK_BODY_BYTES = 2**16  # up to here, handing a body to a thread costs more than parsing it on the event loop
+
+Asked = TypeVar("Asked")
+
+
+class Endpoint(ABC, Generic[Asked]):
+    """A POST route that makes predictions. Its docstring describes it in the OpenAPI document."""
+
+    paths: Sequence[str]  # `{model}` in one names the model
+    unlisted_paths: Sequence[str] = ()  # more, which the OpenAPI document leaves out
+    schema: type[BaseModel]  # of its JSON body
+    takes_any_model = False  # so that a request which names none goes to a lone model
+
+    def __init__(self, service: Service) -> None:
+        self.service, self.settings = service, service.settings
+
+    def is_quick(self, request: Request, body: bytes) -> bool:
+        """If not, `read` runs in a thread."""
+        return len(body) <= QUICK_BODY_BYTES
+
+    @abstractmethod
+    def read(self, request: Request, body: bytes) -> tuple[Call, Asked]:
+        """Also returns whatever `write` needs to know of the request."""
+
+    @abstractmethod
+    def write(self, result: Result, asked: Asked) -> Response: ...
+
+    def describe(self, path: str, refer: Callable[[type[BaseModel]], dict[str, str]]) -> dict[str, Any]:
+        """More fields for its OpenAPI operation. `refer` adds a schema to the document."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Protocol:
+    name: str
+    errors: ErrorFormat
+    endpoints: Sequence[Endpoint[Any]] = ()
+    routes: APIRouter = field(default_factory=APIRouter)  # those that make no predictions
+    open_paths: Sequence[str] = ()  # these need no key; one that ends in a slash stands for all below it
+    prefixes: Sequence[str] = ()  # a path below one that no route has gets its 404 in this protocol's format

@@ -1,0 +1,62 @@
+"""The HTTP server and its listening socket."""
+
+import math
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+
+import uvicorn
+
+from ortserve.errors import ConfigError
+from ortserve.serving.service import Service
+from ortserve.web.app import App
+from ortserve.web.protocol import Protocol
+from ortserve.web.uvicorn_internals import DrainingServer, guarded_protocol
+
+_KEEP_ALIVE_S = 75  # longer than proxies keep theirs, or they would reuse a connection just as we close it
+
+
+def http_server(service: Service, protocols: Sequence[Protocol]) -> DrainingServer:
+    settings = service.settings
+    config = uvicorn.Config(
+        App(service, protocols),
+        http=guarded_protocol(settings.upload_seconds),
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        ssl_certfile=settings.ssl_certfile,
+        ssl_keyfile=settings.ssl_keyfile,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        # By then every request has had its answer; this only cuts off clients that do not read theirs.
+        timeout_graceful_shutdown=math.ceil(settings.upload_seconds + settings.timeout_ms / 1000) + 1,
+    )
+    try:
+        config.load()
+    except OSError as error:
+        raise ConfigError(
+            f"--ssl-certfile and --ssl-keyfile must be a certificate and its key, in PEM: {error}"
+        ) from error
+    return DrainingServer(config, settings.drain_seconds, service.repository.start_draining)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    _allow_many_connections()
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot listen on {host}:{port} ({error.strerror}); choose another --port or --host"
+        ) from error
+
+
+def _allow_many_connections() -> None:
+    """A full queue holds a connection for each request, and the usual soft limit is 1,024 files."""
+    with suppress(ImportError, ValueError, OSError):  # Windows has no such limit
+        import resource
+
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,0 +1,128 @@
+"""Every use of uvicorn's internals. ASGI cannot say that a request is too slow, or that its client has gone."""
+
+import asyncio
+import math
+import signal
+import sys
+from collections.abc import Callable
+from http import HTTPStatus
+from types import FrameType
+from typing import Any, cast
+
+import httptools
+import orjson
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from ortserve.web.errors import OWN_ERRORS
+
+WAITING = "waiting"  # in a request's state: a set, whose tasks are cancelled when the connection is lost
+
+_MAX_HEAD_BYTES = 65_536
+
+
+class DrainingServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, drain_seconds: float, on_signal: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._drain_seconds, self._on_signal = drain_seconds, on_signal
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._on_signal()
+        if sig == signal.SIGTERM:  # Ctrl-C has no load balancer to wait for
+            self.config.timeout_lame_duck = math.ceil(self._drain_seconds)
+        super().handle_exit(sig, frame)
+
+    def stop(self) -> None:
+        self.should_exit = True
+
+
+def guarded_protocol(upload_seconds: float) -> type[asyncio.Protocol]:
+    return type("Connection", (_Connection,), {"upload_seconds": upload_seconds})
+
+
+class _Connection(HttpToolsProtocol):
+    upload_seconds: float
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self.app_state = {WAITING: set()}
+        self._in_message = self._in_head = False
+        self._head_bytes = 0
+        self._timer: asyncio.TimerHandle | None = self.loop.call_later(self.upload_seconds, self._too_slow)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._stop_timer()
+        for task in self.app_state[WAITING]:
+            task.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        self._data = data
+        super().data_received(data)
+        del self._data
+        if self._in_message and not self._timer:  # most requests come whole, and need no timer
+            self._timer = self.loop.call_later(self.upload_seconds, self._too_slow)
+        if self._in_head:
+            self._head_bytes += min(len(data), _MAX_HEAD_BYTES // 2)  # some of it may be the previous request's
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                self._refuse(431, "too_large", f"the URL and headers are over the limit of {_MAX_HEAD_BYTES} bytes")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._in_message = self._in_head = True
+        self._head_bytes = 0
+
+    def on_headers_complete(self) -> None:
+        self._in_head = False
+        super().on_headers_complete()
+        if not self.parser.should_upgrade():
+            # Closing on a client that is still sending would reset the connection, and lose an early refusal.
+            self._closes, self.cycle.keep_alive = not self.cycle.keep_alive, True
+
+    def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
+        super().on_message_complete()
+        self._in_message = False
+        self._stop_timer()
+        # An early answer did not announce the close, so its client may reuse the connection. The next answer will.
+        if self._closes and not (self.cycle.response_started and self.parser.should_keep_alive()):
+            self.shutdown()
+        if not self.pipeline:
+            self.flow.resume_reading()  # a large last chunk pauses it, and then a disconnect would go unseen
+
+    def _should_upgrade(self) -> bool:
+        return True
+
+    def handle_websocket_upgrade(self) -> None:
+        """Declines any upgrade. Java's client offers HTTP/2 by default, and the parser then stops before the body."""
+        if self.parser.get_method() == b"CONNECT":
+            self.send_400_response("This is not a proxy.")
+            return
+        body_start = cast(httptools.HttpParserUpgrade, sys.exception()).args[0]
+        lines = [b"%s %s HTTP/1.1" % (self.parser.get_method(), self.url)]
+        lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self._data = b"\r\n".join([*lines, b"", self._data[body_start:]])
+        super().data_received(self._data)
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _too_slow(self) -> None:
+        self._refuse(408, "too_slow", f"the request did not arrive within upload_seconds ({self.upload_seconds:g})")
+
+    def _refuse(self, status: int, code: str, message: str) -> None:
+        cycle = self.cycle
+        its_turn = (
+            (not cycle or cycle.response_complete)
+            if self._in_head
+            else not (self.pipeline or (cycle and cycle.response_started))
+        )
+        if self._in_message and its_turn and not self.transport.is_closing():
+            body = orjson.dumps(OWN_ERRORS.body(code, message))
+            head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
+            self.transport.write(f"{head}content-length: {len(body)}\r\nconnection: close\r\n\r\n".encode() + body)
+        self.transport.close()

@@ -1,0 +1,34 @@
+"""Builds and tunes in the test's own process, which has imported PyTorch already."""
+
+import json
+import tempfile
+from contextlib import closing, suppress
+from pkgutil import resolve_name
+from unittest import mock
+
+from ortserve.child import Children
+from ortserve.config.server import Settings
+from ortserve.errors import OrtserveError
+from ortserve.serving.loader import Loader, LoadJob
+from ortserve.tuning import trial
+
+
+class NoChildren(Children):
+    def call(self, function, arguments, progress, low_priority=False):
+        # A build redirects temporary files for the rest of its process. No test depends on the quality of a timing.
+        with (
+            mock.patch.object(tempfile, "tempdir", tempfile.gettempdir()),
+            mock.patch.dict(trial.WINDOW_S, {False: 0.002, True: 0.002}),
+        ):
+            return json.loads(
+                json.dumps(resolve_name(function)(**json.loads(json.dumps(arguments)), progress=progress))
+            )
+
+
+def fill_cache(*targets, cache, **flags):
+    """So that a server with the same flags starts at once. What fails to load is left for the server to report."""
+    settings = Settings(cache_dir=cache, **flags)
+    with closing(Loader(settings, children=NoChildren())) as loader:
+        for entry in settings.selection(list(map(str, targets))).entries():
+            with suppress(OrtserveError):
+                loader.load(LoadJob(entry, lambda stage: None)).pipeline.close()

@@ -1,0 +1,103 @@
+"""Admission, deadlines and cancellation, in process, with a fake runner and its clock."""
+
+import asyncio
+
+import pytest
+
+from ortserve.errors import DeadlineError, InvalidInputError, OverloadedError, TooLargeError
+from ortserve.serving.memory import MemoryBudget, Reservation
+from tests.support.fakes import fake_model, until
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_calls_that_wait_together_share_a_batch_and_each_gets_its_own_answer():
+    with fake_model() as model:
+        await model.hold()
+        calls = asyncio.gather(model.predict([1, 2]), model.predict([3]))
+        await until(lambda: model.pipeline.queued_rows == 3)
+        model.runner.go.set()
+        assert await calls == [[2, 4], [6]]
+        assert sorted(model.runner.batches[1]) == [1, 2, 3]
+
+
+async def test_admission_goes_by_what_rows_have_really_cost():
+    with fake_model(row_s=2, max_queue_seconds=7) as model:
+        await model.predict([1] * 4)
+        calls = [await model.hold(), *(asyncio.create_task(model.predict([1])) for _ in range(3))]
+        await until(lambda: model.pipeline.queued_rows == 3)
+        assert model.pipeline.admission.queued_seconds == pytest.approx(8)
+        with pytest.raises(OverloadedError, match="max_queue_seconds") as refusal:
+            await model.predict([1])
+        assert refusal.value.retry_after_s == 8
+        model.runner.go.set()
+        await asyncio.gather(*calls)
+        assert await model.predict([5]) == [10]
+
+
+async def test_a_call_longer_than_the_whole_queue_is_still_taken():
+    with fake_model(row_s=2, max_queue_seconds=1) as model:
+        await model.predict([1])
+        assert await model.predict(range(40)) == list(range(0, 80, 2))
+
+
+@pytest.mark.parametrize("ending", [DeadlineError, asyncio.CancelledError])
+async def test_a_call_that_ends_early_runs_no_rows_and_holds_nothing(ending):
+    with fake_model() as model:
+        holding = await model.hold()
+        call = asyncio.create_task(model.predict([7, 7], timeout_ms=50 if ending is DeadlineError else None))
+        await until(lambda: model.pipeline.queued_rows == 2)
+        if ending is asyncio.CancelledError:
+            call.cancel()
+        with pytest.raises(ending):
+            await call
+        model.runner.go.set()
+        assert [await holding, await model.predict([1])] == [[0], [2]]
+        assert model.runner.batches == [[0], [1]]
+        assert (model.memory.used_bytes, model.pipeline.admission.queued_seconds) == (0, 0)
+
+
+async def test_a_row_that_fails_is_named_and_fails_no_other_call():
+    with fake_model() as model:
+        model.runner.fail = lambda rows: 13 in rows and InvalidInputError("unlucky")
+        await model.hold()
+        calls = asyncio.gather(model.predict([1, 13]), model.predict([3]), return_exceptions=True)
+        await until(lambda: model.pipeline.queued_rows == 3)
+        model.runner.go.set()
+        assert list(map(str, await calls)) == ["inputs[1]: unlucky", "[6.0]"]
+
+
+async def test_a_batch_is_stuck_only_once_it_has_run_for_stuck_seconds():
+    with fake_model(stuck_seconds=100) as model:
+        holding = await model.hold()
+        model.runner.now += 100
+        assert model.pipeline.fault is None
+        model.runner.now += 1
+        assert "stuck_seconds" in model.pipeline.fault
+        model.runner.go.set()
+        await holding
+        assert model.pipeline.fault is None
+
+
+async def test_parameters_are_the_tasks_own():
+    with fake_model() as model:
+        assert await model.predict([1], parameters={"top_k": 2}) == [2]
+        assert await model.predict([1], parameters={"colour": 2}, ignores_unknown_parameters=True) == [2]
+        for fields in ({"parameters": {"colour": 2}}, {"text_parameters": {"colour": "2"}}):
+            with pytest.raises(InvalidInputError, match=r"parameters\.colour"):
+                await model.predict([1], **fields)
+
+
+def test_large_requests_share_the_memory_and_leave_room_for_small_ones():
+    budget = MemoryBudget(8 * 2**20)
+    first, second, small = (Reservation(budget) for _ in range(3))
+    with pytest.raises(TooLargeError):
+        first.grow(8 * 2**20 + 1)
+    first.grow(7 * 2**20)
+    with pytest.raises(OverloadedError):
+        second.grow(2**19)
+    small.grow(2**16)
+    first.release()
+    first.grow(2**20)  # as a thread might, just after its request has gone
+    second.grow(2**19)
+    assert budget.used_bytes == 2**19 + 2**16

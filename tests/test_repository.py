@@ -1,0 +1,108 @@
+"""Loading and reloading, in process, on real ONNX Runtime."""
+
+import asyncio
+import threading
+from contextlib import closing, contextmanager
+
+import pytest
+
+from ortserve.config.discovery import Selection
+from ortserve.config.server import Settings
+from ortserve.errors import ConfigError, NotReadyError, UnauthorizedError, UnknownModelError
+from ortserve.serving.calls import Call
+from ortserve.serving.repository import Repository
+from ortserve.serving.service import Service
+from tests.support import tiny
+from tests.support.fakes import until
+from tests.support.in_process import NoChildren
+from tests.support.server import wait_until
+
+pytestmark = pytest.mark.anyio
+
+
+@contextmanager
+def service_for(folder, cache, wait=True, children=None, **flags):
+    settings = Settings(cache_dir=cache, **{"provider": "cpu"} | flags)
+    entries = settings.selection([str(folder)]).entries()
+    with closing(Repository(entries, settings, children or NoChildren())) as repository:
+        repository.start_loading(lambda: None)
+        wait_until(lambda: repository.settled or not wait)
+        yield Service(repository)
+
+
+async def factor(service, model="m", **fields):
+    context = service.begin()
+    try:
+        result = await service.predict(context, Call([[1, 1, 1]], model, **fields))
+    finally:
+        context.memory.release()
+    return result.predictions[0][0]
+
+
+def reload(service, folder):
+    return service.repository.reload(folder.name, lambda: Selection([str(folder)]).entries()[0])
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tiny.write_model(tiny.save_scaler(tmp_path / "m/m.onnx").parent, "source: m.onnx")
+
+
+async def test_a_model_answers_only_once_it_is_loaded(folder, tmp_path):
+    class Held(NoChildren):
+        def call(self, *arguments, **options):
+            assert go.wait(30)
+            return super().call(*arguments, **options)
+
+    go = threading.Event()
+    with service_for(folder, tmp_path / "cache", wait=False, children=Held()) as service:
+        assert service.repository.why_not_ready == "models are loading"
+        with pytest.raises(NotReadyError, match="still loading"):
+            await factor(service)
+        go.set()
+        await until(lambda: not service.repository.why_not_ready)
+        assert await factor(service) == 2
+
+
+async def test_a_reload_takes_over_and_a_broken_one_leaves_the_old_version(folder, cache):
+    with service_for(folder, cache) as service:
+        model = service.repository.find("m")
+        first = model.deployment.id.version
+        tiny.save_scaler(folder / "m.onnx", 3)
+        assert reload(service, folder)
+        assert await factor(service, version=model.deployment.id.version) == 3
+        with pytest.raises(UnknownModelError, match="no version"):
+            await factor(service, version=first)
+        (folder / "m.onnx").write_text("junk")
+        assert not reload(service, folder)
+        assert (model.state, await factor(service), "not an ONNX model" in model.error) == ("ready", 3, True)
+
+
+async def test_a_waiting_call_is_answered_by_the_version_that_accepted_it(folder, cache):
+    tiny.write_model(folder, "source: m.onnx\nbatching: {max_size: 2, max_wait_ms: 60000}")
+    with service_for(folder, cache) as service:
+        old = service.repository.find("m").deployment
+        waiting = asyncio.create_task(factor(service))
+        await until(lambda: old.pipeline.queued_rows)
+        tiny.save_scaler(tiny.write_model(folder, "source: m.onnx") / "m.onnx", 3)
+        reloading = asyncio.create_task(asyncio.to_thread(reload, service, folder))
+        await until(lambda: service.repository.find("m").deployment is not old)
+        assert (await factor(service), waiting.done()) == (3, False)
+        await old.pipeline.predict(Call([[0, 0, 0]]), service.begin().memory)  # fills the old batch
+        assert (await waiting, await reloading) == (2, True)
+
+
+def test_the_key_is_checked_below_every_protocol(folder, cache):
+    with service_for(folder, cache, api_key="sesame") as service:
+        service.admit(service.begin(), b"bearer sesame", "m")
+        with pytest.raises(UnauthorizedError):
+            service.admit(service.begin(), b"Bearer other", "m")
+
+
+def test_name_and_task_are_for_one_model(folder):
+    (entry,) = Selection([str(folder)], name="other", task="Embedding").entries()
+    assert (entry.name, entry.config.task) == ("other", "embedding")
+    with pytest.raises(ConfigError, match="--name is for one model"):
+        Selection([str(folder), "org/second"], name="other").entries()
+    with pytest.raises(ConfigError, match=r"task: Input should be .*'tensor'"):
+        Selection([str(folder)], task="translation").entries()
