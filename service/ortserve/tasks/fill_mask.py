@@ -1,0 +1,83 @@
+"""The likeliest tokens for each mask in a text."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from ortserve.bundle.manifest import Interface
+from ortserve.config.server import InputLimits
+from ortserve.errors import InvalidInputError, TooLargeError
+from ortserve.runtime.session import Tensors
+from ortserve.tasks.common.base import Encoded, Parameters, Task, View
+from ortserve.tasks.common.labels import softmax
+from ortserve.tasks.common.signature import Signature, column
+from ortserve.tasks.common.text import TextEncoder, require_text
+
+_MOST_MASKS = 64  # each runs as a row of its own
+_MOST_TOKENS = 1000  # each repeats the whole text
+
+
+class FillMaskParameters(Parameters):
+    top_k: int = Field(5, ge=1, description="How many labels or tokens to return.")
+
+
+class FillMask(Task[FillMaskParameters]):
+    parameters = FillMaskParameters
+    view = View(form="example", result="ranking", label_key="token_str")
+    signature = Signature((column("text"),), (column("predictions"),))
+    may_block = True  # decoding takes a softmax over the vocabulary, and writes `top_k` texts
+
+    def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
+        super().__init__(interface, folder, limits)
+        self._encoder = TextEncoder(interface, folder, limits)
+        self._mask, self._pad_id = interface.settings["mask_token"], interface.settings["pad_id"]
+        self._mask_id, self._joins = interface.settings["mask_id"], interface.settings["joins"]
+
+    def encode(self, value: Any, parameters: FillMaskParameters) -> Encoded:
+        if parameters.top_k > _MOST_TOKENS:
+            raise TooLargeError(f"top_k is {parameters.top_k}, and fill-mask returns at most {_MOST_TOKENS} tokens")
+        encoded = self._encoder.encode(text := require_text(value))
+        (row,) = encoded.rows
+        positions = np.flatnonzero(row["input_ids"] == self._mask_id)
+        if encoded.truncated and len(positions) < text.count(self._mask):
+            limit = self._encoder.max_length
+            raise InvalidInputError(f"a {self._mask} lies beyond the model's {limit} tokens; shorten the text")
+        if not len(positions):
+            raise InvalidInputError(f"the text has no mask; write {self._mask} where a token should be filled in")
+        if len(positions) > _MOST_MASKS:
+            raise TooLargeError(f"the text has {len(positions)} masks, and the limit is {_MOST_MASKS}")
+        return Encoded([row | {"position": np.array(each, np.int64)} for each in positions], encoded.truncated)
+
+    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: FillMaskParameters) -> Any:
+        """As in transformers, several masks give a list for each, whose sequences keep the special tokens."""
+        alone = len(outputs) == 1
+        rankings = [
+            self._ranking(row, output["logits"], parameters.top_k, alone)
+            for row, output in zip(encoded.rows, outputs, strict=True)
+        ]
+        return rankings[0] if alone else rankings
+
+    def example(self) -> Any:
+        return f"Paris is the {self._mask} of France."
+
+    def _ranking(self, row: Tensors, logits: Any, top_k: int, skip_special: bool) -> list[dict[str, Any]]:
+        scores, ids, ranking = softmax(logits), row["input_ids"].copy(), []
+        best = np.argpartition(-scores, min(top_k, len(scores)) - 1)[:top_k]
+        for token in best[np.argsort(-scores[best], kind="stable")].tolist():
+            ids[row["position"]] = token
+            sequence = self._text(ids[ids != self._pad_id].tolist(), skip_special)
+            ranking.append(
+                {"token_str": self._text([token], False), "score": float(scores[token]), "sequence": sequence}
+            )
+        return ranking
+
+    def _text(self, ids: list[int], skip_special: bool) -> str:
+        text: str = self._encoder.tokenizer.decode(ids, skip_special)
+        for spaced in self._joins:
+            text = text.replace(spaced, spaced.strip())
+        return text
+
+
+TASK = FillMask

@@ -1,0 +1,49 @@
+import pytest
+import transformers
+
+import ortserve
+from tests.support import tiny
+from tests.support.in_process import fill_cache
+from tests.support.server import error_of, serving
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny.save_text_model(tmp_path_factory.mktemp("masked"), transformers.BertForMaskedLM, num_hidden_layers=1)
+
+
+@pytest.fixture(scope="module")
+def filler(folder, cache):
+    fill_cache(folder, cache=cache, task="fill-mask", provider="cpu")
+    with serving(folder, "--task", "fill-mask", "--name", "filler", "--provider", "cpu", cache=cache) as running:
+        yield running
+
+
+def as_ours(prediction):
+    if isinstance(prediction, list):
+        return list(map(as_ours, prediction))
+    return {key: prediction[key] for key in ("token_str", "sequence")} | {
+        "score": pytest.approx(prediction["score"], abs=1e-5)
+    }
+
+
+def test_one_mask_or_several_equal_the_pipelines(filler, folder):
+    texts = ["the [MASK] was good, it is not bad!", "[MASK]", "a [MASK] and a [MASK] .", "Zebra [MASK] 🙂"]
+    expected = transformers.pipeline("fill-mask", str(folder), device="cpu")(texts, top_k=3)
+    assert filler.predict("filler", texts, top_k=3) == as_ours(expected)
+    status = filler.status("filler")
+    assert (status["execution"]["nodes"]["cpu"] > 0, status["verification"]["padding"]) == (True, True)
+
+
+def test_a_mask_that_is_missing_or_would_be_cut_off_is_named(filler):
+    assert "write [MASK]" in error_of(filler.post("filler", "the <mask>"), 422)
+    assert "beyond the model's 48 tokens" in error_of(filler.post("filler", "[MASK] " + "a " * 50 + "[MASK]"), 422)
+    assert filler.post("filler", "[MASK] " + "a " * 50).json()["truncated"] == [0]
+
+
+@pytest.mark.usefixtures("own_cache")
+def test_without_the_task_it_stays_a_tensor_model_and_says_what_it_could_be(folder, cache):
+    with ortserve.load(folder, provider="cpu") as model:
+        assert len(model.predict([{"input_ids": [2, 4, 3], "attention_mask": [1, 1, 1]}])[0]) == 3
+    with serving(folder, "--provider", "cpu", cache=cache) as server:
+        assert "could also be served with `--task fill-mask`" in server.log
