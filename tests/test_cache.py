@@ -107,8 +107,8 @@ def test_a_damaged_bundle_is_rebuilt(tmp_path):
     assert built_version(model, tmp_path / "cache") == (version, True)
     graph = tmp_path / "cache/bundles" / version / "model.onnx"
     graph.write_bytes(bytes(graph.stat().st_size))
-    with serving(model, "--provider", "cpu", cache=tmp_path / "cache") as mended:
-        assert mended.predict("m", [[1, 2, 3]]) == [[2, 4, 6]]
+    with serving(model, "--provider", "cpu", cache=tmp_path / "cache") as fixed:
+        assert fixed.predict("m", [[1, 2, 3]]) == [[2, 4, 6]]
 
 
 @pytest.mark.openvino

@@ -1,6 +1,6 @@
 """What users have on disk must keep loading, and keep its answers.
 Commit fd4ca56 made everything in fixtures/, the answers too.
-Never regenerate them: if a test here fails, mend the code."""
+Never regenerate them: if a test here fails, fix the code."""
 
 import json
 

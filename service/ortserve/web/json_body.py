@@ -53,10 +53,10 @@ def parse_json(text: bytes, settings: Settings) -> Any:
     except orjson.JSONDecodeError as error:
         problem = str(error)
     # JavaScript makes these by cutting a string inside an emoji. They become U+FFFD, as they do in a browser.
-    mended, count = _LONE_SURROGATE.subn(rb"\\ufffd", text.replace(rb"\\", rb"\u005c"))
+    fixed, count = _LONE_SURROGATE.subn(rb"\\ufffd", text.replace(rb"\\", rb"\u005c"))
     try:
         if count:
-            return orjson.loads(mended)
+            return orjson.loads(fixed)
     except orjson.JSONDecodeError as error:
         problem = str(error)
     raise MalformedBodyError(f"the body is not valid JSON: {problem}")
