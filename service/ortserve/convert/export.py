@@ -15,10 +15,9 @@ import onnx_ir as ir
 import onnx_ir.passes.common as passes
 import onnxscript.optimizer
 import torch
-import torch.fx.experimental._config as fx_config
 from torch import nn
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from ortserve import torch_internals
 from ortserve.convert.recurrent import dynamic_recurrent_layers
 from ortserve.convert.shape_guards import ShapeAssumptions
 from ortserve.convert.structure import Layout, flatten, unflatten
@@ -101,7 +100,7 @@ def export(
     )
     try:
         with quiet(verbose), dynamic_recurrent_layers():
-            with fx_config.patch(backed_size_oblivious=dynamism is Dynamism.ALL):  # type: ignore[attr-defined]
+            with torch_internals.size_oblivious(dynamism is Dynamism.ALL):
                 program = torch.export.export(Flat(), examples, dynamic_shapes=(dims,) if dims else None, strict=False)
             converted = torch.onnx.export(
                 program, dynamo=True, optimize=False, custom_translation_table=TRANSLATIONS, verbose=verbose
@@ -179,7 +178,7 @@ def _explain(error: BaseException) -> ConversionError:
         if frame.line and not frame.filename.startswith((library, str(Path(__file__).parent)))
     ]
     place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno} (`{frames[-1].line}`)" if frames else ""
-    if isinstance(error, GuardOnDataDependentSymNode):
+    if torch_internals.is_data_dependent_error(error):
         return UntraceableError(
             f"the module has data-dependent control flow: it branches on a tensor's values{place}, "
             "and a graph would keep only one branch. Use torch.where or torch.cond"

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._decomp import global_decomposition_table
+
+from ortserve.torch_internals import composite_kernel, set_composite_kernel
 
 
 def _lstm_shapes(sequence: torch.Tensor, state: Sequence[torch.Tensor], *settings: Any) -> tuple[torch.Tensor, ...]:
@@ -22,14 +23,12 @@ def _gru_shapes(sequence: torch.Tensor, state: torch.Tensor, *settings: Any) -> 
 def dynamic_recurrent_layers() -> Iterator[None]:
     """Both become single ONNX operators, but torch finds their output shapes by unrolling them over the example's
     length, which freezes it. While tracing, answer that question directly."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
     kernels = {torch.ops.aten.lstm.input: _lstm_shapes, torch.ops.aten.gru.input: _gru_shapes}
-    originals = {operator: operator.py_kernels[key] for operator in kernels}
+    originals = {operator: composite_kernel(operator) for operator in kernels}
 
     def install(table: dict[Any, Any]) -> None:
         for operator, kernel in table.items():
-            operator.py_kernels[key] = global_decomposition_table["post_autograd"][operator] = kernel
-            operator._dispatch_cache.clear()
+            set_composite_kernel(operator, kernel)
 
     install(kernels)
     try:

@@ -12,6 +12,7 @@ from torch import nn
 from ortserve.convert.state import attribute_values, summarise
 from ortserve.convert.structure import Layout, flatten, unflatten
 from ortserve.errors import ConversionError, first_line
+from ortserve.torch_internals import tensor_version
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
@@ -34,7 +35,7 @@ class Reference:
     def run(self, layout: Layout, tensors: Sequence[torch.Tensor]) -> Outcome:
         """Leaves `tensors` alone. An exception from the module itself passes through."""
         copies = [tensor.detach().clone() for tensor in tensors]
-        versions = [each._version for each in copies]
+        versions = [tensor_version(each) for each in copies]
         call = unflatten(layout, copies)
         result = self.module(*call[0], **call[1])
         leaves, layout_after = flatten(call)
@@ -44,7 +45,7 @@ class Reference:
         for position, (after, before) in enumerate(zip(copies, tensors, strict=True)):
             if after.shape != before.shape:
                 raise ConversionError("forward reshapes one of its inputs in place, which a graph cannot do")
-            if after._version != versions[position] or not torch.allclose(
+            if tensor_version(after) != versions[position] or not torch.allclose(
                 after, before, rtol=0, atol=0, equal_nan=True
             ):
                 changed[position] = after
@@ -61,7 +62,8 @@ class Reference:
 
     def _weight_versions(self) -> dict[str, int]:
         return {
-            name: tensor._version for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers())
+            name: tensor_version(tensor)
+            for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers())
         }
 
 

@@ -1,41 +1,36 @@
 """Reads, from torch.export's shape environment, what a trace assumed about its input sizes."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import sympy
 import torch
 
 from ortserve.graph.guards import OPERATIONS, Guard
-
-_TORCH_INTERNALS = tuple(
-    str(Path(torch.__file__).parent / prefix) for prefix in ("_", "fx", "export", "utils", "overrides.py")
-)
+from ortserve.torch_internals import ShapeEnvironment, original_size_expression, size_hint
 
 
 class ShapeAssumptions:
     """Create it from the traced inputs before the module runs: tracing replaces their symbols as it learns."""
 
     def __init__(self, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
-        self._environment: Any = None
+        self._environment: ShapeEnvironment | None = None
         self._dims: dict[Any, Guard] = {}
-        self._sizes: dict[Any, int] = {}
+        self._sizes: dict[Any, Any] = {}
         self._given: list[Guard] = []
         self._implied_minimum = 0
         for name, tensor in zip(names, tensors, strict=True):
             for axis, size in enumerate(tensor.shape):
                 dim = ["dim", name, axis]
-                node = size.node if isinstance(size, torch.SymInt) else None
-                if node is None or not node._expr.is_Symbol:
+                if not isinstance(size, torch.SymInt) or not (symbol := original_size_expression(size)).is_Symbol:
                     self._given.append(["Equality", dim, int(size)])
-                elif node._expr in self._dims:
-                    self._given.append(["Equality", dim, self._dims[node._expr]])
+                elif symbol in self._dims:
+                    self._given.append(["Equality", dim, self._dims[symbol]])
                 else:
-                    self._environment = node.shape_env
+                    self._environment = ShapeEnvironment(size)
                     # Unless sizes are traced "obliviously", torch takes each to be at least 2, and records no guard.
-                    self._implied_minimum = 0 if node.shape_env.var_to_range[node._expr].lower else 2
-                    self._dims[node._expr], self._sizes[node._expr] = dim, node.hint
+                    self._implied_minimum = 0 if self._environment.bounds(symbol)[0] else 2
+                    self._dims[symbol], self._sizes[symbol] = dim, size_hint(size)
 
     def guards(self, ignore_strides: bool = False) -> list[Guard]:
         """Everything assumed so far.
@@ -62,19 +57,16 @@ class ShapeAssumptions:
         environment = self._environment
         if environment is None:
             return
-        for guard in environment.guards:
-            place = guard.sloc.framework_loc
-            yield guard.expr, str(getattr(place, "filename", place)).startswith(_TORCH_INTERNALS)
-        for assertions in environment.deferred_runtime_asserts.values():
-            yield from ((assertion.expr, False) for assertion in assertions)
+        yield from environment.guards()
+        yield from ((assertion, False) for assertion in environment.runtime_assertions())
         for symbol in self._dims:
-            if symbol in environment.replacements:
-                yield sympy.Eq(symbol, environment.replacements[symbol], evaluate=False), False
-            bounds = environment.var_to_range[symbol]
-            if bounds.lower > self._implied_minimum:
-                yield sympy.Ge(symbol, bounds.lower, evaluate=False), False
-            if isinstance(bounds.upper, sympy.Integer):
-                yield sympy.Le(symbol, bounds.upper, evaluate=False), False
+            if (replacement := environment.replacement(symbol)) is not None:
+                yield sympy.Eq(symbol, replacement, evaluate=False), False
+            lower, upper = environment.bounds(symbol)
+            if lower > self._implied_minimum:
+                yield sympy.Ge(symbol, lower, evaluate=False), False
+            if isinstance(upper, sympy.Integer):
+                yield sympy.Le(symbol, upper, evaluate=False), False
 
     @staticmethod
     def _is_about_ones(inequality: Any) -> bool:

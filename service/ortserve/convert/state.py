@@ -6,7 +6,7 @@ import random
 from collections.abc import Container, Iterator
 from dataclasses import fields, is_dataclass
 from functools import partial
-from operator import attrgetter, eq, getitem, is_
+from operator import eq, getitem, is_
 from types import ModuleType
 from typing import Any
 
@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules import module as module_hooks
-from torch.utils.hooks import RemovableHandle
 
-_REGISTRIES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+from ortserve.torch_internals import MODULE_FORWARD_CONTAINERS, hooks_registered, tensor_version
+
 # torch's own bookkeeping, and `training`: graphs are always of eval mode.
 _IGNORED = frozenset(vars(nn.Module())) | {"_is_hf_initialized"}
 # Half of a transformer's modules are these, and in eval mode their `forward` reads none of this.
@@ -26,8 +26,6 @@ _MAX_DEPTH = 4
 _MAX_ITEMS = 256  # of a larger plain container, such as a vocabulary, only the length is watched
 _MAX_ARRAY_BYTES = 2**16
 _NUMERIC_STATE = (np.ndarray, np.generic, random.Random, np.random.Generator, np.random.RandomState)
-
-_version = attrgetter("_version")
 
 
 class _Attributes:
@@ -55,7 +53,7 @@ def _containers(module: nn.Module) -> Iterator[tuple[str, Any, list[Any]]]:
         if isinstance(value, nn.Module):
             own = vars(vars(value)["_ort_runner"].module if "_ort_runner" in vars(value) else value)  # a wrapper
             groups = [(own, [key for key in own if key not in _IGNORED and key not in _UNREAD.get(type(value), ())])]
-            groups += [(own[name], list(own[name].keys())) for name in _REGISTRIES]
+            groups += [(own[name], list(own[name].keys())) for name in MODULE_FORWARD_CONTAINERS]
             depth = 0
         elif depth > _MAX_DEPTH:
             return
@@ -95,7 +93,7 @@ class _Registrations:
         self._count += 1
 
     def total(self) -> int:
-        return self._count + RemovableHandle.next_id
+        return self._count + hooks_registered()
 
 
 _registrations = _Registrations()
@@ -111,7 +109,12 @@ class StateWatch:
     def __init__(self, module: nn.Module) -> None:
         self._registered = _registrations.total()
         found = list(_containers(module))
-        registries = {id(vars(each)[name]) for each in module.modules() for name in _REGISTRIES if name != "_modules"}
+        registries = {
+            id(vars(each)[name])
+            for each in module.modules()
+            for name in MODULE_FORWARD_CONTAINERS
+            if name != "_modules"
+        }
         registries |= {id(each._modules) for each in module.modules() if not each._modules}
         self._registries = [container for _, container, _ in found if id(container) in registries]
         self._registry_lengths = list(map(len, self._registries))
@@ -124,7 +127,7 @@ class StateWatch:
             value for value in self._values if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
         ]
         self._versioned = [tensor for tensor in tensors if not tensor.is_inference()]
-        self._versions = list(map(_version, self._versioned))
+        self._versions = list(map(tensor_version, self._versioned))
         # `.to()`, `.half()` and `.data = ...` swap the memory under a parameter and leave its version alone.
         self._stored = [tensor for tensor in tensors if tensor.layout is torch.strided]
         self._addresses = list(map(torch.Tensor.data_ptr, self._stored))
@@ -143,7 +146,7 @@ class StateWatch:
         try:
             return (
                 list(map(len, self._containers)) != self._lengths
-                or list(map(_version, self._versioned)) != self._versions
+                or list(map(tensor_version, self._versioned)) != self._versions
                 or list(map(torch.Tensor.data_ptr, self._stored)) != self._addresses
                 or not all(map(eq, self._sets, self._members))
                 or list(map(np.ndarray.tobytes, self._arrays)) != self._bytes

@@ -5,8 +5,7 @@ from typing import Any, Self, cast
 
 from torch import nn
 
-# Sharing these with the wrapped module gives the wrapper its parameters and state_dict keys, also inside a parent.
-_SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_load_state_dict_post_hooks")
+from ortserve.torch_internals import MODULE_COMPILED_CALL, MODULE_STATE_CONTAINERS
 
 
 class Transparent(nn.Module):
@@ -17,7 +16,8 @@ class Transparent(nn.Module):
         super().__init__()
         own = vars(self)
         del own["training"]
-        own.update({name: vars(runner.module)[name] for name in _SHARED})
+        # Sharing these gives the wrapper the module's parameters and state_dict keys, also inside a parent.
+        own.update({name: vars(runner.module)[name] for name in MODULE_STATE_CONTAINERS})
         own["_ort_runner"] = runner
 
     @property
@@ -36,7 +36,7 @@ class Transparent(nn.Module):
         return getattr(self._ort_runner.module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) or name in ("forward", "_compiled_call_impl"):
+        if name in vars(self) or name in ("forward", MODULE_COMPILED_CALL):
             vars(self)[name] = value
         else:
             setattr(self._ort_runner.module, name, value)

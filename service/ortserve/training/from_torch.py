@@ -18,11 +18,12 @@ from ortserve.convert.transparent import Transparent
 from ortserve.errors import ConversionError
 from ortserve.graph.guards import evaluate
 from ortserve.runtime.session import Tensors
-from ortserve.training.internals import trace
+from ortserve.torch_internals import size_expression
 from ortserve.training.lowering import onnx_model
 from ortserve.training.randomness import lift_draws
 from ortserve.training.stage import require_agreement, root_cause
 from ortserve.training.step_graph import GRADIENT, Gradients, open_session
+from ortserve.training.tracing import trace
 from ortserve.training.trainer import LOSS, NEXT, TARGET
 
 _LOSSES: dict[str, Callable[..., torch.Tensor]] = {
@@ -119,7 +120,8 @@ def _graphs(pure: _Pure, batch: dict[str, torch.Tensor]) -> Gradients:
             "chance": draw.chance,
             "dtype": str(draw.like.dtype).removeprefix("torch."),
             "shape": [
-                size if isinstance(size, int) else assumptions.translate(size.node.expr) for size in draw.like.shape
+                size if isinstance(size, int) else assumptions.translate(size_expression(size))
+                for size in draw.like.shape
             ],
         }
         for index, draw in enumerate(draws)

@@ -14,7 +14,7 @@ import onnx_ir.passes.common as passes
 import torch
 from torch import fx
 
-from ortserve.training.internals import is_view, to_onnx
+from ortserve.training.operators import is_view, to_onnx
 from ortserve.training.randomness import Draw, lift_draws
 from ortserve.training.strides import inverse, memory_order
 

@@ -13,8 +13,8 @@ from ortserve.convert.conversion import is_converting
 from ortserve.convert.options import DebugOptions
 from ortserve.convert.transparent import Transparent
 from ortserve.errors import ConversionError
-from ortserve.training.internals import compile_module
 from ortserve.training.stage import Placed, Stage, root_cause
+from ortserve.training.tracing import compile_module
 
 _POLICY = "ORTMODULE_FALLBACK_POLICY"
 _UNSUPPORTED = ("DEVICE", "DATA", "TORCH_MODEL", "ONNX_MODEL")

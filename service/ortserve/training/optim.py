@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from ortserve.training import internals
+from ortserve import torch_internals
 
 
 class AdamWMode(IntEnum):
@@ -78,17 +78,17 @@ class FusedAdam(torch.optim.Optimizer):
         first, second = (1 - beta ** group["step"] if group["bias_correction"] else 1 for beta in (beta1, beta2))
 
         if decay and mode == AdamWMode.ADAM_L2_REGULARIZATION:
-            gradients = list(internals.foreach_add(gradients, weights, alpha=decay))
+            gradients = list(torch_internals.foreach_add(gradients, weights, alpha=decay))
         if decay and mode == AdamWMode.ADAMW_TORCH:
-            internals.foreach_mul_(weights, 1 - rate * decay)
-        internals.foreach_lerp_(means, gradients, 1 - beta1)
-        internals.foreach_mul_(squares, beta2)
-        internals.foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
-        roots = internals.foreach_sqrt(squares)
-        internals.foreach_add_(roots, group["eps"] * (math.sqrt(second) if mode == AdamWMode.ADAMW_TORCH else 1))
-        internals.foreach_addcdiv_(weights, means, roots, -rate * math.sqrt(second) / first)
+            torch_internals.foreach_mul_(weights, 1 - rate * decay)
+        torch_internals.foreach_lerp_(means, gradients, 1 - beta1)
+        torch_internals.foreach_mul_(squares, beta2)
+        torch_internals.foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
+        roots = torch_internals.foreach_sqrt(squares)
+        torch_internals.foreach_add_(roots, group["eps"] * (math.sqrt(second) if mode == AdamWMode.ADAMW_TORCH else 1))
+        torch_internals.foreach_addcdiv_(weights, means, roots, -rate * math.sqrt(second) / first)
         if decay and mode == AdamWMode.ADAMW_TRANSFORMERS:
-            internals.foreach_mul_(weights, 1 - rate * decay)
+            torch_internals.foreach_mul_(weights, 1 - rate * decay)
 
         for parameter, weight in zip(parameters, weights, strict=True):
             if weight is not parameter:

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from ortserve.errors import ConversionError
-from ortserve.training.internals import is_random
+from ortserve.training.operators import is_random
 
 aten = torch.ops.aten
 

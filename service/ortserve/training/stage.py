@@ -20,6 +20,7 @@ from ortserve.runtime.agreement import TOLERANCE, relative_error
 from ortserve.runtime.providers import provider_of
 from ortserve.runtime.providers.base import Resources, Target
 from ortserve.runtime.session import Session
+from ortserve.torch_internals import size_expression, wrapped_error
 from ortserve.training.lowering import lower, onnx_model
 
 _FILES = {
@@ -55,7 +56,7 @@ class Stage:
         self._problem: str | None = None
         # Every size that varies is an input of its own.
         self._symbols = {
-            index: value.node.expr for index, value in enumerate(values) if isinstance(value, torch.SymInt)
+            index: size_expression(value) for index, value in enumerate(values) if isinstance(value, torch.SymInt)
         }
         self._draw_shapes = lru_cache(1024)(self._evaluate_draw_shapes)
         try:
@@ -129,7 +130,7 @@ class Stage:
     def _evaluate_draw_shapes(self, sizes: tuple[int, ...]) -> list[list[int]]:
         known = dict(zip(self._symbols.values(), sizes, strict=True))
         return [
-            [size if isinstance(size, int) else int(size.node.expr.subs(known)) for size in draw.like.shape]
+            [size if isinstance(size, int) else int(size_expression(size).subs(known)) for size in draw.like.shape]
             for draw in self._lowered.draws
         ]
 
@@ -153,6 +154,6 @@ def require_agreement(actual: Sequence[Any], expected: Sequence[Any], gradients:
 
 
 def root_cause(error: BaseException) -> str:
-    while (cause := getattr(error, "inner_exception", error.__cause__)) and not isinstance(error, ConversionError):
+    while (cause := wrapped_error(error)) and not isinstance(error, ConversionError):
         error = cause
     return str(error) if isinstance(error, ConversionError) else first_line(error)

@@ -4,12 +4,16 @@ from typing import Any
 
 import torch
 
+from ortserve.torch_internals import size_hint
+
 
 def memory_order(value: Any) -> list[int] | None:
     """The axes from the largest stride to the smallest, unless that is the usual order."""
     if not isinstance(value, torch.Tensor):
         return None
-    sizes, strides = ([_example(each) for each in numbers] for numbers in (value.shape, value.stride()))
+    sizes: list[Any]
+    strides: list[Any]
+    sizes, strides = ([size_hint(each) for each in numbers] for numbers in (value.shape, value.stride()))
     if None in strides:
         return None
     axes = [axis for axis in range(value.ndim) if sizes[axis] != 1 and strides[axis]]
@@ -20,8 +24,3 @@ def memory_order(value: Any) -> list[int] | None:
 
 def inverse(order: list[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
-
-
-def _example(size: Any) -> Any:
-    """Without the guard that `int(size)` would add."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size

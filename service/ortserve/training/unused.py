@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from ortserve.torch_internals import is_gradient_input
+
 aten = torch.ops.aten
 
 _JOINS = (aten.add.Tensor, aten.cat.default, aten.stack.default)  # where gradients from several paths meet
@@ -31,7 +33,7 @@ class Backward:
         self, graph: fx.GraphModule, compile_graph: Callable[[fx.GraphModule], Callable[..., Sequence[Any]]]
     ) -> None:
         inputs = graph.graph.find_nodes(op="placeholder")
-        self._tangents = {node.name: index for index, node in enumerate(inputs) if node.name.startswith("tangents")}
+        self._tangents = {node.name: index for index, node in enumerate(inputs) if is_gradient_input(node)}
         self._version = cache(lambda *unused: compile_graph(_without(graph, *unused)))
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
@@ -61,7 +63,7 @@ def _without(traced: fx.GraphModule, tangents: frozenset[str], drop_results: boo
                 node.args = fx.map_arg(
                     node.args, lambda each: None if drop_results and each in unused else zeros_if_unused(each)
                 )
-            elif node.op == "placeholder" and node.name.startswith("tangents"):
+            elif is_gradient_input(node):
                 (unused if node.name in tangents else used).add(node)
             elif isinstance(node.meta.get("val"), torch.SymInt | int):
                 continue
