@@ -1,11 +1,7 @@
 """One trace of a module into an ONNX graph. Nothing here checks the result."""
 
-import io
-import logging
 import traceback
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
@@ -18,6 +14,7 @@ import torch
 from torch import nn
 
 from ortserve import torch_internals
+from ortserve.convert.quiet import quiet
 from ortserve.convert.recurrent import dynamic_recurrent_layers
 from ortserve.convert.shape_guards import ShapeAssumptions
 from ortserve.convert.structure import Layout, flatten, unflatten
@@ -151,21 +148,6 @@ def _tidy(model: ir.Model) -> None:
         passes.OutputFixPass(),
         passes.ClearMetadataAndDocStringPass(),  # stack traces, with this machine's paths
     )(model)
-
-
-@contextmanager
-def quiet(verbose: bool) -> Iterator[None]:
-    """The exporter warns about its own internals, and prints whole graphs when it fails."""
-    if verbose:
-        yield
-        return
-    disabled = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(disabled)
 
 
 def _explain(error: BaseException) -> ConversionError:

@@ -13,7 +13,7 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 
-from ortserve.convert.export import quiet
+from ortserve.convert.quiet import quiet
 from ortserve.convert.transparent import Transparent
 from ortserve.errors import ConversionError
 from ortserve.graph.guards import evaluate

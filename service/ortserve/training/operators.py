@@ -11,7 +11,8 @@ import torch
 from torch import fx
 
 from ortserve import torch_internals
-from ortserve.convert.export import quiet, require_graph_types
+from ortserve.convert.export import require_graph_types
+from ortserve.convert.quiet import quiet
 from ortserve.convert.translations import TRANSLATIONS
 from ortserve.errors import ConversionError
 from ortserve.training.dropout import DROPOUT_DECOMPOSITIONS

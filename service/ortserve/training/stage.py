@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import fx
 
-from ortserve.convert.export import quiet
 from ortserve.convert.options import DebugOptions, LogLevel
+from ortserve.convert.quiet import quiet
 from ortserve.convert.tensor_io import run_in_place, run_on_host
 from ortserve.errors import ConversionError, InvalidInputError, first_line
 from ortserve.graph.files import save_graph
