@@ -146,12 +146,65 @@ def test_outputs_that_the_loss_does_not_use_give_no_gradient():
     assert {each.provider for each in models[0].placements} == {"cpu"}
 
 
+@pytest.fixture
+def underflow(monkeypatch):
+    """On any processor, ONNX Runtime rounds subnormal numbers to 0, as its softmax does without AVX-512."""
+    run = onnxruntime.InferenceSession.run
+
+    def flushing(*arguments):
+        torch.set_flush_denormal(True)
+        try:
+            return run(*arguments)
+        finally:
+            torch.set_flush_denormal(False)
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", flushing)
+
+
 def test_a_gradient_that_is_really_zero_is_kept():
     wrapped = ORTModule(TwoHeads())
     first, second, *_ = wrapped(random(5, 4))
     (first.sum() + 0 * second.sum()).backward()
     assert torch.equal(wrapped.second.weight.grad, torch.zeros(4, 4))
     assert wrapped.body.weight.grad.isfinite().all()
+
+
+@pytest.mark.usefixtures("underflow")
+def test_underflow_in_a_saved_tensor_causes_no_fallback():
+    """Only a graph's first call is checked, so one batch holds the hidden layers that all these seeds give."""
+    hidden = []
+    for seed in (13, 21, 27, 32, 33, 34, 35, 39):
+        torch.manual_seed(seed)
+        hidden.append(TwoHeads().body(random(5, 4)).detach())
+        chances = (hidden[-1] * 1000).softmax(-1)
+        assert ((chances > 0) & (chances < torch.finfo().smallest_normal)).any()
+    heads, steps = TwoHeads(), []
+    heads.body = nn.Identity()
+    for model in pair(heads):
+        first, second, entropy = model(x := torch.cat(hidden).requires_grad_())
+        (first.sum() + 0 * second.sum()).backward()
+        steps.append((first, second, entropy, x.grad, [each.grad for each in model.parameters()]))
+    torch.testing.assert_close(*steps, equal_nan=True)
+
+
+@pytest.mark.usefixtures("underflow")
+def test_underflow_that_changes_a_result_is_caught():
+    with pytest.raises(ConversionError, match=r"forward.*differs"):
+        ORTModule(Function(lambda x: x.softmax(-1).log()))(torch.tensor([0.0, -95], requires_grad=True))
+
+
+@pytest.mark.usefixtures("underflow")
+def test_a_wrong_saved_tensor_is_caught_beside_underflow(monkeypatch):
+    run = onnxruntime.InferenceSession.run
+
+    def wrong_saved_tensors(*arguments):
+        result, *saved = run(*arguments)
+        assert saved
+        return [result, *(each * np.float32(1.01) for each in saved)]
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", wrong_saved_tensors)
+    with pytest.raises(ConversionError, match=r"forward.*differs"):
+        ORTModule(Function(lambda x: x.softmax(-1).square().sum()))(torch.tensor([0.0, 1, -95], requires_grad=True))
 
 
 def test_one_kind_of_call_falls_back_alone(monkeypatch):

@@ -20,8 +20,9 @@ from ortserve.runtime.agreement import TOLERANCE, relative_error
 from ortserve.runtime.providers import provider_of
 from ortserve.runtime.providers.base import Resources, Target
 from ortserve.runtime.session import Session
-from ortserve.torch_internals import size_expression, wrapped_error
+from ortserve.torch_internals import forward_result_count, size_expression, wrapped_error
 from ortserve.training.lowering import lower, onnx_model
+from ortserve.training.underflow import excuse_underflow
 
 _FILES = {
     "forward": "torch_exported_training",
@@ -52,6 +53,7 @@ class Stage:
         devices = [value.device for value in values if isinstance(value, torch.Tensor) and value.device.type != "cpu"]
         self._device = devices[0] if devices else torch.device("cpu")
         self.placed = Placed(stage, self._device.type)
+        self._result_count = forward_result_count() if stage == "forward" else None
         self._session: Session | None = None
         self._problem: str | None = None
         # Every size that varies is an input of its own.
@@ -94,11 +96,11 @@ class Stage:
         arranged = [
             each.permute(order) if order else each for each, order in zip(inputs, lowered.input_orders, strict=True)
         ]
-        results = self._computed(arranged) if self._model.graph.outputs else []
+        results = self._computed(arranged, inputs) if self._model.graph.outputs else []
         outputs: Sequence[Any] = lowered.views(*inputs, *results)
         return outputs
 
-    def _computed(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+    def _computed(self, inputs: Sequence[Any], unpermuted: Sequence[Any]) -> list[torch.Tensor]:
         session = self._session or self._load()
         tensors = [each if isinstance(each, torch.Tensor) else torch.tensor(each) for each in inputs]
         try:
@@ -110,9 +112,23 @@ class Stage:
             self._lowered.core(*inputs)  # if PyTorch refuses this input too, its error is the answer
             raise ConversionError(f"unlike in PyTorch, {error}") from error
         if self._session is None:
-            require_agreement(results, self._lowered.core(*inputs), gradients=self.placed.stage == "backward")
+            self._check(results, inputs, unpermuted)
             self._session = session
         return results
+
+    def _check(self, results: list[torch.Tensor], inputs: Sequence[Any], unpermuted: Sequence[Any]) -> None:
+        core, views = self._lowered.core, self._lowered.views
+        expected = core(*inputs)
+        try:
+            require_agreement(results, expected, gradients=self.placed.stage == "backward")
+        except ConversionError:
+            if self._result_count is None:
+                raise
+            # What is only saved for the backward pass may differ by underflow. What the caller gets may not.
+            require_agreement(results, excuse_underflow(core, inputs, results, expected), gradients=False)
+            returned = (views(*unpermuted, *each)[: self._result_count] for each in (results, expected))
+            ours, theirs = ([each for each in values if each is not None] for values in returned)
+            require_agreement(ours, theirs, gradients=False)
 
     def _load(self) -> Session:
         if self._device.type not in ("cpu", "cuda"):
