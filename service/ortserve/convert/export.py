@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from ortserve import torch_internals
+from ortserve.convert.onnx_registry import cached_onnx_registry
 from ortserve.convert.quiet import quiet
 from ortserve.convert.recurrent import dynamic_recurrent_layers
 from ortserve.convert.shape_guards import ShapeAssumptions
@@ -96,7 +97,7 @@ def export(
         {axis: torch.export.Dim.AUTO for axis, size in enumerate(x.shape) if size >= smallest} for x in examples
     )
     try:
-        with quiet(verbose), dynamic_recurrent_layers():
+        with quiet(verbose), dynamic_recurrent_layers(), cached_onnx_registry():
             with torch_internals.size_oblivious(dynamism is Dynamism.ALL):
                 program = torch.export.export(Flat(), examples, dynamic_shapes=(dims,) if dims else None, strict=False)
             converted = torch.onnx.export(
