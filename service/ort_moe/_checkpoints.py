@@ -33,7 +33,7 @@ def translate_state_dict_local_to_global(
     """Merged experts are taken apart. The union of every rank's result is the state of the model in one process."""
     return {
         translate_state_dict_key_local_to_global(key, dgrid, total_num_experts): value
-        for key, value in _one_by_one(local_state_dict).items()
+        for key, value in _split_merged_experts(local_state_dict).items()
     }
 
 
@@ -42,12 +42,12 @@ def translate_state_dict_global_to_local(
 ) -> State:
     """Leaves the other ranks' experts out."""
     own = dgrid.local_experts(total_num_experts)
-    state = _one_by_one(global_state_dict)
-    if (highest := max((_number(key) or 0 for key in state), default=0)) >= total_num_experts:
+    state = _split_merged_experts(global_state_dict)
+    if (highest := max((_expert_number(key) or 0 for key in state), default=0)) >= total_num_experts:
         raise ValueError(
             f"the checkpoint has an expert number {highest}, and the model has {total_num_experts} experts"
         )
-    return {_renumbered(key, own.index): value for key, value in state.items() if _number(key) in (None, *own)}
+    return {_renumbered(key, own.index): value for key, value in state.items() if _expert_number(key) in (None, *own)}
 
 
 def get_state_dict_partitions_for_saving(
@@ -57,7 +57,9 @@ def get_state_dict_partitions_for_saving(
     partitions: dict[str, State] = {}
     for key, value in translate_state_dict_local_to_global(model.state_dict(), dgrid, total_num_experts).items():
         if _is_ours_to_save(key, dgrid):
-            partitions.setdefault("skeleton" if _number(key) is None else f"expert{_number(key)}", {})[key] = value
+            partitions.setdefault("skeleton" if _expert_number(key) is None else f"expert{_expert_number(key)}", {})[
+                key
+            ] = value
     return partitions
 
 
@@ -109,7 +111,7 @@ def _by_layer(model: nn.Module, state: State, dgrid: DistributionGrid, translate
     return state
 
 
-def _one_by_one(state: Mapping[str, Tensor]) -> State:
+def _split_merged_experts(state: Mapping[str, Tensor]) -> State:
     separate: State = {}
     for key, value in state.items():
         if match := _MERGED_KEY.fullmatch(key):  # cloned, since saving a view saves all that it is a view of
@@ -119,7 +121,7 @@ def _one_by_one(state: Mapping[str, Tensor]) -> State:
     return separate
 
 
-def _number(key: str) -> int | None:
+def _expert_number(key: str) -> int | None:
     return int(match[2]) if (match := _EXPERT_KEY.fullmatch(key)) else None
 
 
@@ -129,7 +131,7 @@ def _renumbered(key: str, new_number: Callable[[int], int]) -> str:
 
 def _is_ours_to_save(key: str, dgrid: DistributionGrid) -> bool:
     return not dgrid.get_expert_parallel_replica_rank() and (
-        _number(key) is not None or not dgrid.get_expert_parallel_rank()
+        _expert_number(key) is not None or not dgrid.get_expert_parallel_rank()
     )
 
 

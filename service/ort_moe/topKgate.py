@@ -17,7 +17,7 @@ from ort_moe.grids import DistributionGrid
 __all__ = ["Routing", "TopKGate", "top1gating", "top2gating"]
 
 _DROP_TYPES = ("cut", "random", "routing_weight")
-_LEAST_CAPACITY = 4
+_MIN_CAPACITY = 4
 
 
 class Routing(NamedTuple):
@@ -52,9 +52,7 @@ def _gating(
     real = torch.ones_like(first, dtype=torch.bool) if nonpadding is None else nonpadding.reshape(-1).bool()
     experts = chosen if nonpadding is None else chosen.masked_fill(~real, -1)
     if capacity_factor is not None:
-        capacity = math.ceil(
-            max(_LEAST_CAPACITY, min(len(logits), k * len(logits) / logits.shape[1] * capacity_factor))
-        )
+        capacity = math.ceil(max(_MIN_CAPACITY, min(len(logits), k * len(logits) / logits.shape[1] * capacity_factor)))
         experts = _within_capacity(experts, weights, capacity, token_drop_type)
     weights = weights.masked_fill(experts < 0, 0)
     if k == 2:

@@ -42,7 +42,7 @@ def _on_each_rank(sharers, source, out):
         grid = DistributionGrid(expert_parallel_group_size=size, expert_parallel_replica_group_size=world // size)
         model = build(grid)
         utils.load_checkpoint(model, grid, source)
-        if dist.get_rank():  # the broadcast must mend this
+        if dist.get_rank():  # the broadcast must fix this
             nn.init.zeros_(model[0].norm1.weight)
         utils.broadcast_parameters(model, grid)
         output = step(model, x)

@@ -172,7 +172,7 @@ def rarely_double(module, x):
     return x * (2 if np.random.random() < 1e-6 else 1)
 
 
-def take_notes(module, x):
+def write_attribute(module, x):
     module.note = x.softmax(1)
     return module.note * 2
 
@@ -193,8 +193,8 @@ def test_a_forward_that_keeps_state_is_refused(step, cause):
     assert (model.calls, model.note, model.total.tolist()) == (0, None, [0, 0, 0])
 
 
-def test_a_forward_that_only_takes_notes_converts():
-    model = Stateful(take_notes)
+def test_a_forward_that_only_writes_an_attribute_converts():
+    model = Stateful(write_attribute)
     assert_runs_like(wrap(model), model, random(2, 3))
 
 

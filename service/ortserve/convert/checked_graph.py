@@ -48,7 +48,7 @@ class CheckedGraph:
         self._guards, self._lowering_guards = exported.guards, exported.lowering_guards
         self._tolerance = TOLERANCE["fp16" if placement.resources.tf32 else placement.target.precision]
         self._verdicts: dict[Any, bool] = {}
-        self._disproved: list[Guard] = []
+        self._unneeded_guards: list[Guard] = []
         self._trusted_shapes: set[CallShapes] = set()
         folder = Path(tempfile.mkdtemp(prefix="ortserve-"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
@@ -68,7 +68,7 @@ class CheckedGraph:
         """None where the guards allow `shapes` but nothing like them has been compared with PyTorch yet."""
         if shapes in self._trusted_shapes:
             return True
-        verdict = self.accepts(shapes) and self._verdicts.get(self._kind(shapes))
+        verdict = self.accepts(shapes) and self._verdicts.get(self._shape_class(shapes))
         if verdict and len(self._trusted_shapes) < _MAX_KNOWN_SHAPES:
             self._trusted_shapes.add(shapes)
         return verdict
@@ -79,7 +79,7 @@ class CheckedGraph:
     def portable_guards(self) -> list[Guard]:
         """The guards for a server, which has no PyTorch to ask: also each frozen size that no check has disproved."""
         frozen = [guard for guard in self._lowering_guards if guard[0] == "Equality"]
-        return self._guards + [guard for guard in frozen if guard not in self._disproved]
+        return self._guards + [guard for guard in frozen if guard not in self._unneeded_guards]
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Outcome:
         leaves: list[Any]
@@ -105,14 +105,14 @@ class CheckedGraph:
             problem = str(error)
         if len(self._verdicts) >= _MAX_KNOWN_SHAPES:
             self._verdicts.clear()
-        self._verdicts[self._kind(shapes)] = problem is None
+        self._verdicts[self._shape_class(shapes)] = problem is None
         if problem is None:
             unneeded = [guard for guard in self._lowering_guards if not self._all_hold([guard], shapes)]
-            self._disproved += [guard for guard in unneeded if guard not in self._disproved]
+            self._unneeded_guards += [guard for guard in unneeded if guard not in self._unneeded_guards]
         return problem and f"{problem}, at input shapes {[list(shape) for shape in shapes]}"
 
-    def _kind(self, shapes: CallShapes) -> tuple[str, CallShapes]:
-        """Shapes of one kind pass or fail together. Tracing is only unreliable about sizes 0 and 1, and in lowering."""
+    def _shape_class(self, shapes: CallShapes) -> tuple[str, CallShapes]:
+        """A class passes or fails as a whole. Tracing is only unreliable about sizes 0 and 1, and in lowering."""
         above_one = tuple(tuple(max(size, 2) for size in shape) for shape in shapes)
         if not all(
             self._all_hold([each], shapes) or self._all_hold([each], above_one) for each in self._lowering_guards

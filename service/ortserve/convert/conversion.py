@@ -16,10 +16,10 @@ from torch import nn
 from ortserve.convert.checked_graph import CheckedGraph, Placement, difference
 from ortserve.convert.export import Dynamism, UntraceableError, export
 from ortserve.convert.options import LogLevel
-from ortserve.convert.probes import variations
 from ortserve.convert.reference import Outcome, Reference
-from ortserve.convert.state import spoil
+from ortserve.convert.state import overwrite_attributes
 from ortserve.convert.structure import Layout, flatten
+from ortserve.convert.variations import variations
 from ortserve.errors import ConversionError, DeviceError
 from ortserve.graph.files import save_graph
 from ortserve.graph.guards import holds
@@ -60,12 +60,12 @@ class Conversion:
         self._placement = placement
         self._counterexample: Inputs | None = None
         self._reference = reference = Reference(module)
-        generators = _global_generators()
+        generators = _global_random_state()
         self._expected = reference.run(layout, tensors)
-        self._keeps_notes = bool(reference.changed_attributes())
-        drew, generators = generators != _global_generators(), _global_generators()
+        self._writes_attributes = bool(reference.changed_attributes())
+        drew, generators = generators != _global_random_state(), _global_random_state()
         repeated = reference.run(layout, tensors)
-        if drew and generators != _global_generators():
+        if drew and generators != _global_random_state():
             raise ConversionError("forward draws from Python's or NumPy's random numbers, which a graph would freeze")
         # A cache is filled once; what changes again on the same input is state that later answers may depend on.
         if changed := reference.changed_attributes():
@@ -84,7 +84,7 @@ class Conversion:
                 reference.run(self._layout, [x if x.dtype == torch.bool else x * factor for x in self._tensors])
             changed.update(reference.changed_attributes())
         if changed:
-            spoil(reference.module, changed)
+            overwrite_attributes(reference.module, changed)
             outcome = None
             with suppress(Exception):
                 outcome = reference.run(self._layout, self._tensors)
@@ -92,7 +92,7 @@ class Conversion:
                 raise ConversionError(
                     f"forward reads and changes the attribute {min(changed)!r}; a graph keeps no state"
                 )
-            self._reference, self._keeps_notes = Reference(self._module), True
+            self._reference, self._writes_attributes = Reference(self._module), True
 
     def graph(self) -> CheckedGraph:
         failure = ""
@@ -140,7 +140,7 @@ class Conversion:
 
     def _checked(self, graph: CheckedGraph) -> CheckedGraph:
         problem = graph.check(self._tensors, self._expected) or self._check_variations(graph, self._reference)
-        if self._keeps_notes and not problem:  # the answers must not depend on what the first call left behind
+        if self._writes_attributes and not problem:  # the answers must not depend on what the first call left behind
             problem = self._check_variations(graph, Reference(self._module))
         if problem:
             target = self._placement.target
@@ -171,6 +171,6 @@ def _shapes(tensors: Inputs) -> list[torch.Size]:
     return [tensor.shape for tensor in tensors]
 
 
-def _global_generators() -> bytes:
+def _global_random_state() -> bytes:
     """Those that tracing does not see."""
     return pickle.dumps((random.getstate(), np.random.get_state()))

@@ -105,11 +105,11 @@ def export(
             )
             assert converted is not None
             model = converted.model
-            _tidy(model)
+            _optimize(model)
     except ConversionError:
         raise
     except Exception as error:
-        raise _explain(error) from error
+        raise _conversion_error(error) from error
     outputs = [f"output-{index}" for index in range(len(model.graph.outputs))]
     for value, name in zip((*model.graph.inputs, *model.graph.outputs), (*names, *outputs), strict=True):
         value.name = name
@@ -130,7 +130,7 @@ def require_graph_types(tensors: Iterable[torch.Tensor]) -> None:
             raise UntraceableError("ONNX Runtime does not take sparse or nested tensors; use dense ones")
 
 
-def _tidy(model: ir.Model) -> None:
+def _optimize(model: ir.Model) -> None:
     """The exact part of onnxscript's optimiser. Its rewrite rules are left out: they delete `+ 1e-8` as if it were 0.
 
     Folding is not optional. Without it weights reach their MatMul through a Transpose, and OpenVINO splits the graph.
@@ -151,7 +151,7 @@ def _tidy(model: ir.Model) -> None:
     )(model)
 
 
-def _explain(error: BaseException) -> ConversionError:
+def _conversion_error(error: BaseException) -> ConversionError:
     while error.__cause__:
         error = error.__cause__
     library = str(Path(torch.__file__).parent)

@@ -20,7 +20,7 @@ MAX_GRAPHS = 8  # each holds its own copy of the weights
 
 
 @dataclass
-class _Generation:
+class _StateGraphs:
     """What was learnt about the module in one state. `graphs` is replaced, never edited, so readers need no lock."""
 
     watch: StateWatch
@@ -34,26 +34,26 @@ class GraphSet:
         self._module = module
         self._placement = placement
         self._retry_failures = retry_failures
-        self._generation: _Generation | None = None
+        self._current: _StateGraphs | None = None
 
     def graph_for(self, layout: Layout, tensors: Sequence[torch.Tensor]) -> CheckedGraph:
         signature = (layout, tuple([(tensor.dtype, tensor.ndim, tensor.device) for tensor in tensors]))
         shapes: CallShapes = tuple([tensor.shape for tensor in tensors])
-        generation = self._generation
-        if generation and not generation.watch.changed():
-            for index, (known, graph) in enumerate(generation.graphs):
+        current = self._current
+        if current and not current.watch.changed():
+            for index, (known, graph) in enumerate(current.graphs):
                 if known == signature and graph.trusts(shapes):
                     if index:
-                        self._put_first(generation, signature, graph)
+                        self._put_first(current, signature, graph)
                     return graph
         with converting():
             return self._check_or_convert(signature, shapes, tensors)
 
     def _check_or_convert(self, signature: Any, shapes: CallShapes, tensors: Sequence[torch.Tensor]) -> CheckedGraph:
         layout = signature[0]
-        generation = self._current_generation()
+        current = self._for_current_state()
         expected = None
-        for known, graph in generation.graphs:
+        for known, graph in current.graphs:
             verdict = known == signature and graph.trusts(shapes)
             if verdict is None:
                 expected = expected or Reference(self._module).run(layout, tensors)
@@ -61,12 +61,12 @@ class GraphSet:
             if verdict:
                 return graph
         key = (signature, shapes if self._retry_failures else None)
-        failure = generation.failures.get(key)
-        if len(generation.failures) >= MAX_GRAPHS and not failure:
-            oldest = next(iter(generation.failures))
-            failure = None if self._retry_failures else generation.failures[oldest]
+        failure = current.failures.get(key)
+        if len(current.failures) >= MAX_GRAPHS and not failure:
+            oldest = next(iter(current.failures))
+            failure = None if self._retry_failures else current.failures[oldest]
             if self._retry_failures:
-                del generation.failures[oldest]
+                del current.failures[oldest]
         if failure:
             raise ConversionError(*failure.args)
         try:
@@ -74,23 +74,23 @@ class GraphSet:
             names = _input_names(self._module, layout)
             graph = Conversion(self._module, layout, tensors, names, self._placement).graph()
         except ConversionError as error:
-            generation.failures[key] = ConversionError(*error.args)  # without the traceback, which holds the copy
+            current.failures[key] = ConversionError(*error.args)  # without the traceback, which holds the copy
             raise
-        self._put_first(generation, signature, graph)
+        self._put_first(current, signature, graph)
         return graph
 
-    def _current_generation(self) -> _Generation:
-        old = self._generation
+    def _for_current_state(self) -> _StateGraphs:
+        old = self._current
         if old and not old.watch.changed():
             return old
         failures = old.failures if old and not self._retry_failures else {}
-        self._generation = _Generation(StateWatch(self._module), failures=failures)
-        return self._generation
+        self._current = _StateGraphs(StateWatch(self._module), failures=failures)
+        return self._current
 
     @staticmethod
-    def _put_first(generation: _Generation, signature: Any, graph: CheckedGraph) -> None:
-        others = [entry for entry in generation.graphs if entry[1] is not graph]
-        generation.graphs = ((signature, graph), *others[: MAX_GRAPHS - 1])
+    def _put_first(current: _StateGraphs, signature: Any, graph: CheckedGraph) -> None:
+        others = [entry for entry in current.graphs if entry[1] is not graph]
+        current.graphs = ((signature, graph), *others[: MAX_GRAPHS - 1])
 
 
 def _input_names(module: nn.Module, layout: Layout) -> list[str]:

@@ -20,7 +20,7 @@ from ortserve.torch_internals import MODULE_FORWARD_CONTAINERS, hooks_registered
 # torch's own bookkeeping, and `training`: graphs are always of eval mode.
 _IGNORED = frozenset(vars(nn.Module())) | {"_is_hf_initialized"}
 # Half of a transformer's modules are these, and in eval mode their `forward` reads none of this.
-_UNREAD = {nn.Linear: ("in_features", "out_features"), nn.Dropout: ("p", "inplace")}
+_UNREAD_IN_EVAL = {nn.Linear: ("in_features", "out_features"), nn.Dropout: ("p", "inplace")}
 _SCALARS = (bool, int, float, str)
 _MAX_DEPTH = 4
 _MAX_ITEMS = 256  # of a larger plain container, such as a vocabulary, only the length is watched
@@ -52,7 +52,9 @@ def _containers(module: nn.Module) -> Iterator[tuple[str, Any, list[Any]]]:
         groups: list[tuple[Any, list[Any]]]
         if isinstance(value, nn.Module):
             own = vars(vars(value)["_ort_runner"].module if "_ort_runner" in vars(value) else value)  # a wrapper
-            groups = [(own, [key for key in own if key not in _IGNORED and key not in _UNREAD.get(type(value), ())])]
+            groups = [
+                (own, [key for key in own if key not in _IGNORED and key not in _UNREAD_IN_EVAL.get(type(value), ())])
+            ]
             groups += [(own[name], list(own[name].keys())) for name in MODULE_FORWARD_CONTAINERS]
             depth = 0
         elif depth > _MAX_DEPTH:
@@ -80,7 +82,7 @@ def _containers(module: nn.Module) -> Iterator[tuple[str, Any, list[Any]]]:
     return visit("", module, 0)
 
 
-class _Registrations:
+class _RegistrationCounter:
     """Counts each parameter, buffer, submodule and hook that any module in the process gains."""
 
     def __init__(self) -> None:
@@ -96,7 +98,7 @@ class _Registrations:
         return self._count + hooks_registered()
 
 
-_registrations = _Registrations()
+_registrations = _RegistrationCounter()
 
 
 class StateWatch:
@@ -187,7 +189,7 @@ def attribute_values(module: nn.Module) -> Iterator[Any]:
         yield from (container[key] for key in keys)
 
 
-def spoil(module: nn.Module, paths: Container[str]) -> None:
+def overwrite_attributes(module: nn.Module, paths: Container[str]) -> None:
     """Replaces these attributes of a private copy with something useless, to see whether `forward` reads them."""
     for path, container, keys in list(_containers(module)):
         for key in keys:

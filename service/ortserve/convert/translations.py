@@ -17,7 +17,7 @@ def _like(number: float, tensor: Any) -> Any:
     return op.CastLike(op.Constant(value=ir.tensor(number, dtype=ir.DataType.DOUBLE)), tensor)
 
 
-def _strict(indices: Any, table: Any, dim: int) -> Any:
+def _reject_negative(indices: Any, table: Any, dim: int) -> Any:
     """ONNX counts a negative index from the end, so a token id of -1 would silently read the last embedding.
 
     Such indices are moved out of range, where the run fails as PyTorch's does.
@@ -31,22 +31,22 @@ def _strict(indices: Any, table: Any, dim: int) -> Any:
 def _embedding(
     weight: TTensor, indices: TInt, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
 ) -> Any:
-    return op.Gather(weight, _strict(indices, weight, 0))
+    return op.Gather(weight, _reject_negative(indices, weight, 0))
 
 
 def _gather(self: TTensor, dim: int, index: TInt, sparse_grad: bool = False) -> Any:
-    return core.aten_gather(self, dim, _strict(index, self, dim) if len(self.shape) else index)
+    return core.aten_gather(self, dim, _reject_negative(index, self, dim) if len(self.shape) else index)
 
 
 def _index_select(self: TTensor, dim: int, index: TInt) -> Any:
-    return core.aten_index_select(self, dim, _strict(index, self, dim) if len(self.shape) else index)
+    return core.aten_index_select(self, dim, _reject_negative(index, self, dim) if len(self.shape) else index)
 
 
 def _one_hot(self: TInt, num_classes: int = -1) -> Any:
     if num_classes == -1:
         raise ValueError("one_hot needs num_classes, or the width of its result depends on the values")
     classes = op.Range(op.Constant(value_int=0), num_classes, op.Constant(value_int=1))
-    checked = op.Gather(classes, _strict(self, classes, 0))
+    checked = op.Gather(classes, _reject_negative(self, classes, 0))
     return op.Cast(op.Equal(op.Unsqueeze(checked, [-1]), classes), to=ir.DataType.INT64)
 
 

@@ -27,7 +27,7 @@ _NOT_WEIGHTS = {
 }
 _IGNORED_LABEL = -100  # as in PyTorch
 # Long steps cross kinks such as ReLU's, and short ones drown in rounding: a right gradient agrees at one of them.
-_STEPS = (1e-1, 1e-2, 1e-3)
+_FINITE_DIFFERENCE_STEPS = (1e-1, 1e-2, 1e-3)
 _FLOAT = ir.DataType.FLOAT.value
 
 
@@ -166,13 +166,15 @@ def _check(forward: ir.Model, step: ir.Model, state: Tensors, batch: Tensors) ->
         ahead, behind = (float(session.run(state | batch | {name: end})[LOSS]) for end in ends)
         predicted = float(np.sum(results[GRADIENT + name] * (ends[0] - ends[1]), dtype=np.float64))
         # Only the longest step may blame rounding, or a short one would excuse any small gradient.
-        return math.isclose(ahead - behind, predicted, rel_tol=0.05, abs_tol=rounding * (length / _STEPS[0]) ** 0.5)
+        return math.isclose(
+            ahead - behind, predicted, rel_tol=0.05, abs_tol=rounding * (length / _FINITE_DIFFERENCE_STEPS[0]) ** 0.5
+        )
 
     for name, weight in state.items():
         gradient, noise = results[GRADIENT + name], random.standard_normal(weight.shape)
         along = gradient / (np.linalg.norm(gradient) or 1)
         for direction in (along, along / 2 + noise / np.linalg.norm(noise) / 4):
-            if not any(agrees(name, direction, length) for length in _STEPS):
+            if not any(agrees(name, direction, length) for length in _FINITE_DIFFERENCE_STEPS):
                 readers = {
                     node.op_type for value in forward.graph.inputs if value.name == name for node in value.consumers()
                 }

@@ -28,17 +28,17 @@ from ortserve.training.trainer import LOSS, NEXT, TARGET
 
 _LOSSES: dict[str, Callable[..., torch.Tensor]] = {
     "cross_entropy": lambda output, target: functional.cross_entropy(
-        output.flatten(0, -2), _shaped(target, output.shape[:-1]).flatten()
+        output.flatten(0, -2), _target_with_shape(target, output.shape[:-1]).flatten()
     ),
     "bce_with_logits": lambda output, target: functional.binary_cross_entropy_with_logits(
-        output, _shaped(target, output.shape)
+        output, _target_with_shape(target, output.shape)
     ),
-    "mse": lambda output, target: functional.mse_loss(output, _shaped(target, output.shape)),
-    "l1": lambda output, target: functional.l1_loss(output, _shaped(target, output.shape)),
+    "mse": lambda output, target: functional.mse_loss(output, _target_with_shape(target, output.shape)),
+    "l1": lambda output, target: functional.l1_loss(output, _target_with_shape(target, output.shape)),
 }
 
 
-def _shaped(target: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+def _target_with_shape(target: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     if target.ndim != len(shape):  # such as [N] for [N, 1]
         return target.reshape(shape)
     if target.shape != shape:
@@ -46,7 +46,7 @@ def _shaped(target: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     return target
 
 
-class _Pure:
+class _FunctionalModule:
     """The module as functions of its state and a batch."""
 
     def __init__(self, module: nn.Module, input_names: Sequence[str] | None, loss: Callable[..., Any]) -> None:
@@ -82,35 +82,35 @@ def differentiate_module(
     if any(each.dtype != torch.float32 for each in module.parameters()):
         raise ConversionError("only float32 weights can be trained; use model.float()")
     by_name = isinstance(inputs, dict)
-    pure = _Pure(module, list(inputs) if by_name else None, _LOSSES.get(loss, loss))
+    functions = _FunctionalModule(module, list(inputs) if by_name else None, _LOSSES.get(loss, loss))
     arrays = (inputs if by_name else {"input": inputs}) | {TARGET: target}
     batch = {name: torch.tensor(a.astype(np.float32) if a.dtype == np.float64 else a) for name, a in arrays.items()}
     wanted = unfrozen([name for name, each in module.named_parameters() if each.requires_grad])
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        before = _other_generators()
+        before = _global_random_state()
         # An error in the model or the batch shows here, as PyTorch's own.
-        value = pure.loss_and_buffers(
-            *(each.requires_grad_(name in wanted) for name, each in pure.state.items()), *batch.values()
+        value = functions.loss_and_buffers(
+            *(each.requires_grad_(name in wanted) for name, each in functions.state.items()), *batch.values()
         )[0]
-        if _other_generators() != before:
+        if _global_random_state() != before:
             raise ConversionError("forward draws from Python's or NumPy's random numbers, which a graph would freeze")
-        found = torch.autograd.grad(value, [pure.state[name] for name in wanted], allow_unused=True)
+        found = torch.autograd.grad(value, [functions.state[name] for name in wanted], allow_unused=True)
         for name, gradient in zip(wanted, found, strict=True):
-            pure.state[name].requires_grad_(gradient is not None)
+            functions.state[name].requires_grad_(gradient is not None)
         try:
             with quiet(verbose=False):
-                return _graphs(pure, batch)
+                return _graphs(functions, batch)
         except Exception as error:
             raise ConversionError(f"this model cannot be prepared: {root_cause(error)}") from error
 
 
-def _other_generators() -> bytes:
+def _global_random_state() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
-def _graphs(pure: _Pure, batch: dict[str, torch.Tensor]) -> Gradients:
-    state = pure.state
-    graph, assumptions = trace(pure.loss_and_buffers, list(state.values()), batch, gradients=True)
+def _graphs(functions: _FunctionalModule, batch: dict[str, torch.Tensor]) -> Gradients:
+    state = functions.state
+    graph, assumptions = trace(functions.loss_and_buffers, list(state.values()), batch, gradients=True)
     guards, draws = assumptions.guards(ignore_strides=True), lift_draws(graph.graph)
     graph.recompile()
     if any(draw.chance is None for draw in draws):
@@ -127,12 +127,14 @@ def _graphs(pure: _Pure, batch: dict[str, torch.Tensor]) -> Gradients:
         for index, draw in enumerate(draws)
     }
     trained = [GRADIENT + name for name, each in state.items() if each.requires_grad]
-    step = _named(graph, [*state, *batch, *masks], [LOSS, *(NEXT + name for name in pure.buffers), *trained])
+    step = _named_onnx_model(
+        graph, [*state, *batch, *masks], [LOSS, *(NEXT + name for name in functions.buffers), *trained]
+    )
     _check(step, graph, state, batch, masks, gradients=len(trained))
     # Tracing takes every size to be at least 2, but an epoch's last batch may have one row.
     single = {name: each[:1] for name, each in batch.items()}
     try:
-        loss = pure.loss_and_buffers(*state.values(), *single.values())[:1]
+        loss = functions.loss_and_buffers(*state.values(), *single.values())[:1]
         results = _check(step, graph, state, single, masks, gradients=len(trained))
         if not masks:
             require_agreement(results[:1], loss, gradients=False)
@@ -141,16 +143,16 @@ def _graphs(pure: _Pure, batch: dict[str, torch.Tensor]) -> Gradients:
     else:
         guards = [guard for guard in guards if guard not in [["GreaterThan", ["dim", name, 0], 2] for name in batch]]
 
-    pure.module.eval()
+    functions.module.eval()
     inputs = {name: each for name, each in batch.items() if name != TARGET}
     with torch.no_grad():
-        graph, _ = trace(pure.output, [each.detach() for each in state.values()], inputs, gradients=False)
-    inference = _named(graph, [*state, *inputs], ["output"])
-    _check(inference, pure.output, state, inputs, {})
+        graph, _ = trace(functions.output, [each.detach() for each in state.values()], inputs, gradients=False)
+    inference = _named_onnx_model(graph, [*state, *inputs], ["output"])
+    _check(inference, functions.output, state, inputs, {})
     return Gradients(step, inference, _arrays(state), _arrays(batch), guards, masks)
 
 
-def _named(graph: fx.GraphModule, inputs: list[str], outputs: list[str]) -> ir.Model:
+def _named_onnx_model(graph: fx.GraphModule, inputs: list[str], outputs: list[str]) -> ir.Model:
     model = onnx_model(graph)
     for value, name in zip((*model.graph.inputs, *model.graph.outputs), inputs + outputs, strict=True):
         value.name = name

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 _LOSSES = ("cross_entropy", "bce_with_logits", "mse", "l1")
-_NAMELESS = re.compile(r"(val|onnx::\w+)_\d+")  # as torch.onnx.export calls a weight that it has transposed
+_GENERATED_NAME = re.compile(r"(val|onnx::\w+)_\d+")  # as torch.onnx.export calls a weight that it has transposed
 
 
 def prepare(
@@ -59,7 +59,7 @@ def prepare(
             kept = [name for name in kept if not fnmatchcase(name, pattern)]
         if not kept:
             raise ValueError("the model has no weight left to train")
-        if frozen and (nameless := [name for name in kept if _NAMELESS.fullmatch(name)]):
+        if frozen and (nameless := [name for name in kept if _GENERATED_NAME.fullmatch(name)]):
             warnings.warn(
                 f"the exporter dropped the names of {len(nameless)} weights, such as {nameless[0]!r}, so `frozen` may "
                 "have missed some; see Trainer.trainable, or prepare the PyTorch module",

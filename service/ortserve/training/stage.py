@@ -24,12 +24,12 @@ from ortserve.torch_internals import forward_result_count, size_expression, wrap
 from ortserve.training.lowering import lower, onnx_model
 from ortserve.training.underflow import excuse_underflow
 
-_FILES = {
+_SAVED_FILE_NAMES = {
     "forward": "torch_exported_training",
     "backward": "backward_training",
     "inference": "torch_exported_inference",
 }
-_TIES = 1e-3  # the share of indices and masks that rounding may decide the other way
+_MAX_MISMATCH_SHARE = 1e-3  # the share of indices and masks that rounding may decide the other way
 
 
 @dataclass
@@ -96,11 +96,11 @@ class Stage:
         arranged = [
             each.permute(order) if order else each for each, order in zip(inputs, lowered.input_orders, strict=True)
         ]
-        results = self._computed(arranged, inputs) if self._model.graph.outputs else []
+        results = self._run_session(arranged, inputs) if self._model.graph.outputs else []
         outputs: Sequence[Any] = lowered.views(*inputs, *results)
         return outputs
 
-    def _computed(self, inputs: Sequence[Any], unpermuted: Sequence[Any]) -> list[torch.Tensor]:
+    def _run_session(self, inputs: Sequence[Any], unpermuted: Sequence[Any]) -> list[torch.Tensor]:
         session = self._session or self._load()
         tensors = [each if isinstance(each, torch.Tensor) else torch.tensor(each) for each in inputs]
         try:
@@ -137,7 +137,9 @@ class Stage:
         provider_of(target).make_safe(self._model, target)
         if (saved := self._debug.save_onnx_models).save:
             save_graph(
-                self._model, Path(saved.path, f"{saved.name_prefix}_{_FILES[self.placed.stage]}.onnx"), inline=True
+                self._model,
+                Path(saved.path, f"{saved.name_prefix}_{_SAVED_FILE_NAMES[self.placed.stage]}.onnx"),
+                inline=True,
             )
         with tempfile.TemporaryDirectory() as folder:
             save_graph(self._model, file := Path(folder, "graph.onnx"), inline=True)
@@ -164,7 +166,7 @@ def require_agreement(actual: Sequence[Any], expected: Sequence[Any], gradients:
             error = relative_error(*(np.asarray(each / (scale or 1)) for each in (ours, theirs)))
             limit = TOLERANCE["fp16" if theirs.dtype == np.float16 else "fp32"]
         else:
-            error, limit = np.count_nonzero(ours != theirs) / max(theirs.size, 1), _TIES
+            error, limit = np.count_nonzero(ours != theirs) / max(theirs.size, 1), _MAX_MISMATCH_SHARE
         if error > limit:
             raise ConversionError(f"result {index} differs from PyTorch's by {error:.2g} (the limit is {limit:g})")
 

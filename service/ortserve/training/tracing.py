@@ -15,7 +15,7 @@ from ortserve import torch_internals
 from ortserve.convert.shape_guards import ShapeAssumptions
 from ortserve.training.dropout import refuse_native_dropout
 from ortserve.training.operators import decompositions
-from ortserve.training.unused import Backward, note_gradients
+from ortserve.training.unused_outputs import PrunedBackward, record_gradients
 
 Compiler = Callable[[fx.GraphModule, str], Callable[..., Sequence[Any]]]
 
@@ -40,7 +40,7 @@ def _watch_gradients(result: Any, first_node: int) -> None:
         node = getattr(tensor, "grad_fn", None)
         while node and torch_internals.autograd_node_number(node) >= first_node and node.next_functions:
             if torch_internals.is_compiled_autograd_node(node):
-                node.register_prehook(note_gradients)
+                node.register_prehook(record_gradients)
                 return
             node = node.next_functions[0][0]
 
@@ -55,7 +55,7 @@ def compile_module(module: nn.Module, compiler: Compiler) -> Callable[..., Any]:
     code = call.__code__.replace(co_name=f"call_{uuid.uuid4().hex}")
     backend = torch_internals.autograd_backend(
         forward=lambda graph: compiler(graph, "forward"),
-        backward=lambda graph: Backward(graph, lambda version: compiler(version, "backward")),
+        backward=lambda graph: PrunedBackward(graph, lambda version: compiler(version, "backward")),
         inference=lambda graph: compiler(graph, "inference"),
         decompositions=decompositions(),
     )

@@ -18,15 +18,15 @@ from ortserve.torch_internals import is_gradient_input
 aten = torch.ops.aten
 
 _JOINS = (aten.add.Tensor, aten.cat.default, aten.stack.default)  # where gradients from several paths meet
-_arriving = threading.local()
+_incoming = threading.local()
 
 
-def note_gradients(gradients: Sequence[torch.Tensor | None]) -> None:
+def record_gradients(gradients: Sequence[torch.Tensor | None]) -> None:
     """A hook for the call's autograd node. It sees the gradients before zeros take the place of missing ones."""
-    _arriving.gradients = gradients
+    _incoming.gradients = gradients
 
 
-class Backward:
+class PrunedBackward:
     """Called as `graph` would be. `compile_graph` gets a version of it for each set of unused outputs that occurs."""
 
     def __init__(
@@ -34,18 +34,18 @@ class Backward:
     ) -> None:
         inputs = graph.graph.find_nodes(op="placeholder")
         self._tangents = {node.name: index for index, node in enumerate(inputs) if is_gradient_input(node)}
-        self._version = cache(lambda *unused: compile_graph(_without(graph, *unused)))
+        self._compiled = cache(lambda *unused: compile_graph(_pruned(graph, *unused)))
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        arrived = vars(_arriving).pop("gradients", ())
+        arrived = vars(_incoming).pop("gradients", ())
         if len(self._tangents) < 2 or all(each is not None for each in arrived):
-            return self._version(frozenset(), False)(*inputs)
+            return self._compiled(frozenset(), False)(*inputs)
         zeros = frozenset(name for name, index in self._tangents.items() if not inputs[index].any())
         # A gradient that really is zero cannot be told from a filled-in one, and then every weight gets one.
-        return self._version(zeros, all(each is None or each.any() for each in arrived))(*inputs)
+        return self._compiled(zeros, all(each is None or each.any() for each in arrived))(*inputs)
 
 
-def _without(traced: fx.GraphModule, tangents: frozenset[str], drop_results: bool) -> fx.GraphModule:
+def _pruned(traced: fx.GraphModule, tangents: frozenset[str], drop_results: bool) -> fx.GraphModule:
     graph = copy.deepcopy(traced.graph)
     unused: set[fx.Node] = set()
     used: set[fx.Node] = set()
