@@ -63,16 +63,16 @@ def test_pytorchs_own_errors_pass_through_and_cause_no_fallback():
 
 
 @pytest.mark.parametrize(
-    ("model", "cause"),
+    ("build", "cause"),
     [
-        (nn.LSTM(3, 2), "LSTM"),
-        (Function(lambda x: (x * 2,) if x.sum() > 0 else (x * 3,)), "Data-dependent"),
-        (Function(lambda x: (torch.special.i0e(x),)), "i0e"),
-        (Function(lambda x: (x.bfloat16().sin().float(),)), "bfloat16"),
+        (lambda: nn.LSTM(3, 2), "LSTM"),
+        (lambda: Function(lambda x: (x * 2,) if x.sum() > 0 else (x * 3,)), "Data-dependent"),
+        (lambda: Function(lambda x: (torch.special.i0e(x),)), "i0e"),
+        (lambda: Function(lambda x: (x.bfloat16().sin().float(),)), "bfloat16"),
     ],
 )
-def test_what_cannot_run_is_named_in_an_error_or_one_warning(monkeypatch, model, cause):
-    x = random(2, 3).requires_grad_()
+def test_what_cannot_run_is_named_in_an_error_or_one_warning(monkeypatch, build, cause):
+    model, x = build(), random(2, 3).requires_grad_()
     with pytest.raises(ConversionError, match=cause):
         ORTModule(model)(x)
     monkeypatch.delenv("ORTMODULE_FALLBACK_POLICY")

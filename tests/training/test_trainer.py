@@ -30,6 +30,13 @@ def prepared(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def prepared_from_file(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("file")
+    prepare(linear_file(folder), folder / "p", X, Y)
+    return folder / "p"
+
+
 def linear_file(folder, last="Identity(z)"):
     output = "same" if "same =" in last else "y"
     graph = f"g (float[N, 4] x) => (float[N, 3] {output}) <{WEIGHTS}> {{ z = Gemm(x, w, b)  y = {last} }}"
@@ -130,9 +137,8 @@ def test_checkpoints_are_whole_or_refused(prepared, tmp_path):
     ("x", "y"),
     [(X * np.nan, Y), (X, Y + 1), (X, Y - 1), (X, Y[:1]), (X, Y / 2), (X[:, :3], Y), (X[0], Y), (X[:0], Y[:0])],
 )
-def test_a_bad_batch_is_an_error_and_changes_nothing(prepared, tmp_path, x, y):
-    prepare(linear_file(tmp_path), tmp_path / "p", X, Y)
-    for trainer in (Trainer(prepared), Trainer(tmp_path / "p")):
+def test_a_bad_batch_is_an_error_and_changes_nothing(prepared, prepared_from_file, x, y):
+    for trainer in (Trainer(prepared), Trainer(prepared_from_file)):
         before = copy.deepcopy(trainer.state)
         with pytest.raises((ValueError, FloatingPointError)):
             trainer.step(x, y)

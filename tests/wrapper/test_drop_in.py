@@ -1,7 +1,6 @@
 """Programs written for torch-ort-infer."""
 
-import subprocess
-import sys
+import runpy
 
 import onnx
 import pytest
@@ -79,9 +78,8 @@ def test_a_missing_device_is_an_error_even_with_a_fallback(options, device):
         ORTInferenceModule(nn.ReLU(), provider_options=options, fallback="torch")(random(2))
 
 
-def test_configure_checks_the_install_and_lists_the_devices():
-    output = subprocess.run(
-        [sys.executable, "-m", "torch_ort.configure"], capture_output=True, text=True, check=True
-    ).stdout
+def test_configure_checks_the_install_and_lists_the_devices(capsys):
+    runpy.run_module("torch_ort.configure", run_name="__main__")
+    output = capsys.readouterr().out
     assert "NPU" in output
     assert "a test model ran on" in output

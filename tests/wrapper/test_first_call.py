@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from ortserve.convert.graph_set import MAX_GRAPHS
+from ortserve.convert import graph_set
 from tests.support.wrapping import CPU, Function, assert_refused, assert_runs_like, counting_exports, random, wrap
 
 
@@ -56,9 +56,9 @@ def test_python_values_are_never_frozen():
     assert assert_all_run_like(function, [[random(2, 3), *each] for each in values]) == 5
 
 
-def test_the_set_of_graphs_is_bounded_and_keeps_the_recently_used():
-    numbers = [0, *range(1, MAX_GRAPHS), 0, MAX_GRAPHS, 0, 1]
-    assert assert_all_run_like(torch.add, [[random(2), number] for number in numbers]) == MAX_GRAPHS + 2
+def test_the_set_of_graphs_is_bounded_and_keeps_the_recently_used(monkeypatch):
+    monkeypatch.setattr(graph_set, "MAX_GRAPHS", 2)
+    assert assert_all_run_like(torch.add, [[random(2), number] for number in (0, 1, 0, 2, 0, 1)]) == 4
 
 
 def test_branches_on_shapes_are_honoured():

@@ -1,0 +1,1 @@
+from tests.support.speed import fast_tracing  # noqa: F401
