@@ -33,10 +33,6 @@ MODULE_STATE_CONTAINERS = (
 )
 MODULE_COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets
 
-foreach_add, foreach_add_, foreach_addcdiv_ = torch._foreach_add, torch._foreach_add_, torch._foreach_addcdiv_
-foreach_addcmul_, foreach_lerp_, foreach_mul_ = torch._foreach_addcmul_, torch._foreach_lerp_, torch._foreach_mul_
-foreach_sqrt = torch._foreach_sqrt
-
 
 def tree_leaves(value: Any) -> list[Any]:
     return torch.utils._pytree.tree_leaves(value)
@@ -227,6 +223,41 @@ def translate_into(model: Any, graph: fx.Graph, registry: Any) -> None:
     _ir_passes.add_opset_imports(model)
 
 
+# Multi-tensor operations, for the optimiser.
+
+
+def foreach_add(tensors: list[torch.Tensor], others: list[torch.Tensor], alpha: float) -> Sequence[torch.Tensor]:
+    return torch._foreach_add(tensors, others, alpha=alpha)
+
+
+def foreach_add_(tensors: list[torch.Tensor], number: float) -> None:
+    torch._foreach_add_(tensors, number)
+
+
+def foreach_addcdiv_(
+    tensors: list[torch.Tensor], numerators: list[torch.Tensor], denominators: list[torch.Tensor], factor: float
+) -> None:
+    torch._foreach_addcdiv_(tensors, numerators, denominators, factor)
+
+
+def foreach_addcmul_(
+    tensors: list[torch.Tensor], first: list[torch.Tensor], second: list[torch.Tensor], factor: float
+) -> None:
+    torch._foreach_addcmul_(tensors, first, second, factor)
+
+
+def foreach_lerp_(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:
+    torch._foreach_lerp_(tensors, ends, weight)
+
+
+def foreach_mul_(tensors: list[torch.Tensor], factor: float) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def foreach_sqrt(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(torch._foreach_sqrt(tensors))
+
+
 # Dynamo and AOTAutograd, which only training uses.
 
 GraphCompiler = Callable[[fx.GraphModule], Callable[..., Sequence[Any]]]
@@ -263,7 +294,7 @@ def compile_settings(max_graphs: int, ignored_log_methods: set[Any]) -> Callable
     import torch._functorch.config as functorch_config
 
     return lambda: (
-        dynamo_config.patch(  # type: ignore[attr-defined]
+        dynamo_config.patch(
             recompile_limit=max_graphs,
             optimize_ddp=False,
             specialize_float=True,

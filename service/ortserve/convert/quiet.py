@@ -90,11 +90,12 @@ class _QuietThreadWarning(Warning, metaclass=_MatchesInQuietThread):
 def _warnings_hook() -> Iterator[None]:
     """Not `catch_warnings`, which would also undo the filters that other threads add meanwhile."""
     warnings.simplefilter("ignore", _QuietThreadWarning)
-    filters: Any = warnings.filters
+    filters = warnings.filters
     try:
         yield
     finally:
-        for each in (filters, warnings.filters):  # these differ while another thread is inside `catch_warnings`
+        lists: Any = (filters, warnings.filters)  # these differ while another thread is inside `catch_warnings`
+        for each in lists:
             with suppress(ValueError):
                 each.remove(("ignore", None, _QuietThreadWarning, None, 0))
 

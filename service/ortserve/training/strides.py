@@ -11,9 +11,8 @@ def memory_order(value: Any) -> list[int] | None:
     """The axes from the largest stride to the smallest, unless that is the usual order."""
     if not isinstance(value, torch.Tensor):
         return None
-    sizes: list[Any]
-    strides: list[Any]
-    sizes, strides = ([size_hint(each) for each in numbers] for numbers in (value.shape, value.stride()))
+    sizes = [size_hint(each) for each in value.shape]
+    strides: list[Any] = [size_hint(each) for each in value.stride()]
     if None in strides:
         return None
     axes = [axis for axis in range(value.ndim) if sizes[axis] != 1 and strides[axis]]
