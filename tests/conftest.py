@@ -11,6 +11,7 @@ from tests.support import zoo as zoo_models
 from tests.support.devices import is_present
 from tests.support.in_process import NoChildren, fill_cache
 from tests.support.server import serving
+from tests.support.speed import fast_tracing  # noqa: F401
 
 HARDWARE = {"gpu": ("cuda", "GPU"), "intel_gpu": ("openvino", "GPU"), "npu": ("openvino", "NPU")}
 

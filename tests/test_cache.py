@@ -10,7 +10,11 @@ import psutil
 import pytest
 import torch
 
+from ortserve.config.discovery import Selection
+from ortserve.config.server import Settings
+from ortserve.serving.loader import Loader, LoadJob
 from tests.support import tiny
+from tests.support.in_process import NoChildren, fill_cache
 from tests.support.server import COMMAND, environment, ortserve, serving, wait_until
 from tests.support.zoo import ROOT
 
@@ -19,6 +23,13 @@ def built_version(folder, cache):
     result = ortserve("build", folder, cache=cache)
     assert result.returncode == 0, result.stderr
     return re.search(r"version (\w+)", result.stdout)[1], "converting" in result.stderr
+
+
+def built_here(folder, cache):
+    """The same, in this process."""
+    (entry,), stages = Selection([str(folder)]).entries(), []
+    bundle = Loader(Settings(cache_dir=cache), children=NoChildren()).bundle(LoadJob(entry, stages.append))
+    return bundle.manifest.version, "converting to ONNX" in stages
 
 
 def test_a_second_start_converts_and_times_nothing_and_cannot_import_torch(server, zoo, cache, tmp_path):
@@ -41,7 +52,7 @@ def test_a_moved_model_keeps_its_bundle_and_serving_settings_do_not_touch_it(ser
 
 
 def test_a_changed_model_file_makes_a_new_bundle(cache, tmp_path):
-    versions = {built_version(tiny.save_scaler(tmp_path / "m.onnx", factor), cache)[0] for factor in (5, 6, 5)}
+    versions = {built_here(tiny.save_scaler(tmp_path / "m.onnx", factor), cache)[0] for factor in (5, 6, 5)}
     assert len(versions) == 2
 
 
@@ -89,11 +100,11 @@ def test_files_that_model_py_reads_are_part_of_its_bundle(cache, tmp_path):
         """,
     )
     (folder / "factor.txt").write_text("2")
-    first, _ = built_version(folder, cache)
+    first, _ = built_here(folder, cache)
     (folder / "notes.txt").write_text("not read by the model")
-    assert built_version(folder, cache) == (first, False)
+    assert built_here(folder, cache) == (first, False)
     (folder / "factor.txt").write_text("3")
-    second, _ = built_version(folder, cache)
+    second, _ = built_here(folder, cache)
     (folder / "helper.py").write_text("OFFSET = 7")
     with serving(folder, cache=cache) as changed:
         assert changed.predict("shift", [[10]]) == [[37]]
@@ -167,9 +178,8 @@ def test_a_full_disk_is_explained_and_leaves_nothing_half_written(tmp_path):
 
 def test_a_spoilt_variant_is_made_again_and_pruning_spares_what_is_in_use(tmp_path):
     used, cache = tiny.save_scaler(tmp_path / "used.onnx"), tmp_path / "cache"
-    built_version(tiny.save_scaler(tmp_path / "forgotten.onnx", 3), cache)
-    with serving(used, "--provider", "cpu", cache=cache):
-        pass
+    built_here(tiny.save_scaler(tmp_path / "forgotten.onnx", 3), cache)
+    fill_cache(used, cache=cache, provider="cpu")
     for graph in cache.glob("variants/*/model.onnx"):
         graph.write_bytes(graph.read_bytes().replace(b"Mul", b"Add"))
     for entry in cache.glob("*/*"):

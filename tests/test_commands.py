@@ -9,6 +9,7 @@ from ortserve.tuning.plan import Candidate, Setup
 from ortserve.tuning.tuner import choose
 from tests.support import tiny
 from tests.support.devices import is_present
+from tests.support.in_process import fill_cache
 from tests.support.server import ortserve, serving
 from tests.support.zoo import ROOT
 
@@ -52,7 +53,8 @@ def test_a_crash_in_the_converter_is_reported(tmp_path, cache):
     assert "killed by SIGABRT" in refusal("serve", tmp_path, "--port", "0", cache=cache)
 
 
-def test_without_the_hub_the_examples_still_serve_digits(server, cache, tmp_path):
+def test_without_the_hub_the_examples_still_serve_digits(tmp_path):
+    fill_cache(ROOT / "models/digits", cache=tmp_path)
     with serving(ROOT / "models", cache=tmp_path, env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}) as offline:
         assert offline.http.get("/health/ready").status_code == 200
         assert len(offline.predict("digits", [[0] * 64])[0]) == 10

@@ -39,7 +39,7 @@ def scores(predictions):
 )
 def test_the_server_runs_on_the_device_asked_for(server, zoo, cache, provider, backend, precision):
     flags = ["--provider", provider, "--backend", backend, "--precision", precision, "--model", "bert,resnet"]
-    with serving(zoo, *flags, cache=cache) as device:
+    with serving(zoo, *flags, prepared=True, cache=cache) as device:
         actual, expected = (scores(each.predict("bert", tiny.TEXTS)) for each in (device, server))
         np.testing.assert_allclose(actual, expected, atol=TOLERANCE[precision])
         for model in ("bert", "resnet"):
@@ -116,7 +116,7 @@ def test_buckets_give_the_same_answers_with_the_whole_graph_on_openvino(server, 
     for model in ("bert", "resnet", "sequence"):
         config = f"source: {cache}/bundles/{server.status(model)['version']}\nbackend: CPU\noptional: true"
         tiny.write_model(tmp_path / model, f"{config}\nbuckets: {{batch: [2, 4], length: [8]}}")
-    with serving(tmp_path, cache=cache) as static:
+    with serving(tmp_path, prepared=True, cache=cache) as static:
         texts = [*tiny.TEXTS, "good " * 100]
         np.testing.assert_allclose(*(scores(each.predict("bert", texts)) for each in (static, server)), atol=1e-4)
         assert static.status("bert")["tuning"]["setup"]["buckets"] == [[2, 8], [2, 48], [4, 8], [4, 48]]
@@ -144,7 +144,7 @@ def test_the_server_refuses_what_openvino_would_get_wrong(tmp_path, cache):
         tmp_path / "pick.onnx",
         "g (int64[N, 1] i) => (float[N, 1] y) <float[2] t = {5, 7}> { g = Gather(t, i)  y = Neg(g) }",
     )
-    with serving(tmp_path, "--provider", "openvino", cache=cache) as narrow:
+    with serving(tmp_path, "--provider", "openvino", prepared=True, cache=cache) as narrow:
         assert narrow.predict("pick", [[1], [0]]) == [[-7], [-5]]
         assert "inputs[1]: the model failed on this input: an index" in error_of(narrow.post("pick", [[1], [2]]), 422)
         assert "2**24" in error_of(narrow.post("pick", [[2**32 + 1]]), 422)
@@ -155,7 +155,7 @@ def test_fallbacks_are_tried_in_order_and_each_skip_is_explained(tmp_path, cache
         pytest.skip("this machine has the device")
     tiny.save_scaler(tmp_path / "m.onnx")
     tiny.write_model(tmp_path, "source: m.onnx\nbackend: VPU\nfallbacks: [{provider: cpu}, {provider: openvino}]")
-    with serving(tmp_path, cache=cache) as fallen:
+    with serving(tmp_path, prepared=True, cache=cache) as fallen:
         status = fallen.status(tmp_path.name)
         assert (status["execution"]["provider"], status["execution"]["precision"]) == ("cpu", "fp32")
         (reason,) = status["skipped"]

@@ -36,7 +36,7 @@ def test_fine_tuning(tmp_path, cache, capsys):
     ):
         runpy.run_path(str(ROOT / "examples/finetune/train.py"))
     assert "stage='backward', provider='cpu', reason=None, calls=40" in capsys.readouterr().out
-    with serving(tmp_path / "tuned", "--provider", "cpu", cache=cache) as server:
+    with serving(tmp_path / "tuned", "--provider", "cpu", prepared=True, cache=cache) as server:
         predictions = server.predict("tuned", ["it was good", "it was bad"], top_k=1)
     assert predictions == [[{"label": label, "score": pytest.approx(1, abs=0.1)}] for label in ("yes", "no")]
 
@@ -44,7 +44,7 @@ def test_fine_tuning(tmp_path, cache, capsys):
 def test_digits_without_torch(tmp_path, cache):
     without_torch = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0]); assert 'torch' not in sys.modules"
     assert accuracy("-c", without_torch, ROOT / "examples/digits_without_torch/train.py", tmp_path / "out") >= 97
-    with serving(tmp_path / "out/digits.onnx", "--provider", "cpu", cache=cache) as server:
+    with serving(tmp_path / "out/digits.onnx", "--provider", "cpu", prepared=True, cache=cache) as server:
         assert np.mean(np.argmax(server.predict("digits", DIGITS.data.tolist()), 1) == DIGITS.target) > 0.99
 
 
@@ -54,7 +54,7 @@ def test_mixture_of_experts(tmp_path, cache):
     model = runpy.run_path(tmp_path / "moe/model.py")["build"]().eval()
     model.load_state_dict(torch.load(tmp_path / "moe/weights.pt"))
     images = [image[: 1 + index % 8] for index, image in enumerate(DIGITS.images[:100].astype("f"))]
-    with serving(tmp_path / "moe", cache=cache) as server:
+    with serving(tmp_path / "moe", prepared=True, cache=cache) as server:
         served, status = server.predict("moe", [image.tolist() for image in images]), server.status("moe")
     np.testing.assert_allclose(served, [model(torch.tensor(image[None]))[0].detach() for image in images], atol=1e-4)
     assert status["verification"]["batching"]

@@ -3,7 +3,6 @@ import transformers
 
 import ortserve
 from tests.support import tiny
-from tests.support.in_process import fill_cache
 from tests.support.server import error_of, serving
 
 
@@ -14,8 +13,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def filler(folder, cache):
-    fill_cache(folder, cache=cache, task="fill-mask", provider="cpu")
-    with serving(folder, "--task", "fill-mask", "--name", "filler", "--provider", "cpu", cache=cache) as running:
+    with serving(
+        folder, "--task", "fill-mask", "--name", "filler", "--provider", "cpu", prepared=True, cache=cache
+    ) as running:
         yield running
 
 

@@ -37,7 +37,7 @@ def test_hooks_travel_in_the_bundle_and_an_edit_makes_a_new_one(tmp_path, cache)
         assert ortserve("build", folder, "--out", tmp_path / "built" / name, cache=cache).returncode == 0
     shutil.rmtree(folder)
     for name, expected in (("min", 2), ("max", 6)):
-        with serving(tmp_path / "built" / name, cache=cache) as server:
+        with serving(tmp_path / "built" / name, prepared=True, cache=cache) as server:
             assert server.predict("m", [[1, 2, 3]]) == [expected]
 
 
@@ -66,7 +66,7 @@ def decode(row, over=2):
     return First((next(each for each in row if abs(each) > over)) ** 0.5)
 """
     folder = tiny.write_model(tiny.save_scaler(tmp_path / "m/model.onnx").parent, "source: model.onnx", hooks=code)
-    with serving(folder, "--provider", "cpu", cache=cache) as server:
+    with serving(folder, "--provider", "cpu", prepared=True, cache=cache) as server:
         assert server.predict("m", [[1, 2, 8]]) == [{"root": 2}]
         assert "NaN" in error_of(server.post("m", [[-2, 0, 0]]), 422)
         assert server.post("m", [[0, 0, 0]]).status_code == 500

@@ -109,7 +109,7 @@ def guarded(tmp_path_factory, cache):
     tiny.save_scaler(folder / "quick.onnx")
     tiny.write_model(folder / "slow", "source: ../quick.onnx\nbatching: {max_size: 8, max_wait_ms: 30000}")
     env = {"ORTSERVE_PROVIDER": "cpu"}
-    with serving(folder, "--api-key", "sesame", cache=cache, env=env) as running:
+    with serving(folder, "--api-key", "sesame", prepared=True, cache=cache, env=env) as running:
         running.http.headers["Authorization"] = "Bearer sesame"
         yield running
 

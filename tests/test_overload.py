@@ -27,7 +27,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def small(folder, cache):
     env = {"ORTSERVE_MAX_QUEUE_SECONDS": "0.5", "ORTSERVE_MAX_QUEUE_BYTES": "60000", "ORTSERVE_TIMEOUT_MS": "3000"}
-    with serving(folder, "--provider", "cpu", cache=cache, env=env) as running:
+    with serving(folder, "--provider", "cpu", prepared=True, cache=cache, env=env) as running:
         yield running
 
 
@@ -64,7 +64,7 @@ def test_the_queue_is_bounded_in_bytes_and_a_client_that_leaves_costs_no_model_t
 
 
 def test_a_client_that_leaves_after_a_large_body_is_noticed_too(folder, cache):
-    with serving(folder, "--provider", "cpu", "--model", "held", cache=cache) as roomy:
+    with serving(folder, "--provider", "cpu", "--model", "held", prepared=True, cache=cache) as roomy:
         body = b'{"inputs": [[1, 2, 3]]}'.ljust(100_000)
         with roomy.send(b"POST /predict HTTP/1.1\r\nContent-Length: 100000\r\n\r\n" + body[:10]) as connection:
             time.sleep(0.1)
@@ -82,7 +82,7 @@ def test_a_client_can_shorten_the_deadline_but_not_lengthen_it(small):
 
 def test_a_stuck_stream_fails_both_health_checks_and_does_not_block_the_exit(folder, cache):
     env = {"ORTSERVE_STUCK_SECONDS": "0.5", "ORTSERVE_MODEL": "spin", "ORTSERVE_PROVIDER": "cpu"}
-    with serving(folder, cache=cache, env=env) as stuck:
+    with serving(folder, prepared=True, cache=cache, env=env) as stuck:
         assert stuck.http.get("/health/live").status_code == 200
         error_of(stuck.post("spin", [[FOR_EVER]], timeout_ms=700), 504)
         wait_until(lambda: stuck.http.get("/health/live").status_code == 503)
@@ -99,7 +99,7 @@ def test_a_dead_stream_fails_liveness(tmp_path, cache):
                 return sys.exit() if (x == 12345).any() else x
     """
     tiny.write_model(tmp_path / "m", "source: model.py\nprovider: torch\ninputs: {x: {shape: [1]}}", model=code)
-    with serving(tmp_path, cache=cache) as dying:
+    with serving(tmp_path, prepared=True, cache=cache) as dying:
         error_of(dying.post("m", [[12345]], timeout_ms=500), 504)
         assert "died" in error_of(dying.http.get("/health/live"), 503)
 
@@ -113,7 +113,7 @@ def answer_on(connection):
 
 def test_sigterm_goes_unready_serves_through_the_pause_and_finishes_accepted_work(folder, cache):
     flags = ["--provider", "cpu", "--drain-seconds", "2"]
-    with serving(folder, *flags, cache=cache) as leaving, ThreadPoolExecutor(1) as pool:
+    with serving(folder, *flags, prepared=True, cache=cache) as leaving, ThreadPoolExecutor(1) as pool:
         started = time.monotonic()
         leaving.predict("spin", [[100_000]] * 4)
         rows = [[100_000]] * min(int(4 * 4 / (time.monotonic() - started)), 2000)  # about twice the pause

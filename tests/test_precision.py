@@ -43,7 +43,7 @@ def precise(server, cache, tmp_path_factory):
     write(folder / "conv", CONVOLUTION, f"precision: int8\n{LENIENT}", ROWS.reshape(-1, 2, 4, 4))
     bert = f"{cache}/bundles/{server.status('bert')['version']}"
     tiny.write_model(folder / "text", f"source: {bert}\nprovider: cpu\nprecision: int8\n{LENIENT}")
-    with serving(folder, cache=cache) as running:
+    with serving(folder, prepared=True, cache=cache) as running:
         yield running
 
 

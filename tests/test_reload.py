@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tests.support import tiny
+from tests.support.in_process import fill_cache
 from tests.support.server import error_of, serving, wait_until
 
 WATCH = {"ORTSERVE_WATCH_SECONDS": "0.05", "ORTSERVE_PROVIDER": "cpu"}
@@ -135,8 +136,7 @@ def test_a_waiting_request_is_answered_by_the_version_that_accepted_it(watching,
 def test_memory_and_threads_after_20_reloads_are_those_after_2(tmp_path, cache):
     for factor in (2, 3):
         tiny.save_heavy_scaler(tmp_path / f"{factor}.onnx", factor)
-        with serving(tmp_path / f"{factor}.onnx", cache=cache, env=WATCH):  # so that a reload finds its plan
-            pass
+        fill_cache(tmp_path / f"{factor}.onnx", cache=cache, provider="cpu")  # so that a reload finds its plan
     model, usage = tiny.write_model(tmp_path / "heavy", "source: ../2.onnx"), {}
     with serving(model, "--watch", cache=cache, env=WATCH) as server:
         for number in range(1, 21):

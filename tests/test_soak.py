@@ -91,7 +91,7 @@ def test_no_request_is_wrong_lost_or_hung_and_memory_is_flat(server, cache, tmp_
     scaler = tiny.write_model(tmp_path / "scale", "source: m.onnx") / "m.onnx"
     tiny.save_scaler(scaler, 2)
     env = {"ORTSERVE_PROVIDER": "cpu", "ORTSERVE_WATCH_SECONDS": "0.1", "ORTSERVE_MAX_BODY_BYTES": str(2**20)}
-    with serving(tmp_path, "--watch", "--drain-seconds", DRAIN_S, cache=cache, env=env) as soaked:
+    with serving(tmp_path, "--watch", "--drain-seconds", DRAIN_S, prepared=True, cache=cache, env=env) as soaked:
         clients, done, memory = Clients(soaked, server), threading.Event(), []
         with ThreadPoolExecutor(12) as pool:
             running, end, factor = (

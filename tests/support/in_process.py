@@ -1,6 +1,7 @@
 """Builds and tunes in the test's own process, which has imported PyTorch already."""
 
 import json
+import sys
 import tempfile
 from contextlib import closing, suppress
 from pkgutil import resolve_name
@@ -15,8 +16,9 @@ from ortserve.tuning import trial
 
 class NoChildren(Children):
     def call(self, function, arguments, progress, low_priority=False):
-        # A build redirects temporary files for the rest of its process. No test depends on the quality of a timing.
+        # A build changes the first two for the rest of its process. No test depends on the quality of a timing.
         with (
+            mock.patch.object(sys, "path", list(sys.path)),
             mock.patch.object(tempfile, "tempdir", tempfile.gettempdir()),
             mock.patch.dict(trial.WINDOW_S, {False: 0.002, True: 0.002}),
         ):

@@ -15,6 +15,9 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.in_process import fill_cache
+
+_LOADING_FLAGS = ("provider", "backend", "precision", "model", "task")
 COMMAND = [sys.executable, "-m", "ortserve"]
 
 
@@ -84,7 +87,15 @@ class Server:
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
-def serving(*arguments, **options):
+def serving(*arguments, prepared=False, **options):
+    """With `prepared`, the models are first built and tuned in this process, which is quicker than in the server's."""
+    if prepared:
+        words = list(map(str, arguments))
+        flags = {key: words[words.index(f"--{key}") + 1] for key in _LOADING_FLAGS if f"--{key}" in words}
+        variables = {
+            key: value for key in _LOADING_FLAGS if (value := options.get("env", {}).get(f"ORTSERVE_{key.upper()}"))
+        }
+        fill_cache(words[0], cache=options["cache"], **variables | flags)
     return running([*COMMAND, "serve", *map(str, arguments), "--port", "0"], **options)
 
 

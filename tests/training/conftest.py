@@ -1,7 +1,5 @@
 import pytest
 
-from tests.support.speed import fast_tracing  # noqa: F401
-
 
 @pytest.fixture(autouse=True)
 def _no_fallback(monkeypatch):

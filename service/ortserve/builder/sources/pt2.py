@@ -16,6 +16,7 @@ from ortserve.bundle.manifest import InputSpec
 from ortserve.child import Progress
 from ortserve.config.source import Source
 from ortserve.errors import SourceError, first_line
+from ortserve.torch_internals import example_size
 
 _WEIGHTS_ONLY = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
 
@@ -55,7 +56,7 @@ def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
         TorchOriginal(program.module(), call),
         specs,
         fixed_batch=batch if isinstance(batch, int) else None,
-        known_shapes={name: tuple(map(_example_size, example.shape[1:])) for name, example in examples.items()},
+        known_shapes={name: tuple(map(example_size, example.shape[1:])) for name, example in examples.items()},
     )
 
 
@@ -75,7 +76,3 @@ def _refuse_pickled_objects(file: Path) -> None:
     with zipfile.ZipFile(file) as archive:
         if any("_obj_" in name.rpartition("/")[2].lower() for name in archive.namelist()):
             raise ValueError("it holds pickled objects, which are never loaded")
-
-
-def _example_size(size: Any) -> int:
-    return int(size if isinstance(size, int) else size.node.hint or 2)

@@ -1,1 +1,0 @@
-from tests.support.speed import fast_tracing  # noqa: F401
