@@ -5,16 +5,22 @@ VENV := $(if $(filter openvino,$(EXTRA)),.venv,.venv-$(EXTRA))
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: serve test test-models test-deploy soak lint bench bench-scenarios loadtest capacity architectures install install-dev
+.PHONY: serve test test-models test-architectures test-vision test-deploy soak lint bench bench-scenarios loadtest capacity architectures install install-dev
 
 serve: install
 	$(BIN)/ortserve serve models $(ARGS)
 
 test: install-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --ignore tests/deploy --ignore tests/models $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --ignore tests/deploy --ignore tests/models --ignore tests/vision $(ARGS)
 
 test-models: install-dev
-	$(BIN)/pytest tests/models $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup tests/models $(ARGS)
+
+test-architectures: install-dev
+	$(BIN)/pytest --numprocesses 2 --verbose tests/models/test_architectures.py $(ARGS)
+
+test-vision: .venv-vision/.installed
+	.venv-vision/bin/pytest tests/vision $(ARGS)
 
 test-deploy: install-dev
 	$(BIN)/pytest tests/deploy $(ARGS)
@@ -54,4 +60,12 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(PIP_INSTALL) --editable ".[$(EXTRA),dev]"
+	touch $@
+
+# torchvision does not import beside the CPU build of torch that constraints.txt names, so timm gets its own venv.
+.venv-vision/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-vision
+	grep -v '^torch==' constraints.txt > .venv-vision/constraints.txt
+	.venv-vision/bin/python -m pip install --constraint .venv-vision/constraints.txt --editable ".[cpu,vision]" \
+		torch==2.14.1 torchvision==0.29.1 httpx hypothesis pytest pytest-xdist
 	touch $@

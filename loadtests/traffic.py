@@ -22,7 +22,7 @@ def kind_of(model: dict) -> str:
 def inputs_for(model: dict, texts: str, images: str) -> list:
     """Values for `inputs`. `model` is from GET /models/{model}; `texts` and `images` are paths, or empty."""
     kind, chance = kind_of(model), random.Random(0)
-    if model["hooks"] or model["view"]["form"] == "example":
+    if model["hooks"] or model["view"]["form"] == "example" or isinstance(model["example"], dict):
         return [model["example"]]
     if kind == "text" and texts:
         return [line for line in Path(texts).read_text("utf-8-sig").split("\n") if line.strip()]

@@ -178,7 +178,7 @@ def test_a_full_disk_is_explained_and_leaves_nothing_half_written(tmp_path):
 
 def test_a_spoilt_variant_is_made_again_and_pruning_spares_what_is_in_use(tmp_path):
     used, cache = tiny.save_scaler(tmp_path / "used.onnx"), tmp_path / "cache"
-    built_here(tiny.save_scaler(tmp_path / "forgotten.onnx", 3), cache)
+    fill_cache(tiny.save_scaler(tmp_path / "forgotten.onnx", 3), cache=cache, provider="cpu")
     fill_cache(used, cache=cache, provider="cpu")
     for graph in cache.glob("variants/*/model.onnx"):
         graph.write_bytes(graph.read_bytes().replace(b"Mul", b"Add"))

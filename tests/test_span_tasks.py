@@ -1,10 +1,13 @@
 """Question answering and token classification."""
 
+import numpy as np
 import pytest
 import transformers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec, InputSpec, Interface
+from ortserve.tasks import load_task
 from tests.support.references import answer_in_pytorch, entities_by_transformers
 from tests.support.server import error_of
 from tests.support.tiny import WORDS
@@ -35,7 +38,7 @@ def test_answers_equal_pytorchs_in_one_window_or_many(server, answerer, question
     asked = {"question": " ".join(question), "context": " ".join(random.choices([*WORDS, "Café", "🙂"], k=length))}
     response = server.post("answerer", [asked, {"question": "a", "context": "dog"}]).json()
     assert response["predictions"][0] == answer_in_pytorch(*answerer, **asked)
-    assert response["predictions"][1] == {"answer": "dog", "score": 1, "start": 0, "end": 3}
+    assert response["predictions"][1] == answer_in_pytorch(*answerer, "a", "dog")
     assert response["truncated"] == []
 
 
@@ -69,3 +72,58 @@ def test_they_run_padded_on_onnx_runtime(server, model):
     status = server.status(model)
     assert status["execution"]["nodes"]["cpu"] > 0
     assert status["verification"]["padding"]
+
+
+def predict_with_fixed_logits(folder, task, vocabulary, value, logits, **settings):
+    """`logits` gives the model's outputs for the tokens of a row."""
+    tokens = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *vocabulary]
+    tokenizer = transformers.BertTokenizer(vocab={token: index for index, token in enumerate(tokens)})
+    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    graph = GraphSpec(inputs=(InputSpec(name="input_ids", dtype="int64", shape=(-1,), length_axis=0),))
+    task = load_task(Interface(task=task, graphs={MAIN_GRAPH: graph}, settings=settings), folder)
+    encoded = task.encode(value, task.parameters())
+    outputs = [logits([tokens[index] for index in row["input_ids"]]) for row in encoded.rows]
+    return task.decode(outputs, encoded, task.parameters())
+
+
+@pytest.mark.parametrize(
+    ("context", "answer", "score"),
+    [
+        (
+            "It rained in London. " + "Nothing else of note happened. " * 100 + "It is in Paris, France.",
+            "Paris",
+            0.4976,
+        ),
+        ("It rained in London.", "London", 0.0000448),
+        ("It is Parisian.", "Parisian", 0.9074),
+    ],
+    ids=["a later window", "no answer", "a whole word"],
+)
+def test_a_window_that_points_at_cls_scores_low(tmp_path, context, answer, score):
+    fixed = {"[CLS]": 5, "paris": 8, "france": 7, "london": 0, "##ian": -10}
+
+    def logits(tokens):
+        return dict.fromkeys(("start_logits", "end_logits"), np.array([fixed.get(each, -10) for each in tokens], "f"))
+
+    asked = {"question": "Where is it?", "context": context}
+    found = predict_with_fixed_logits(
+        tmp_path, "question-answering", list(fixed)[1:], asked, logits, max_length=384, cls_id=2
+    )
+    assert (found["answer"], found["score"]) == (answer, pytest.approx(score, rel=0.01))
+
+
+@given(st.lists(st.sampled_from(["dog", "the", "dogs", "big dog"]), max_size=80), st.integers(18, 40))
+def test_windows_find_every_entity_once_with_its_context(tmp_path_factory, pieces, max_length):
+    def logits(tokens):  # "dog" continues an entity only if it can see the "big" before it
+        labels = [
+            1 if each == "big" else (2 if before == "big" else 1) if each == "dog" else 0
+            for before, each in zip(["", *tokens], tokens, strict=False)
+        ]
+        return {"logits": np.eye(3, dtype="f")[labels] * 20}
+
+    settings = {"max_length": max_length, "labels": ["O", "B-PET", "I-PET"], "activation": "softmax"}
+    folder, vocabulary = tmp_path_factory.mktemp("tagger"), ["dog", "the", "big", "##s"]
+    entities = predict_with_fixed_logits(
+        folder, "token-classification", vocabulary, " ".join(pieces), logits, **settings
+    )
+    assert [each["word"] for each in entities] == [piece for piece in pieces if piece != "the"]

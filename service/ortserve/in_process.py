@@ -117,6 +117,8 @@ class _Worker:
         settings = limits.model_copy(update=unbounded | dict.fromkeys(("provider", "backend", "precision")))
         with closing(Loader(settings)) as loader:
             self.deployment = loader.load(LoadJob(entry, partial(log.info, "%s: %s", entry.name)))
+        for warning in self.deployment.manifest.warnings:
+            log.warning("%s: %s", entry.name, warning)
         self._room = _inputs_that_fit(self.deployment, limits)
         self._part = max(self._room // _PARTS_AT_ONCE, 1)
         self._room_changed, self._in_turn, self._budget = asyncio.Event(), asyncio.Lock(), MemoryBudget(sys.maxsize)

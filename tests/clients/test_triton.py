@@ -102,7 +102,10 @@ def test_images_questions_entities_and_hooks(client, server):
         client.infer("resnet", tensors(image=column(file.getvalue()))).as_numpy("label")[0, 0].decode() == best["label"]
     )
     answer = client.infer("answerer", tensors(question=column("a"), context=column(" dog")))
-    assert [answer.as_numpy(name).item() for name in ("answer", "score", "start", "end")] == [b"dog", 1, 1, 4]
+    assert [answer.as_numpy(name).item() for name in ("answer", "start", "end")] == [b"dog", 1, 4]
+    assert answer.as_numpy("score").item() == pytest.approx(
+        server.predict("answerer", {"question": "a", "context": " dog"})[0]["score"]
+    )
     entities = client.infer("tagger", tensors(text=column(TEXTS[2]))).as_numpy("entities")
     assert json.loads(entities.item()) == server.predict("tagger", TEXTS[2])[0]
     hooked = client.infer("hooked", tensors(input=column('{"width": 1, "height": 2, "depth": 3}')))

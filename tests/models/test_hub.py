@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import transformers
 
+import ortserve
 from tests.support.server import serving
 from tests.support.tiny import TEXTS
 
@@ -39,3 +40,24 @@ def test_embeddings_equal_sentence_transformers(cache):
     with serving(EMBEDDINGS, "--provider", "cpu", cache=cache) as server:
         vectors = server.predict("all-MiniLM-L6-v2", INPUTS)
     np.testing.assert_allclose(vectors, SentenceTransformer(EMBEDDINGS, device="cpu").encode(INPUTS), atol=1e-4)
+
+
+@pytest.mark.usefixtures("own_cache")
+def test_a_repository_with_only_onnx_files_pools_as_its_original():
+    from sentence_transformers import SentenceTransformer
+
+    with ortserve.load("Xenova/all-MiniLM-L6-v2", provider="cpu") as model:
+        np.testing.assert_allclose(
+            model.predict(INPUTS), SentenceTransformer(EMBEDDINGS, device="cpu").encode(INPUTS), atol=1e-4
+        )
+
+
+@pytest.mark.usefixtures("own_cache")
+def test_entities_at_the_end_of_a_long_text():
+    text = "The weather stayed mild all week. " * 300 + "Then Angela Merkel flew to Lisbon."
+    with ortserve.load("dslim/bert-base-NER", provider="cpu") as model:
+        (entities,) = model.predict(text)
+    assert [(each["label"], text[each["start"] : each["end"]]) for each in entities] == [
+        ("PER", "Angela Merkel"),
+        ("LOC", "Lisbon"),
+    ]

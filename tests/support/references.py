@@ -5,27 +5,25 @@ import torch
 
 
 def answer_in_pytorch(model, tokenizer, question, context):
+    """As transformers 4.57's pipeline scores it, for a BERT."""
     limit = min(model.config.max_position_embeddings, tokenizer.model_max_length, 384)
-    asked = tokenizer(question)["input_ids"]
-    tokens = tokenizer(context, add_special_tokens=False, return_offsets_mapping=True)
-    size, first, candidates = limit - len(asked) - 1, 0, []
-    while True:
-        ids, offsets = (tokens[key][first : first + size] for key in ("input_ids", "offset_mapping"))
-        inputs = {"input_ids": torch.tensor([[*asked, *ids, tokenizer.sep_token_id]])}
-        if getattr(model.config, "type_vocab_size", 0):
-            inputs["token_type_ids"] = torch.tensor([[0] * len(asked) + [1] * (len(ids) + 1)])
+    windows = tokenizer(
+        question, context, truncation="only_second", max_length=limit, stride=128, return_overflowing_tokens=True
+    )
+    whole, answers = tokenizer(context), {}
+    for number, window in enumerate(windows.encodings):
+        inside = [index for index, owner in enumerate(window.sequence_ids) if owner == 1]
+        inputs = {name: torch.tensor([windows[name][number]]) for name in tokenizer.model_input_names}
         with torch.no_grad():
-            starts, ends = (logits[0, len(asked) : -1].softmax(0).tolist() for logits in model(**inputs).values())
-        candidates += [
-            (starts[start] * ends[end], offsets[start][0], offsets[end][1])
-            for start in range(len(ids))
-            for end in range(start, min(start + 15, len(ids)))
-        ]
-        if first + size >= len(tokens["input_ids"]):
-            break
-        first += size - 128
-    score, start, end = max(candidates)
-    return {"answer": context[start:end], "score": pytest.approx(score, abs=1e-4), "start": start, "end": end}
+            starts, ends = (logits[0, [*inside, 0]].softmax(0).tolist() for logits in model(**inputs).values())
+        spans = [(starts[a] * ends[b], a, b) for a in range(len(inside)) for b in range(a, min(a + 15, len(inside)))]
+        for score, first, last in sorted(spans, reverse=True)[:12]:
+            start = whole.word_to_chars(window.word_ids[inside[first]]).start
+            end = whole.word_to_chars(window.word_ids[inside[last]]).end
+            found = {"answer": context[start:end], "score": 0, "start": start, "end": end}
+            answers.setdefault(context[start:end].lower(), found)["score"] += score
+    best = max(answers.values(), key=lambda answer: answer["score"])
+    return best | {"score": pytest.approx(best["score"], abs=1e-4)}
 
 
 def entities_by_transformers(pipeline, text):

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import nn
 
-from tests.support import tiny
+from tests.support import saved, tiny
 from tests.support.devices import is_present
 
 ROOT = Path(__file__).parents[2]
@@ -71,9 +71,8 @@ def fill(folder):
         folder / "roberta", "source: .\nprovider: OpenVINO" if is_present("openvino", "CPU") else "source: ."
     )
     tiny.save_gpt2_classifier(folder / "gpt2")
-    tiny.save_text_model(
-        folder / "ranker", transformers.BertForSequenceClassification, num_labels=1, num_hidden_layers=1
-    )
+    prompts = {"q": "it is a film and ", "other": "we "}
+    saved.cross_encoder(folder / ".ranker", prompts=prompts, default_prompt_name="q").rename(folder / "ranker")
     tiny.save_answerer(folder / "answerer")
     tiny.save_tagger(folder / "tagger")
     tiny.save_embedder(folder / "embedder")
@@ -117,6 +116,8 @@ def fill(folder):
         "tagger",
     ):  # naming the provider halves the time spent timing
         tiny.write_model(folder / name, "source: .\nprovider: cpu")
+
+    tiny.write_model(folder / "embedder", 'source: .\nprovider: cpu\nprompts: {Meal: "the meal was "}')
 
     unsupported = shutil.copytree(folder / "embedder", folder / "unsupported")
     modules = json.loads((unsupported / "modules.json").read_text())

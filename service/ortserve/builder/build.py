@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ortserve.builder import samples
+from ortserve.builder.end_to_end import compare_with_reference
 from ortserve.builder.files_read import files_read
 from ortserve.builder.graphs import original_outputs, record_probes, write_graph
 from ortserve.builder.hooks import copy_hooks, example_rows, try_decoding
@@ -42,10 +43,21 @@ def build(source: dict[str, Any], name: str, recipe: str, commit: str | None, ou
     specs = {
         key: write_graph(key, graph, probes[key], folder, local.convert, progress) for key, graph in graphs.items()
     }
-    manifest = Manifest(**dict(interface) | {"graphs": specs}, version=version, source=name, notes=loaded.notes)
+    manifest = Manifest(
+        **dict(interface) | {"graphs": specs},
+        version=version,
+        source=name,
+        notes=loaded.notes,
+        warnings=loaded.warnings,
+    )
     if interface.graph.raw_inputs:
         example = StoredGraph(folder, manifest, MAIN_GRAPH).probes[0].inputs
         manifest.settings["example_shapes"] = {key: array.shape for key, array in example.items()}
+        manifest.settings["example_words"] = {key: x.flat[0] for key, x in example.items() if x.dtype == object}
+    if loaded.reference:
+        progress(f"comparing with {loaded.reference.name}")
+        compared_with = compare_with_reference(loaded.reference, manifest, graphs, folder, local.convert)
+        manifest = manifest.model_copy(update={"compared_with": compared_with})
     if local.hooks:
         try_decoding(manifest, folder, lambda key, row: original_outputs(graphs[key], specs[key], row))
     write_manifest(folder, manifest)

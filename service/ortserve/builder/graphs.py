@@ -115,7 +115,7 @@ def record_probes(graph: SourceGraph, sampled: list[Tensors]) -> list[Probe]:
 
     def add_probes(shapes: dict[str, tuple[int, ...]]) -> bool:
         before = len(probes)
-        for row in samples.invented_rows(specs, shapes):
+        for row in samples.invented_rows(specs, shapes, graph.known_words):
             try:
                 probes.append(_probe(row, graph))
             except SourceError as error:

@@ -16,6 +16,7 @@ from ortserve.errors import RequestError, SourceError
 from ortserve.runtime.session import Tensors
 from ortserve.tasks import load_task
 from ortserve.tasks.common.image import is_image, open_upright_rgb
+from ortserve.tasks.common.signature import BYTES
 
 SAMPLES_AS_PROBES = 8  # every start runs each probe
 _ENOUGH_TEXTS = 200
@@ -99,12 +100,16 @@ def smallest_shapes(specs: tuple[InputSpec, ...]) -> dict[str, tuple[int, ...]]:
     return {spec.name: _filled(spec.shape, 1, 0) for spec in specs}
 
 
-def invented_rows(specs: tuple[InputSpec, ...], shapes: dict[str, tuple[int, ...]]) -> list[Tensors]:
+def invented_rows(
+    specs: tuple[InputSpec, ...], shapes: dict[str, tuple[int, ...]], words: dict[str, list[str]]
+) -> list[Tensors]:
     """Values of each sign, and zeros. A model that is undefined on one kind is usually defined on another."""
     random = np.random.default_rng(0)
 
     def values(spec: InputSpec, kind: str) -> NDArray[Any]:
         shape = shapes[spec.name]
+        if spec.dtype == BYTES:
+            return np.asarray(random.choice(words.get(spec.name) or _TEXTS, shape), object)
         if np.dtype(spec.dtype).kind == "f":
             factor = {"positive": 1, "negative": -2, "zero": 0}.get(kind)
             floats = random.standard_normal(shape) if factor is None else random.random(shape) * factor

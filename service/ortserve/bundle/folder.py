@@ -73,7 +73,9 @@ class StoredGraph:
                 for key, array in arrays.items():
                     number, side, name = key.split("/", 2)
                     probe = probes.setdefault(number, Probe({}, {}))
-                    (probe.inputs if side == "inputs" else probe.outputs)[name] = array
+                    (probe.inputs if side == "inputs" else probe.outputs)[name] = (
+                        array.astype(object) if array.dtype.kind == "U" else array
+                    )
         except (OSError, ValueError, zipfile.BadZipFile) as error:
             raise _damaged(self.folder, error) from error
         return list(probes.values())
@@ -90,7 +92,9 @@ def write_probes(folder: Path, graph: str, probes: Sequence[Probe], evaluation: 
             arrays |= {f"{number}/inputs/{name}": array for name, array in probe.inputs.items()}
             arrays |= {f"{number}/outputs/{name}": array for name, array in probe.outputs.items()}
         if arrays:
-            np.savez(folder / _file_of(graph, file), **arrays)
+            # Strings are objects to ONNX Runtime, and NumPy would pickle those.
+            plain: dict[str, Any] = {key: x.astype(str) if x.dtype == object else x for key, x in arrays.items()}
+            np.savez(folder / _file_of(graph, file), **plain)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

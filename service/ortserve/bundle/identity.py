@@ -13,8 +13,22 @@ from pydantic import BaseModel
 from ortserve.config.source import Source
 
 # Raise this when a change to the converter makes earlier graphs worth rebuilding.
-_CONVERTER_REVISION = 2
-_MODEL_FILE_SUFFIXES = {".json", ".safetensors", ".bin", ".txt", ".model", ".py", ".jinja", ".codes", ".tiktoken"}
+_CONVERTER_REVISION = 3
+_MODEL_FILE_SUFFIXES = {
+    ".json",
+    ".safetensors",
+    ".bin",
+    ".txt",
+    ".model",
+    ".py",
+    ".jinja",
+    ".codes",
+    ".tiktoken",
+    ".spm",
+    ".onnx",
+    ".onnx_data",
+    ".data",
+}
 
 FileStamps = frozenset[tuple[Path, int, int, int]]
 

@@ -77,6 +77,8 @@ class Manifest(Interface):
     format: int = FORMAT
     version: str
     source: str
+    compared_with: str | None = None  # the reference library's call, where the task has one
     notes: tuple[str, ...] = ()  # what the build wants the user to know; logged at each start
+    warnings: tuple[str, ...] = ()  # the same, where answers may be worse than the user expects
     files: dict[str, int] = {}  # sizes in bytes
     sha256: dict[str, str] = {}  # of the same files

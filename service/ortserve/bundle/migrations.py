@@ -31,7 +31,10 @@ def _from_format_1(old: Written) -> Written:
         "max_length": old.get("settings", {}).get("max_length"),
         "mask": "attention_mask" if is_text and "attention_mask" in names else None,
     }
-    return old | {"format": 2, "graphs": {MAIN_GRAPH: graph}}
+    settings = old.get("settings", {})
+    if "prompt" in settings:  # only the default prompt was kept, as a string
+        settings = settings | {"prompt": {"text": settings["prompt"]}}
+    return old | {"format": 2, "graphs": {MAIN_GRAPH: graph}, "settings": settings}
 
 
 _MIGRATIONS: dict[int, Callable[[Written], Written]] = {1: _from_format_1}

@@ -78,6 +78,8 @@ def build_models(target: str, out: Path | None, settings: Settings) -> None:
     for entry, (bundle, error) in for_each_model(target, settings, build):
         folder = _copy_out(entry, bundle, out) if out else bundle.folder
         manifest = bundle.manifest
+        for warning in manifest.warnings:
+            log.warning("%s: %s", entry.name, warning)
         for note in manifest.notes:
             log.info("%s: %s", entry.name, note)
         print(f"{entry.name}: version {manifest.version}, within {error:.1e} of {manifest.graph.reference}: {folder}")

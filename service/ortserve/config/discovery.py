@@ -19,7 +19,7 @@ from ortserve.errors import ConfigError, quoted
 log = logging.getLogger(__name__)
 
 _CONFIG_NAMES = ("model.yaml", "model.yml")
-_SELF_DESCRIBING = (MANIFEST_FILE, "config.json", "modules.json")
+_SELF_DESCRIBING = (MANIFEST_FILE, "config.json", "modules.json", "adapter_config.json")
 
 Location = Path | str  # a model's folder or config file; or a source that has no config
 

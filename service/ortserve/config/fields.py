@@ -37,8 +37,13 @@ class Section(BaseModel):
         for key, value in given.items():
             name = str(key).lower()
             if name not in cls.model_fields:
-                (nearest,) = difflib.get_close_matches(name, cls.model_fields, n=1, cutoff=0)
-                raise ValueError(f"unknown key {quoted(key)}; the nearest valid one is {nearest!r}")
+                nearest = difflib.get_close_matches(name, cls.model_fields, n=1, cutoff=0.7)
+                offer = (
+                    f"the nearest valid one is {nearest[0]!r}"
+                    if nearest
+                    else f"the keys are {', '.join(cls.model_fields)}"
+                )
+                raise ValueError(f"unknown key {quoted(key)}; {offer}")
             if name in tidy:
                 raise ValueError(f"the key {name!r} is given twice")
             tidy[name] = value

@@ -66,6 +66,9 @@ class ModelConfig(DeviceChoice):
     optional: bool = False
     fallbacks: tuple[DeviceChoice, ...] = ()
     samples: str | None = None
+    prompts: dict[str, str] = Field(default_factory=dict)
+    default_prompt: str | None = None
+    max_length: int | None = Field(None, ge=8)
     batching: BatchingConfig = BatchingConfig()
     accuracy: AccuracyConfig = AccuracyConfig()
     buckets: BucketsConfig | None = None

@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -35,6 +36,9 @@ class Source(BaseModel):
     samples: Path | None = None
     hooks: Path | None = None
     inputs: dict[str, InputConfig] | None = None
+    prompts: dict[str, str] = {}
+    default_prompt: str | None = None
+    max_length: int | None = None
     convert: bool = True  # if not, the bundle has probes but no graph, and PyTorch runs the model
 
     @property
@@ -60,9 +64,13 @@ def resolve_source(config: ModelConfig, folder: Path) -> Source:
         raise ConfigError("`inputs` and `weights` belong to a `model.py:build` source only; remove them")
     if kind in ("python", "pt2", "onnx") and config.task not in (None, RAW_TASK):
         raise ConfigError(
-            f"task {config.task} needs the tokenizer or image settings of a Hugging Face folder or hub id; "
-            "this source can only be served with `task: tensor`"
+            f"task {config.task} needs the config.json and the tokenizer or image settings of a Hugging Face folder; "
+            "name that folder as the source, or serve this file with `task: tensor`"
         )
+    if kind not in ("hub", "folder"):
+        for key in filter(partial(getattr, config), ("prompts", "default_prompt", "max_length")):
+            fix = "set it where the bundle is built" if kind == "bundle" else "it is for Hugging Face text models"
+            raise ConfigError(f"`{key}` has no effect on this source; {fix}")
     return Source(
         kind=kind,
         location=written if kind == "hub" else str(existing("source", written)),
@@ -73,6 +81,9 @@ def resolve_source(config: ModelConfig, folder: Path) -> Source:
         weights=existing("weights", config.weights) if config.weights else None,
         samples=existing("samples", config.samples) if config.samples else None,
         inputs=config.inputs,
+        prompts=config.prompts,
+        default_prompt=config.default_prompt,
+        max_length=config.max_length,
     )
 
 

@@ -50,15 +50,15 @@ def watch_indices(model: ir.Model) -> None:
         table, indices = node.inputs[:2]
         if indices not in dependent:
             continue
-        shape = editor.add("Cast", editor.add("Shape", table), to=_FLOAT)
+        shape = editor.add("Shape", table)
         if node.op_type.endswith("ND"):  # the last axis of the indices runs over the table's axes
             first = [node.attributes.get_int("batch_dims", 0)]
             count = editor.add("Gather", editor.add("Shape", indices), [-1])
             size = editor.add("Slice", shape, first, editor.add("Add", count, first))
         else:
             size = editor.add("Gather", shape, node.attributes.get_int("axis", 0))
-        lowest, highest = editor.add("Neg", size), editor.add("Sub", size, np.float32(1))
-        faults.append(excess(editor, editor.add("Cast", indices, to=_FLOAT), lowest, highest))
+        lowest, highest = editor.add("Sub", 0, size), editor.add("Sub", size, 1)
+        faults.append(outside(editor, editor.add("Cast", indices, to=ir.DataType.INT64.value), lowest, highest))
     add_alarm(editor, BAD_INDEX, faults)
     editor.finish()
 
@@ -70,10 +70,13 @@ def add_alarm(editor: Editor, name: str, faults: Sequence[ir.Value]) -> None:
         editor.graph.outputs.append(alarm)
 
 
-def excess(editor: Editor, values: ir.Value, low: object, high: object) -> ir.Value:
-    """Positive if any of `values` lies outside the range. `values` may be empty."""
-    outside = editor.add("Max", editor.add("Sub", values, high), editor.add("Sub", low, values))
-    return _total(editor, editor.add("Relu", outside))
+def outside(editor: Editor, values: ir.Value, low: object, high: object) -> ir.Value:
+    """How many of `values` lie outside the range. They are compared in their own type, and may be empty.
+
+    Integers must stay integers here: a device that computes in FP16 cannot tell 30,530 from 30,521, nor hold 70,000.
+    """
+    beyond = editor.add("Or", editor.add("Less", values, low), editor.add("Greater", values, high))
+    return _total(editor, editor.add("Cast", beyond, to=_FLOAT))
 
 
 def _total(editor: Editor, values: ir.Value) -> ir.Value:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ortserve.errors import ConversionError
 from ortserve.graph.alarm_outputs import EXACT_INTEGERS, LARGE_INTEGER, USE_CPU
-from ortserve.graph.alarms import add_alarm, excess
+from ortserve.graph.alarms import add_alarm, outside
 from ortserve.graph.editing import Editor, constant_of, data_dependent_values, infer_types
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Neg", "Pow", "MatMul")
@@ -19,21 +19,14 @@ _FLOAT = ir.DataType.FLOAT.value
 _SIGNS = {1: "detect_positive", -1: "detect_negative"}
 
 
-def guard_for_openvino(model: ir.Model) -> None:
+def guard_for_openvino(model: ir.Model, floats_are_half: bool) -> None:
     infer_types(model)
     editor = Editor(model)
     dependent = data_dependent_values(model.graph)
     nodes = [node for node in model.graph if node.outputs[0] in dependent]
     for node in nodes:
         _refuse_what_is_narrowed(node)
-    faults = []
-    for node in nodes:
-        if exact := _exact_result(editor, node):
-            assert node.outputs[0].dtype
-            limits = np.iinfo(node.outputs[0].dtype.numpy())
-            low, high = max(limits.min, -EXACT_INTEGERS), min(limits.max, EXACT_INTEGERS)
-            faults.append(excess(editor, exact, np.float32(low), np.float32(high)))
-    add_alarm(editor, LARGE_INTEGER, faults)
+    add_alarm(editor, LARGE_INTEGER, [fault for node in nodes if (fault := _overflow(editor, node, floats_are_half))])
     # It lacks these two operators, and the graph would be split at each.
     for node in editor.nodes("IsInf"):
         signs = [sign for sign, name in _SIGNS.items() if node.attributes.get_int(name, 1)]
@@ -64,11 +57,29 @@ def _refuse_what_is_narrowed(node: ir.Node) -> None:
             raise ConversionError(f"an {array.dtype} constant is above 2**24, where OpenVINO is not exact; {USE_CPU}")
 
 
-def _exact_result(editor: Editor, node: ir.Node) -> ir.Value | None:
-    """For a node whose integer result may be too large: that result again, in floats, where its size shows."""
+def remove_unused_inputs(model: ir.Model) -> None:
+    """The provider passes inputs by position among those that are read, so an unused one shifts all that follow it."""
+    for value in list(model.graph.inputs):
+        if not (value.uses() or value.is_graph_output()):
+            model.graph.inputs.remove(value)
+
+
+def _overflow(editor: Editor, node: ir.Node, floats_are_half: bool) -> ir.Value | None:
+    """Positive if the node's integer result is too large for its type, or for OpenVINO."""
     dtype = node.outputs[0].dtype
-    if dtype is None or not dtype.is_integer() or node.domain:
+    if dtype is None or not dtype.is_integer() or node.domain or not (exact := _in_floats(editor, node, dtype)):
         return None
+    limits = np.iinfo(dtype.numpy())
+    low, high = max(limits.min, -EXACT_INTEGERS), min(limits.max, EXACT_INTEGERS)
+    if (
+        floats_are_half and dtype.itemsize > 2
+    ):  # ordinary token ids are infinite in FP16, so the result itself is watched
+        return outside(editor, editor.add("Cast", node.outputs[0], to=ir.DataType.INT64.value), low, high)
+    return outside(editor, exact, np.float32(low), np.float32(high))
+
+
+def _in_floats(editor: Editor, node: ir.Node, dtype: ir.DataType) -> ir.Value | None:
+    """For a node whose integer result may be too large: that result again, in floats, where its size shows."""
     if node.op_type == "Cast":
         source = node.inputs[0].dtype if node.inputs[0] else None
         if source is None or np.can_cast(source.numpy(), dtype.numpy()):

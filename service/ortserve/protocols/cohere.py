@@ -25,6 +25,7 @@ class RerankRequest(BaseModel, strict=True, extra="forbid"):
     max_tokens_per_doc: PositiveInt | None = None
     rank_fields: Annotated[list[str] | None, unsupported(["text"], [])] = None
     max_chunks_per_doc: Annotated[int | None, unsupported(1)] = None
+    prompt_name: str | None = Field(None, description="One of the model's prompts. This field is ortserve's own.")
     priority: int | None = Field(None, description="Ignored.")
 
 
@@ -45,7 +46,7 @@ class Rerank(Endpoint[RerankRequest]):
             if not isinstance(document.get("text"), str):
                 raise InvalidInputError(f'documents[{index}]: expected a string, or an object with a string "text"')
         pairs = [QueryAndDocument(asked.query, each["text"], asked.max_tokens_per_doc) for each in asked.documents]
-        return Call(pairs, asked.model, needs=Capability.RERANK), asked
+        return Call(pairs, asked.model, needs=Capability.RERANK, parameters={"prompt_name": asked.prompt_name}), asked
 
     def write(self, result: Result, asked: RerankRequest) -> Response:
         scores = np.array(result.predictions)

@@ -27,6 +27,7 @@ class EmbeddingsRequest(BaseModel, strict=True, extra="forbid"):
     model: str | None = Field(None, description="Optional when one embedding model is served.")
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: PositiveInt | None = Field(None, description="Cuts each vector, and scales it to length 1.")
+    prompt_name: str | None = Field(None, description="One of the model's prompts. This field is ortserve's own.")
     user: str | None = Field(None, description="Ignored.")
 
 
@@ -43,7 +44,9 @@ class Embeddings(Endpoint[EmbeddingsRequest]):
                 "input: send text, not token ids, which come from another tokenizer and would give meaningless "
                 "vectors. In LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
             )
-        return Call(asked.input, asked.model, needs=Capability.EMBED), asked
+        return Call(
+            asked.input, asked.model, needs=Capability.EMBED, parameters={"prompt_name": asked.prompt_name}
+        ), asked
 
     def write(self, result: Result, asked: EmbeddingsRequest) -> Response:
         model = result.answered_by.model

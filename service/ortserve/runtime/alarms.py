@@ -15,7 +15,7 @@ def check_inputs(inputs: Mapping[str, NDArray[Any]]) -> None:
         if array.dtype.kind == "f":
             if array.size and np.isnan(array.max()):
                 raise InvalidInputError(f"{name} holds NaN, which some of OpenVINO's operators turn into 0; {USE_CPU}")
-        elif array.itemsize > 2 and array.size and _magnitude(array) > EXACT_INTEGERS:
+        elif array.dtype.kind != "O" and array.itemsize > 2 and array.size and _magnitude(array) > EXACT_INTEGERS:
             raise InvalidInputError(f"in {name}, {MESSAGES[LARGE_INTEGER]}")
 
 

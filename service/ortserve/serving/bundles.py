@@ -9,7 +9,7 @@ from ortserve.bundle.folder import Bundle
 from ortserve.bundle.identity import FileStamps, Origin, bundle_version, recipe_key, stamp_files
 from ortserve.child import Children, Progress
 from ortserve.config.source import Source
-from ortserve.errors import SourceError
+from ortserve.errors import ConfigError, SourceError
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,10 @@ class BundleBuilder:
     def bundle_for(self, source: Source, ask_hub: bool) -> Built:
         """Without `ask_hub`, a hub source stays at the commit of its last build, and needs no network."""
         if source.kind == "bundle":
-            return Built(Bundle(source.path), source)
+            bundle = Bundle(source.path)
+            if source.task not in (None, task := bundle.manifest.task):
+                raise ConfigError(f"this bundle was built for the task {task}; build the model again for {source.task}")
+            return Built(bundle, source)
         try:
             recipe = recipe_key(source)
         except OSError as error:

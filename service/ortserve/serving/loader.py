@@ -135,6 +135,7 @@ class Loader:
         job.progress(f"checking on {plan.setup.target}")
         engine, probes = open_engine(tuner.graph, plan.setup, self._cache, tuner.source), tuner.graph.probes
         verification = verify(engine, probes, plan.setup, skip_long=True)
+        verification.compared_with = tuner.graph.manifest.compared_with
         return CheckedEngine(engine, plan, verification, probes[0].inputs, tuner.architecture_key)
 
     def _discard_if_damaged(self, built: Built) -> bool:
@@ -163,13 +164,21 @@ def _offering_torch(source: Source) -> Iterator[None]:
     try:
         yield
     except ConversionError as error:
-        hint = ". `provider: torch` serves a model without converting it" if source.convert else ""
+        hint = (
+            ". `provider: torch` serves a model without converting it"
+            if source.convert and source.kind != "onnx"
+            else ""
+        )
         raise _UnconvertibleError(f"{error}{hint}") from error
 
 
 def _able_to_take_any_input(targets: list[Target], bundle: Bundle) -> list[Target]:
     """Which requests get an answer must not depend on which provider happened to be faster."""
     raw = [spec for spec in bundle.manifest.graphs.values() if spec.raw_inputs]
-    if any("int" in tensor.dtype for spec in raw for tensor in (*spec.inputs, *spec.outputs)):
+    if any(
+        "float" not in tensor.dtype and tensor.dtype != "bool"
+        for spec in raw
+        for tensor in (*spec.inputs, *spec.outputs)
+    ):
         return [target for target in targets if not provider_of(target).narrows_numbers]
     return targets

@@ -144,6 +144,8 @@ class Repository:
         self.metrics.announce(deployment)
         old = model.swap(deployment)
         model.entry, model.error, model.stage = entry, None, None
+        for warning in deployment.manifest.warnings:
+            log.warning("%s: %s", name, warning)
         for note in deployment.notes:
             log.info("%s: %s", name, note)
         log.info("%s: version %s is ready after %.1f s", name, deployment.id.version, time.monotonic() - started)

@@ -7,12 +7,14 @@ from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.agreement import Agreement, OutputPairs, mean_cosine
-from ortserve.tasks.common.base import Capability, Encoded, Parameters, Task, View
+from ortserve.tasks.common.base import Capability, Encoded, Task, View
+from ortserve.tasks.common.prompts import PromptParameters
 from ortserve.tasks.common.signature import Signature, column
 from ortserve.tasks.common.text import TextEncoder, require_text
 
 
-class Embedding(Task[Parameters]):
+class Embedding(Task[PromptParameters]):
+    parameters = PromptParameters
     view = View(form="text", result="vector")
     capabilities = frozenset({Capability.EMBED})
 
@@ -21,10 +23,10 @@ class Embedding(Task[Parameters]):
         self._encoder = TextEncoder(interface, folder, limits)
         self.signature = Signature((column("text"),), interface.graph.outputs, gives="arrays")
 
-    def encode(self, value: Any, parameters: Parameters) -> Encoded:
-        return self._encoder.encode(require_text(value))
+    def encode(self, value: Any, parameters: PromptParameters) -> Encoded:
+        return self._encoder.encode(require_text(value), prompt_name=parameters.prompt_name)
 
-    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: Parameters) -> Any:
+    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: PromptParameters) -> Any:
         return outputs[0]["embedding"]
 
     def example(self) -> Any:

@@ -62,6 +62,11 @@ class FillMask(Task[FillMaskParameters]):
     def example(self) -> Any:
         return f"Paris is the {self._mask} of France."
 
+    def difference(self, ours: Any, theirs: Any) -> str | None:
+        if isinstance(ours[0], dict):
+            return super().difference(ours, theirs)
+        return next(filter(None, map(self.difference, ours, theirs)), None)
+
     def _ranking(self, row: Tensors, logits: Any, top_k: int, skip_special: bool) -> list[dict[str, Any]]:
         scores, ids, ranking = softmax(logits), row["input_ids"].copy(), []
         best = np.argpartition(-scores, min(top_k, len(scores)) - 1)[:top_k]

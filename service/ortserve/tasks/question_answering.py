@@ -1,4 +1,8 @@
-"""Extractive question answering: the answer is a span of the context."""
+"""Extractive question answering: the answer is a span of the context.
+
+Windows and scores are those of transformers 4.57's pipeline. The one deliberate difference: an answer ends at whole words
+even where a window ends inside one.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
@@ -14,17 +19,19 @@ from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.base import Encoded, Parameters, Task, View
 from ortserve.tasks.common.labels import softmax
 from ortserve.tasks.common.signature import Signature, column
-from ortserve.tasks.common.text import TextEncoder, positions_by_text, whole_characters
+from ortserve.tasks.common.text import TextEncoder, Window, positions_by_text, windows
+from ortserve.tasks.common.words import whole_characters, words_of_tokens
 
-_LONGEST_ANSWER = 15  # tokens
-_OVERLAP = 128  # tokens that a window shares with the next
+LONGEST_ANSWER = 15  # tokens
+OVERLAP = 128  # tokens that a window shares with the next; at most half of the model's length
+SPANS_PER_WINDOW = 12
 
 
 @dataclass(frozen=True)
-class _Window:
-    context: str
-    first: int  # where the context's tokens start in the row
-    offsets: list[tuple[int, int]]  # of those tokens, in `context`
+class _Context:
+    text: str
+    word_spans: NDArray[np.int32]  # for each token, the start and end of its word
+    windows: list[Window]
 
 
 class QuestionAnswering(Task[Parameters]):
@@ -50,32 +57,50 @@ class QuestionAnswering(Task[Parameters]):
         if not context:
             raise InvalidInputError("context has no character that the model reads")
         room = self._encoder.max_length - len(special)
-        asked = question if len(question) + len(context) <= room else question[: room // 4]
+        overlap = min(OVERLAP, self._encoder.max_length // 2)
+        # A long question is cut, so that each window still has a quarter that is new.
+        fits = len(question) + len(context) <= room
+        asked = question if fits else question[: max(room - overlap * 4 // 3 - 1, 0)]
         size = room - len(asked)
-        overlap = min(_OVERLAP, size // 2)
-        whole, offsets = self._encoder.row(encoding), encoding.offsets
-        rows, windows = [], []
-        for start in range(0, max(len(context) - overlap, 1), size - overlap):
-            part = context[start : start + size]
-            kept = sorted(special + asked + part)
-            rows.append({name: array[kept] for name, array in whole.items()})
-            windows.append(_Window(value["context"], kept.index(part[0]), [offsets[position] for position in part]))
-        return Encoded(rows, len(asked) < len(question), windows)
+        rows, parts = windows(self._encoder.row(encoding), special + asked, context, size, min(overlap, size - 1))
+        spans = [(word.start, word.end) for word in words_of_tokens(value["context"], encoding, context)]
+        return Encoded(rows, len(asked) < len(question), _Context(value["context"], np.array(spans, np.int32), parts))
 
     def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: Parameters) -> Any:
-        return max(map(_best_answer, outputs, encoded.notes), key=lambda answer: answer["score"])
+        """Spans with the same words, in any letter case, add up their scores."""
+        context: _Context = encoded.notes
+        answers: dict[str, dict[str, Any]] = {}
+        for row, output, window in zip(encoded.rows, outputs, context.windows, strict=True):
+            for first, last, score in _best_spans(output, window, self._no_answer_positions(row)):
+                span = context.word_spans[first, 0], context.word_spans[last, 1]
+                start, end = whole_characters(context.text, *map(int, span))
+                found = {"answer": context.text[start:end], "score": 0.0, "start": start, "end": end}
+                answers.setdefault(context.text[start:end].lower(), found)["score"] += score
+        return max(answers.values(), key=lambda answer: answer["score"])
+
+    def _no_answer_positions(self, row: Tensors) -> NDArray[np.bool_]:
+        """Of the [CLS] token, at which a model points when a window does not hold the answer."""
+        ids = row["input_ids"]
+        return np.asarray(ids == self.interface.settings.get("cls_id", ids[0]))  # bundles of format 1 do not state it
 
     def example(self) -> Any:
         return {"question": "Where is the key?", "context": "Mara locked the shed and left the key under a flowerpot."}
 
 
-def _best_answer(outputs: Tensors, window: _Window) -> dict[str, Any]:
-    context = slice(window.first, window.first + len(window.offsets))
-    starts, ends = softmax(outputs["start_logits"][context]), softmax(outputs["end_logits"][context])
-    scores = starts[:, None] * sliding_window_view(np.pad(ends, (0, _LONGEST_ANSWER - 1)), _LONGEST_ANSWER)
-    first, more = divmod(int(scores.argmax()), _LONGEST_ANSWER)
-    start, end = whole_characters(window.context, window.offsets[first][0], window.offsets[first + more][1])
-    return {"answer": window.context[start:end], "score": float(scores[first, more]), "start": start, "end": end}
+def _best_spans(outputs: Tensors, window: Window, no_answer: NDArray[np.bool_]) -> list[tuple[int, int, float]]:
+    """Each one's first and last token in the whole context, and its score."""
+    competes = no_answer.copy()
+    competes[window.in_row] = True
+    starts, ends = (
+        softmax(np.where(competes, outputs[name], -np.inf))[window.in_row] for name in ("start_logits", "end_logits")
+    )
+    scores = starts[:, None] * sliding_window_view(np.pad(ends, (0, LONGEST_ANSWER - 1)), LONGEST_ANSWER)
+    best = [divmod(int(index), LONGEST_ANSWER) for index in np.argsort(-scores, None, "stable")[:SPANS_PER_WINDOW]]
+    return [
+        (window.start + first, window.start + first + more, float(scores[first, more]))
+        for first, more in best
+        if first + more < len(ends)
+    ]
 
 
 TASK = QuestionAnswering

@@ -1,18 +1,19 @@
-"""Rows of numbers in and out, for any model."""
+"""Rows of numbers or strings in and out, for any model."""
 
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ortserve.bundle.manifest import Interface
+from ortserve.bundle.manifest import Interface, TensorSpec
 from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError, quoted
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.agreement import Agreement, OutputPairs, mean_cosine, same_labels
 from ortserve.tasks.common.arrays import checked_array
 from ortserve.tasks.common.base import Encoded, Parameters, Task, json_type
-from ortserve.tasks.common.signature import Signature
+from ortserve.tasks.common.signature import BYTES, Signature
 
 _QUICK_ARRAY_BYTES = 2**21  # an array of the right type needs only a look
 
@@ -21,6 +22,7 @@ class Tensor(Task[Parameters]):
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         super().__init__(interface, folder, limits)
         self._specs = interface.graph.inputs
+        self._classes = interface.settings.get("classes", {})  # by output, for one that has a score for each class
         self.signature = Signature(self._specs, interface.graph.outputs, takes="numbers", gives="arrays")
 
     def split(self, inputs: Any) -> list[Any]:
@@ -45,15 +47,18 @@ class Tensor(Task[Parameters]):
             raise InvalidInputError(f"expected an object with the keys {self._names()}, not {json_type(value)}")
         if len(value) != len(specs) or any(spec.name not in value for spec in specs):
             raise InvalidInputError(f"expected the keys {self._names()}, not {quoted(list(value), 200)}")
-        return Encoded([{spec.name: checked_array(value[spec.name], spec) for spec in specs}])
+        return Encoded([{spec.name: checked_array(_feature(value[spec.name], spec), spec) for spec in specs}])
 
     def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: Parameters) -> Any:
-        values = {name: np.ascontiguousarray(each) if each.ndim else each.item() for name, each in outputs[0].items()}
+        values = {name: _as_json(array, self._classes.get(name)) for name, array in outputs[0].items()}
         return values if len(values) > 1 else next(iter(values.values()))
 
     def example(self) -> Any:
         shapes = self.interface.settings["example_shapes"]
-        row = {spec.name: np.ones(shapes[spec.name], spec.dtype).tolist() for spec in self._specs}
+        words = self.interface.settings.get("example_words", {})
+        row = {
+            spec.name: np.full(shapes[spec.name], words.get(spec.name, 1), spec.dtype).tolist() for spec in self._specs
+        }
         return [row if len(row) > 1 else next(iter(row.values()))]
 
     @staticmethod
@@ -63,6 +68,17 @@ class Tensor(Task[Parameters]):
 
     def _names(self) -> list[str]:
         return [spec.name for spec in self._specs]
+
+
+def _feature(value: Any, spec: TensorSpec) -> Any:
+    """A named input of one value, such as a column of a table, needs no brackets."""
+    return [value] if spec.shape == (1,) and isinstance(value, int | float | str | np.generic) else value
+
+
+def _as_json(array: NDArray[Any], classes: list[str] | None) -> Any:
+    if classes:
+        return dict(zip(classes, array, strict=True))
+    return array.tolist() if array.dtype == BYTES or not array.ndim else np.ascontiguousarray(array)
 
 
 TASK = Tensor

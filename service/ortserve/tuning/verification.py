@@ -25,7 +25,8 @@ _LONG_TEXT = 256  # tokens
 
 
 class Verification(BaseModel):
-    reference: str
+    reference: str  # what computed the probes' outputs
+    compared_with: str | None = None  # the library call whose predictions the build compared with ours
     probes: int
     max_error: float
     tolerance: float
@@ -111,7 +112,10 @@ class _NeighbourCheck:
         """Probes are small numbers, and a model may only mix rows above some size."""
         for factor in _LOUDNESS:
             with np.errstate(over="ignore"):
-                loud = {name: np.asarray(np.int64(factor) * x).astype(x.dtype) for name, x in probe.inputs.items()}
+                numbers = {name: x for name, x in probe.inputs.items() if x.dtype != object}
+                loud = probe.inputs | {
+                    name: np.asarray(np.int64(factor) * x).astype(x.dtype) for name, x in numbers.items()
+                }
             with suppress(InvalidInputError):  # the batcher would run the two apart
                 if (error := _error(self.engine.run([loud, probe.inputs])[1:], [probe])) > self.tolerance:
                     return f"batching changes this model's answers (relative error {error:.2g})"

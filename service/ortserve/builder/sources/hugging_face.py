@@ -6,18 +6,19 @@ from pathlib import Path
 import transformers
 
 from ortserve.builder.sources.original import LoadedModel
-from ortserve.builder.sources.pretrained import describe_checkpoint
+from ortserve.builder.sources.pretrained import base_model_files, describe_checkpoint
 from ortserve.builder.tasks import loader_of, tasks_that_fit
 from ortserve.child import Progress
 from ortserve.config.source import RAW_TASK, Source
-from ortserve.errors import OrtserveError, SourceError, first_line
+from ortserve.errors import ConfigError, OrtserveError, SourceError, first_line
+from ortserve.tasks import task_class
 
 
 def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        return loader_of(source.task).load(source, folder) if source.task else _load_by_inferred_task(source, folder)
+        loaded = loader_of(source.task).load(source, folder) if source.task else _load_by_inferred_task(source, folder)
     except OrtserveError:
         raise
     except Exception as error:
@@ -27,12 +28,25 @@ def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
                 "read that code, then allow it with `trust_remote_code: true` in model.yaml"
             ) from error
         raise SourceError(f"transformers cannot load it: {first_line(error)}") from error
+    _require_keys_to_apply(source, loaded)
+    return replace(loaded, files=[*loaded.files, *base_model_files(source)])
+
+
+def _require_keys_to_apply(source: Source, loaded: LoadedModel) -> None:
+    if (source.prompts or source.default_prompt) and "prompt_name" not in task_class(
+        loaded.task
+    ).parameters.model_fields:
+        raise ConfigError(f"the task {loaded.task} takes no prompts; remove `prompts` and `default_prompt`")
+    if source.max_length and not loaded.interface.graph.max_length:
+        raise ConfigError(f"the task {loaded.task} reads no text; remove `max_length`")
 
 
 def _load_by_inferred_task(source: Source, folder: Path) -> LoadedModel:
-    fitting = tasks_that_fit(describe_checkpoint(source))
+    fitting = tasks_that_fit(checkpoint := describe_checkpoint(source))
     if task := next((name for name in fitting if loader_of(name).INFERRED), None):
         return loader_of(task).load(source, folder)
+    if checkpoint.saved_as:
+        raise SourceError(f"sentence-transformers saved it as a {checkpoint.saved_as}, for which ortserve has no task")
     loaded = loader_of(RAW_TASK).load(source, folder)
     offers = [f"it is served as {RAW_TASK}, and could also be served with `--task {name}`" for name in fitting]
     return replace(loaded, notes=(*loaded.notes, *offers))

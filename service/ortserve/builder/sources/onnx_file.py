@@ -2,11 +2,14 @@
 
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
 from ortserve.builder.sources.original import LoadedModel, Original, WrittenGraph, tensor_model
+from ortserve.builder.sources.scikit_learn import known_categories, unzip_class_scores
 from ortserve.bundle.manifest import InputSpec
 from ortserve.child import Progress
 from ortserve.config.source import Source
@@ -20,44 +23,95 @@ from ortserve.runtime.providers.base import Resources
 from ortserve.runtime.session import Session, Tensors
 
 
-class _OnnxOriginal(Original):
+class OnnxOriginal(Original):
     name = "ONNX Runtime on the CPU, unoptimised"
 
-    def __init__(self, file: Path, model: ir.Model) -> None:
-        self._model = model
-        if guard_integer_division(model) | serialise_scatters(model):  # else zeros kill the build, or it races
-            file = Path(tempfile.mkdtemp(), file.name)
-            save_graph(model, file)
-        self._session = Session(file, CPU, Resources(usable_cores()), optimize=False)
+    def __init__(self, model: ir.Model) -> None:
+        guard_integer_division(model)  # else zeros kill the build
+        serialise_scatters(model)  # else it races
+        self._file = Path(tempfile.mkdtemp(), "model.onnx")
+        save_graph(model, self._file)
+        self._session = Session(self._file, CPU, Resources(usable_cores()), optimize=False)
 
     def run(self, batch: Tensors) -> Tensors:
         return self._session.run(batch)
 
     def write_graph(self, path: Path, batches: Sequence[Tensors]) -> WrittenGraph:
-        save_graph(self._model, path)
+        save_graph(ir.load(self._file), path)
         return WrittenGraph({name: name for name in self._session.output_names}, [])
 
 
+class OnnxFile:
+    def __init__(self, file: Path) -> None:
+        try:
+            proto = onnx.load(file, format="protobuf", load_external_data=False)
+            if not proto.HasField("graph"):
+                raise ValueError("it holds no graph")
+        except Exception as error:
+            raise SourceError(f"{file} is not an ONNX model: {first_line(error)}") from error
+        self.classes = unzip_class_scores(proto.graph)
+        for value in (*proto.graph.input, *proto.graph.output):
+            if kind := {value.type.WhichOneof("value")} - {"tensor_type", None}:
+                what = kind.pop().removesuffix("_type")
+                raise SourceError(f"{value.name!r} in {file} is a {what}; export the model with tensors in and out")
+        self.model = ir.from_proto(proto)
+        self.data_files = _follow_links(self.model, file)
+
+
+def _follow_links(model: ir.Model, file: Path) -> list[Path]:
+    """ONNX refuses external data behind a link, but that is how the hub's cache and Kubernetes' volumes hold files."""
+    files = set()
+
+    def linked(tensor: ir.ExternalTensor) -> ir.ExternalTensor:
+        if Path(tensor.location).is_absolute() or ".." in Path(tensor.location).parts:
+            raise SourceError(f"{file} has weights outside its folder, in {tensor.location}; save them beside it")
+        if not (path := file.parent / tensor.location).is_file():
+            raise SourceError(f"{file} has its weights in {path}, which is missing")
+        files.add(path)
+        real = path.resolve()
+        return ir.ExternalTensor(
+            real.name,
+            tensor.offset,
+            tensor.length,
+            tensor.dtype,
+            shape=tensor.shape,
+            name=tensor.name or "",
+            base_dir=real.parent,
+        )
+
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            if isinstance(value.const_value, ir.ExternalTensor):
+                value.const_value = linked(value.const_value)
+        for node in graph:
+            for name, attribute in list(node.attributes.items()):
+                if isinstance(attribute.value, ir.ExternalTensor):
+                    node.attributes[name] = ir.AttrTensor(name, ir.tensor(linked(attribute.value).numpy()))
+    return sorted(files)
+
+
 def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
-    try:
-        model = ir.load(source.path, format="protobuf")
-    except Exception as error:
-        raise SourceError(f"{source.path} is not an ONNX model: {first_line(error)}") from error
-    original = _OnnxOriginal(source.path, model)
-    inputs = [value for value in model.graph.inputs if not value.is_initializer()]
-    for value in (*inputs, *model.graph.outputs):
-        if not isinstance(value.type, ir.TensorType) or value.type.dtype.numpy().kind not in "biuf":
-            raise SourceError(f"{value.name!r} in {source.path} is not a tensor of numbers or booleans")
+    return load_tensor_model(source.path)
+
+
+def load_tensor_model(path: Path) -> LoadedModel:
+    file = OnnxFile(path)
+    inputs = [value for value in file.model.graph.inputs if not value.is_initializer()]
+    for value in (*inputs, *file.model.graph.outputs):
+        if not value.dtype or value.dtype.numpy().kind not in "biufO":
+            raise SourceError(f"{value.name!r} in {path} is not a tensor of numbers, booleans or strings")
     specs, batch_sizes = [], set()
     for value in inputs:
         if not value.shape or not value.dtype:
-            raise SourceError(f"input {value.name!r} of {source.path} needs a declared shape with a batch axis first")
+            raise SourceError(f"input {value.name!r} of {path} needs a declared shape with a batch axis first")
         batch, *row = (size if isinstance(size, int) and size > 0 else -1 for size in value.shape)
         batch_sizes.add(batch)
         specs.append(InputSpec(name=str(value.name), dtype=value.dtype.numpy().name, shape=tuple(row)))
     fixed = batch_sizes - {-1}
     if not specs or len(fixed) > 1:
-        raise SourceError(f"the inputs of {source.path} must share a first axis, for the batch")
-    tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
-    files = sorted({Path(tensor.path) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)})
-    return tensor_model(original, specs, fixed_batch=max(fixed, default=None), files=files)
+        raise SourceError(f"the inputs of {path} must share a first axis, for the batch")
+    words = known_categories(file.model.graph)
+    loaded = tensor_model(
+        OnnxOriginal(file.model), specs, fixed_batch=max(fixed, default=None), files=file.data_files, known_words=words
+    )
+    return replace(loaded, settings={"classes": file.classes})

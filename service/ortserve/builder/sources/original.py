@@ -1,10 +1,10 @@
 """A loaded model, in the one form that the build works with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec, InputSpec, Interface
 from ortserve.config.source import RAW_TASK
@@ -40,6 +40,23 @@ class SourceGraph:
     rows: Sequence[Tensors] = ()  # valid inputs, a typical one first; for raw inputs the build invents them
     evaluation: Iterable[Tensors] = ()  # real inputs, to judge a lower precision on
     known_shapes: dict[str, tuple[int, ...]] | None = None  # of a row that the model is known to accept
+    known_words: dict[str, list[str]] = field(default_factory=dict)  # for each input of strings, some that it accepts
+
+
+class Case(NamedTuple):
+    value: Any  # one input, as a request holds it
+    parameters: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The top-level library call that the user would make without ortserve."""
+
+    name: str
+    # Loads the model afresh, in the library's own way. The result takes a case's value and parameters, and returns the
+    # library's prediction in the task's format.
+    open: Callable[[], Callable[..., Any]]
+    cases: Sequence[Case]
 
 
 @dataclass(frozen=True)
@@ -49,11 +66,16 @@ class LoadedModel:
     settings: dict[str, Any] = field(default_factory=dict)  # the task's own
     files: Sequence[Path] = ()  # read while loading, besides those that the source names
     notes: tuple[str, ...] = ()  # for the user, at each start
+    warnings: tuple[str, ...] = ()
+    reference: Reference | None = None  # raw tensors have none
 
     @property
     def interface(self) -> Interface:
         specs = {name: graph.spec for name, graph in self.graphs.items()}
         return Interface(task=self.task, graphs=specs, settings=self.settings)
+
+    def with_warnings(self, *warnings: str) -> "LoadedModel":
+        return replace(self, warnings=(*self.warnings, *warnings))
 
 
 def tensor_model(
@@ -61,8 +83,9 @@ def tensor_model(
     inputs: Sequence[InputSpec],
     *,
     fixed_batch: int | None = None,
-    known_shapes: dict[str, tuple[int, ...]] | None = None,
     files: Sequence[Path] = (),
+    **known: Any,
 ) -> LoadedModel:
+    """`known` are the fields of `SourceGraph` that start so."""
     spec = GraphSpec(inputs=tuple(inputs), raw_inputs=True, fixed_batch=fixed_batch)
-    return LoadedModel(RAW_TASK, {MAIN_GRAPH: SourceGraph(original, spec, known_shapes=known_shapes)}, files=files)
+    return LoadedModel(RAW_TASK, {MAIN_GRAPH: SourceGraph(original, spec, **known)}, files=files)

@@ -2,11 +2,14 @@
 
 import json
 from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from ortserve.builder.sources.onnx_checkpoint import OnnxModule, onnx_file_of
 from ortserve.config.source import Source
 from ortserve.errors import SourceError
 from ortserve.tasks.common.labels import Labels
@@ -14,42 +17,127 @@ from ortserve.tasks.common.labels import Labels
 # Naming the attention also stops a config.json from naming a kernel to fetch from the hub and run.
 MODEL_OPTIONS = {"dtype": torch.float32, "attn_implementation": "eager"}
 
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_HEADS = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
+# Left in a checkpoint by pre-training; no answer of a fine-tuned model uses them.
+_PRETRAINING_HEADS = {
+    *("pooler", "cls", "lm_head", "predictions", "sop_classifier", "lm_predictions", "mask_predictions"),
+    *("vocab_transform", "vocab_layer_norm", "vocab_projector", "discriminator_predictions"),
+}
+
 
 @dataclass(frozen=True)
 class Checkpoint:
     """What a folder says about itself, from which its task is inferred."""
 
     architecture: str  # the class that transformers saved; empty if sentence-transformers' modules decide the output
-    saved_as: str | None  # the class that sentence-transformers saved
+    saved_as: str | None = None  # the class that sentence-transformers saved
+    is_onnx: bool = False  # it has no PyTorch weights
 
 
 def describe_checkpoint(source: Source) -> Checkpoint:
-    saved_as = None
+    is_onnx = bool(onnx_file_of(source.path))
     if (source.path / "modules.json").exists():
-        settings = source.path / "config_sentence_transformers.json"
-        saved_as = json.loads(settings.read_bytes()).get("model_type") if settings.exists() else None
-        if saved_as != "CrossEncoder":
-            return Checkpoint("", "SentenceTransformer")
-    return Checkpoint((read_config(source).architectures or [""])[0], saved_as)
+        saved_as = read_json(source.path / "config_sentence_transformers.json").get("model_type")
+        return Checkpoint("", saved_as or "SentenceTransformer", is_onnx)
+    if is_timm(source):
+        require_package("timm", "a timm model", "vision")
+        return Checkpoint("TimmWrapperForImageClassification" if read_config(source).num_labels else "TimmWrapperModel")
+    config = read_config(source)
+    head = _ADAPTER_HEADS.get(_adapter(source.path).get("task_type", ""))
+    return Checkpoint(head or (config.architectures or [""])[0], is_onnx=is_onnx)
+
+
+def read_json(file: Path) -> Any:
+    """Empty if there is no such file."""
+    return json.loads(file.read_bytes()) if file.exists() else {}
+
+
+def is_timm(source: Source) -> bool:
+    return "pretrained_cfg" in read_json(source.path / "config.json")
+
+
+def require_package(package: str, user: str, extra: str) -> None:
+    if not find_spec(package):
+        raise SourceError(f"{user} needs {package}, which is not installed; install ortserve with the [{extra}] extra")
+
+
+def read_config(source: Source) -> Any:
+    return transformers.AutoConfig.from_pretrained(
+        location_of(source, "config.json"), trust_remote_code=source.trust_remote_code
+    )
+
+
+def location_of(source: Source, *files: str) -> str:
+    """The folder, unless it holds only an adapter and none of `files`; then the model that the adapter is for."""
+    base = _adapter(source.path).get("base_model_name_or_path")
+    return str(base) if base and not any((source.path / name).exists() for name in files) else source.location
 
 
 def load_pretrained(model_class: Any, source: Source, subfolder: str = "", unused: tuple[str, ...] = ()) -> Any:
-    """Weights whose names start with one of `unused` may be missing."""
-    model, report = model_class.from_pretrained(
-        source.path / subfolder, trust_remote_code=source.trust_remote_code, output_loading_info=True, **MODEL_OPTIONS
-    )
-    # transformers fills the gaps with random numbers, and only logs it.
-    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
+    """Refuses a model that would not use its checkpoint's weights. Those that start with `unused` may be missing."""
+    folder = source.path / subfolder
+    if file := onnx_file_of(folder):
+        return OnnxModule(read_config(source), file, source)
+    if has_adapter := bool(_adapter(folder)):
+        require_package("peft", f"its adapter ({_ADAPTER_CONFIG})", "convert")
+
+    def load() -> Any:
+        trust = source.trust_remote_code
+        return model_class.from_pretrained(folder, trust_remote_code=trust, output_loading_info=True, **MODEL_OPTIONS)
+
+    model, report = load()
+    missing = set(report["missing_keys"])  # transformers fills these with random numbers, and only logs it
+    if has_adapter:  # the report is then about the adapter alone; but random weights differ between two loads
+        again = load()[0].state_dict()
+        missing |= {
+            key
+            for key, x in model.state_dict().items()
+            if not torch.equal(x, again[key]) and "original_module" not in key
+        }
+    if missing := {key for key in missing if not key.startswith(unused)}:
         raise SourceError(
-            f"the checkpoint has no weights for {', '.join(missing[:4])}, so {type(model).__name__} would answer at "
-            "random; it was probably not trained for this task"
+            f"the checkpoint has no weights for {', '.join(sorted(missing)[:4])}, so {type(model).__name__} would "
+            "answer at random; it was probably not trained for this task"
+        )
+    if left_over := sorted(
+        report["unexpected_keys"] if has_adapter else _left_over_heads(model, report["unexpected_keys"])
+    ):
+        raise SourceError(
+            f"the checkpoint holds {', '.join(left_over[:4])}, which {type(model).__name__} would not use. Name the "
+            "`task` that they are for; or, if they belong to a class of your own, serve that as a `model.py:build` source"
         )
     model.config.use_cache = False
-    return model.eval()
+    return merge_adapters(model).eval()
 
 
-def logits(model: Any, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {"logits": model(**inputs, return_dict=True).logits}
+def merge_adapters(model: Any) -> Any:
+    """Adds them into the weights where that can be done, so that they cost no time."""
+    for module in model.modules() if getattr(model, "peft_config", None) else ():
+        if hasattr(type(module), "merge"):
+            module.merge()
+    return model
+
+
+def open_pipeline(task: str, source: Source, **parts: Any) -> Any:
+    """transformers' own way to load and run the folder."""
+    if file := onnx_file_of(source.path):
+        return transformers.pipeline(task, OnnxModule(read_config(source), file, source), device="cpu", **parts)
+    parts.pop("tokenizer", None)  # it finds its own
+    options = dict(MODEL_OPTIONS)
+    return transformers.pipeline(
+        task,
+        source.location,
+        device="cpu",
+        dtype=options.pop("dtype"),
+        model_kwargs=options,
+        trust_remote_code=source.trust_remote_code,
+        **parts,
+    )
 
 
 def labels_of(config: Any) -> dict[str, Any]:
@@ -60,5 +148,19 @@ def labels_of(config: Any) -> dict[str, Any]:
     return Labels(labels=labels, activation="sigmoid" if independent else "softmax").model_dump()
 
 
-def read_config(source: Source) -> Any:
-    return transformers.AutoConfig.from_pretrained(source.location, trust_remote_code=source.trust_remote_code)
+def base_model_files(source: Source) -> list[Path]:
+    """Of a local model that the folder's adapter is for. A change to one must make a new bundle."""
+    base = Path(location_of(source, "config.json")).absolute()
+    return sorted(filter(Path.is_file, base.iterdir())) if base != source.path and base.is_dir() else []
+
+
+def _adapter(folder: Path) -> dict[str, Any]:
+    return dict(read_json(folder / _ADAPTER_CONFIG))
+
+
+def _left_over_heads(model: Any, unexpected: list[str]) -> list[str]:
+    saved_class = (model.config.architectures or [""])[0]
+    if saved_class != type(model).__name__ and hasattr(transformers, saved_class):
+        return []  # a stock model is used for another task, as the config or sentence-transformers' modules ask
+    own = {model.base_model_prefix, *(key.partition(".")[0] for key in model.base_model.state_dict())}
+    return [key for key in unexpected if key.partition(".")[0] not in own | _PRETRAINING_HEADS]

@@ -1,5 +1,7 @@
 """Masked language models."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,10 +9,11 @@ import torch
 import transformers
 
 from ortserve.builder.samples import evaluation_texts, probe_texts
-from ortserve.builder.sources.original import LoadedModel
-from ortserve.builder.sources.pretrained import Checkpoint
+from ortserve.builder.sources.onnx_checkpoint import require_pytorch_weights
+from ortserve.builder.sources.original import LoadedModel, Reference
+from ortserve.builder.sources.pretrained import Checkpoint, open_pipeline
 from ortserve.builder.sources.torch_original import TorchOriginal
-from ortserve.builder.tasks._text import TextModel
+from ortserve.builder.tasks._text import TextModel, only_position
 from ortserve.bundle.manifest import InputSpec
 from ortserve.config.source import Source
 from ortserve.errors import SourceError
@@ -25,6 +28,7 @@ def fits(checkpoint: Checkpoint) -> bool:
 
 def load(source: Source, folder: Path) -> LoadedModel:
     text = TextModel.from_pretrained(transformers.AutoModelForMaskedLM, source, folder)
+    require_pytorch_weights(text.model, "fill-mask")
     tokenizer = text.tokenizer
     if tokenizer.mask_token_id is None:
         raise SourceError("the tokenizer has no mask token, so there is nothing to fill in")
@@ -41,23 +45,32 @@ def load(source: Source, folder: Path) -> LoadedModel:
         "pad_id": tokenizer.pad_token_id,
         "joins": _JOINS if tokenizer.clean_up_tokenization_spaces and not is_bpe else (),
     }
+    text.more_inputs = (InputSpec(name="position", dtype="int64", shape=()),)
+    probes = list(map(masked, [*probe_texts(source.samples), text.longest_text()]))
+    several = f"{tokenizer.mask_token} {probes[1]}"
+    reference = Reference(
+        "transformers' fill-mask pipeline", partial(_open_pipeline, source, text.limit), text.cases([*probes, several])
+    )
+    evaluation = list(map(masked, evaluation_texts(source.samples)))
     return text.loaded(
-        "fill-mask",
-        TorchOriginal(text.model, _logits_at_position),
-        settings,
-        probes=list(map(masked, [*probe_texts(source.samples), text.too_long()])),
-        evaluation=list(map(masked, evaluation_texts(source.samples))),
-        more_inputs=[InputSpec(name="position", dtype="int64", shape=())],
+        "fill-mask", TorchOriginal(text.model, _logits_at_position), settings, probes, evaluation, reference
     )
 
 
 def _logits_at_position(model: Any, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The head gets only the masked token. On every token, it would cost as much as several layers."""
-    position = inputs.pop("position")[:, None, None]
-
-    def keep_the_mask(encoder: Any, arguments: Any, outputs: Any) -> None:
-        name, states = next(iter(outputs.items()))
-        outputs[name] = states.gather(1, position.expand(-1, 1, states.shape[-1]))
-
-    with model.base_model.register_forward_hook(keep_the_mask):
+    with only_position(model, inputs.pop("position")):
         return {"logits": model(**inputs, return_dict=True).logits[:, 0]}
+
+
+def _open_pipeline(source: Source, limit: int) -> Callable[[str], Any]:
+    pipeline = open_pipeline("fill-mask", source)
+    pipeline.tokenizer.truncation_side = "right"
+    return lambda value: _without_ids(pipeline(value, tokenizer_kwargs={"truncation": True, "max_length": limit}))
+
+
+def _without_ids(found: Any) -> Any:
+    return (
+        list(map(_without_ids, found))
+        if isinstance(found, list)
+        else {key: found[key] for key in found.keys() - {"token"}}
+    )

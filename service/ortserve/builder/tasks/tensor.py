@@ -5,12 +5,10 @@ from typing import Any
 
 import transformers
 
+from ortserve.builder.sources.onnx_checkpoint import onnx_file_of
+from ortserve.builder.sources.onnx_file import load_tensor_model
 from ortserve.builder.sources.original import LoadedModel, tensor_model
-from ortserve.builder.sources.pretrained import (
-    Checkpoint,
-    load_pretrained,
-    read_config,
-)
+from ortserve.builder.sources.pretrained import Checkpoint, describe_checkpoint, load_pretrained, read_config
 from ortserve.builder.sources.torch_original import TorchOriginal
 from ortserve.bundle.manifest import InputSpec
 from ortserve.config.source import Source
@@ -24,8 +22,18 @@ def fits(checkpoint: Checkpoint) -> bool:
 
 
 def load(source: Source, folder: Path) -> LoadedModel:
+    if file := onnx_file_of(source.path):
+        return load_tensor_model(file)
     config = read_config(source)
-    own_class = getattr(transformers, (config.architectures or [""])[0], None)
+    if config.is_encoder_decoder:
+        raise SourceError(
+            f"{(config.architectures or [config.model_type])[0]} is an encoder-decoder model, which generates its answer "
+            "token by token, and ortserve does not generate. Such a model is served only with a classification or "
+            "question-answering head"
+        )
+    own_class = getattr(
+        transformers, describe_checkpoint(source).architecture or (config.architectures or [""])[0], None
+    )
     has_code = source.trust_remote_code and getattr(config, "auto_map", None)
     model = load_pretrained(transformers.AutoModel if has_code or not own_class else own_class, source)
     side = getattr(config, "image_size", -1)
@@ -35,8 +43,11 @@ def load(source: Source, folder: Path) -> LoadedModel:
         "pixel_values": {"pixel_values": ("float32", (getattr(config, "num_channels", 3), *sides))},
         "input_values": {"input_values": ("float32", (-1,))},
     }.get(model.main_input_name)
-    if inputs is None or config.is_encoder_decoder:
-        raise SourceError(f"cannot tell the inputs of {type(model).__name__}; wrap it in a `model.py:build` source")
+    if inputs is None:
+        raise SourceError(
+            f"no task fits {type(model).__name__}, and the shape of its input {model.main_input_name} is not known. To "
+            "serve its raw tensors, return it from a `model.py:build` source, and declare its `inputs`"
+        )
     specs = [InputSpec(name=name, dtype=dtype, shape=shape) for name, (dtype, shape) in inputs.items()]
     return tensor_model(TorchOriginal(model, _all_outputs), specs)
 

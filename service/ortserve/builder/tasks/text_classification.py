@@ -1,40 +1,105 @@
 """Text classifiers and cross-encoders."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import transformers
 
 from ortserve.builder.samples import evaluation_texts, probe_texts
-from ortserve.builder.sources.original import LoadedModel
-from ortserve.builder.sources.pretrained import (
-    Checkpoint,
-    labels_of,
-    logits,
-)
-from ortserve.builder.sources.torch_original import TorchOriginal
+from ortserve.builder.sources.onnx_checkpoint import original_of
+from ortserve.builder.sources.original import LoadedModel, Reference
+from ortserve.builder.sources.pretrained import Checkpoint, describe_checkpoint, labels_of, open_pipeline, read_json
+from ortserve.builder.tasks._sentence_transformers import SentenceModel
 from ortserve.builder.tasks._text import TextModel
 from ortserve.config.source import Source
+from ortserve.tasks.common.labels import Labels
 
 INFERRED = True
 
 
 def fits(checkpoint: Checkpoint) -> bool:
-    return "ForSequenceClassification" in checkpoint.architecture
+    return "ForSequenceClassification" in checkpoint.architecture or checkpoint.saved_as == "CrossEncoder"
 
 
 def load(source: Source, folder: Path) -> LoadedModel:
+    checkpoint = describe_checkpoint(source)
+    # sentence-transformers takes a language model for a reranker that answers "yes" or "no".
+    if not checkpoint.is_onnx and (
+        checkpoint.saved_as == "CrossEncoder" or checkpoint.architecture.endswith("ForCausalLM")
+    ):
+        return _load_cross_encoder(source, folder)
     text = TextModel.from_pretrained(transformers.AutoModelForSequenceClassification, source, folder)
+    stored = read_json(source.path / "config_sentence_transformers.json") if checkpoint.saved_as else {}
+    text.prompts, text.default_prompt = text.configured_prompts(
+        stored.get("prompts", {}), stored.get("default_prompt_name")
+    )
     config = text.model.config
-    probes: list[Any] = probe_texts(source.samples)
+    probes: list[Any] = [*probe_texts(source.samples), text.longest_text()]
     pair = {"text": probes[0], "text_pair": probes[1]}
     # A model with one segment embedding cannot take the pairs that its tokenizer makes.
     if text.tokenize(pair).get("token_type_ids", np.zeros(1)).max() < (getattr(config, "type_vocab_size", 0) or 2):
         probes.append(pair)
     inputs: list[Any] = evaluation_texts(source.samples)
     if pair in probes and config.num_labels == 1:  # most likely a reranker, which is only ever given pairs
-        related = [" ".join(each.split()[::2]) for each in inputs]
-        inputs = [{"text": related[index - index % 2], "text_pair": each} for index, each in enumerate(inputs)]
-    original = TorchOriginal(text.model, logits)
-    return text.loaded("text-classification", original, labels_of(config), [*probes, text.too_long()], inputs)
+        inputs = _as_pairs(inputs)
+    cases = text.cases(probes, top_k=config.num_labels)
+    reference = Reference("transformers' text-classification pipeline", partial(_open_pipeline, source, text), cases)
+    return text.loaded(
+        "text-classification", original_of(text.model, "logits"), labels_of(config), probes, inputs, reference
+    )
+
+
+def _open_pipeline(source: Source, text: TextModel) -> Callable[..., Any]:
+    pipeline = open_pipeline("text-classification", source, tokenizer=text.tokenizer)
+
+    def predict(value: Any, top_k: int, prompt_name: str | None = None) -> Any:
+        texts = value if isinstance(value, dict) else {"text": value}
+        texts = texts | {"text": text.prompt_text(prompt_name) + texts["text"]}
+        return pipeline([texts], top_k=top_k, truncation=True, max_length=text.limit)[0]
+
+    return predict
+
+
+def _load_cross_encoder(source: Source, folder: Path) -> LoadedModel:
+    text = SentenceModel("CrossEncoder", source, folder)
+    model, labels = text.library_model, Labels.model_validate(labels_of(text.model.config))
+    if len(model) > 1:  # the scores come from a module, which the config does not describe
+        names = [f"LABEL_{index}" for index in range(model.num_labels)]
+        labels = Labels(labels=names, activation="sigmoid" if len(names) == 1 else "softmax")
+    saved, in_graph = model.activation_fn, torch.nn.Identity()
+    if isinstance(saved, torch.nn.Sigmoid):
+        labels.activation = "sigmoid"
+    elif not isinstance(saved, torch.nn.Identity):
+        labels.activation, in_graph = "none", saved
+    activation = {"sigmoid": torch.nn.Sigmoid(), "softmax": torch.nn.Softmax(-1), "none": saved}[labels.activation]
+
+    def open_reference() -> Callable[..., Any]:
+        reference = text.open()
+
+        def predict(pair: dict[str, str], top_k: int, prompt_name: str | None = None) -> Any:
+            (scores,) = reference.predict([tuple(pair.values())], prompt_name=prompt_name, activation_fn=activation)
+            ranked = sorted(zip(labels.labels, np.ravel(scores).tolist(), strict=True), key=lambda each: -each[1])
+            return [{"label": label, "score": score} for label, score in ranked]
+
+        return predict
+
+    texts = [*probe_texts(source.samples), text.longest_text(), ""]
+    probes = [{"text": texts[1], "text_pair": each} for each in texts] + [{"text": texts[5], "text_pair": texts[0]}]
+    return text.loaded(
+        "text-classification",
+        text.original("logits", lambda features: in_graph(features["scores"])),
+        labels.model_dump() | {"cross_encoder": True},
+        probes,
+        _as_pairs(evaluation_texts(source.samples)),
+        Reference("CrossEncoder.predict", open_reference, text.cases(probes, top_k=len(labels.labels))),
+    )
+
+
+def _as_pairs(texts: list[str]) -> list[dict[str, str]]:
+    """Half of them related, and half not."""
+    related = [" ".join(each.split()[::2]) for each in texts]
+    return [{"text": related[index - index % 2], "text_pair": each} for index, each in enumerate(texts)]

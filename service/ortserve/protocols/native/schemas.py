@@ -89,6 +89,8 @@ class ModelStatus(BaseModel):
     view: View | None = Field(None, description="How the console presents it.")
     example: Any = Field(None, description="An `inputs` value that it answers. Not in the list of all models.")
     max_length: int | None = Field(None, description="In tokens; longer texts are cut.")
+    prompts: dict[str, str] = Field({}, description="By name, for `prompt_name`.")
+    default_prompt: str | None = Field(None, description="The name of the prompt that applies when none is named.")
     execution: Execution | None = None
     skipped: list[str] = Field([], description="Why each preferred device is not in use.")
     verification: Verification | None = None

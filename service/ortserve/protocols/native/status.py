@@ -66,6 +66,8 @@ def describe(model: ServedModel) -> ModelStatus:
         inputs=[spec.plain() for spec in manifest.graph.inputs],
         outputs=[spec.plain() for spec in manifest.graph.outputs],
         max_length=manifest.graph.max_length,
+        prompts={name: prompt["text"] for name, prompt in manifest.settings.get("prompts", {}).items()},
+        default_prompt=manifest.settings.get("default_prompt"),
         execution=main.engine.runner.execution,
         skipped=[_FOLDERS.sub("", reason) for reason in deployment.skipped],
         verification=main.verification,

@@ -10,7 +10,7 @@ from ortserve.bundle.manifest import TensorSpec
 from ortserve.config.server import Settings
 from ortserve.errors import InvalidInputError, MalformedBodyError
 from ortserve.tasks.common.image import is_image
-from ortserve.tasks.common.signature import Signature
+from ortserve.tasks.common.signature import BYTES, Signature
 from ortserve.web.json_body import parse_json
 
 
@@ -20,6 +20,9 @@ def to_inputs(signature: Signature, tensors: dict[str, Any], settings: Settings)
         raise InvalidInputError("the inputs must have the same first dimension, which is the batch")
     if signature.takes == "numbers":
         for spec in signature.inputs:
+            if spec.dtype == BYTES:
+                texts = [_value(signature, each, spec.name, settings) for each in tensors[spec.name]]
+                tensors[spec.name] = np.array(texts, BYTES).reshape(-1, *[1] * len(spec.shape))
             if tensors[spec.name].ndim != 1 + len(spec.shape):
                 given = list(tensors[spec.name].shape)
                 raise InvalidInputError(
@@ -58,6 +61,7 @@ def to_tensor(signature: Signature, spec: TensorSpec, predictions: list[Any]) ->
         rows = [[orjson.dumps(each, option=orjson.OPT_SERIALIZE_NUMPY).decode()] for each in predictions]
     else:
         rows = [each[spec.name] for each in predictions] if len(signature.outputs) > 1 else predictions
+        rows = [list(row.values()) if isinstance(row, dict) else row for row in rows]  # scores by class
         if len(set(map(np.shape, rows))) > 1:
             raise InvalidInputError(f"the rows' {spec.name} differ in shape; send them in separate requests")
     return np.array(rows, spec.dtype)

@@ -72,11 +72,12 @@ class OpenVINOProvider(Provider):
     def make_safe(self, model: "ir.Model", target: Target) -> None:
         """The graph stays in FP32: the precision is a setting of the session."""
         from ortserve.graph.alarms import guard_integer_division, watch_indices
-        from ortserve.graph.openvino import guard_for_openvino
+        from ortserve.graph.openvino import guard_for_openvino, remove_unused_inputs
 
-        guard_for_openvino(model)
+        guard_for_openvino(model, floats_are_half=target.precision == "fp16")
         guard_integer_division(model)
         watch_indices(model)
+        remove_unused_inputs(model)
 
     def configure(self, options: Any, target: Target, resources: Resources) -> list[Any] | None:
         # OpenVINO has its own thread pool and optimiser, and does not know ORT's fused operators.

@@ -1,10 +1,16 @@
-"""The measures by which tasks judge two runs of a model."""
+"""The measures by which tasks judge two runs of a model, or two predictions."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from ortserve.errors import quoted
+from ortserve.runtime.agreement import relative_error
+
+_SAME_NUMBER = 1e-3
 
 OutputPairs = Sequence[tuple[NDArray[Any], NDArray[Any]]]  # for each input, our output and the original's
 
@@ -28,3 +34,32 @@ def cosine(ours: NDArray[Any], theirs: NDArray[Any]) -> float:
     first, second = ours.astype(np.float64).ravel(), theirs.astype(np.float64).ravel()
     norms = np.linalg.norm(first) * np.linalg.norm(second)
     return float(first @ second / norms) if 0 < norms < np.inf else float(np.array_equal(first, second))
+
+
+def difference(ours: Any, theirs: Any, place: str = "the prediction") -> str | None:
+    """Says where two predictions differ by more than rounding, if they do."""
+    if isinstance(ours, np.ndarray):
+        error = relative_error(ours, np.asarray(theirs))
+        return f"{place} has a relative error of {error:.2g}" if error > _SAME_NUMBER else None
+    if isinstance(ours, dict) and isinstance(theirs, dict) and ours.keys() == theirs.keys():
+        pairs = [(ours[key], theirs[key], f"{place}[{key!r}]") for key in ours]
+    elif isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
+        pairs = [(*pair, f"{place}[{index}]") for index, pair in enumerate(zip(ours, theirs, strict=True))]
+    else:
+        is_float = isinstance(ours, float | np.floating)
+        same = (
+            math.isclose(ours, theirs, rel_tol=_SAME_NUMBER, abs_tol=_SAME_NUMBER / 10) if is_float else ours == theirs
+        )
+        return None if same else f"{place} is {quoted(ours, 200)}, and should be {quoted(theirs, 200)}"
+    return next(filter(None, (difference(*pair) for pair in pairs)), None)
+
+
+def ranking_difference(ours: list[dict[str, Any]], theirs: list[dict[str, Any]]) -> str | None:
+    """Entries with nearly equal scores may come in either order, or only one of them may have made the list."""
+    if problem := difference([each["score"] for each in ours], [each["score"] for each in theirs], "the score"):
+        return problem
+    for entry in ours:
+        at_the_cut = math.isclose(entry["score"], ours[-1]["score"], rel_tol=_SAME_NUMBER / 10) and len(ours) > 1
+        if not at_the_cut and all(difference(entry, other) for other in theirs):
+            return f"the prediction has {quoted(entry, 200)}, unlike {quoted(theirs, 300)}"
+    return None

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 from ortserve.bundle.manifest import TensorSpec
 from ortserve.errors import InvalidInputError, quoted
+from ortserve.tasks.common.signature import BYTES
+
+_JSON_TYPES: dict[str, set[type]] = {"b": {int, bool}, "O": {str}}  # by the kind of dtype; all others take numbers
 
 
 def checked_array(value: Any, spec: TensorSpec) -> NDArray[Any]:
@@ -18,7 +21,7 @@ def checked_array(value: Any, spec: TensorSpec) -> NDArray[Any]:
         with suppress(struct.error, OverflowError):
             if bool not in map(type, value):
                 return np.frombuffer(struct.pack(f"={len(value)}f", *value), np.float32)
-    if type(value) is np.ndarray and value.dtype == spec.dtype and _fits(value.shape, spec.shape):
+    if type(value) is np.ndarray and value.dtype == spec.dtype != BYTES and _fits(value.shape, spec.shape):
         if value.dtype.kind == "f" and not np.isfinite(value).all():
             raise InvalidInputError(f"{spec.name} holds NaN or infinity")
         return value
@@ -36,9 +39,12 @@ def checked_array(value: Any, spec: TensorSpec) -> NDArray[Any]:
         hint = "; `inputs` is a list of rows, so wrap one row in [...]" if cells.ndim == len(spec.shape) - 1 else ""
         raise InvalidInputError(f"{spec.name} has shape {list(cells.shape)}, but must have {list(spec.shape)}{hint}")
     dtype = np.dtype(spec.dtype)
-    if strays := kinds - ({int, bool} if dtype.kind == "b" else {int, float}):
+    if strays := kinds - _JSON_TYPES.get(dtype.kind, {int, float}):
         stray = next(cell for cell in cells.ravel() if type(cell) in strays)
-        raise InvalidInputError(f"{spec.name} must hold {spec.dtype} values, not {quoted(stray)}")
+        wanted = "string" if spec.dtype == BYTES else spec.dtype
+        raise InvalidInputError(f"{spec.name} must hold {wanted} values, not {quoted(stray)}")
+    if spec.dtype == BYTES:
+        return cells
     array = _converted(cells, dtype, float in kinds)
     if array is None:
         raise InvalidInputError(f"{spec.name} has a value that {spec.dtype} cannot hold")

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from ortserve.bundle.manifest import MAIN_GRAPH, Interface
 from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.agreement import Agreement, OutputPairs, same_labels
+from ortserve.tasks.common.agreement import Agreement, OutputPairs, difference, ranking_difference, same_labels
 from ortserve.tasks.common.signature import Signature
 
 # Below this many characters or numbers, handing a request to a thread costs more than encoding it.
@@ -97,6 +97,11 @@ class Task(ABC, Generic[P]):
     def agreement(pairs: OutputPairs) -> Agreement:
         """How well two runs agree on one output, in the terms that matter to this task's users."""
         return Agreement(same_label=same_labels(pairs))
+
+    def difference(self, ours: Any, theirs: Any) -> str | None:
+        """How a prediction differs from the reference library's, if it does. The build asks this."""
+        is_ranking = self.view.result == "ranking" and isinstance(ours, list) and isinstance(ours[0], dict)
+        return ranking_difference(ours, theirs) if is_ranking else difference(ours, theirs)
 
 
 def json_type(value: Any) -> str:

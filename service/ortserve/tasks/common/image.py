@@ -1,6 +1,7 @@
 """Image files to pixel tensors, with Pillow and NumPy alone."""
 
 import io
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -61,6 +62,7 @@ class ImageRecipe(BaseModel):
     resize: int | tuple[int, int]  # a number is the shorter edge
     resample: int
     crop: tuple[int, int] | None
+    rounds_crop: bool = False  # an odd margin is halved as torchvision does it, and not rounded down
     scale: float
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
@@ -72,7 +74,8 @@ class ImageRecipe(BaseModel):
         else:
             height, width = self.resize
         crop_height, crop_width = self.crop or (height, width)
-        left, top = (width - crop_width) // 2, (height - crop_height) // 2
+        to_pixels = round if self.rounds_crop else math.floor
+        left, top = to_pixels((width - crop_width) / 2), to_pixels((height - crop_height) / 2)
         right, bottom = left + crop_width, top + crop_height
         if width * height <= _MAX_RESIZED_PIXELS or min(left, top) < 0:
             image = image.resize((width, height), self.resample).crop((left, top, right, bottom))

@@ -1,9 +1,8 @@
 """Text to token ids, with the `tokenizers` library alone."""
 
 import os
-import unicodedata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
@@ -11,11 +10,13 @@ from tokenizers import Encoding, Tokenizer
 
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
-from ortserve.errors import InvalidInputError, TooLargeError
+from ortserve.errors import InvalidInputError, TooLargeError, quoted
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.base import Encoded, json_type
+from ortserve.tasks.common.prompts import ChatTemplate, Prompt
 
 TOKENIZER_FILE = "tokenizer.json"
+PROMPT_LENGTH = "prompt_length"  # an input of graphs that leave the prompt out of pooling
 
 # Its thread pool would compete with the model for cores, to tokenise one text at a time.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -24,7 +25,8 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 class TextSettings(BaseModel):
     max_length: int  # in tokens, special ones included
     truncation_side: Literal["left", "right"] = "right"
-    prompt: str = ""
+    prompt: Prompt = Prompt()  # the default
+    prompts: dict[str, Prompt] = {}
     split_special_tokens: bool = False
 
 
@@ -33,6 +35,7 @@ class TextEncoder:
         self._max_chars = limits.max_text_chars
         self._settings = TextSettings.model_validate(interface.settings)
         self._names = [spec.name for spec in interface.graph.sequences]
+        self._takes_prompt_length = any(spec.name == PROMPT_LENGTH for spec in interface.graph.inputs)
         self.tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
         self.tokenizer.no_padding()
         # Its own truncation also builds every pairing of the pieces cut off, which is quadratic for two long texts.
@@ -43,19 +46,27 @@ class TextEncoder:
     def max_length(self) -> int:
         return self._settings.max_length
 
-    def encode(self, text: str, pair: str | None = None, most_of_pair: int | None = None) -> Encoded:
+    def encode(
+        self, text: str, pair: str | None = None, most_of_pair: int | None = None, prompt_name: str | None = None
+    ) -> Encoded:
         """One row, cut to fit."""
-        encoding = self.tokenize(text, pair)
-        row = self.row(encoding)
-        if len(encoding) <= self.max_length and most_of_pair is None:
-            return Encoded([row])
-        kept = self.kept_positions(encoding, most_of_pair)
-        return Encoded([{name: array[kept] for name, array in row.items()}], len(kept) < len(encoding))
+        prompt = self._prompt(prompt_name)
+        if prompt.template:
+            encoded = self._in_template(prompt.template, text, pair, most_of_pair)
+        else:
+            row = self.row(encoding := self.tokenize(text, pair, prefix=prompt.text))
+            if len(encoding) <= self.max_length and most_of_pair is None:
+                encoded = Encoded([row])
+            else:
+                kept = self._kept_positions(encoding, most_of_pair)
+                encoded = Encoded([{name: array[kept] for name, array in row.items()}], len(kept) < len(encoding))
+        if self._takes_prompt_length:
+            encoded.rows[0][PROMPT_LENGTH] = np.array(prompt.tokens, np.int64)
+        return encoded
 
-    def tokenize(self, text: str, pair: str | None = None, offsets: bool = False) -> Encoding:
-        if (chars := len(text) + len(pair or "")) > self._max_chars:
-            raise TooLargeError(f"the text has {chars} characters, and max_text_chars is {self._max_chars}")
-        text = self._settings.prompt + text
+    def tokenize(self, text: str, pair: str | None = None, offsets: bool = False, prefix: str = "") -> Encoding:
+        self._require_size(text, pair)
+        text = prefix + text
         # Unlike `encode`, these release the GIL.
         tokenize = self.tokenizer.encode_batch if offsets else self.tokenizer.encode_batch_fast
         encoding: Encoding = tokenize([text if pair is None else (text, pair)])[0]
@@ -68,7 +79,36 @@ class TextEncoder:
         row = {"input_ids": columns[0], "attention_mask": columns[1], "token_type_ids": columns[2]}
         return {name: row[name] for name in self._names}
 
-    def kept_positions(self, encoding: Encoding, most_of_pair: int | None = None) -> list[int]:
+    def _prompt(self, name: str | None) -> Prompt:
+        prompts = self._settings.prompts
+        if name is not None and name not in prompts:
+            known = ", ".join(prompts) or "none; add some under `prompts` in model.yaml"
+            raise InvalidInputError(
+                f"prompt_name is {quoted(name)}, but there is no such prompt; the model has {known}"
+            )
+        return self._settings.prompt if name is None else prompts[name]
+
+    def _require_size(self, text: str, pair: str | None) -> None:
+        if (chars := len(text) + len(pair or "")) > self._max_chars:
+            raise TooLargeError(f"the text has {chars} characters, and max_text_chars is {self._max_chars}")
+
+    def _in_template(self, template: ChatTemplate, text: str, pair: str | None, most_of_pair: int | None) -> Encoded:
+        self._require_size(text, pair)
+        if pair is None and 1 in template.parts:
+            raise InvalidInputError('this model scores a pair; send {"text": <query>, "text_pair": <document>}')
+        document = pair or ""
+        if most_of_pair:
+            offsets = self.tokenizer.encode_batch([document], add_special_tokens=False)[0].offsets
+            document = document[: offsets[most_of_pair - 1][1]] if len(offsets) > most_of_pair else document
+        row = self.row(self.tokenizer.encode_batch_fast([template.filled(text, document)], add_special_tokens=False)[0])
+        length, limit = len(row["input_ids"]), self.max_length
+        kept = slice(limit) if self._settings.truncation_side == "right" else slice(-limit, None)
+        row = {name: array[kept].copy() for name, array in row.items()}
+        if length >= limit and (ending := template.ending[-limit:]):
+            row["input_ids"][-len(ending) :] = ending
+        return Encoded([row], length > limit or len(document) < len(pair or ""))
+
+    def _kept_positions(self, encoding: Encoding, most_of_pair: int | None = None) -> list[int]:
         """The `longest_first` rule: a short text stays whole, and two long ones share the room."""
         kept, first, second = positions_by_text(encoding)
         room = max(self.max_length - len(kept), 0)
@@ -86,16 +126,26 @@ def positions_by_text(encoding: Encoding) -> list[list[int]]:
     return [[position for position, owner in enumerate(owners) if owner == wanted] for wanted in (None, 0, 1)]
 
 
+class Window(NamedTuple):
+    start: int  # of its tokens, among those of the whole text
+    in_row: slice  # where they are in its row
+
+
+def windows(
+    whole: Tensors, fixed: list[int], tokens: list[int], size: int, overlap: int
+) -> tuple[list[Tensors], list[Window]]:
+    """Rows that each hold the `fixed` positions of `whole`, and the next `size` of `tokens`."""
+    rows, parts = [], []
+    for start in range(0, max(len(tokens) - overlap, 1), size - overlap):
+        part = tokens[start : start + size]
+        kept = sorted(fixed + part)
+        first = kept.index(part[0]) if part else 0
+        rows.append({name: array[kept] for name, array in whole.items()})
+        parts.append(Window(start, slice(first, first + len(part))))
+    return rows, parts
+
+
 def require_text(value: Any) -> str:
     if not isinstance(value, str):
         raise InvalidInputError(f"expected a string, not {json_type(value)}")
     return value
-
-
-def whole_characters(text: str, start: int, end: int) -> tuple[int, int]:
-    """A span of tokens, without the space that some tokenizers count in, and with the accent that others strip."""
-    while start < end and text[start].isspace():
-        start += 1
-    while end < len(text) and unicodedata.category(text[end]) == "Mn":
-        end += 1
-    return start, end

@@ -24,6 +24,7 @@ export function showFacts({ execution, verification, batching, tuning, skipped, 
       `${verification.reference} within ${small(verification.max_error)} on ${verification.probes} probes; ` +
         `the limit is ${small(verification.tolerance)}`,
     ],
+    ["Answers like", verification.compared_with],
     ["Accuracy", accuracyOf(winner)],
     ["Batches", verification.note ?? batches],
     ["Version", version],

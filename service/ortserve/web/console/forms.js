@@ -12,9 +12,9 @@ function textField(label, value, rows, className = "") {
 const request = (inputs) => ({ inputs, body: JSON.stringify({ inputs }) });
 
 function textForm(model) {
-  const text = textField("Text", model.example, 3);
+  const text = textField("Text", model.example.text ?? model.example, 3);
   if (model.view.form !== "text-pair") return { nodes: [text.node], read: () => request(text.area.value) };
-  const pair = textField("Second text, for a model that compares two", "", 1);
+  const pair = textField("Second text, for a model that compares two", model.example.text_pair ?? "", 1);
   const read = () => request(pair.area.value ? { text: text.area.value, text_pair: pair.area.value } : text.area.value);
   return { nodes: [text.node, pair.node], read };
 }
@@ -58,5 +58,5 @@ export function formFor(model) {
   const { form } = model.view;
   if (form === "image") return photoForm();
   if (form === "json") return jsonForm(model);
-  return typeof model.example === "string" ? textForm(model) : fieldsForm(model);
+  return form === "text-pair" || typeof model.example === "string" ? textForm(model) : fieldsForm(model);
 }

@@ -1,0 +1,125 @@
+"""An embedding model of which there is only an ONNX file. Its graph usually stops before pooling, which is added here."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxscript.version_converter
+import torch
+from onnx_ir.passes.common import NameFixPass
+
+from ortserve.builder.hub import with_retries
+from ortserve.builder.samples import evaluation_texts, probe_texts
+from ortserve.builder.sources.onnx_file import OnnxOriginal
+from ortserve.builder.sources.original import LoadedModel, Reference
+from ortserve.builder.sources.pretrained import read_json
+from ortserve.builder.tasks._text import TextModel
+from ortserve.config.source import Source
+from ortserve.errors import SourceError, first_line
+from ortserve.graph.editing import Editor
+
+_OPSET = 18
+_POOLED_OUTPUT = "sentence_embedding"
+_NO_POOLING_KNOWN = (
+    "nothing says how its tokens are pooled, so it takes their mean and does not normalise it. If that is wrong, put "
+    "modules.json and 1_Pooling/ of the original model beside it"
+)
+
+
+def load_onnx_embedder(source: Source, folder: Path) -> tuple[LoadedModel, TextModel]:
+    text = TextModel.from_pretrained(None, source, folder)
+    home = _settings_folder(source)
+    stored = read_json(home / "config_sentence_transformers.json")
+    text.prompts, text.default_prompt = text.configured_prompts(
+        stored.get("prompts", {}), stored.get("default_prompt_name")
+    )
+    if not source.max_length:
+        text.limit = min(text.limit, read_json(home / "sentence_bert_config.json").get("max_seq_length") or text.limit)
+    is_pooled = _POOLED_OUTPUT in text.model.output_names
+    modules = [] if is_pooled else _pooling_modules(home, text)
+
+    def encode(value: str, prompt_name: str | None = None) -> Any:
+        cut = {"truncation": True, "max_length": text.limit}
+        features = dict(text.tokenizer(text.prompt_text(prompt_name) + value, **cut, return_tensors="pt"))
+        features |= text.model(**features)
+        features["token_embeddings"] = features[text.model.output_names[0]]
+        return torch.nn.Sequential(*modules)(features)[_POOLED_OUTPUT][0].numpy()
+
+    probes = [*probe_texts(source.samples), text.longest_text()]
+    name = "transformers' tokenizer, the ONNX file and sentence-transformers' pooling"
+    reference = Reference(name, lambda: encode, text.cases(probes))
+    original = OnnxOriginal(_with_pooling(text.model.read_graph(), modules))
+    loaded = text.loaded("embedding", original, {}, probes, evaluation_texts(source.samples), reference)
+    guessed = not (is_pooled or (home / "modules.json").exists())
+    return loaded.with_warnings(_NO_POOLING_KNOWN) if guessed else loaded, text
+
+
+def _settings_folder(source: Source) -> Path:
+    """The folder itself; or, for an export that left sentence-transformers' files out, those of the model that it names."""
+    import huggingface_hub as hub
+    from huggingface_hub.errors import RepositoryNotFoundError
+
+    original = read_json(source.path / "config.json").get("_name_or_path", "")
+    if (source.path / "modules.json").exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", original):
+        return source.path
+    files = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "*Pooling/config.json"]
+    try:
+        return Path(with_retries(lambda: hub.snapshot_download(original, allow_patterns=files), lambda stage: None))
+    except RepositoryNotFoundError:
+        return source.path
+    except Exception as error:
+        raise SourceError(
+            f"it was exported from {original}, whose pooling settings cannot be downloaded ({first_line(error, 100)}); "
+            "put that model's modules.json and 1_Pooling/ beside it"
+        ) from error
+
+
+def _pooling_modules(home: Path, text: TextModel) -> list[Any]:
+    from sentence_transformers.base.modules import Normalize
+    from sentence_transformers.sentence_transformer.modules import Pooling
+
+    listed = (
+        [(each["type"].rpartition(".")[2], each["path"]) for each in read_json(home / "modules.json")[1:]]
+        if (home / "modules.json").exists()
+        else []
+    )
+    kinds = [kind for kind, _ in listed]
+    pooling = (
+        Pooling.load(str(home / listed[0][1])) if kinds[:1] == ["Pooling"] else Pooling(text.model.config.hidden_size)
+    )
+    if (
+        kinds not in ([], ["Pooling"], ["Pooling", "Normalize"])
+        or pooling.pooling_mode not in ("mean", "cls")
+        or not pooling.include_prompt
+    ):
+        raise SourceError(
+            f"beside an ONNX file, only plain mean or CLS pooling and Normalize are supported, and it has {', '.join(kinds)} "
+            f"with {pooling.pooling_mode} pooling; serve the original model, which has PyTorch weights"
+        )
+    return [pooling, Normalize()] if "Normalize" in kinds else [pooling]
+
+
+def _with_pooling(model: ir.Model, modules: list[Any]) -> ir.Model:
+    if model.opset_imports[""] < _OPSET:
+        onnxscript.version_converter.convert_version(model, _OPSET, fallback=True)
+    editor, outputs = Editor(model), {value.name: value for value in model.graph.outputs}
+    vectors = outputs.get(_POOLED_OUTPUT) or model.graph.outputs[0]
+    if modules and modules[0].pooling_mode == "cls":
+        vectors = editor.add("Gather", vectors, 0, axis=1)
+    elif modules:
+        mask = next(value for value in model.graph.inputs if value.name == "attention_mask")
+        weights = editor.add("Unsqueeze", editor.add("Cast", mask, to=ir.DataType.FLOAT.value), [2])
+        total, count = (
+            editor.add("ReduceSum", x, [1], keepdims=0) for x in (editor.add("Mul", vectors, weights), weights)
+        )
+        vectors = editor.add("Div", total, count)
+    if len(modules) > 1:
+        vectors = editor.add("Div", vectors, editor.add("Max", editor.add("ReduceL2", vectors, [1]), np.float32(1e-12)))
+    embedding = editor.add("Identity", vectors)
+    embedding.name, embedding.type = "embedding", ir.TensorType(ir.DataType.FLOAT)
+    model.graph.outputs[:] = [embedding]
+    editor.finish()
+    NameFixPass()(model)
+    return model

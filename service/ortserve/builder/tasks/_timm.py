@@ -1,0 +1,43 @@
+"""timm's preprocessing, and timm itself as the reference."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from PIL import Image
+
+from ortserve.config.source import Source
+from ortserve.errors import SourceError
+from ortserve.tasks.common.image import ImageRecipe
+
+
+def timm_recipe(config: Any) -> ImageRecipe:
+    import timm
+
+    data = timm.data.resolve_data_config(config.pretrained_cfg)
+    (channels, height, width), mode = data["input_size"], data["crop_mode"]
+    if channels != 3 or mode not in ("center", "squash") or (mode == "center" and height != width):
+        raise SourceError(
+            f"timm prepares its images as {channels}x{height}x{width} with crop_mode {mode}, which is not supported; "
+            "serve the model with `task: tensor` and prepare the pixels in the client"
+        )
+    larger = math.floor(height / data["crop_pct"]), math.floor(width / data["crop_pct"])
+    return ImageRecipe(
+        resize=larger if mode == "squash" else larger[0],
+        resample=Image.Resampling[data["interpolation"].upper()],
+        crop=(height, width),
+        rounds_crop=True,
+        scale=1 / 255,
+        mean=data["mean"],
+        std=data["std"],
+    )
+
+
+def open_timm(source: Source) -> Callable[[Image.Image], torch.Tensor]:
+    """From an image to its logits."""
+    import timm
+
+    model = timm.create_model(f"local-dir:{source.location}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    return torch.no_grad()(lambda image: model(transform(image)[None])[0])

@@ -1,0 +1,53 @@
+"""Vectors that are mostly zeros, as SPLADE's are, given as the indices and values of the rest."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ortserve.bundle.manifest import Interface
+from ortserve.config.server import InputLimits
+from ortserve.runtime.session import Tensors
+from ortserve.tasks.common.agreement import Agreement, OutputPairs, difference, mean_cosine
+from ortserve.tasks.common.base import Encoded, Task, View
+from ortserve.tasks.common.prompts import PromptParameters
+from ortserve.tasks.common.signature import Signature, column
+from ortserve.tasks.common.text import TextEncoder, require_text
+
+
+class SparseEmbedding(Task[PromptParameters]):
+    parameters = PromptParameters
+    view = View(form="text")
+    signature = Signature((column("text"),), (column("sparse_embedding"),))
+
+    def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
+        super().__init__(interface, folder, limits)
+        self._encoder = TextEncoder(interface, folder, limits)
+        self._most_values = interface.settings.get("max_active_dims")
+
+    def encode(self, value: Any, parameters: PromptParameters) -> Encoded:
+        return self._encoder.encode(require_text(value), prompt_name=parameters.prompt_name)
+
+    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: PromptParameters) -> Any:
+        indices = np.flatnonzero(vector := outputs[0]["embedding"])
+        if self._most_values:
+            indices = np.sort(indices[np.argsort(-np.abs(vector[indices]), kind="stable")[: self._most_values]])
+        return [
+            {"index": index, "value": value} for index, value in zip(indices.tolist(), vector[indices], strict=True)
+        ]
+
+    def example(self) -> Any:
+        return "The quick brown fox."
+
+    @staticmethod
+    def agreement(pairs: OutputPairs) -> Agreement:
+        return Agreement(cosine=mean_cosine(pairs))
+
+    def difference(self, ours: Any, theirs: Any) -> str | None:
+        """A value that is nearly zero may be listed by only one of the two."""
+        first, second = ({each["index"]: each["value"] for each in listed} for listed in (ours, theirs))
+        zeros = dict.fromkeys(first | second, 0.0)
+        return difference(zeros | first, zeros | second)
+
+
+TASK = SparseEmbedding

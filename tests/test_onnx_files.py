@@ -1,0 +1,124 @@
+"""ONNX files as their exporters and the hub's cache leave them."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+import skl2onnx
+from skl2onnx.common.data_types import FloatTensorType, StringTensorType
+from sklearn.compose import make_column_transformer
+from sklearn.datasets import load_iris
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+
+import ortserve
+from ortserve.errors import InvalidInputError
+from ortserve.runtime.providers import CPU, PROVIDERS
+from ortserve.runtime.providers.base import Resources, Target
+from ortserve.runtime.session import Session
+from tests.support import tiny
+from tests.support.server import serving
+
+pytestmark = pytest.mark.usefixtures("own_cache")
+
+IRIS = load_iris()
+
+
+def as_served(model, rows):
+    return [
+        {
+            "output_label": label,
+            "output_probability": pytest.approx(dict(zip(map(str, model.classes_), scores, strict=True)), abs=1e-5),
+        }
+        for label, scores in zip(model.predict(rows).tolist(), model.predict_proba(rows), strict=True)
+    ]
+
+
+@pytest.mark.parametrize("labels", [IRIS.target, IRIS.target_names[IRIS.target]], ids=["numbers", "strings"])
+def test_scikit_learns_default_export(tmp_path, labels):
+    classifier = LogisticRegression(max_iter=500).fit(IRIS.data, labels)
+    onnx.save(skl2onnx.to_onnx(classifier, IRIS.data[:1].astype(np.float32)), tmp_path / "iris.onnx")
+    with ortserve.load(tmp_path / "iris.onnx") as model:
+        assert model.predict(IRIS.data.tolist()) == as_served(classifier, IRIS.data)
+
+
+def test_named_features_with_strings_on_both_protocols(tmp_path, cache):
+    rows = np.array([["Paris", "bus", 30], ["Oslo", "bike", 20], ["Paris", "bike", 50], ["Rome", "bus", 41]], object)
+    columns = make_column_transformer((OneHotEncoder(), [0, 1]), ("passthrough", [2]))
+    classifier = make_pipeline(columns, LogisticRegression()).fit(rows, ["yes", "no", "no", "yes"])
+    types = [
+        ("city", StringTensorType([None, 1])),
+        ("travel", StringTensorType([None, 1])),
+        ("age", FloatTensorType([None, 1])),
+    ]
+    onnx.save(skl2onnx.to_onnx(classifier, initial_types=types), tmp_path / "m.onnx")
+    with serving(tmp_path / "m.onnx", prepared=True, cache=cache) as server:
+        named = [{"age": age, "city": city, "travel": travel} for city, travel, age in rows]
+        assert server.predict("m", named) == as_served(classifier, rows)
+        assert server.post("m", server.status("m")["example"]).status_code == 200
+        assert "city must hold string values" in server.post("m", [named[0] | {"city": 7}]).text
+        tensors = [
+            {"name": name, "shape": [4, 1], "datatype": kind, "data": column.tolist()}
+            for (name, _), kind, column in zip(types, ("BYTES", "BYTES", "FP32"), rows.T, strict=True)
+        ]
+        labels, scores = server.http.post("/v2/models/m/infer", json={"inputs": tensors}).json()["outputs"]
+    assert labels["data"] == classifier.predict(rows).tolist()
+    np.testing.assert_allclose(scores["data"], classifier.predict_proba(rows).ravel(), atol=1e-5)
+
+
+def test_a_graph_and_its_weights_behind_links(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
+    blobs.mkdir(), snapshot.mkdir()
+    tiny.save_heavy_scaler(blobs / "whole.onnx", 3)
+    onnx.save(
+        onnx.load(blobs / "whole.onnx"), blobs / "model.onnx", save_as_external_data=True, location="model.onnx_data"
+    )
+    for name, blob in {"model.onnx": "a1", "model.onnx_data": "b2"}.items():
+        (snapshot / name).symlink_to((blobs / name).rename(blobs / blob))
+    with ortserve.load(snapshot / "model.onnx", provider="cpu") as model:
+        assert model.predict([[1, 2, 3]]) == [[3, 6, 9]]
+    graph = onnx.load(blobs / "a1", format="protobuf", load_external_data=False)
+    graph.graph.initializer[-1].external_data[0].value = "../blobs/b2"
+    (snapshot / "escaping.onnx").write_bytes(graph.SerializeToString())
+    with pytest.raises(ortserve.OrtserveError, match="outside its folder"):
+        ortserve.load(snapshot / "escaping.onnx")
+
+
+@pytest.mark.openvino
+def test_an_unused_input_does_not_shift_the_others_on_openvino(tmp_path):
+    graph = "g (float[N, 1] a, float[N, 1] b, float[N, 1] c) => (float[N, 1] y) { y = Sub(a, c) }"
+    with ortserve.load(tiny.save_onnx(tmp_path / "m.onnx", graph), provider="openvino") as model:
+        assert model.predict([{"a": 10, "b": 1, "c": 3}]) == [[7]]
+
+
+@pytest.mark.parametrize(
+    ("size", "index", "is_valid"),
+    [
+        (250_002, 70_000, True),
+        (250_002, 250_001, True),
+        (250_002, 250_002, False),
+        (30_522, 30_521, True),
+        (30_522, 30_530, False),
+    ],
+)
+def test_the_alarms_are_exact_on_a_device_that_computes_floats_in_fp16(tmp_path, size, index, is_valid):
+    """The alarms run alone here, with every float in FP16, as OpenVINO has them on a GPU or an NPU."""
+    body = "t = ConstantOfShape(n)  j = Cast<to = 6>(i)  k = Add(j, zero)  y = Gather(t, k)"
+    graph = f"g (int64[N] i) => (float[N] y) <int64[1] n = {{{size}}}, int32 zero = {{0}}> {{ {body} }}"
+    model = ir.load(tiny.save_onnx(tmp_path / "m.onnx", graph))
+    PROVIDERS["openvino"].make_safe(model, Target("openvino", "GPU", "fp16"))
+    del model.graph.outputs[0]
+    ir.passes.common.RemoveUnusedNodesPass()(model)
+    for node in list(model.graph):
+        if node.op_type == "Cast" and node.attributes.get_int("to") == ir.DataType.FLOAT:
+            half = ir.node("Cast", node.inputs, {"to": ir.DataType.FLOAT16.value})
+            model.graph.insert_before(node, half)
+            node.replace_input_with(0, half.outputs[0])
+    ir.save(model, tmp_path / "half.onnx")
+    session = Session(tmp_path / "half.onnx", CPU, Resources(1), optimize=False)
+    if is_valid:
+        assert session.run({"i": np.array([index])}) == {}
+    else:
+        with pytest.raises(InvalidInputError, match="out of range"):
+            session.run({"i": np.array([index])})

@@ -1,0 +1,48 @@
+"""timm needs torchvision, so these run in a venv of their own, which also tries a newer torch."""
+
+import io
+
+import pytest
+import timm
+import torch
+import transformers
+from PIL import Image
+
+import ortserve
+from tests.test_image_task import picture, saved
+
+pytestmark = pytest.mark.usefixtures("own_cache")
+
+PHOTOS = [saved(picture(size, seed)) for seed, size in enumerate([(640, 427), (301, 500), (225, 224)])]
+
+
+def timm_scores(model, photo):
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    return model.eval()(transform(Image.open(io.BytesIO(photo)))[None])[0].softmax(0).detach()
+
+
+@pytest.mark.hub
+def test_a_hub_classifier_has_its_head_its_preprocessing_and_imagenets_labels():
+    reference, names = timm.create_model("resnet18.a1_in1k", pretrained=True), timm.data.ImageNetInfo()
+    with ortserve.load("timm/resnet18.a1_in1k", provider="cpu") as model:
+        for photo, ranked in zip(PHOTOS, model.predict(PHOTOS), strict=True):
+            best = timm_scores(reference, photo).topk(5)
+            assert ranked == [
+                {"label": names.index_to_description(index), "score": pytest.approx(score, abs=1e-4)}
+                for score, index in zip(best.values.tolist(), best.indices.tolist(), strict=True)
+            ]
+
+
+@pytest.mark.parametrize("saved_by", ["timm", "transformers"])
+def test_a_fine_tuned_folder_keeps_its_own_labels(tmp_path, saved_by):
+    reference = timm.create_model("test_resnet", num_classes=3)
+    torch.nn.init.normal_(reference.get_classifier().weight, std=3)
+    timm.models.save_for_hf(
+        reference, tmp_path / "timm", model_config={"label_names": ["a", "b", "c"]}, safe_serialization=True
+    )
+    transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "timm").save_pretrained(
+        tmp_path / "transformers"
+    )
+    with ortserve.load(tmp_path / saved_by, provider="cpu") as model:
+        scores = {each["label"]: each["score"] for each in model.predict(PHOTOS[0])[0]}
+    assert scores == pytest.approx(dict(zip("abc", timm_scores(reference, PHOTOS[0]).tolist(), strict=True)), abs=1e-4)
