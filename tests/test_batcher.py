@@ -1,3 +1,4 @@
+import asyncio
 import threading
 from contextlib import closing
 
@@ -48,7 +49,7 @@ def test_every_row_runs_once_within_the_limits_and_returns_in_order(requests, li
     batcher.close()
 
     for job, request in zip(jobs, payloads, strict=True):
-        assert job.result(0) == [("done", payload) for payload in request]
+        assert job.results == [("done", payload) for payload in request]
     batches = [batch for batch in model.batches if batch != ["first"]]
     assert sorted(row for batch in batches for row in batch) == [row for request in payloads for row in request]
     for batch in batches:
@@ -58,8 +59,10 @@ def test_every_row_runs_once_within_the_limits_and_returns_in_order(requests, li
         assert len(batch) <= limits.max_rows
         assert len(batch) == 1 or padded <= limits.max_tokens
         assert sum(lengths) >= 0.85 * padded
-    if streams == 1:  # nothing starves: each batch holds the oldest row that was still waiting
-        assert [min(batch) for batch in batches] == sorted(min(batch) for batch in batches)
+    if streams == 1:  # nothing starves: a request gets a row into a batch at least once in each round of turns
+        for number, request in enumerate(payloads):
+            last = max(at for at, batch in enumerate(batches) if any(row[0] == number for row in batch))
+            assert last < len(request) * len(requests)
 
 
 def test_rows_of_similar_length_meet_across_requests():
@@ -76,9 +79,9 @@ def test_a_bad_row_fails_only_its_own_job():
     jobs = [batcher.submit([Item(row) for row in rows]) for rows in (["a", "b"], ["c", "bad"], ["d"])]
     model.release.set()
     batcher.close()
-    assert [jobs[0].result(0), jobs[2].result(0)] == [[("done", "a"), ("done", "b")], [("done", "d")]]
+    assert [jobs[0].results, jobs[2].results] == [[("done", "a"), ("done", "b")], [("done", "d")]]
     with pytest.raises(RowError) as failure:
-        jobs[1].result(0)
+        asyncio.run(jobs[1].wait())
     assert (failure.value.index, str(failure.value.__cause__)) == (1, "bad row")
 
 
@@ -100,7 +103,7 @@ def test_splitting_a_failed_batch_takes_fewer_than_two_runs_a_row(faulty):
     jobs = [batcher.submit([Item("bad" if bad else "good")]) for bad in faulty]
     model.release.set()
     batcher.close()
-    assert [bool(job.exception(0)) for job in jobs] == faulty
+    assert [bool(job.error) for job in jobs] == faulty
     assert len(model.batches) - 1 < 2 * len(faulty)
 
 
@@ -111,10 +114,11 @@ def test_rows_run_in_the_callers_thread_and_streams_take_the_rest():
     with closing(Batcher(lambda: run, Limits(2, 2), streams=1)) as batcher:
         job = batcher.submit([Item(number) for number in range(5)], wake=False)
         batcher.run_here()
-        assert job.result(10)[-1] is not threading.current_thread()
+        asyncio.run(job.wait())
+        assert job.results[-1] is not threading.current_thread()
 
 
 def test_a_model_that_loses_results_is_an_error():
     with closing(Batcher(lambda: lambda payloads, alone: [], Limits(4, 4), streams=1)) as batcher:
-        error = batcher.submit([Item("x")]).exception(10)
-    assert "0 results for 1 rows" in str(error.__cause__)
+        job = batcher.submit([Item("x")])
+    assert "0 results for 1 rows" in str(job.error.__cause__)

@@ -12,7 +12,8 @@ import torch
 
 from ortserve.config.discovery import Selection
 from ortserve.config.server import Settings
-from ortserve.serving.loader import Loader, LoadJob
+from ortserve.serving.load_job import LoadJob
+from ortserve.serving.loader import Loader
 from tests.support import tiny
 from tests.support.in_process import NoChildren, fill_cache
 from tests.support.server import COMMAND, environment, ortserve, serving, wait_until
@@ -28,7 +29,7 @@ def built_version(folder, cache):
 def built_here(folder, cache):
     """The same, in this process."""
     (entry,), stages = Selection([str(folder)]).entries(), []
-    bundle = Loader(Settings(cache_dir=cache), children=NoChildren()).bundle(LoadJob(entry, stages.append))
+    bundle = Loader(Settings(cache_dir=cache), children=NoChildren).bundle(LoadJob(entry, stages.append))
     return bundle.manifest.version, "converting to ONNX" in stages
 
 

@@ -12,6 +12,7 @@ from PIL import Image
 
 from ortserve.config.server import Settings
 from ortserve.errors import TooLargeError
+from ortserve.serving.memory import MemoryBudget, Reservation
 from ortserve.web.json_body import parse_json
 from tests.support.server import error_of, raw_post, serving
 from tests.test_image_task import saved
@@ -125,12 +126,12 @@ def test_json_is_refused_exactly_when_it_is_past_a_limit(document, most_depth, m
     text, settings = json.dumps(document).encode(), Settings(max_json_depth=most_depth, max_json_values=most_values)
     if depth(document) > most_depth or count(document) > most_values:
         with pytest.raises(TooLargeError):
-            parse_json(text, settings)
+            parse_json(text, settings, Reservation(MemoryBudget(2**30)))
     else:
-        assert parse_json(text, settings) == document
+        assert parse_json(text, settings, Reservation(MemoryBudget(2**30))) == document
 
 
 @given(st.lists(st.sampled_from(["\\", "ud83d", "\ud83d", "\ude00"])).map("".join))
 def test_half_of_a_surrogate_pair_becomes_the_replacement_character(text):
     expected = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    assert parse_json(json.dumps(text).encode(), Settings()) == expected
+    assert parse_json(json.dumps(text).encode(), Settings(), Reservation(MemoryBudget(2**30))) == expected

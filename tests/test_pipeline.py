@@ -98,6 +98,7 @@ def test_large_requests_share_the_memory_and_leave_room_for_small_ones():
         second.grow(2**19)
     small.grow(2**16)
     first.release()
-    first.grow(2**20)  # as a thread might, just after its request has gone
+    with pytest.raises(OverloadedError):  # as a thread might, just after its request has gone
+        first.grow(2**20)
     second.grow(2**19)
     assert budget.used_bytes == 2**19 + 2**16

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.anyio
 def service_for(folder, cache, wait=True, children=None, **flags):
     settings = Settings(cache_dir=cache, **{"provider": "cpu"} | flags)
     entries = settings.selection([str(folder)]).entries()
-    with closing(Repository(entries, settings, children or NoChildren())) as repository:
+    with closing(Repository(entries, settings, children or NoChildren)) as repository:
         repository.start_loading(lambda: None)
         wait_until(lambda: repository.settled or not wait)
         yield Service(repository)
@@ -40,7 +40,8 @@ async def factor(service, model="m", **fields):
 
 
 def reload(service, folder):
-    return service.repository.reload(folder.name, lambda: Selection([str(folder)]).entries()[0])
+    service.repository.start_reload(folder.name, lambda: Selection([str(folder)]).entries()[0]).join()
+    return not service.repository.find(folder.name).error
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ async def test_a_model_answers_only_once_it_is_loaded(folder, tmp_path):
             return super().call(*arguments, **options)
 
     go = threading.Event()
-    with service_for(folder, tmp_path / "cache", wait=False, children=Held()) as service:
+    with service_for(folder, tmp_path / "cache", wait=False, children=Held) as service:
         assert service.repository.why_not_ready == "models are loading"
         with pytest.raises(NotReadyError, match="still loading"):
             await factor(service)

@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import faulthandler
 import gc
 import json
 import logging
@@ -47,7 +48,12 @@ class Children:
             # -P: files in the working directory must not shadow libraries.
             command = [sys.executable, "-P", "-m", __name__, function, json.dumps(arguments)]
             process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=self._stderr, errors="replace"
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=self._stderr,
+                errors="replace",
+                start_new_session=True,  # Ctrl-C is for the parent, which knows that the child has not failed
             )
             self._running.add(process)
         if low_priority:
@@ -59,7 +65,8 @@ class Children:
         with process:
             for message in map(json.loads, process.stdout or ()):
                 if "progress" in message:
-                    progress(message["progress"])
+                    with suppress(errors.StoppedError):  # `close` is ending the child
+                        progress(message["progress"])
                 else:
                     outcome = message
         with self._lock:
@@ -79,8 +86,18 @@ class Children:
             self._closed = True
             running = list(self._running)
         for process in running:
+            with suppress(psutil.Error):  # a model's own subprocesses would keep our pipe open
+                for descendant in psutil.Process(process.pid).children(recursive=True):
+                    descendant.kill()
             process.kill()
             process.wait()
+
+    def cpu_seconds(self) -> float | None:
+        """Of the children that run now, to a tenth of a second. None if none does."""
+        with self._lock, suppress(psutil.Error):
+            times = [psutil.Process(process.pid).cpu_times() for process in self._running]
+            return round(sum(each.user + each.system for each in times), 1) if times else None
+        return None
 
 
 def _log_lines(stream: Iterable[str]) -> None:
@@ -96,6 +113,7 @@ def _main(function: str, arguments: str) -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("ortserve").setLevel(os.environ.get("ORTSERVE_LOG_LEVEL", "").strip().upper() or "INFO")
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    faulthandler.enable()
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # Messages get the real stdout to themselves; whatever a model or library prints goes to stderr.

@@ -21,6 +21,10 @@ class DeviceError(ConversionError):
     """The provider, device or precision asked for does not work on this machine."""
 
 
+class RuntimeFailedError(ConversionError):
+    """ONNX Runtime or the device failed, which may be for a passing reason."""
+
+
 class BundleError(OrtserveError):
     """A bundle cannot be read or written."""
 
@@ -59,6 +63,22 @@ class UnsupportedBodyError(RequestError):
 
 
 class InvalidInputError(RequestError):
+    pass
+
+
+class RunError(InvalidInputError):
+    """A run raised an error. The input is to blame only if the device still answers others."""
+
+    @property
+    def reason(self) -> str:
+        return str(self.args[0]).partition(": ")[2]
+
+
+class OutOfMemoryError(RunError):
+    pass
+
+
+class DeviceFailedError(RequestError):
     pass
 
 

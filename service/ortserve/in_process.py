@@ -20,15 +20,17 @@ from ortserve.config.discovery import ModelEntry, Selection
 from ortserve.config.server import Settings, load_settings
 from ortserve.errors import ConfigError, OrtserveError, SourceError
 from ortserve.serving.calls import Call, read_timeout
-from ortserve.serving.deadline import deadline
+from ortserve.serving.deadline import Deadline
 from ortserve.serving.deployment import Deployment
-from ortserve.serving.loader import Loader, LoadJob
+from ortserve.serving.load_job import LoadJob
+from ortserve.serving.loader import Loader
 from ortserve.serving.memory import MemoryBudget, Reservation
 
 log = logging.getLogger(__name__)
 
 _MOST_INPUTS_AT_ONCE = 1024
 _PARTS_AT_ONCE = 4  # of a long list, so that encoding one part overlaps with running another
+_CLOSE_S = 5  # by then no call is left, so only a stuck thread takes longer
 _PATH_KEYS = ("weights", "samples")
 
 
@@ -94,9 +96,14 @@ class Model:
         with self._opening:
             if self._closed:
                 raise OrtserveError("the model is closed")
+            if (
+                self._worker and self._worker.deployment.pipeline.device.failure
+            ):  # that call has raised; this one reopens
+                self._worker.stop()
+                self._worker = None
             if self._worker is None or self._worker.pid != os.getpid():
                 worker = _Worker(self._entry)
-                weakref.finalize(self, worker.stop)
+                weakref.finalize(self, _stop, weakref.ref(worker))
                 if self._version not in (None, version := worker.deployment.id.version):
                     worker.close()
                     raise SourceError(
@@ -121,14 +128,14 @@ class _Worker:
             log.warning("%s: %s", entry.name, warning)
         self._room = _inputs_that_fit(self.deployment, limits)
         self._part = max(self._room // _PARTS_AT_ONCE, 1)
-        self._room_changed, self._in_turn, self._budget = asyncio.Event(), asyncio.Lock(), MemoryBudget(sys.maxsize)
+        self._room_changed, self._in_turn = asyncio.Event(), asyncio.Lock()
         self.pid, self.loop = os.getpid(), asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._serve, name="ortserve", daemon=True)
         self._thread.start()
 
     async def predict(self, inputs: Any, parameters: dict[str, Any]) -> list[Any]:
         timeout_ms = read_timeout(parameters.pop("timeout_ms", None))
-        async with deadline(timeout_ms or math.inf):
+        with Deadline(timeout_ms or math.inf):
             return await self._predict_in_parts(inputs, parameters)
 
     async def _predict_in_parts(self, inputs: Any, parameters: dict[str, Any]) -> list[Any]:
@@ -159,11 +166,11 @@ class _Worker:
         self.loop.run_forever()
         while unfinished := asyncio.all_tasks(self.loop):
             self.loop.run_until_complete(asyncio.wait(unfinished))
-        self.deployment.pipeline.close()
+        self.deployment.pipeline.close(_CLOSE_S)
         self.loop.close()
 
     async def _predict_part(self, call: Call) -> list[Any]:
-        result = await self.deployment.pipeline.predict(call, Reservation(self._budget))
+        result = await self.deployment.pipeline.predict(call, Reservation(MemoryBudget(sys.maxsize)))
         # Through JSON, so that the numbers are exactly those of /predict.
         return list(orjson.loads(orjson.dumps(result.predictions, option=orjson.OPT_SERIALIZE_NUMPY)))
 
@@ -179,6 +186,12 @@ class _Worker:
         self._room_changed.set()
         if not part.cancelled():
             part.exception()  # only the first failure is raised, and asyncio would log the others
+
+
+def _stop(worker: "weakref.ref[_Worker]") -> None:
+    """Its thread keeps a worker alive for as long as there is something to stop."""
+    if running := worker():
+        running.stop()
 
 
 def _inputs_that_fit(deployment: Deployment, settings: Settings) -> int:

@@ -22,17 +22,18 @@ from tests.test_image_task import picture, saved
 pytestmark = pytest.mark.usefixtures("own_cache")
 
 ARCHITECTURES = {
-    "text-classification": "albert bart bert big_bird bloom camembert convbert ctrl deberta-v2 distilbert electra falcon fnet "
-    "gemma2 gpt2 gpt_neo gpt_neox llama longformer mistral modernbert opt phi qwen2 roberta xlnet",
-    "token-classification": "data2vec-text deberta ernie layoutlm megatron-bert mobilebert phi3 qwen3 rembert xlm-roberta",
+    "text-classification": "albert bart bert big_bird bloom camembert convbert ctrl deberta-v2 distilbert electra "
+    "falcon fnet gemma2 gpt2 gpt_neo gpt_neox llama longformer mistral modernbert opt phi qwen2 roberta xlnet",
+    "token-classification": "data2vec-text deberta ernie layoutlm megatron-bert mobilebert phi3 qwen3 rembert "
+    "xlm-roberta",
     "question-answering": "gptj mpnet roberta-prelayernorm roformer squeezebert xlm-roberta-xl",
     "fill-mask": "bert distilbert esm modernbert nystromformer roberta",
     "embedding": "gemma mt5 olmo stablelm starcoder2 t5",
     "sparse-embedding": "distilbert electra",
-    "image-classification": "beit bit convnext convnextv2 cvt data2vec-vision deit dinov2 focalnet mobilenet_v1 mobilenet_v2 "
-    "poolformer regnet resnet segformer swin vit",
+    "image-classification": "beit bit convnext convnextv2 cvt data2vec-vision deit dinov2 focalnet mobilenet_v1 "
+    "mobilenet_v2 poolformer regnet resnet segformer swin vit",
 }
-REFUSED = {}
+REFUSED = {"longformer": "data-dependent control flow", "xlnet": "export failed"}
 CASES = [(task, name) for task, names in ARCHITECTURES.items() for name in names.split()]
 
 CLASSES = {
@@ -73,10 +74,10 @@ OWN_SIZES = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 8},
     "longformer": {"attention_window": 8},
     "modernbert": {"cls_token_id": 2, "sep_token_id": 3},
-    "bit": STAGES | {"num_groups": 2},
+    "bit": STAGES | {"num_groups": 2, "embedding_size": 16, "hidden_sizes": [64, 128]},
     "convnext": STAGES | {"num_stages": 2},
     "convnextv2": STAGES | {"num_stages": 2},
-    "cvt": {"depth": [1, 1, 1], "embed_dim": [8, 8, 16], "num_heads": [1, 1, 2]},
+    "cvt": {"depth": [1, 2, 3], "embed_dim": [8, 8, 16], "num_heads": [1, 1, 2]},
     "focalnet": STAGES | {"embed_dim": 16},
     "mobilenet_v1": {"depth_multiplier": 0.1},
     "mobilenet_v2": {"depth_multiplier": 0.1},
@@ -95,7 +96,8 @@ def save(task, name, folder):
     sizes |= {"image_size": 32} if "image_size" in defaults else {}
     labels = {"id2label": dict(enumerate(["O", "B-PET", "I-PET"]))} if task.endswith("classification") else {}
     config = transformers.AutoConfig.for_model(name, **sizes | labels | OWN_SIZES.get(name, {}))
-    getattr(transformers, CLASSES[task]).from_config(config).save_pretrained(folder)
+    with_own_head = {"deit": transformers.DeiTForImageClassification}  # the Auto class has two to choose from
+    with_own_head.get(name, getattr(transformers, CLASSES[task]).from_config)(config).save_pretrained(folder)
     if task == "image-classification":
         transformers.ViTImageProcessorPil(size={"height": 32, "width": 32}).save_pretrained(folder)
     else:

@@ -13,9 +13,11 @@ from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec, InputSpec, Interface
 from ortserve.config.server import Settings
 from ortserve.runtime.providers import CPU
 from ortserve.serving.calls import Call, DeploymentId
+from ortserve.serving.device_watch import DeviceWatch
 from ortserve.serving.graph_queue import CheckedEngine, GraphQueue
 from ortserve.serving.memory import MemoryBudget, Reservation
 from ortserve.serving.pipeline import Pipeline
+from ortserve.serving.row_sizes import RowSizes
 from ortserve.tasks import load_task
 from ortserve.tuning.plan import Candidate, Plan, Setup
 from ortserve.tuning.verification import Verification
@@ -56,9 +58,10 @@ class FakeModel:
         plan = Plan(setup=setup, candidates=[Candidate(target=CPU, setup=setup, rows_per_second=1000)])
         passed = Verification(reference="", probes=1, max_error=0, tolerance=0, batching=True, padding=False)
         checked = CheckedEngine(Engine(SPEC, runner), plan, passed, {"x": np.ones(1, np.float32)})
-        queue = GraphQueue(checked, 0, lambda report: None, clock=lambda: runner.now)
+        device, sizes = DeviceWatch(), RowSizes(SPEC, None, settings.max_run_bytes, {})
+        queue = GraphQueue(checked, sizes, device, 0, lambda report: None, clock=lambda: runner.now)
         task = load_task(Interface(task="tensor", graphs={MAIN_GRAPH: SPEC}, hooks=bool(hooks)), hooks or Path())
-        self.pipeline = Pipeline(DeploymentId("m", "1"), task, {MAIN_GRAPH: queue}, settings, lambda seconds: None)
+        self.pipeline = Pipeline(DeploymentId("m", "1"), task, {MAIN_GRAPH: queue}, device, settings, id)
         self.runner, self.memory = runner, MemoryBudget(settings.max_queue_bytes)
 
     async def predict(self, numbers, **fields):

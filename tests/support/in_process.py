@@ -10,7 +10,8 @@ from unittest import mock
 from ortserve.child import Children
 from ortserve.config.server import Settings
 from ortserve.errors import OrtserveError
-from ortserve.serving.loader import Loader, LoadJob
+from ortserve.serving.load_job import LoadJob
+from ortserve.serving.loader import Loader
 from ortserve.tuning import trial
 
 
@@ -30,7 +31,7 @@ class NoChildren(Children):
 def fill_cache(*targets, cache, **flags):
     """So that a server with the same flags starts at once. What fails to load is left for the server to report."""
     settings = Settings(cache_dir=cache, **flags)
-    with closing(Loader(settings, children=NoChildren())) as loader:
+    with closing(Loader(settings, children=NoChildren)) as loader:
         for entry in settings.selection(list(map(str, targets))).entries():
             with suppress(OrtserveError):
                 loader.load(LoadJob(entry, lambda stage: None)).pipeline.close()

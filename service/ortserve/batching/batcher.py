@@ -1,12 +1,14 @@
 """Streams that pull batches from a queue. Knows nothing of tensors, models or HTTP."""
 
+import asyncio
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from ortserve.batching.queue import Limits, RowQueue
@@ -20,6 +22,7 @@ class Item(NamedTuple):
     payload: Any
     length: int = 1
     group: Hashable = None
+    most_rows: int = sys.maxsize  # in a batch of its group
 
 
 class BatchReport(NamedTuple):
@@ -35,17 +38,41 @@ class RowError(Exception):
         self.index = index
 
 
-class Job(Future[list[Any]]):
+class Job:
     """One request's rows, and their results in the same order."""
 
+    __slots__ = ("_ended", "_wake", "error", "payloads", "remaining", "results", "started", "tokens", "work")
+
     def __init__(self, items: Sequence[Item]) -> None:
-        super().__init__()
         self.payloads = [item.payload for item in items]
         self.results: list[Any] = [None] * len(items)
         self.remaining = len(items)
         self.tokens = sum([item.length for item in items])
         self.work = self.tokens  # of the remaining rows
         self.started = 0.0  # when its first row left the queue
+        self.error: RowError | None = None
+        self._ended = False
+        self._wake: Callable[[], object] | None = None
+
+    def done(self) -> bool:
+        return self._ended
+
+    def end(self) -> None:
+        self._ended = True
+        if wake := self._wake:
+            with suppress(RuntimeError):  # the event loop has closed
+                wake()
+
+    async def wait(self) -> None:
+        """Raises `RowError`. A `concurrent.futures.Future` would cost a tenth of a small model's request."""
+        if not self._ended:
+            loop = asyncio.get_running_loop()
+            ended = loop.create_future()
+            self._wake = partial(loop.call_soon_threadsafe, lambda: None if ended.done() else ended.set_result(None))
+            if not self._ended:  # a stream may have ended it before it could see `_wake`
+                await ended
+        if self.error:
+            raise self.error
 
 
 @dataclass(slots=True, eq=False)
@@ -54,6 +81,7 @@ class _Entry:
     index: int
     length: int
     group: Hashable
+    most_rows: int
     queued_at: float
     taken: bool = False
 
@@ -108,8 +136,7 @@ class Batcher:
         with self._changed:
             if self._closing:
                 raise NotReadyError("the model is shutting down")
-            for index, item in enumerate(items):
-                self._queue.add(_Entry(job, index, item.length, item.group, now))
+            self._queue.add([_Entry(job, index, *item[1:], now) for index, item in enumerate(items)])
             self.work += job.work
             if wake:
                 self._changed.notify(len(items))
@@ -117,7 +144,7 @@ class Batcher:
 
     def abandon(self, job: Job) -> None:
         """For a job that has failed or is no longer wanted: frees its rows now, and runs no more of them."""
-        job.cancel()
+        job.end()
         with self._changed:
             self.work -= job.work
             job.work, job.payloads = 0, []
@@ -126,7 +153,7 @@ class Batcher:
     def run_here(self) -> None:
         """Runs one batch in the calling thread, for a model so quick that waking a stream would take longer."""
         with self._changed:
-            batch = self._queue.take(self._limits)
+            batch = self._queue.take(self._limits, sys.maxsize)
             if len(self._queue):
                 self._changed.notify(len(self._streams))
         if batch:
@@ -161,20 +188,20 @@ class Batcher:
     def _next_batch(self) -> list[_Entry]:
         with self._changed:
             while True:
-                oldest = self._queue.oldest()
-                if oldest is None:
+                first = self._queue.next_row()
+                if first is None:
                     if self._closing:
                         return []
                     self._changed.wait()
                     continue
-                wait_s = oldest.queued_at + self._max_wait_s - self._clock()
-                full = min(self._limits.max_rows, self._limits.max_tokens // oldest.length)
+                wait_s = first.queued_at + self._max_wait_s - self._clock()
+                full = min(self._limits.max_rows, self._limits.max_tokens // first.length)
                 if wait_s > 0 and len(self._queue) < full and not self._closing:
                     self._changed.wait(wait_s)
                     continue
                 # Leave a share for the other idle streams, unless the config asks to wait for full batches.
                 share = len(self._queue) if self._max_wait_s else math.ceil(len(self._queue) / self._idle)
-                if batch := self._queue.take(replace(self._limits, max_rows=min(self._limits.max_rows, share))):
+                if batch := self._queue.take(self._limits, share):
                     self._idle -= 1
                     if len(self._queue):
                         self._changed.notify()
@@ -196,8 +223,8 @@ class Batcher:
             if len(batch) == 1:
                 error = RowError(batch[0].index)
                 error.__cause__ = cause
-                with suppress(InvalidStateError):
-                    batch[0].job.set_exception(error)
+                batch[0].job.error = error
+                batch[0].job.end()
                 return []
         middle = len(batch) // 2
         return self._outcomes(run, batch[:middle], alone) + self._outcomes(run, batch[middle:], alone)
@@ -216,5 +243,4 @@ class Batcher:
                 if not entry.job.remaining:
                     finished.append(entry.job)
         for job in finished:
-            with suppress(InvalidStateError):  # cancelled meanwhile
-                job.set_result(job.results)
+            job.end()

@@ -1,5 +1,6 @@
 """Runs rows of tensors as one batch, and hands each row its own outputs."""
 
+import sys
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -26,9 +27,10 @@ class Engine:
     def for_stream(self) -> "Engine":
         return Engine(self.spec, self.runner.for_stream(), self._idle_runner and self._idle_runner.for_stream())
 
-    def item(self, row: Tensors, padding: bool) -> Item:
+    def item(self, row: Tensors, padding: bool, most_rows: int | None = None) -> Item:
         """Describes `row` to the batcher. Without `padding`, only rows of equal shapes meet."""
-        return Item(row, self.spec.length_of(row), None if padding else tuple([array.shape for array in row.values()]))
+        group = None if padding else tuple([array.shape for array in row.values()])
+        return Item(row, self.spec.length_of(row), group, most_rows or sys.maxsize)
 
     def run(self, rows: Sequence[Tensors], alone: bool = False) -> list[Tensors]:
         count = len(rows)

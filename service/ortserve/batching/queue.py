@@ -1,11 +1,11 @@
 """Which waiting rows run together.
 
-Padding a first-come batch to its longest text costs more than batching gains, so a batch is the oldest row plus
-rows of about its length. Always starting from the oldest row means that none starves.
+Padding a first-come batch to its longest text costs more than batching gains, so a batch is one row plus rows of about
+its length. Requests take turns at giving that first row: none starves, and a small one never waits for a large one.
 """
 
-from collections import deque
-from collections.abc import Callable, Hashable
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
@@ -20,6 +20,7 @@ class Limits:
 class Waiting(Protocol):
     length: int
     group: Hashable  # only rows of one group can share a batch
+    most_rows: int  # in a batch of this group
     taken: bool
 
 
@@ -31,54 +32,65 @@ class RowQueue(Generic[Entry]):
 
     def __init__(self, wanted: Callable[[Entry], bool]) -> None:
         self._wanted = wanted
-        self._by_age: deque[Entry] = deque()  # taken rows stay until they reach the front
-        self._by_length: dict[Hashable, dict[int, deque[Entry]]] = {}
+        self._turns: deque[deque[Entry]] = deque()  # each request's rows; taken ones stay until they reach the front
+        self._by_length: dict[Hashable, dict[int, OrderedDict[Entry, None]]] = {}  # oldest first
         self._size = 0
 
     def __len__(self) -> int:
         return self._size
 
-    def add(self, entry: Entry) -> None:
-        self._by_age.append(entry)
-        self._by_length.setdefault(entry.group, {}).setdefault(entry.length, deque()).append(entry)
-        self._size += 1
+    def add(self, request: Iterable[Entry]) -> None:
+        self._turns.append(rows := deque(request))
+        self._size += len(rows)
+        for entry in rows:
+            lengths = self._by_length.setdefault(entry.group, {})
+            if entry.length not in lengths:
+                lengths[entry.length] = OrderedDict()
+            lengths[entry.length][entry] = None
 
-    def oldest(self) -> Entry | None:
-        while self._by_age:
-            entry = self._by_age[0]
-            if not entry.taken:
-                if self._wanted(entry):
-                    return entry
-                self._pop(entry.group, entry.length)
-            self._by_age.popleft()
+    def next_row(self) -> Entry | None:
+        """The row that the next batch starts from."""
+        while self._turns:
+            rows = self._turns[0]
+            while rows:
+                if not rows[0].taken:
+                    if self._wanted(rows[0]):
+                        return rows[0]
+                    self._remove(rows[0])
+                rows.popleft()
+            self._turns.popleft()
         return None
 
-    def take(self, limits: Limits) -> list[Entry]:
-        first = self.oldest()
+    def take(self, limits: Limits, most_rows: int) -> list[Entry]:
+        first = self.next_row()
         if first is None:
             return []
-        lengths = self._by_length[first.group]
-        batch: list[Entry] = []
-        longest = tokens = 0
+        lengths, most_rows = self._by_length[first.group], min(limits.max_rows, most_rows, first.most_rows)
+        self._remove(first)
+        batch, longest, tokens = [first], first.length, first.length
         for length in sorted(lengths, key=lambda length: abs(length - first.length)):
-            while length in lengths and len(batch) < limits.max_rows:
+            while length in lengths and len(batch) < most_rows:
                 padded = (len(batch) + 1) * max(longest, length)
-                if batch and (padded > limits.max_tokens or tokens + length < padded * (1 - limits.max_padding)):
+                if padded > limits.max_tokens or tokens + length < padded * (1 - limits.max_padding):
                     break
-                entry = self._pop(first.group, length)
+                self._remove(entry := next(iter(lengths[length])))
                 if self._wanted(entry):
                     batch.append(entry)
                     longest, tokens = max(longest, length), tokens + length
-        self.oldest()  # lets go of the taken rows now, not when the next request comes
+        rows = self._turns.popleft()
+        while rows and rows[0].taken:
+            rows.popleft()
+        if rows:
+            self._turns.append(rows)
+        self.next_row()  # lets go of the taken rows now, not when the next request comes
         return batch
 
-    def _pop(self, group: Hashable, length: int) -> Entry:
-        lengths = self._by_length[group]
-        entry = lengths[length].popleft()
+    def _remove(self, entry: Entry) -> None:
+        lengths = self._by_length[entry.group]
+        del lengths[entry.length][entry]
         entry.taken = True
         self._size -= 1
-        if not lengths[length]:
-            del lengths[length]
+        if not lengths[entry.length]:
+            del lengths[entry.length]
         if not lengths:
-            del self._by_length[group]
-        return entry
+            del self._by_length[entry.group]

@@ -1,6 +1,6 @@
 """Sends raw inputs through a finished bundle, and compares its predictions with the reference library's.
 
-The probes only show that the graph computes what the module that we loaded does. This shows that we loaded the right one,
+The probes only show that the graph computes what the loaded module does. This shows that we loaded the right one,
 and that encoding and decoding are right too.
 """
 
@@ -48,7 +48,7 @@ def compare_with_reference(
         exact = [original_outputs(graph, spec, row) for row in encoded.rows]
         if problem := task.difference(task.decode(exact, encoded, parameters), expected):
             raise SourceError(
-                f"ortserve would not answer as {reference.name} does, so the model is not served. For {_describe(case)}, "
+                f"ortserve would not answer as {reference.name} does, so it is not served. For {_describe(case)}, "
                 f"{problem}"
             )
         if converted:

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from ortserve.builder.sample_files import read_lines, read_samples, shuffled
 from ortserve.bundle.manifest import InputSpec, Interface
-from ortserve.errors import RequestError, SourceError
+from ortserve.errors import RequestError, SourceError, quoted
 from ortserve.runtime.session import Tensors
 from ortserve.tasks import load_task
 from ortserve.tasks.common.image import is_image, open_upright_rgb
@@ -20,7 +21,7 @@ from ortserve.tasks.common.signature import BYTES
 
 SAMPLES_AS_PROBES = 8  # every start runs each probe
 _ENOUGH_TEXTS = 200
-_MOST_LINES = 1000
+_TEXT_COLUMNS = ("text", "sentence")
 _MOST_IMAGES = 400
 _TEXTS = [
     "The meal was better than we had hoped, although the service was slow and the room rather cold.",
@@ -39,25 +40,33 @@ _MAX_INVENTED_VALUES = 2**21
 
 
 def probe_texts(samples: Path | None) -> list[str]:
-    return _TEXTS + (_lines(samples)[:SAMPLES_AS_PROBES] if samples else [])
+    return _TEXTS + (_texts(samples)[:SAMPLES_AS_PROBES] if samples else [])
 
 
 def evaluation_texts(samples: Path | None) -> list[str]:
     """The user's, topped up with built-in ones if they are too few to judge a precision on."""
-    own = _lines(samples) if samples else []
-    built_in = _lines(Path(__file__).with_name("texts.txt"))
+    own = _texts(samples) if samples else []
+    built_in = _texts(Path(__file__).with_name("texts.txt"))
     return (own + built_in)[: max(len(own), len(built_in))] if len(own) < _ENOUGH_TEXTS else own
 
 
 def evaluation_questions(samples: Path | None) -> list[dict[str, str]]:
     """A line that is not a question and its context in JSON is a context, and is asked about its own words."""
     questions = []
-    for number, line in enumerate(evaluation_texts(samples)):
+    own = read_samples(samples) if samples else {}
+    for number, each in enumerate(own.values()):
+        if isinstance(each, str) and not each.lstrip().startswith("{"):
+            questions.append(_question_on(each, number))
+            continue
         try:
-            questions.append(json.loads(line) if line.lstrip().startswith("{") else _question_on(line, number))
-        except ValueError as error:
-            raise SourceError(f"samples: a line of {samples} is not valid JSON: {error}") from error
-    return questions
+            record = json.loads(each) if isinstance(each, str) else each
+            questions.append({key: record[key] for key in ("question", "context")})
+        except (ValueError, KeyError) as error:
+            raise SourceError(
+                f"samples: line {list(own)[number]} of {samples} needs a question and a context"
+            ) from error
+    built_in = [_question_on(text, number) for number, text in enumerate(evaluation_texts(None))]
+    return questions if len(questions) >= _ENOUGH_TEXTS else (questions + built_in)[: len(built_in)]
 
 
 def _question_on(context: str, number: int) -> dict[str, str]:
@@ -79,11 +88,12 @@ def sample_rows(samples: Path | None, interface: Interface, folder: Path) -> lis
     """From a file with one JSON row a line."""
     task = load_task(interface, folder)
     rows = []
-    for line in _lines(samples) if samples else []:
+    for number, line in (read_lines(samples) if samples else {}).items():
         try:
             rows += task.encode(json.loads(line), task.parameters()).rows
         except (ValueError, RequestError) as error:
-            raise SourceError(f"samples: each line of {samples} must be one row in JSON: {error}") from error
+            cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            raise SourceError(f"samples: line {number} of {samples} must be one row in JSON: {cause}") from error
     return rows
 
 
@@ -128,26 +138,24 @@ def _filled(shape: tuple[int, ...], size: int, step: int) -> tuple[int, ...]:
     return tuple(size + step * shape[:axis].count(-1) if each == -1 else each for axis, each in enumerate(shape))
 
 
-def _lines(file: Path) -> list[str]:
-    try:
-        lines = [line for line in file.read_text("utf-8-sig").split("\n") if line.strip()]
-    except (OSError, UnicodeDecodeError) as error:
-        raise SourceError(f"samples: {file} must be a UTF-8 text file with one input a line: {error}") from error
-    if not lines:
-        raise SourceError(f"samples: {file} is empty")
-    return _shuffled(list(dict.fromkeys(lines)))[:_MOST_LINES]
+def _texts(file: Path) -> list[str]:
+    return [each if isinstance(each, str) else each[_text_column(each, file)] for each in read_samples(file).values()]
 
 
-def _shuffled(items: list[Any]) -> list[Any]:
-    """Samples often come sorted by class."""
-    return [items[index] for index in np.random.default_rng(0).permutation(len(items))]
+def _text_column(record: dict[str, str], file: Path) -> str:
+    if not (column := next((name for name in _TEXT_COLUMNS if isinstance(record.get(name), str)), None)):
+        raise SourceError(
+            f"samples: {file} has the columns {quoted(list(record), 200)}, and it is not clear which holds the "
+            "texts. Name that column `text` in the first line, or give a .txt file with one text a line"
+        )
+    return column
 
 
 def sample_images(folder: Path | None) -> Iterator[Image.Image]:
     if folder is None:
         return
     seen: set[int] = set()
-    for file in _shuffled(sorted(folder.rglob("*"))):
+    for file in shuffled(sorted(folder.rglob("*"))):
         if (
             len(seen) < _MOST_IMAGES
             and file.is_file()
@@ -158,6 +166,7 @@ def sample_images(folder: Path | None) -> Iterator[Image.Image]:
             try:
                 yield open_upright_rgb(data)
             except RequestError as error:
-                raise SourceError(f"samples: {file}: {error}") from error
+                if file.suffix.lower() in Image.registered_extensions():  # else it only starts like an image
+                    raise SourceError(f"samples: {file}: {error}") from error
     if not seen:
         raise SourceError(f"samples: {folder} must be a folder with images in it")

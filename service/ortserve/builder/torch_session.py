@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 from ortserve.builder.sources import load_source
 from ortserve.builder.sources.torch_original import TorchOriginal
 from ortserve.config.source import Source
-from ortserve.errors import InvalidInputError
 from ortserve.runtime.providers.base import Resources, Target
-from ortserve.runtime.session import Execution, Tensors
+from ortserve.runtime.session import Execution, Tensors, run_failure
 
 
 class TorchSession:
@@ -38,4 +37,4 @@ class TorchSession:
                 outputs = self._module(**{name: torch.as_tensor(x, device=self._device) for name, x in inputs.items()})
             return {name: tensor.numpy(force=True).copy() for name, tensor in outputs.items()}
         except Exception as error:  # the user's own code, whose message may quote anything
-            raise InvalidInputError(f"the model failed on this input with {type(error).__name__}") from error
+            raise run_failure(error, type(error).__name__) from error

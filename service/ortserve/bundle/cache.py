@@ -5,6 +5,7 @@ origins/<recipe>.json     which bundle a source made last
 variants/<version>-<key>/ a bundle's graph, adapted to a target
 plans/<key>.json          the tuner's results
 compiled/                 OpenVINO's own
+loading/<start>-<id>.lock held by each load in progress
 """
 
 import json
@@ -12,8 +13,10 @@ import logging
 import os
 import shutil
 import tempfile
+import time
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -27,6 +30,7 @@ from ortserve.errors import BundleError
 
 log = logging.getLogger(__name__)
 
+LOADS = "loading"
 _SIZES_FILE = "sizes.json"
 
 Record = TypeVar("Record", bound=BaseModel)
@@ -67,6 +71,17 @@ class Cache:
             raise BundleError(
                 f"cannot write to the cache ({error}); set ORTSERVE_CACHE_DIR to a writable folder with free space"
             ) from error
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """While this is held, pruning spares every entry that has been used since it was taken."""
+        file = self.root / LOADS / f"{int(time.time())}-{uuid.uuid4().hex}.lock"
+        with ExitStack() as held:
+            with suppress(OSError):  # a cache that cannot be written cannot be pruned either
+                file.parent.mkdir(parents=True, exist_ok=True)
+                held.enter_context(FileLock(file))
+                held.callback(_remove, file)
+            yield
 
     def publish(self, built: Path) -> Bundle:
         """Moves a finished bundle out of its workspace."""
@@ -120,6 +135,11 @@ class Cache:
                 file.replace(folder / file.name)
         except OSError as error:
             log.warning("cannot write to the cache, so the next start repeats this work: %s", error)
+
+
+def _remove(file: Path) -> None:
+    with suppress(OSError):
+        file.unlink()
 
 
 def _used(folder: Path) -> Path:

@@ -50,9 +50,7 @@ def recipe_key(source: Source) -> str:
     if source.kind == "hub":
         content: Any = source.location
     elif source.kind == "folder":
-        content = _hashes(
-            source.path, (file for file in visible_files(source.path) if file.suffix in _MODEL_FILE_SUFFIXES)
-        )
+        content = _hashes(source.path, _model_files(source.path))
     else:
         content = file_hash(source.path)
     extras = [
@@ -60,6 +58,21 @@ def recipe_key(source: Source) -> str:
         for path in (source.weights, source.samples, source.hooks)
     ]
     return digest(_CONVERTER_REVISION, settings, content, extras)
+
+
+def named_files(source: Source) -> Iterator[Path]:
+    """Those that `recipe_key` covers; or a bundle's own."""
+    if source.kind in ("folder", "bundle"):
+        yield from _model_files(source.path)
+        yield from source.path.glob("*.npz")
+    elif source.kind != "hub":
+        yield source.path
+    for path in filter(None, (source.weights, source.samples, source.hooks)):
+        yield from visible_files(path) if path.is_dir() else [path]
+
+
+def _model_files(folder: Path) -> Iterator[Path]:
+    return (file for file in visible_files(folder) if file.suffix in _MODEL_FILE_SUFFIXES)
 
 
 def bundle_version(source: Source, recipe: str, origin: Origin) -> str:

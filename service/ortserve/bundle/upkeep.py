@@ -1,5 +1,6 @@
 """Lists and prunes the cache."""
 
+import math
 import shutil
 import time
 from collections.abc import Iterator
@@ -9,10 +10,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ortserve.bundle.cache import LOADS
 from ortserve.bundle.folder import Bundle
 from ortserve.errors import BundleError
 
 _KINDS = {"bundles": "bundle", "variants": "variant", "compiled": "compiled", "building": "unfinished"}
+_CLOCK_SLACK_S = 2
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,13 @@ def list_entries(root: Path) -> Iterator[CacheEntry]:
 
 
 def prune(root: Path, days: float) -> Iterator[CacheEntry]:
-    """Yields what it removes. A running server keeps the files that it has open, and a running build is left alone."""
+    """Yields what it removes. A running server keeps the files that it has open, and a running load keeps its own."""
     for entry in list(list_entries(root)):
         try:
             if entry.kind == "unfinished":
                 with FileLock(entry.path.with_suffix(".lock"), timeout=0):
                     shutil.rmtree(entry.path)
-            elif entry.unused_days < days:
+            elif entry.unused_days < days or entry.path.stat().st_mtime >= _oldest_running_load(root) - _CLOCK_SLACK_S:
                 continue
             elif entry.path.is_dir():
                 shutil.rmtree(entry.path)
@@ -53,6 +56,23 @@ def prune(root: Path, days: float) -> Iterator[CacheEntry]:
         except OSError as error:
             raise BundleError(f"cannot prune the cache: {error}") from error
         yield entry
+
+
+def _oldest_running_load(root: Path) -> float:
+    """When it started."""
+    starts = [math.inf]
+    for file in (root / LOADS).glob("*.lock"):
+        with suppress(FileNotFoundError):
+            started = int(file.stem.partition("-")[0])
+            try:
+                with FileLock(file, timeout=0):
+                    if time.time() - started > _CLOCK_SLACK_S:  # else its load may be about to take it
+                        file.unlink()
+                        continue
+            except Timeout:
+                pass
+            starts.append(started)
+    return min(starts)
 
 
 def _source(root: Path, path: Path) -> str:

@@ -57,6 +57,13 @@ def serve(
     drain_seconds: Annotated[float | None, typer.Option(help="After SIGTERM, serve on unready. Default: 0")] = None,
     ssl_certfile: Annotated[Path | None, typer.Option(help="Serve HTTPS with this certificate.")] = None,
     ssl_keyfile: Annotated[Path | None, typer.Option(help="The certificate's private key.")] = None,
+    root_path: Annotated[str | None, typer.Option(help="The prefix under which a proxy offers this server.")] = None,
+    cors_origin: Annotated[
+        list[str] | None, typer.Option(help="Let this site's pages call it; may be repeated.")
+    ] = None,
+    trusted_proxy: Annotated[
+        list[str] | None, typer.Option(help="Honour X-Forwarded-* from this address or network. Default: loopback")
+    ] = None,
     log_format: Annotated[str | None, typer.Option(help="text (default) or json.")] = None,
 ) -> None:
     """Serve models over HTTP."""
@@ -75,6 +82,9 @@ def serve(
         drain_seconds=drain_seconds,
         ssl_certfile=ssl_certfile,
         ssl_keyfile=ssl_keyfile,
+        root_path=root_path,
+        cors_origin=cors_origin or None,
+        trusted_proxy=trusted_proxy or None,
         log_format=log_format,
     )
     from ortserve.cli.serve import run_server

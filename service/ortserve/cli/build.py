@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import signal
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -21,7 +22,8 @@ from ortserve.config.source import MANIFEST_FILE
 from ortserve.errors import BundleError, ConfigError, OrtserveError
 from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.providers import CPU
-from ortserve.serving.loader import Loader, LoadJob
+from ortserve.serving.load_job import LoadJob
+from ortserve.serving.loader import Loader
 from ortserve.tuning.opening import open_engine
 from ortserve.tuning.plan import Setup
 from ortserve.tuning.verification import verify
@@ -49,6 +51,7 @@ def for_each_model(
 ) -> Iterator[tuple[ModelEntry, Result]]:
     """An optional model that fails is skipped with a warning, unless it is the only one."""
     entries = settings.selection([target]).entries()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # so that Ctrl-C ends the children, and cleans up
     with closing(Loader(settings)) as loader:
         for entry in entries:
             try:
@@ -90,6 +93,8 @@ def _copy_out(entry: ModelEntry, bundle: Bundle, out: Path) -> Path:
     if folder.exists() and not (folder / MANIFEST_FILE).exists():
         raise BundleError(f"{folder} exists and is not a bundle, so it is left alone; choose another --out")
     kept = entry.config.model_dump(mode="json", include=_SERVING_KEYS, exclude_defaults=True)
+    if limits := {name: each.max_shape for name, each in (entry.config.inputs or {}).items() if each.max_shape}:
+        kept["inputs"] = {name: {"max_shape": list(shape)} for name, shape in limits.items()}
     try:
         out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out, prefix=".") as scratch:

@@ -1,5 +1,6 @@
 """`ortserve serve`."""
 
+import faulthandler
 import logging
 import os
 import signal
@@ -11,6 +12,7 @@ from ortserve.cli.tables import print_served
 from ortserve.config.discovery import Selection
 from ortserve.config.server import Settings
 from ortserve.protocols import all_protocols
+from ortserve.runtime.memory import return_large_blocks_at_once
 from ortserve.runtime.ort import onnxruntime
 from ortserve.serving.repository import Repository
 from ortserve.serving.service import Service
@@ -28,6 +30,8 @@ def run_server(selection: Selection, settings: Settings) -> int:
     repository = Repository(selection.entries(may_be_empty=settings.watch), settings)
     onnxruntime()  # with no wheel, or two, say so once and not for each model
     service = Service(repository)
+    faulthandler.enable()  # a crash in native code then logs where each thread was
+    return_large_blocks_at_once()
     server = http_server(service, all_protocols(service))
     # Having finished its requests, uvicorn raises the signal again; by default that would kill us before we clean up.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -49,9 +53,7 @@ def run_server(selection: Selection, settings: Settings) -> int:
         if watcher:
             watcher.stop()
         ended = repository.close()
-        if watcher:
-            watcher.join()
-    if not ended:  # a normal exit would unload ONNX Runtime under the stuck thread, and crash
+    if not ended:  # a normal exit would wait for a stuck thread, or unload ONNX Runtime under it and crash
         os._exit(int(repository.broken))
     return int(repository.broken)
 

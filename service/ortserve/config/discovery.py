@@ -49,12 +49,11 @@ class ModelEntry:
         source = resolve_source(self.config, self.folder)
         if not convert and source.kind in ("onnx", "bundle"):
             raise ConfigError(f"provider torch needs a PyTorch model, and {source.location} holds only a graph")
-        hooks = self.folder / HOOKS_FILE
         # Only beside a model.yaml: in a folder that came from the hub, it would be a stranger's code.
-        has_hooks = self.has_config_file and hooks.exists()
-        if has_hooks and source.kind == "bundle" and not source.path.samefile(self.folder):
+        hooks = _one_file(self.folder, (HOOKS_FILE,)) if self.has_config_file else None
+        if hooks and source.kind == "bundle" and not source.path.samefile(self.folder):
             raise ConfigError(f"{hooks} cannot be added to a built bundle; build the bundle with it")
-        return source.model_copy(update={"convert": convert, "hooks": hooks if has_hooks else None})
+        return source.model_copy(update={"convert": convert, "hooks": hooks})
 
 
 @dataclass(frozen=True)
@@ -151,7 +150,12 @@ def _visible_children(folder: Path) -> list[Path]:
 
 
 def _config_file(folder: Path) -> Path | None:
-    files = [child for child in sorted(folder.iterdir()) if child.name.lower() in _CONFIG_NAMES]
+    return _one_file(folder, _CONFIG_NAMES)
+
+
+def _one_file(folder: Path, names: Sequence[str]) -> Path | None:
+    """In any letter case."""
+    files = [child for child in sorted(folder.iterdir()) if child.name.lower() in names]
     if len(files) > 1:
         raise ConfigError(f"{folder} has both {files[0].name} and {files[1].name}; keep one")
     return files[0] if files else None

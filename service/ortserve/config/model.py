@@ -36,9 +36,13 @@ def _check_format(number: int) -> int:
     return number
 
 
+Shape = tuple[Annotated[int, AfterValidator(_check_size)], ...]
+
+
 class InputConfig(Section):
     dtype: DType = "float32"
-    shape: tuple[Annotated[int, AfterValidator(_check_size)], ...]
+    shape: Shape | None = None  # only a Python source has to say
+    max_shape: Shape | None = None
 
 
 class BatchingConfig(Section):
@@ -104,6 +108,10 @@ def read_model_config(path: Path) -> ModelConfig:
             raise ConfigError(f"{path}: expected `key: value` lines, at least `source: <hub id or file>`")
         return ModelConfig.model_validate(written)
     except (OSError, yaml.YAMLError) as error:
+        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark and r"'\t'" in str(error.problem):
+            raise ConfigError(
+                f"{path}: line {error.problem_mark.line + 1} has a tab, which YAML does not allow; use spaces"
+            ) from error
         raise ConfigError(f"{path}: {' '.join(str(error).split())}") from error
     except ValidationError as error:
         raise ConfigError(f"{path}: {explain(error)}") from error

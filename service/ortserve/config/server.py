@@ -25,12 +25,28 @@ from ortserve.config.model import TaskName
 from ortserve.errors import ConfigError, quoted
 
 Duration = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Words = tuple[str, ...]  # a flag that may be repeated, or values between commas
 
 
 def _check_name(name: str) -> str:
     if not re.fullmatch(r"\w[\w.@+-]{0,127}", name):  # it goes into URLs, logs and the name of a folder
         raise ValueError(f"a name has up to 128 letters, digits and ._@+-, unlike {quoted(name)}")
     return name
+
+
+def _tidy_root_path(path: str) -> str:
+    if not re.fullmatch(r"[\w./~@-]*", path, re.ASCII):
+        raise ValueError(f"expected a path such as /models/v1, not {quoted(path)}")
+    return f"/{path.strip('/')}".rstrip("/")
+
+
+def _tidy_origins(origins: Words) -> Words:
+    """As browsers send them."""
+    tidy = tuple(origin.lower().rstrip("/") for origin in origins)
+    for origin in tidy:
+        if not re.fullmatch(r"\*|[\w+.-]+://[^/\s*]+", origin):
+            raise ValueError(f"expected * or an origin such as https://app.example.org, not {quoted(origin)}")
+    return tidy
 
 
 class CacheSettings(BaseSettings):
@@ -53,7 +69,7 @@ class InputLimits(BaseModel):
 class Settings(CacheSettings, InputLimits):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
-    model: Annotated[tuple[str, ...], NoDecode] = ()
+    model: Annotated[Words, NoDecode] = ()
     name: Annotated[str, AfterValidator(_check_name)] | None = None
     task: TaskName | None = None
     provider: ProviderName | None = None
@@ -63,6 +79,11 @@ class Settings(CacheSettings, InputLimits):
     watch_seconds: Duration = 1
     drain_seconds: float = Field(0, ge=0, allow_inf_nan=False)
     stuck_seconds: Duration = 120
+    load_seconds: Duration = 3600
+
+    root_path: Annotated[str, AfterValidator(_tidy_root_path)] = ""
+    cors_origin: Annotated[Words, NoDecode, AfterValidator(_tidy_origins)] = ()
+    trusted_proxy: Annotated[Words, NoDecode] = ("127.0.0.1", "::1")
 
     api_key: SecretStr | None = Field(None, min_length=1)
     api_key_file: FilePath | None = None
@@ -81,6 +102,8 @@ class Settings(CacheSettings, InputLimits):
     max_json_values: PositiveInt = 5_000_000
     max_queue_seconds: Duration = 10
     max_queue_bytes: PositiveInt = 512 * 2**20
+    max_run_bytes: PositiveInt = 2**30
+    max_connections: PositiveInt = 10_000
 
     @field_validator("port", mode="before")
     @classmethod
@@ -88,7 +111,7 @@ class Settings(CacheSettings, InputLimits):
         """Kubernetes sets ORTSERVE_PORT=tcp://... in every pod beside a Service named ortserve."""
         return cls.model_fields["port"].default if str(port).startswith("tcp://") else port
 
-    @field_validator("model", mode="before")
+    @field_validator("model", "cors_origin", "trusted_proxy", mode="before")
     @classmethod
     def _split_names(cls, names: Any) -> Any:
         listed = names if isinstance(names, str) else ",".join(names)

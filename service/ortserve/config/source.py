@@ -56,12 +56,14 @@ def resolve_source(config: ModelConfig, folder: Path) -> Source:
         return path
 
     kind, written, function = _classify(config.source, folder)
-    if kind == "python" and not config.inputs:
+    if kind == "python" and not (config.inputs and all(each.shape is not None for each in config.inputs.values())):
         raise ConfigError(
             "a Python source needs a model.yaml with `inputs`, such as `inputs: {x: {dtype: float32, shape: [64]}}`"
         )
-    if kind != "python" and (config.inputs or config.weights):
-        raise ConfigError("`inputs` and `weights` belong to a `model.py:build` source only; remove them")
+    if kind != "python" and (config.weights or not all(each.max_shape for each in (config.inputs or {}).values())):
+        raise ConfigError(
+            "`weights` and `inputs` belong to a `model.py:build` source; other sources take only `max_shape`"
+        )
     if kind in ("python", "pt2", "onnx") and config.task not in (None, RAW_TASK):
         raise ConfigError(
             f"task {config.task} needs the config.json and the tokenizer or image settings of a Hugging Face folder; "
@@ -80,7 +82,9 @@ def resolve_source(config: ModelConfig, folder: Path) -> Source:
         task=config.task,
         weights=existing("weights", config.weights) if config.weights else None,
         samples=existing("samples", config.samples) if config.samples else None,
-        inputs=config.inputs,
+        inputs={name: each.model_copy(update={"max_shape": None}) for name, each in config.inputs.items()}
+        if kind == "python" and config.inputs
+        else None,
         prompts=config.prompts,
         default_prompt=config.default_prompt,
         max_length=config.max_length,

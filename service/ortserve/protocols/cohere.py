@@ -4,25 +4,25 @@ import uuid
 from typing import Annotated, Any
 
 import numpy as np
-from fastapi import Request, Response
 from pydantic import BaseModel, Field, PositiveInt
 
+from ortserve.config.fields import WHOLE
 from ortserve.errors import InvalidInputError, TooLargeError
 from ortserve.serving.calls import Call, Result
 from ortserve.serving.service import Service
 from ortserve.tasks.common.base import Capability, QueryAndDocument
-from ortserve.web.errors import ErrorFormat, json_response
+from ortserve.web.errors import ErrorFormat, Reply
 from ortserve.web.json_body import parse_as, unsupported
-from ortserve.web.protocol import Endpoint, Protocol
+from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Protocol
 
 
 class RerankRequest(BaseModel, strict=True, extra="forbid"):
     model: str | None = Field(None, description="Optional when one cross-encoder is served.")
     query: str
     documents: list[Any] = Field(min_length=1, description="Strings, or objects with `text`.", examples=[["A", "B"]])
-    top_n: PositiveInt | None = None
+    top_n: Annotated[PositiveInt, WHOLE] | None = None
     return_documents: bool | None = None
-    max_tokens_per_doc: PositiveInt | None = None
+    max_tokens_per_doc: Annotated[PositiveInt, WHOLE] | None = None
     rank_fields: Annotated[list[str] | None, unsupported(["text"], [])] = None
     max_chunks_per_doc: Annotated[int | None, unsupported(1)] = None
     prompt_name: str | None = Field(None, description="One of the model's prompts. This field is ortserve's own.")
@@ -35,11 +35,11 @@ class Rerank(Endpoint[RerankRequest]):
     paths = ("/v1/rerank", "/v2/rerank")
     schema = RerankRequest
 
-    def read(self, request: Request, body: bytes) -> tuple[Call, RerankRequest]:
-        asked, settings = parse_as(RerankRequest, body, self.settings), self.settings
+    def read(self, request: HttpRequest) -> tuple[Call, RerankRequest]:
+        asked, settings = parse_as(RerankRequest, request.body, self.settings, request.memory), self.settings
         if len(asked.documents) > settings.max_inputs:
             raise TooLargeError(f"documents: there are more than max_inputs ({settings.max_inputs}); split the request")
-        if len(body) + len(asked.query) * (len(asked.documents) - 1) > settings.max_body_bytes:
+        if len(request.body) + len(asked.query) * (len(asked.documents) - 1) > settings.max_body_bytes:
             raise TooLargeError("with the query beside each document, the request is over max_body_bytes; split it")
         asked.documents = [each if isinstance(each, dict) else {"text": each} for each in asked.documents]
         for index, document in enumerate(asked.documents):
@@ -48,7 +48,7 @@ class Rerank(Endpoint[RerankRequest]):
         pairs = [QueryAndDocument(asked.query, each["text"], asked.max_tokens_per_doc) for each in asked.documents]
         return Call(pairs, asked.model, needs=Capability.RERANK, parameters={"prompt_name": asked.prompt_name}), asked
 
-    def write(self, result: Result, asked: RerankRequest) -> Response:
+    def write(self, result: Result, asked: RerankRequest, dumps: Dumps) -> Reply:
         scores = np.array(result.predictions)
         results = [
             {"index": index, "relevance_score": scores[index]}
@@ -56,7 +56,7 @@ class Rerank(Endpoint[RerankRequest]):
             for index in np.argsort(-scores, kind="stable")[: asked.top_n]
         ]
         warnings = [f"query or document was cut to fit, at: {result.truncated}"] if result.truncated else []
-        return json_response({"id": str(uuid.uuid4()), "results": results, "meta": {"warnings": warnings}})
+        return Reply(dumps({"id": str(uuid.uuid4()), "results": results, "meta": {"warnings": warnings}}))
 
 
 def protocol(service: Service) -> Protocol:

@@ -2,23 +2,24 @@
 
 import base64
 import time
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, PositiveInt
 
+from ortserve.config.fields import WHOLE
 from ortserve.errors import InvalidInputError
 from ortserve.serving.calls import Call, Result
 from ortserve.serving.service import Service
 from ortserve.tasks.common.base import Capability
-from ortserve.web.errors import ErrorFormat, json_response
+from ortserve.web.errors import ErrorFormat, Reply
 from ortserve.web.json_body import parse_as
-from ortserve.web.protocol import Endpoint, Protocol
+from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Protocol
 
 _ERROR_TYPES = {"overloaded": "rate_limit_error"} | dict.fromkeys(
-    ("not_ready", "deadline_passed", "internal_error"), "server_error"
+    ("not_ready", "device_failed", "deadline_passed", "internal_error"), "server_error"
 )
 
 
@@ -26,7 +27,9 @@ class EmbeddingsRequest(BaseModel, strict=True, extra="forbid"):
     input: Any = Field(description="A string, or a list of strings.", examples=["The quick brown fox."])
     model: str | None = Field(None, description="Optional when one embedding model is served.")
     encoding_format: Literal["float", "base64"] | None = None
-    dimensions: PositiveInt | None = Field(None, description="Cuts each vector, and scales it to length 1.")
+    dimensions: Annotated[PositiveInt, WHOLE] | None = Field(
+        None, description="Cuts each vector, and scales it to length 1."
+    )
     prompt_name: str | None = Field(None, description="One of the model's prompts. This field is ortserve's own.")
     user: str | None = Field(None, description="Ignored.")
 
@@ -37,8 +40,8 @@ class Embeddings(Endpoint[EmbeddingsRequest]):
     paths = ("/v1/embeddings",)
     schema = EmbeddingsRequest
 
-    def read(self, request: Request, body: bytes) -> tuple[Call, EmbeddingsRequest]:
-        asked = parse_as(EmbeddingsRequest, body, self.settings)
+    def read(self, request: HttpRequest) -> tuple[Call, EmbeddingsRequest]:
+        asked = parse_as(EmbeddingsRequest, request.body, self.settings, request.memory)
         if isinstance(asked.input, list) and asked.input and _is_token_ids(asked.input[0]):
             raise InvalidInputError(
                 "input: send text, not token ids, which come from another tokenizer and would give meaningless "
@@ -48,7 +51,7 @@ class Embeddings(Endpoint[EmbeddingsRequest]):
             asked.input, asked.model, needs=Capability.EMBED, parameters={"prompt_name": asked.prompt_name}
         ), asked
 
-    def write(self, result: Result, asked: EmbeddingsRequest) -> Response:
+    def write(self, result: Result, asked: EmbeddingsRequest, dumps: Dumps) -> Reply:
         model = result.answered_by.model
         if (asked.dimensions or 0) > (size := len(result.predictions[0])):
             raise InvalidInputError(f"dimensions: the model {model!r} has only {size}")
@@ -57,8 +60,8 @@ class Embeddings(Endpoint[EmbeddingsRequest]):
             for index, vector in enumerate(result.predictions)
         ]
         usage = {"prompt_tokens": result.tokens, "total_tokens": result.tokens}
-        return json_response(
-            {"object": "list", "model": model, "data": data, "usage": usage, "truncated": result.truncated}
+        return Reply(
+            dumps({"object": "list", "model": model, "data": data, "usage": usage, "truncated": result.truncated})
         )
 
 

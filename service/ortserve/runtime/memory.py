@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -25,3 +26,10 @@ def total_memory() -> int:
         with suppress(OSError, ValueError):  # "max" means no limit
             limits.append(int(Path(file).read_text()))
     return int(min(limits))
+
+
+def return_large_blocks_at_once() -> None:
+    """By default glibc starts to keep freed blocks of up to 32 MB, for each thread, once it has seen some."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**21)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**24)

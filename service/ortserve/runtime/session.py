@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ortserve.errors import ConversionError, DeviceError, InvalidInputError
+from ortserve.errors import ConversionError, DeviceError, OutOfMemoryError, RunError, RuntimeFailedError
 from ortserve.graph.alarm_outputs import MESSAGES
 from ortserve.runtime import alarms
 from ortserve.runtime.ort import dlpack_object, onnxruntime
@@ -20,6 +20,9 @@ from ortserve.runtime.providers.base import Resources, Target
 Tensors = dict[str, NDArray[Any]]
 
 _FATAL_ONLY = 4  # ORT's errors reach us as exceptions; its own log would repeat them
+_OUT_OF_MEMORY = re.compile(
+    r"out.?of.?(\w+.)?memory|MemoryError|bad.alloc|alloc.failed|failed to allocate|available memory", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ class Session:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         # Idle workers would otherwise spin on, using up CPU quota that the web server needs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.enable_cpu_mem_arena = resources.keeps_memory
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         providers = provider.configure(options, target, resources)
@@ -76,7 +80,7 @@ class Session:
             self._session = ort.InferenceSession(str(graph), options, providers=providers, enable_fallback=0)
         except Exception as error:  # ORT's exceptions share no narrower base
             problem = f"ONNX Runtime cannot load the graph on {target}: {_reason(error)}"
-            raise ConversionError(problem + provider.advice) from error
+            raise RuntimeFailedError(problem + provider.advice) from error
         if provider.ort_name not in self._session.get_providers():
             raise DeviceError(f"ONNX Runtime could not start {target}; `ortserve devices` lists what works here")
         self.input_names = [value.name for value in self._session.get_inputs()]
@@ -96,7 +100,7 @@ class Session:
         try:
             outputs = dict(zip(self._fetched, self._session.run(self._fetched, feeds), strict=True))
         except Exception as error:
-            raise _run_failure(error) from error
+            raise run_failure(error) from error
         if self._alarms:
             alarms.check_outputs({name: outputs.pop(name) for name in self._alarms})
         return outputs
@@ -121,7 +125,7 @@ class Session:
             self._session.run_with_iobinding(binding)
             binding.synchronize_outputs()
         except Exception as error:
-            raise _run_failure(error) from error
+            raise run_failure(error) from error
         values = dict(zip(self.output_names + self._alarms, binding.get_outputs(), strict=True))
         alarms.check_outputs({name: values.pop(name).numpy() for name in self._alarms})
         return [(dlpack_object(value), value.data_type() == "tensor(bool)") for value in values.values()]
@@ -141,8 +145,9 @@ class Session:
         return Execution(live.provider, live.backend, live.precision, dict(nodes), partitions)
 
 
-def _run_failure(error: Exception) -> InvalidInputError:
-    return InvalidInputError(f"the model failed on this input: {_reason(error)}")
+def run_failure(error: Exception, reason: str | None = None) -> RunError:
+    kind = OutOfMemoryError if _OUT_OF_MEMORY.search(f"{type(error).__name__} {error}") else RunError
+    return kind(f"the model failed on this input: {reason or _reason(error)}")
 
 
 def _reason(error: Exception) -> str:

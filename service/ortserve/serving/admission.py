@@ -1,34 +1,62 @@
 """Decides, before any input is decoded, whether a model has time for a request."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
+from ortserve.batching.batcher import Job
 from ortserve.config.server import Settings
 from ortserve.errors import OverloadedError
 from ortserve.serving.graph_queue import GraphQueue
 from ortserve.serving.running_ratio import RunningRatio
 
 
-class Admission:
-    """One model's accepted work, in measured seconds. Only the event loop changes `unencoded_inputs`."""
+@dataclass(slots=True, eq=False)
+class Work:
+    """What is left of one accepted request."""
 
-    def __init__(self, settings: Settings, queues: Sequence[GraphQueue]) -> None:
-        self._settings, self._queues = settings, queues
+    unencoded_inputs: int
+    jobs: dict[str, Job] = field(default_factory=dict)  # by graph
+
+
+class Admission:
+    """One model's accepted work, in measured seconds. Only the event loop changes it."""
+
+    def __init__(self, settings: Settings, queues: Mapping[str, GraphQueue]) -> None:
+        self._settings, self._queues, self._main = settings, queues, next(iter(queues.values()))
         self.unencoded_inputs = 0
+        self.large: set[Work] = set()
         self._encode_s = RunningRatio(0)
 
     @property
     def queued_seconds(self) -> float:
-        input_s = self._encode_s.value + self._queues[0].row_seconds
-        return sum([queue.seconds for queue in self._queues]) + self.unencoded_inputs * input_s
+        seconds = self.unencoded_inputs * self._input_seconds if self.unencoded_inputs else 0.0
+        for queue in self._queues.values():
+            seconds += queue.batcher.work * queue.token_seconds
+        return seconds
 
-    def require_room(self) -> None:
-        """The request's own work does not count, so that a large one is not refused for ever."""
-        if (seconds := self.queued_seconds) > (most_s := self._settings.max_queue_seconds):
+    def require_room(self, is_large: bool) -> None:
+        """The request's own work does not count, so that a large one is not refused for ever.
+
+        Requests take turns, so a small one waits only for one batch of each large one.
+        """
+        seconds, most_s = self.queued_seconds, self._settings.max_queue_seconds
+        if seconds > most_s and (is_large or seconds - sum(map(self._beyond_one_turn, self.large)) > most_s):
             wait_s = min(seconds, self._settings.timeout_ms / 1000)  # no request stays beyond its deadline
             raise OverloadedError(
                 f"the queue is full (max_queue_seconds is {most_s:g}); try again later", max(math.ceil(wait_s), 1)
             )
 
     def note_encoding(self, seconds: float, inputs: int) -> None:
-        self._encode_s.add(seconds / self._queues[0].streams, inputs)
+        self._encode_s.add(seconds / self._main.streams, inputs)
+
+    @property
+    def _input_seconds(self) -> float:
+        return self._encode_s.value + self._main.row_seconds
+
+    def _beyond_one_turn(self, work: Work) -> float:
+        seconds = work.unencoded_inputs * self._input_seconds
+        for graph, job in work.jobs.items():
+            queue = self._queues[graph]
+            seconds += max(job.work - queue.limits.max_tokens, 0) * queue.token_seconds
+        return seconds

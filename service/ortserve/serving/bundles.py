@@ -30,10 +30,10 @@ class BundleBuilder:
     def bundle_for(self, source: Source, ask_hub: bool) -> Built:
         """Without `ask_hub`, a hub source stays at the commit of its last build, and needs no network."""
         if source.kind == "bundle":
-            bundle = Bundle(source.path)
-            if source.task not in (None, task := bundle.manifest.task):
+            given = Bundle(source.path)
+            if source.task not in (None, task := given.manifest.task):
                 raise ConfigError(f"this bundle was built for the task {task}; build the model again for {source.task}")
-            return Built(bundle, source)
+            return Built(given, source)
         try:
             recipe = recipe_key(source)
         except OSError as error:

@@ -55,4 +55,5 @@ class Result:
     predictions: list[Any]  # one for each input: JSON values or NumPy arrays
     truncated: list[int]  # the inputs that were cut to fit
     tokens: int  # that the model ran, without padding
+    size_bytes: int  # about, of the rows and their outputs
     timings: Timings

@@ -13,10 +13,10 @@ from ortserve.serving.calls import Call
 from ortserve.tasks.common.base import Encoded, Parameters, Task
 from ortserve.tasks.common.labels import RankingParameters
 
+_OBJECT_BYTES = 48
+
 
 def read_parameters(task: Task[Any], call: Call) -> Parameters:
-    if not call.parameters and not call.text_parameters:
-        return task.parameters()
     known = task.parameters.model_fields.keys()
     given, as_text = dict(call.parameters), dict(call.text_parameters)
     try:
@@ -38,21 +38,30 @@ def _validated(model: type[Parameters], given: dict[str, Any], as_text: dict[str
     return model.model_validate(parsed | given)
 
 
-def split_inputs(task: Task[Any], inputs: Any, max_inputs: int) -> list[Any]:
+def split_inputs(task: Task[Any], inputs: Any, max_inputs: int) -> Sequence[Any]:
     values = task.split(inputs)
-    if not values:
+    if not len(values):
         raise InvalidInputError("inputs: the list is empty; send at least one input")
     if len(values) > max_inputs:
         raise TooLargeError(f"inputs: there are {len(values)}, and max_inputs is {max_inputs}; split the request")
     return values
 
 
-def decode_input(task: Task[Any], outputs: Sequence[Tensors], encoded: Encoded, parameters: Parameters) -> Any:
+def decode_input(task: Task[Any], outputs: list[Tensors], encoded: Encoded, parameters: Parameters) -> Any:
     for row in outputs:
         for name, array in row.items():
             if array.dtype.kind == "f" and not np.isfinite(array).all():
                 raise InvalidInputError(f"the model's {name!r} is NaN or infinite for this input")
-    return task.decode(list(outputs), encoded, parameters)
+    return task.decode(outputs, encoded, parameters)
+
+
+def prediction_bytes(prediction: Any) -> int:
+    """Roughly, going by the first element of each list. Arrays are the model's outputs, which are counted already."""
+    if isinstance(prediction, list):
+        return _OBJECT_BYTES + (len(prediction) and len(prediction) * prediction_bytes(prediction[0]))
+    if isinstance(prediction, dict):
+        return 4 * _OBJECT_BYTES + sum(map(prediction_bytes, prediction.values()))
+    return _OBJECT_BYTES + (len(prediction) if isinstance(prediction, str) else 0)
 
 
 def at_input(index: int, error: BaseException) -> BaseException:

@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 
-from ortserve.bundle.folder import Bundle
-from ortserve.bundle.identity import FileStamps
+from ortserve.bundle.manifest import GraphSpec
 from ortserve.config.discovery import ModelEntry
 from ortserve.config.server import Settings
+from ortserve.errors import ConfigError
+from ortserve.serving.bundles import Built
 from ortserve.serving.calls import DeploymentId
+from ortserve.serving.device_watch import DeviceWatch
 from ortserve.serving.graph_queue import CheckedEngine, GraphQueue
 from ortserve.serving.metrics import Metrics
 from ortserve.serving.pipeline import Pipeline
+from ortserve.serving.row_sizes import RowSizes
 from ortserve.tasks import load_task
 
 
@@ -17,23 +20,26 @@ class Deployment:
     def __init__(
         self,
         entry: ModelEntry,
-        bundle: Bundle,
+        built: Built,
         engines: Mapping[str, CheckedEngine],
         settings: Settings,
         metrics: Metrics,
         skipped: Sequence[str] = (),
-        other_files: FileStamps = frozenset(),
     ) -> None:
+        self.built, bundle = built, built.bundle
         self.id = DeploymentId(entry.name, bundle.manifest.version)
         self.manifest, self.engines = bundle.manifest, engines
         self.skipped = list(skipped)  # why each preferred device was not used
-        self.other_files = other_files  # that the source does not name but its conversion read, as they were then
-        self.users = 0  # requests that have it in hand; see `ServedModel.use`
+        self.users = 0  # requests that have it in hand; see `ServedModel.acquire`
         self.task = load_task(bundle.manifest, bundle.folder, settings)
         max_wait_s, observe = entry.config.batching.max_wait_ms / 1000, metrics.batch_observer(entry.name)
-        queues = {graph: GraphQueue(checked, max_wait_s, observe) for graph, checked in engines.items()}
+        device, queues = DeviceWatch(), {}
+        for graph, checked in engines.items():
+            spec = checked.engine.spec
+            sizes = RowSizes(spec, checked.plan.setup.growth, settings.max_run_bytes, _max_shapes(entry, spec))
+            queues[graph] = GraphQueue(checked, sizes, device, max_wait_s, observe)
         self.pipeline = Pipeline(
-            self.id, self.task, queues, settings, metrics.encode_seconds.labels(entry.name).observe
+            self.id, self.task, queues, device, settings, metrics.encode_seconds.labels(entry.name).observe
         )
 
     @property
@@ -49,3 +55,12 @@ class Deployment:
             notes += [f"not using {each.target}: {each.verdict}" for each in checked.plan.candidates if each.rejected]
             notes += filter(None, [checked.verification.note])
         return notes
+
+
+def _max_shapes(entry: ModelEntry, spec: GraphSpec) -> dict[str, tuple[int, ...]]:
+    limits = {name: each.max_shape for name, each in (entry.config.inputs or {}).items() if each.max_shape}
+    shapes = {each.name: list(each.shape) for each in spec.inputs} if spec.raw_inputs else {}
+    for name, most in limits.items():
+        if name not in shapes or len(most) != len(shapes[name]):
+            raise ConfigError(f"inputs.{name}.max_shape must have the axes of an input's row, and those are {shapes}")
+    return limits

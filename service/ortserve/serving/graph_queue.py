@@ -8,6 +8,8 @@ from ortserve.batching.batcher import Batcher, BatchReport, Job
 from ortserve.batching.engine import Engine
 from ortserve.batching.queue import Limits
 from ortserve.runtime.session import Tensors
+from ortserve.serving.device_watch import DeviceWatch
+from ortserve.serving.row_sizes import RowSizes
 from ortserve.serving.running_ratio import RunningRatio
 from ortserve.tuning.plan import Plan
 from ortserve.tuning.verification import Verification
@@ -32,6 +34,8 @@ class GraphQueue:
     def __init__(
         self,
         checked: CheckedEngine,
+        sizes: RowSizes,
+        device: DeviceWatch,
         max_wait_s: float,
         observe: Callable[[BatchReport], None],
         clock: Callable[[], float] = time.monotonic,
@@ -39,11 +43,12 @@ class GraphQueue:
         engine, setup = checked.engine, checked.plan.setup
         self._engine, self._padding, self._observe = engine, checked.verification.padding, observe
         self.streams, self.runs_on_event_loop = setup.streams, setup.tiny and not max_wait_s
+        self.sizes, self.limits = sizes, checked.limits
         length = engine.spec.length_of(checked.test_row)
         self._token_s = RunningRatio(1 / checked.plan.winner.rows_per_second / length)
         self._row_length = RunningRatio(length)
         self.batcher = Batcher(
-            lambda: engine.for_stream().run,
+            lambda: device.watched(engine.for_stream(), checked.test_row),
             checked.limits,
             streams=setup.streams,
             max_wait_s=max_wait_s,
@@ -52,16 +57,18 @@ class GraphQueue:
         )
 
     @property
-    def seconds(self) -> float:
-        """For the rows that wait or run, at what recent tokens have cost."""
-        return self.batcher.work * self._token_s.value
+    def token_seconds(self) -> float:
+        """What recent tokens have cost."""
+        return self._token_s.value
 
     @property
     def row_seconds(self) -> float:
         return self._row_length.value * self._token_s.value
 
     def submit(self, rows: Sequence[Tensors], wake: bool) -> Job:
-        return self.batcher.submit([self._engine.item(row, self._padding) for row in rows], wake)
+        return self.batcher.submit(
+            [self._engine.item(row, self._padding, self.sizes.most_rows(row)) for row in rows], wake
+        )
 
     def _note_batch(self, report: BatchReport) -> None:
         tokens = sum(report.lengths)

@@ -2,15 +2,16 @@
 
 import logging
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
+from weakref import WeakSet
 
 from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import Bundle
-from ortserve.child import Children, Progress
+from ortserve.child import Children
 from ortserve.config.device import DeviceChoice
-from ortserve.config.discovery import ModelEntry
 from ortserve.config.server import Settings
 from ortserve.config.source import Source
 from ortserve.errors import BundleError, ConversionError
@@ -19,6 +20,7 @@ from ortserve.runtime.providers.base import Target
 from ortserve.serving.bundles import Built, BundleBuilder
 from ortserve.serving.deployment import Deployment
 from ortserve.serving.graph_queue import CheckedEngine
+from ortserve.serving.load_job import LoadJob, Turns
 from ortserve.serving.metrics import Metrics
 from ortserve.tuning.opening import open_engine
 from ortserve.tuning.plan import Plan
@@ -27,18 +29,9 @@ from ortserve.tuning.verification import verify
 
 log = logging.getLogger(__name__)
 
+_CLOSE_S = 5
 
-@dataclass
-class LoadJob:
-    """One load of one model."""
-
-    entry: ModelEntry
-    progress: Progress
-    retune: bool = False
-    while_serving: bool = False  # so it runs at low priority, and its timings are not remembered
-    replaces: Deployment | None = None
-    skipped: list[str] = field(default_factory=list)  # why each device so far was not used
-    held: ExitStack = field(default_factory=ExitStack)  # until the load ends
+Value = TypeVar("Value")
 
 
 class _UnconvertibleError(ConversionError):
@@ -48,35 +41,58 @@ class _UnconvertibleError(ConversionError):
 class Loader:
     """Loads any number of models at once, each from its own thread."""
 
-    def __init__(self, settings: Settings, metrics: Metrics | None = None, children: Children | None = None) -> None:
+    def __init__(
+        self, settings: Settings, metrics: Metrics | None = None, children: Callable[[], Children] | None = None
+    ) -> None:
         self._settings, self._metrics, self._cache = settings, metrics or Metrics(), Cache(settings.cache_dir)
-        self._children = children or Children(log_output=settings.log_format == "json")
-        # One conversion or timing at a time: together they would spoil the timings and add up their memory.
-        self._heavy_work = threading.RLock()
+        self._new_children = children or partial(Children, log_output=settings.log_format == "json")
+        self._turns, self._jobs, self._closed = Turns(), WeakSet[LoadJob](), False
+        self._lock = threading.Lock()
 
-    def close(self) -> None:
-        self._children.close()
+    def close(self) -> bool:
+        """Cancels every load. Returns whether their threads have ended."""
+        with self._lock:
+            self._closed, jobs = True, list(self._jobs)
+        for job in jobs:
+            job.cancel()
+        threads = [job.thread for job in jobs if job.thread and job.thread.is_alive()]
+        for thread in threads:
+            thread.join(_CLOSE_S / len(threads))
+        return not any(thread.is_alive() for thread in threads)
 
     def load(self, job: LoadJob) -> Deployment:
         """On the first of the config's devices that works."""
-        choices, convertible = job.entry.config.device_choices(self._settings.device), True
-        with job.held:
-            for choice in choices:
-                if not (convertible or choice.runs_original):
-                    continue
-                try:
-                    return self._load_on(choice, job)
-                except ConversionError as error:
-                    convertible &= not isinstance(error, _UnconvertibleError)
-                    job.skipped.append(str(error))
-                if choice is not choices[-1]:
-                    log.warning("%s: trying the next fallback, because %s", job.entry.name, job.skipped[-1])
-        raise ConversionError("; and the fallback: ".join(job.skipped))
+        return self._run(job, self._load, discard=lambda deployment: deployment.pipeline.close(0))
 
     def bundle(self, job: LoadJob) -> Bundle:
         """The bundle alone. Unlike `load`, this asks the hub whether a hub source has a newer commit."""
-        with job.held:
-            return self._builder(job).bundle_for(job.entry.source(), ask_hub=True).bundle
+        return self._run(job, lambda job: self._builder(job).bundle_for(job.entry.source(), ask_hub=True).bundle)
+
+    def _run(self, job: LoadJob, work: Callable[[LoadJob], Value], discard: Callable[[Value], object] = id) -> Value:
+        with self._lock:
+            job.children, job.cancelled = self._new_children(), job.cancelled or self._closed
+            self._jobs.add(job)
+        job.require_wanted()
+        try:
+            with self._cache.in_use():
+                return job.run(partial(work, job), self._settings.load_seconds, discard)
+        finally:
+            self._turns.give_up(job)
+
+    def _load(self, job: LoadJob) -> Deployment:
+        choices, convertible = job.entry.config.device_choices(self._settings.device), True
+        for choice in choices:
+            if not (convertible or choice.runs_original):
+                continue
+            try:
+                return self._load_on(choice, job)
+            except ConversionError as error:
+                job.require_wanted()
+                convertible &= not isinstance(error, _UnconvertibleError)
+                job.skipped.append(str(error))
+            if choice is not choices[-1]:
+                log.warning("%s: trying the next fallback, because %s", job.entry.name, job.skipped[-1])
+        raise ConversionError("; and the fallback: ".join(job.skipped))
 
     def _load_on(self, choice: DeviceChoice, job: LoadJob) -> Deployment:
         # First, so that a missing device fails before a long conversion.
@@ -90,11 +106,14 @@ class Loader:
                 raise
             built = self._build(source, job)
             engines = self._plan(built, choice, targets, job)
-        return Deployment(
-            job.entry, built.bundle, engines, self._settings, self._metrics, job.skipped, built.other_files
-        )
+        self._turns.give_up(job)  # a user's hooks.py is imported next
+        return Deployment(job.entry, built, engines, self._settings, self._metrics, job.skipped)
 
     def _build(self, source: Source, job: LoadJob) -> Built:
+        # A reopened model must stay the same one, even if its files have changed since.
+        old = job.replaces.built if job.replaces and job.reopens else None
+        if old and old.source.convert == source.convert and old.bundle.folder.exists():
+            return old
         with _offering_torch(source):
             return self._builder(job).bundle_for(source, ask_hub=not source.convert)
 
@@ -105,31 +124,31 @@ class Loader:
         if choice.implied_provider == AUTO:
             targets = _able_to_take_any_input(targets, built.bundle)
         if choice.runs_original:  # loading user code changes sys.path, so that takes turns too
-            self._take_turn(job)
+            self._turns.take(job)
         engines = {}
         for name, graph in built.bundle.graphs.items():
             tuner = Tuner(graph, targets, choice.precision == AUTO, job.entry.config, self._cache, built.source)
-            engines[name] = self._remembered_engine(tuner, job) or self._checked(tuner, self._new_plan(tuner, job), job)
+            engines[name] = self._engine(tuner, job)
             targets = [engines[name].plan.setup.target]
         return engines
 
-    def _remembered_engine(self, tuner: Tuner, job: LoadJob) -> CheckedEngine | None:
-        if job.retune or not (plan := tuner.remembered()):
-            return None
-        try:
-            return self._checked(tuner, plan, job)
-        except ConversionError as error:
-            log.warning("what the cache holds no longer works, and is made again: %s", error)
-            self._cache.drop_derived(tuner.graph.manifest.version)
-            return None
-
-    def _new_plan(self, tuner: Tuner, job: LoadJob) -> Plan:
-        self._take_turn(job)
-        old = job.replaces and job.replaces.engines.get(tuner.graph.name)
-        same = old and old.architecture_key == tuner.architecture_key
-        if old and same and (plan := tuner.inherit(old.plan, self._children, job.progress)):
-            return plan
-        return tuner.tune(self._children, job.progress, thorough=job.retune, remember=not job.while_serving)
+    def _engine(self, tuner: Tuner, job: LoadJob) -> CheckedEngine:
+        old = job.replaces.engines.get(tuner.graph.name) if job.replaces else None
+        if old and job.reopens and old.architecture_key == tuner.architecture_key:
+            return self._checked(tuner, old.plan, job)
+        remembered = None if job.retune else tuner.remembered()
+        if remembered and (tuner.is_settled(remembered) or job.while_serving):
+            try:
+                return self._checked(tuner, remembered, job)
+            except ConversionError as error:
+                log.warning("what the cache holds no longer works, and is made again: %s", error)
+                self._cache.drop_derived(tuner.graph.manifest.version)
+                remembered = None
+        self._turns.take(job)
+        inherits = old and old.architecture_key == tuner.architecture_key
+        plan = tuner.inherit(old.plan, job.children, job.progress) if old and inherits else None
+        plan = plan or tuner.tune(job.children, job.progress, job.retune, not job.while_serving, earlier=remembered)
+        return self._checked(tuner, plan, job)
 
     def _checked(self, tuner: Tuner, plan: Plan, job: LoadJob) -> CheckedEngine:
         job.progress(f"checking on {plan.setup.target}")
@@ -149,14 +168,7 @@ class Loader:
         return True
 
     def _builder(self, job: LoadJob) -> BundleBuilder:
-        return BundleBuilder(self._cache, self._children, job.progress, lambda: self._take_turn(job), job.while_serving)
-
-    def _take_turn(self, job: LoadJob) -> None:
-        """Held until the model is loaded, so that it is not left converted but unserved behind other conversions."""
-        if not self._heavy_work.acquire(blocking=False):
-            job.progress("waiting for another model's conversion")
-            self._heavy_work.acquire()
-        job.held.callback(self._heavy_work.release)
+        return BundleBuilder(self._cache, job.children, job.progress, lambda: self._turns.take(job), job.while_serving)
 
 
 @contextmanager

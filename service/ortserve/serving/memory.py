@@ -1,6 +1,7 @@
 """One bound on the memory that requests hold, from the first byte of a body to the last byte of its reply."""
 
 import threading
+from collections import defaultdict
 
 from ortserve.errors import OverloadedError, TooLargeError
 
@@ -13,39 +14,57 @@ class MemoryBudget:
 
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes, self.used_bytes = limit_bytes, 0
+        self.by_model: defaultdict[str, int] = defaultdict(int)  # under "" until a request's model is known
         self.lock = threading.Lock()
 
 
 class Reservation:
-    """One request's share of a budget. Whoever is about to allocate memory for the request grows it first."""
+    """One request's share of a budget. Whoever allocates memory for the request grows it."""
 
-    __slots__ = ("_budget", "_released", "size_bytes")
+    __slots__ = ("_budget", "_model", "_released", "size_bytes")
 
-    def __init__(self, budget: MemoryBudget) -> None:
-        self._budget, self.size_bytes, self._released = budget, 0, False
+    def __init__(self, budget: MemoryBudget, model: str = "") -> None:
+        self._budget, self._model, self.size_bytes, self._released = budget, model, 0, False
 
-    def grow(self, more_bytes: int) -> None:
+    def grow(self, more_bytes: int, regardless: bool = False) -> None:
+        """`regardless` is for memory that is already in use, and cannot be refused any more."""
         budget = self._budget
         with budget.lock:
-            if self._released:  # a thread is finishing its step for a request that has gone
-                return
-            own, total, limit = self.size_bytes + more_bytes, budget.used_bytes + more_bytes, budget.limit_bytes
-            if own > limit:
-                raise TooLargeError(
-                    f"the request needs over {own} bytes of memory, and max_queue_bytes is {limit}; split it"
-                )
-            both_large = min(own, total - own) > _SMALL_REQUEST_BYTES
-            if total > (limit * _SHARE_FOR_LARGE_REQUESTS if both_large else limit):
-                raise OverloadedError(f"the queue is full (max_queue_bytes is {limit}); try again later", 1)
-            self.size_bytes, budget.used_bytes = own, total
+            if self._released or (budget.used_bytes + more_bytes > budget.limit_bytes // 2 and not regardless):
+                self._require_room(more_bytes)
+            self.size_bytes += more_bytes
+            budget.used_bytes += more_bytes
+            budget.by_model[self._model] += more_bytes
 
-    def shrink(self, fewer_bytes: int) -> None:
-        with self._budget.lock:
-            fewer_bytes = min(fewer_bytes, self.size_bytes)
-            self.size_bytes -= fewer_bytes
-            self._budget.used_bytes -= fewer_bytes
+    def require_possible(self, more_bytes: int) -> None:
+        if (own := self.size_bytes + more_bytes) > (limit := self._budget.limit_bytes):
+            raise TooLargeError(
+                f"the request needs over {own} bytes of memory, and max_queue_bytes is {limit}; split it"
+            )
+
+    def count_for(self, model: str) -> None:
+        if model != self._model:
+            with self._budget.lock:
+                self._budget.by_model[self._model] -= self.size_bytes
+                self._budget.by_model[model] += self.size_bytes
+                self._model = model
 
     def release(self) -> None:
-        with self._budget.lock:
-            self._budget.used_bytes -= self.size_bytes
+        budget = self._budget
+        with budget.lock:
+            budget.used_bytes -= self.size_bytes
+            budget.by_model[self._model] -= self.size_bytes
             self.size_bytes, self._released = 0, True
+
+    def _require_room(self, more_bytes: int) -> None:
+        if self._released:  # stops a thread that still works for it
+            raise OverloadedError("the request has ended", 1)
+        self.require_possible(more_bytes)
+        budget = self._budget
+        own, total, limit = self.size_bytes + more_bytes, budget.used_bytes + more_bytes, budget.limit_bytes
+        if own <= _SMALL_REQUEST_BYTES:  # whatever the others hold, a model that has nothing else to do takes one
+            fits = total <= limit or budget.by_model[self._model] == self.size_bytes
+        else:
+            fits = total <= (limit * _SHARE_FOR_LARGE_REQUESTS if total - own > _SMALL_REQUEST_BYTES else limit)
+        if not fits:
+            raise OverloadedError(f"the queue is full (max_queue_bytes is {limit}); try again later", 1)

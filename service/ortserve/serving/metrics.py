@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from ortserve.batching.batcher import BatchReport
+from ortserve.serving.memory import MemoryBudget
 
 if TYPE_CHECKING:
     from ortserve.serving.deployment import Deployment
@@ -15,7 +16,8 @@ _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, memory: MemoryBudget | None = None) -> None:
+        self._memory = memory or MemoryBudget(0)
         self._registry = registry = CollectorRegistry()
         self._by_outcome: dict[tuple[str, int], tuple[Counter, Histogram]] = {}
         ProcessCollector(namespace="ortserve", registry=registry)
@@ -40,6 +42,9 @@ class Metrics:
         self.queue_depth = gauge("queue_depth", "Rows waiting for a stream.")
         self.queued_seconds = gauge("queued_work_seconds", "How long the accepted work will take, as measured.")
         self.queued_bytes = gauge("queued_bytes", "Memory that accepted requests hold.")
+        held = Gauge("ortserve_held_bytes", "Memory that all requests and unsent replies hold.", registry=registry)
+        held.set_function(lambda: self._memory.used_bytes)
+        self.device_failures = counter("device_failures", "Times that its device failed on an input known to work.")
         self.reloads = counter("reloads", "Loads after the start, by whether they succeeded or failed.", "outcome")
         self.load_failed = gauge("model_load_failed", "1 while the model's latest load or reload has failed.")
         self.on_fallback = gauge("model_on_fallback", "1 if the model is not on its preferred device.")
@@ -68,11 +73,12 @@ class Metrics:
         self.info.labels(name, version, execution.provider, execution.backend, execution.precision).set(1)
         self.queue_depth.labels(name).set_function(lambda: pipeline.queued_rows)
         self.queued_seconds.labels(name).set_function(lambda: pipeline.admission.queued_seconds)
-        self.queued_bytes.labels(name).set_function(lambda: pipeline.queued_bytes)
+        self.queued_bytes.labels(name).set_function(lambda: self._memory.by_model.get(name, 0))
         self.on_fallback.labels(name).set(bool(deployment.skipped))
         self.ready.labels(name).set(1)
         self.load_failed.labels(name).set(0)
-        for status in (200, 429, 500, 504):  # `rate` misses the first rise of a series that starts above 0
+        self.device_failures.labels(name)
+        for status in (200, 429, 500, 503, 504):  # `rate` misses the first rise of a series that starts above 0
             self.requests.labels(name, status)
 
     def forget(self, model: str) -> None:

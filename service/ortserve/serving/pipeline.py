@@ -3,26 +3,26 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from ortserve.batching.batcher import Job, RowError
 from ortserve.config.server import Settings
 from ortserve.errors import RequestError, UnsupportedBodyError
-from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.session import Tensors
-from ortserve.serving.admission import Admission
+from ortserve.serving.admission import Admission, Work
 from ortserve.serving.calls import Call, DeploymentId, Result, Timings
-from ortserve.serving.codec import at_input, decode_input, read_parameters, split_inputs
-from ortserve.serving.deadline import deadline
+from ortserve.serving.codec import at_input, decode_input, prediction_bytes, read_parameters, split_inputs
+from ortserve.serving.deadline import Deadline
+from ortserve.serving.device_watch import DeviceWatch
 from ortserve.serving.graph_queue import GraphQueue
 from ortserve.serving.memory import Reservation
+from ortserve.serving.workers import Workers
 from ortserve.tasks.common.base import Encoded, Parameters, Task
 
-_QUICK_ROWS = 16  # up to here, handing work to a thread costs more than doing it on the event loop
-
-Value = TypeVar("Value")
+# Up to these, handing work to a thread costs more than doing it on the event loop.
+_QUICK_ROWS = 16
+_QUICK_BYTES = 2**20
 
 
 class Pipeline:
@@ -33,102 +33,116 @@ class Pipeline:
         identity: DeploymentId,
         task: Task[Any],
         queues: Mapping[str, GraphQueue],
+        device: DeviceWatch,
         settings: Settings,
         observe_encoding: Callable[[float], None],
     ) -> None:
         self._identity, self._task, self._queues, self._settings = identity, task, queues, settings
-        self._observe_encoding = observe_encoding
-        self.admission = Admission(settings, list(queues.values()))
+        self.device, self.admission, self._observe_encoding = device, Admission(settings, queues), observe_encoding
         self._runs_on_event_loop = all(queue.runs_on_event_loop for queue in queues.values())
-        self._reservations: set[Reservation] = set()
-        self._pool = ThreadPoolExecutor(usable_cores(), "encode")  # its own, so that no other model's work is ahead
+        self._workers = Workers(task.interface.hooks)  # its own, so that no other model's work is ahead
+        self._default_parameters = task.parameters()
 
     @property
     def queued_rows(self) -> int:
         return sum(queue.batcher.depth for queue in self._queues.values())
 
     @property
-    def queued_bytes(self) -> int:
-        return sum(each.size_bytes for each in self._reservations)
-
-    @property
     def fault(self) -> str | None:
-        faults = (queue.batcher.fault(self._settings.stuck_seconds) for queue in self._queues.values())
-        return next(filter(None, faults), None)
+        stuck_s = self._settings.stuck_seconds
+        faults = [self._workers.fault(stuck_s), *(queue.batcher.fault(stuck_s) for queue in self._queues.values())]
+        return self.device.failure or next(filter(None, faults), None)
 
     async def predict(self, call: Call, memory: Reservation) -> Result:
         """If it is cancelled, the rows that have not started are neither encoded nor run."""
-        if call.has_files and not self._task.takes_files:
+        task, admission = self._task, self.admission
+        if call.has_files and not task.takes_files:
             raise UnsupportedBodyError(f"the model {self._identity.model!r} takes JSON, not files; name an image model")
-        parameters = read_parameters(self._task, call)
-        values = split_inputs(self._task, call.inputs, self._settings.max_inputs)
-        self.admission.require_room()
-        timeout_ms = min(call.timeout_ms or math.inf, self._settings.timeout_ms)
-        self._reservations.add(memory)
+        has_parameters = call.parameters or call.text_parameters
+        parameters = read_parameters(task, call) if has_parameters else self._default_parameters
+        values = split_inputs(task, call.inputs, self._settings.max_inputs)
+        quick = len(values) <= _QUICK_ROWS and task.is_quick(values)
+        has_large_input = not quick and any(map(task.is_large, values))
+        self.device.require_working()
+        admission.require_room(is_large := has_large_input or len(values) > _QUICK_ROWS)
+        work = Work(len(values))
+        if is_large:
+            admission.large.add(work)
         try:
-            async with deadline(timeout_ms):
-                return await self._answer(values, parameters, memory)
+            with Deadline(min(call.timeout_ms or math.inf, self._settings.timeout_ms)):
+                return await self._answer(values, parameters, memory, work, quick, has_large_input)
         except RequestError as error:
             if error.input_index is not None:
                 error.input_index += call.first_index
             raise
         finally:
-            self._reservations.discard(memory)
+            admission.large.discard(work)
 
     def close(self, timeout_s: float | None = None) -> bool:
         """Returns whether its threads ended in time."""
-        self._pool.shutdown(wait=False, cancel_futures=True)
-        ended = [queue.batcher.close(timeout_s) for queue in self._queues.values()]
+        ended = [self._workers.close(timeout_s), *(queue.batcher.close(timeout_s) for queue in self._queues.values())]
         return all(ended)
 
-    async def _answer(self, values: list[Any], parameters: Parameters, memory: Reservation) -> Result:
-        quick = len(values) <= _QUICK_ROWS and self._task.is_quick(values)
-        started, upcoming = time.monotonic(), values[::-1]
-        self.admission.unencoded_inputs += len(values)
-        try:
-            encoded = await self._step(quick, self._encode, upcoming, parameters, memory)
-        finally:
-            upcoming.clear()  # stops a thread whose request has gone
-            self.admission.unencoded_inputs -= len(values)
-        submitted = time.monotonic()
-        jobs = await self._run(encoded, quick)
-        finished, first_run = time.monotonic(), min([job.started for job in jobs.values()])
-        quick = not self._task.may_block and sum([len(job.results) for job in jobs.values()]) <= _QUICK_ROWS
-        return Result(
-            self._identity,
-            self._task.signature,
-            predictions=await self._step(quick, self._decode, jobs, encoded, parameters),
-            truncated=[index for index, each in enumerate(encoded) if each.truncated],
-            tokens=sum([job.tokens for job in jobs.values()]),
-            timings=Timings(submitted - started, first_run - submitted, finished - first_run),
-        )
-
-    async def _step(self, quick: bool, function: Callable[..., Value], *arguments: Any) -> Value:
+    async def _answer(
+        self, values: Sequence[Any], parameters: Parameters, memory: Reservation, work: Work, quick: bool, large: bool
+    ) -> Result:
+        started, held_before, encoded = time.monotonic(), memory.size_bytes, list[Encoded]()
         if quick:
-            return function(*arguments)
-        return await asyncio.get_running_loop().run_in_executor(self._pool, function, *arguments)
-
-    def _encode(self, upcoming: list[Any], parameters: Parameters, memory: Reservation) -> list[Encoded]:
-        started = time.perf_counter()
-        encoded: list[Encoded] = []
-        while upcoming:
+            encoded += [self._encode(values[index], index, parameters, memory) for index in range(len(values))]
+            encoding_s = time.monotonic() - started
+        else:
+            self.admission.unencoded_inputs += len(values)
             try:
-                encoded.append(self._task.encode(upcoming.pop(), parameters))
+                encoding_s = await self._workers.map(
+                    lambda index: self._encode(values[index], index, parameters, memory), len(values), large, encoded
+                )
+            finally:
+                self.admission.unencoded_inputs -= len(values)
+        work.unencoded_inputs = 0
+        self._observe_encoding(encoding_s)
+        self.admission.note_encoding(encoding_s, len(values))
+
+        submitted = time.monotonic()
+        await self._run(encoded, work.jobs, here=quick and self._runs_on_event_loop)
+        finished, first_run, tokens, results = time.monotonic(), math.inf, 0, {}
+        for graph, job in work.jobs.items():
+            first_run, tokens, results[graph] = min(first_run, job.started), tokens + job.tokens, iter(job.results)
+
+        def decode(index: int) -> Any:
+            each = encoded[index]
+            try:
+                return decode_input(self._task, [next(results[each.graph]) for _ in each.rows], each, parameters)
             except RequestError as error:
-                raise at_input(len(encoded), error) from None
-            memory.grow(sum([array.nbytes for row in encoded[-1].rows for array in row.values()]))
-        seconds = time.perf_counter() - started
-        self._observe_encoding(seconds)
-        self.admission.note_encoding(seconds, max(len(encoded), 1))
+                raise at_input(index, error) from None
+
+        def decode_and_count(index: int) -> Any:
+            memory.grow(prediction_bytes(prediction := decode(index)))
+            return prediction
+
+        few = len(values) <= _QUICK_ROWS and memory.size_bytes - held_before <= _QUICK_BYTES
+        if few and not (large or self._task.may_block):
+            predictions = [decode(index) for index in range(len(values))]
+        else:
+            await self._workers.map(decode_and_count, len(values), large, predictions := [])
+        truncated = [index for index, each in enumerate(encoded) if each.truncated]
+        timings = Timings(submitted - started, first_run - submitted, finished - first_run)
+        size_bytes = memory.size_bytes - held_before
+        return Result(self._identity, self._task.signature, predictions, truncated, tokens, size_bytes, timings)
+
+    def _encode(self, value: Any, index: int, parameters: Parameters, memory: Reservation) -> Encoded:
+        try:
+            encoded = self._task.encode(value, parameters)
+            size_bytes = sum(map(self._queues[encoded.graph].sizes.held_bytes, encoded.rows))
+        except RequestError as error:
+            raise at_input(index, error) from None
+        memory.grow(size_bytes)
         return encoded
 
-    async def _run(self, encoded: list[Encoded], quick: bool) -> dict[str, Job]:
-        """Returns a finished job for each graph that had rows."""
+    async def _run(self, encoded: list[Encoded], jobs: dict[str, Job], here: bool) -> None:
+        """Fills `jobs` with a finished one for each graph that had rows."""
         rows: dict[str, list[Tensors]] = {}
         for each in encoded:
             rows.setdefault(each.graph, []).extend(each.rows)
-        here = quick and self._runs_on_event_loop
-        jobs: dict[str, Job] = {}
         try:
             for graph in rows:
                 jobs[graph] = self._queues[graph].submit(rows[graph], wake=not here)
@@ -137,25 +151,12 @@ class Pipeline:
             for graph, job in jobs.items():
                 if here and not job.done():
                     self._queues[graph].batcher.run_here()
-                if not job.done():
-                    await asyncio.wrap_future(job)
-                job.result()
+                await job.wait()
         except BaseException as error:
             for name, job in jobs.items():
                 self._queues[name].batcher.abandon(job)
             if not isinstance(error, RowError):
                 raise
             owners = [index for index, each in enumerate(encoded) if each.graph == graph for _ in each.rows]
-            raise at_input(owners[error.index], error.__cause__ or error) from None
-        return jobs
-
-    def _decode(self, jobs: dict[str, Job], encoded: list[Encoded], parameters: Parameters) -> list[Any]:
-        results = {graph: iter(job.results) for graph, job in jobs.items()}
-        predictions: list[Any] = []
-        try:
-            for each in encoded:
-                outputs = [next(results[each.graph]) for _ in each.rows]
-                predictions.append(decode_input(self._task, outputs, each, parameters))
-        except RequestError as error:
-            raise at_input(len(predictions), error) from None
-        return predictions
+            failure = error.__cause__ or error
+            raise at_input(owners[error.index], failure) from failure.__cause__

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from ortserve.errors import InvalidInputError, NotReadyError, RequestError, UnauthorizedError, UnknownModelError, quoted
 from ortserve.serving.calls import Call, Result
 from ortserve.serving.deployment import Deployment
-from ortserve.serving.memory import MemoryBudget, Reservation
+from ortserve.serving.memory import Reservation
 from ortserve.serving.repository import Repository
 from ortserve.serving.served_model import ServedModel
 from ortserve.tasks.common.base import Capability
@@ -32,21 +32,22 @@ class RequestContext:
     request_id: str
     memory: Reservation
     started: float
+    client: tuple[str, int] | None
     model: str = ""  # only ever a name from the config, since it becomes a metric's label
 
 
 class Service:
     def __init__(self, repository: Repository) -> None:
         self.repository, self.settings = repository, repository.settings
-        self.memory = MemoryBudget(self.settings.max_queue_bytes)
+        self.memory = repository.memory
         self._key = self.settings.api_key and self.settings.api_key.get_secret_value().encode()
         self._logs_requests, self._ids = self.settings.logs_requests, random.Random()
 
-    def begin(self, request_id: str = "") -> RequestContext:
+    def begin(self, request_id: str = "", client: tuple[str, int] | None = None) -> RequestContext:
         """Keeps the caller's `request_id` if it is safe to log and to send back."""
-        if not _USABLE_ID.fullmatch(request_id):
+        if not (request_id and _USABLE_ID.fullmatch(request_id)):
             request_id = f"{self._ids.getrandbits(64):016x}"
-        return RequestContext(request_id, Reservation(self.memory), time.perf_counter())
+        return RequestContext(request_id, Reservation(self.memory), time.perf_counter(), client)
 
     def authorize(self, authorization: bytes) -> None:
         if self._key:
@@ -54,16 +55,24 @@ class Service:
             if not hmac.compare_digest(key.strip(), self._key) or scheme.lower() != b"bearer":
                 raise UnauthorizedError("send the API key in the header `Authorization: Bearer <key>`")
 
-    def admit(self, context: RequestContext, authorization: bytes, model: str | None, any_model: bool = False) -> None:
+    def admit(
+        self,
+        context: RequestContext,
+        authorization: bytes,
+        model: str | None,
+        any_model: bool = False,
+        is_large: bool = False,
+    ) -> None:
         """Refuses what can be refused before the body is read. `any_model` says that a lone model would be chosen."""
         self.authorize(authorization)
         if model is not None or (any_model and len(self.repository.models) == 1):
-            self._named(context, model).ready().pipeline.admission.require_room()
+            self._named(context, model).ready().pipeline.admission.require_room(is_large)
         context.memory.grow(_REQUEST_BYTES)
 
     async def predict(self, context: RequestContext, call: Call) -> Result:
         model = self._able(context, call.model, call.needs) if call.needs else self._named(context, call.model)
-        with model.use(call.version) as deployment:
+        deployment = model.acquire(call.version)
+        try:
             if call.needs and call.needs not in deployment.task.capabilities:
                 cause = (
                     "has a hooks.py, and so JSON of its own"
@@ -72,6 +81,8 @@ class Service:
                 )
                 raise InvalidInputError(f"model: {context.model!r} {cause}; {_offer(self._capable(call.needs))}")
             return await deployment.pipeline.predict(call, context.memory)
+        finally:
+            deployment.users -= 1
 
     def finish(self, context: RequestContext, status: int, error: BaseException | None = None) -> None:
         """`status` is the HTTP status that the caller got, or the one that corresponds to it."""
@@ -86,11 +97,16 @@ class Service:
                 "status": status,
                 "ms": round(seconds * 1000, 2),
             }
-            log.info("request %s for %r: %d after %.1f ms", *fields.values(), extra={"fields": fields})
+            log.info(
+                "request %s for %r: %d after %.1f ms",
+                *fields.values(),
+                extra={"fields": fields | {"client": context.client and context.client[0]}},
+            )
 
     def _named(self, context: RequestContext, name: str | None) -> ServedModel:
         model = self.repository.find(name)
         context.model = model.entry.name
+        context.memory.count_for(context.model)
         return model
 
     def _able(self, context: RequestContext, name: str | None, needs: Capability) -> ServedModel:
@@ -112,9 +128,22 @@ class Service:
 
 
 def log_failure(error: BaseException, request_id: str = "") -> None:
-    """Without its message, which may quote the input."""
-    trace, fields = "".join(traceback.format_tb(error.__traceback__)), {"request_id": request_id}
+    """Messages may quote the input, so only the debug level has them."""
+    if log.isEnabledFor(logging.DEBUG):
+        trace = "".join(traceback.format_exception(error))
+    else:
+        trace = f"{_without_messages(error)}Set ORTSERVE_LOG_LEVEL=debug to log the messages, which may quote inputs."
+    fields = {"request_id": request_id}
     log.error("request %s failed with %s\n%s", request_id, type(error).__name__, trace, extra={"fields": fields})
+
+
+def _without_messages(error: BaseException) -> str:
+    chain: list[BaseException] = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    return "caused by:\n".join(
+        f"{''.join(traceback.format_tb(each.__traceback__))}{type(each).__name__}\n" for each in chain
+    )
 
 
 def _offer(capable: dict[str, Deployment]) -> str:

@@ -6,25 +6,31 @@ It polls. File events do not cross network mounts, and a ConfigMap changes by sw
 import logging
 import os
 import threading
-from collections.abc import Iterator
+import time
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ortserve.bundle.identity import FileStamps, stamp_files, visible_files
+from ortserve.bundle.identity import FileStamps, named_files, stamp_files, visible_files
 from ortserve.config.discovery import Location, Selection
 from ortserve.errors import OrtserveError
 from ortserve.serving.repository import Repository
 
 log = logging.getLogger(__name__)
 
+_PATIENCE_S = 10  # with files that keep changing, before the log says so
+
 
 class _Snapshot(NamedTuple):
     location: Location
-    files: FileStamps
-    changed_others: FileStamps = frozenset()  # of `Deployment.other_files`
+    files: FileStamps  # the config, and what it names
+    changed_others: FileStamps  # of those that the served version's conversion read
+    rest: FileStamps  # of its folder. These may only matter to a load that failed, such as for a missing helper.py
+
+    def same_model_as(self, other: "_Snapshot | None") -> bool:
+        return other is not None and self[:3] == other[:3]
 
 
 class Watcher:
@@ -34,67 +40,76 @@ class Watcher:
         targets = [os.path.abspath(target) if os.path.exists(target) else target for target in selection.targets]
         self._selection = replace(selection, targets=targets)
         self._applied: dict[str, _Snapshot | None] = dict(self._scan(None))
+        self._before: dict[str, _Snapshot] | None = None
+        self._changing_since: dict[str, float] = {}
+        self._had_default = False
         self._stopping = threading.Event()
-        self._thread: threading.Thread | None = None
 
     def start(self, repository: Repository) -> None:
-        self._thread = threading.Thread(target=self._watch, args=(repository,), daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._watch, args=(repository,), daemon=True).start()
 
     def stop(self) -> None:
         self._stopping.set()
 
-    def join(self) -> None:
-        if self._thread:
-            self._thread.join()
+    def look(self, repository: Repository) -> None:
+        """Starts the reloads that are due. A change counts once it is fully written: it looks the same twice."""
+        before, now = self._before, self._scan(repository)
+        self._before = now
+        if self._had_default and not repository.default_name:  # another may have been refused that role
+            self._applied |= {name: None for name, model in repository.models.items() if model.error}
+        self._had_default = bool(repository.default_name)
+        for name in [*self._applied | now] if before is not None else []:
+            seen, earlier = now.get(name), (before or {}).get(name)
+            if seen and seen.same_model_as(earlier):
+                self._changing_since.pop(name, None)
+                self._reload_if_changed(repository, name, seen, is_quiet=seen == earlier)
+            elif seen and earlier:
+                self._note_changing(name, (seen.files ^ earlier.files) | (seen.changed_others ^ earlier.changed_others))
+            elif not (seen or earlier):
+                del self._applied[name]
+                if name in repository.models:
+                    repository.remove(name)
 
     def _watch(self, repository: Repository) -> None:
-        before, complaint = None, ""
+        complaint = ""
         while not self._stopping.wait(repository.settings.watch_seconds):
             try:
-                now = self._scan(repository)
-                # A change counts once it has looked the same twice, and so is no longer being written.
-                if before is not None and repository.settled:
-                    for name in [*self._applied | now]:
-                        if now.get(name) == before.get(name) and not self._stopping.is_set():
-                            self._apply(repository, name, now.get(name))
-                before, complaint = now, ""
+                self.look(repository)
+                complaint = ""
             except Exception as error:  # whatever it is, the next edit may fix it
                 if str(error) != complaint:
                     log.error("cannot look for changes, so every model stays as it is: %s", error)
                 complaint = str(error)
 
-    def _apply(self, repository: Repository, name: str, seen: _Snapshot | None) -> None:
-        if seen and seen == self._applied.get(name):
-            return
-        had_default = repository.default_name
-        if seen:
-            succeeded = repository.reload(name, partial(self._selection.read, name, seen.location))
-            self._applied[name] = _Snapshot(seen.location, seen.files) if succeeded else seen
-        else:
-            self._applied.pop(name, None)
-            if name in repository.models:
-                repository.remove(name)
-        if had_default and not repository.default_name:  # another may have been refused that role
-            self._applied |= {other: None for other, model in repository.models.items() if model.error}
+    def _reload_if_changed(self, repository: Repository, name: str, seen: _Snapshot, is_quiet: bool) -> None:
+        applied, model = self._applied.get(name), repository.models.get(name)
+        if applied and not seen.changed_others:  # a reload has caught up with them
+            applied = self._applied[name] = applied._replace(changed_others=frozenset())
+        may_be_fixed = applied and model and model.error and not model.job and is_quiet and seen.rest != applied.rest
+        if may_be_fixed or not seen.same_model_as(applied):
+            self._applied[name] = seen
+            repository.start_reload(name, partial(self._selection.read, name, seen.location))
+
+    def _note_changing(self, name: str, stamps: FileStamps) -> None:
+        if time.monotonic() - self._changing_since.setdefault(name, time.monotonic()) > _PATIENCE_S:
+            files = ", ".join(sorted({stamp[0].name for stamp in stamps})[:3])
+            log.warning("%s is not reloaded while its files keep changing: %s", name, files)
+            self._changing_since[name] = float("inf")
 
     def _scan(self, repository: Repository | None) -> dict[str, _Snapshot]:
         snapshots = {}
         for name, location in self._selection.locations().items():
             deployment = model.deployment if repository and (model := repository.models.get(name)) else None
-            loaded = deployment.other_files if deployment else frozenset()
+            loaded = deployment.built.other_files if deployment else frozenset()
             changed = stamp_files(stamp[0] for stamp in loaded) ^ loaded
-            snapshots[name] = _Snapshot(location, stamp_files(_files(self._selection, name, location)), changed)
+            named, rest = self._files(name, location)
+            snapshots[name] = _Snapshot(location, stamp_files(named), changed, stamp_files(rest))
         return snapshots
 
-
-def _files(selection: Selection, name: str, location: Location) -> Iterator[Path]:
-    """The model's folder, and whatever its config names elsewhere."""
-    paths = {location} if isinstance(location, Path) else set()
-    with suppress(OrtserveError):
-        source = selection.read(name, location).source()
-        paths.update(
-            filter(None, (source.weights, source.samples, source.hooks, None if source.kind == "hub" else source.path))
-        )
-    for path in paths:
-        yield from visible_files(path) if path.is_dir() else [path]
+    def _files(self, name: str, location: Location) -> tuple[set[Path], set[Path]]:
+        path = Path(location)
+        in_folder = set(visible_files(path)) if path.is_dir() else {path}
+        named = {file for file in in_folder if file.suffix.lower() in (".yaml", ".yml") and path in (file, file.parent)}
+        with suppress(OrtserveError, OSError):
+            named.update(named_files(self._selection.read(name, location).source()))
+        return named, {file for file in in_folder - named if file.suffix.lower() not in (".log", ".out")}

@@ -4,14 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import Field
 
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError, TooLargeError
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.base import Encoded, Parameters, Task, View
-from ortserve.tasks.common.labels import softmax
+from ortserve.tasks.common.base import Encoded, Task, View
+from ortserve.tasks.common.labels import RankingParameters, softmax
 from ortserve.tasks.common.signature import Signature, column
 from ortserve.tasks.common.text import TextEncoder, require_text
 
@@ -19,12 +18,8 @@ _MOST_MASKS = 64  # each runs as a row of its own
 _MOST_TOKENS = 1000  # each repeats the whole text
 
 
-class FillMaskParameters(Parameters):
-    top_k: int = Field(5, ge=1, description="How many labels or tokens to return.")
-
-
-class FillMask(Task[FillMaskParameters]):
-    parameters = FillMaskParameters
+class FillMask(Task[RankingParameters]):
+    parameters = RankingParameters
     view = View(form="example", result="ranking", label_key="token_str")
     signature = Signature((column("text"),), (column("predictions"),))
     may_block = True  # decoding takes a softmax over the vocabulary, and writes `top_k` texts
@@ -35,7 +30,7 @@ class FillMask(Task[FillMaskParameters]):
         self._mask, self._pad_id = interface.settings["mask_token"], interface.settings["pad_id"]
         self._mask_id, self._joins = interface.settings["mask_id"], interface.settings["joins"]
 
-    def encode(self, value: Any, parameters: FillMaskParameters) -> Encoded:
+    def encode(self, value: Any, parameters: RankingParameters) -> Encoded:
         if parameters.top_k > _MOST_TOKENS:
             raise TooLargeError(f"top_k is {parameters.top_k}, and fill-mask returns at most {_MOST_TOKENS} tokens")
         encoded = self._encoder.encode(text := require_text(value))
@@ -50,7 +45,7 @@ class FillMask(Task[FillMaskParameters]):
             raise TooLargeError(f"the text has {len(positions)} masks, and the limit is {_MOST_MASKS}")
         return Encoded([row | {"position": np.array(each, np.int64)} for each in positions], encoded.truncated)
 
-    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: FillMaskParameters) -> Any:
+    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: RankingParameters) -> Any:
         """As in transformers, several masks give a list for each, whose sequences keep the special tokens."""
         alone = len(outputs) == 1
         rankings = [

@@ -1,7 +1,7 @@
 """Extractive question answering: the answer is a span of the context.
 
-Windows and scores are those of transformers 4.57's pipeline. The one deliberate difference: an answer ends at whole words
-even where a window ends inside one.
+Windows and scores are those of transformers 4.57's pipeline. The one deliberate difference: an answer ends at whole
+words even where a window ends inside one.
 """
 
 from dataclasses import dataclass

@@ -1,7 +1,8 @@
 """Rows of numbers or strings in and out, for any model."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,12 +26,12 @@ class Tensor(Task[Parameters]):
         self._classes = interface.settings.get("classes", {})  # by output, for one that has a score for each class
         self.signature = Signature(self._specs, interface.graph.outputs, takes="numbers", gives="arrays")
 
-    def split(self, inputs: Any) -> list[Any]:
-        if not isinstance(inputs, list):
+    def split(self, inputs: Any) -> Sequence[Any]:
+        if not isinstance(inputs, list | np.ndarray):
             raise InvalidInputError(f"inputs: expected a list of rows, not {json_type(inputs)}; wrap one row in [...]")
-        return inputs
+        return cast(Sequence[Any], inputs)
 
-    def is_quick(self, values: list[Any]) -> bool:
+    def is_quick(self, values: Sequence[Any]) -> bool:
         if type(row := values[0]) is dict:
             arrays = [row.get(spec.name) for spec in self._specs]
             if all(

@@ -1,7 +1,8 @@
 """Labels for a text or a pair of texts. A model with one label is also a reranker.
 
-Scores are those of transformers' pipeline. So, deliberately, a cross-encoder's one score goes through a sigmoid and several
-go through a softmax, also where sentence-transformers' `predict` would give the raw values. The order is the same.
+Scores are those of transformers' pipeline. So, deliberately, a cross-encoder's one score goes through a sigmoid and
+several go through a softmax, also where sentence-transformers' `predict` would give the raw values. The order is the
+same.
 """
 
 from dataclasses import replace

@@ -1,8 +1,8 @@
 """Entities of whole words, each word labelled by its first token.
 
 This is transformers' `first` aggregation, with two deliberate differences. Words are the tokenizer's own, where the
-pipeline guesses them for some tokenizers and takes a comma for part of the word before it. And a long text is covered in
-overlapping windows, in which each word is labelled by the window that shows the most text on both sides of it.
+pipeline guesses them for some tokenizers and takes a comma for part of the word before it. And a long text is covered
+in overlapping windows, in which each word is labelled by the window that shows the most text on both sides of it.
 """
 
 from dataclasses import dataclass

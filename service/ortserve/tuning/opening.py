@@ -1,5 +1,7 @@
 """Loads a graph as a `Setup` says."""
 
+from dataclasses import replace
+
 from ortserve.batching.buckets import BucketedRunner
 from ortserve.batching.engine import Engine
 from ortserve.bundle.cache import Cache
@@ -16,7 +18,9 @@ from ortserve.tuning.variants import variant
 def open_engine(graph: StoredGraph, setup: Setup, cache: Cache, source: Source | None = None) -> Engine:
     """Only a provider that runs the original model needs the `source`."""
     target, provider = setup.target, provider_of(setup.target)
-    resources = Resources(setup.threads, setup.streams, cache.compiled_models(), setup.tf32)
+    resources = Resources(
+        setup.threads, setup.streams, cache.compiled_models(), setup.tf32, keeps_memory=not setup.growth
+    )
     if provider.runs_original:
         from ortserve.builder.torch_session import TorchSession  # the one way that torch enters a server
 
@@ -33,5 +37,5 @@ def open_engine(graph: StoredGraph, setup: Setup, cache: Cache, source: Source |
         return Engine(graph.spec, bucketed)
     if not setup.idle_threads:
         return Engine(graph.spec, sessions[0])
-    wide = Session(files[0], target, Resources(setup.idle_threads, 1, resources.cache_dir), optimize=optimize)
+    wide = Session(files[0], target, replace(resources, threads=setup.idle_threads, streams=1), optimize=optimize)
     return Engine(graph.spec, sessions[0], wide)

@@ -1,11 +1,41 @@
 """How one graph runs on one machine. Data only: the cache stores it, and /models shows it."""
 
+from typing import NamedTuple
+
 from pydantic import BaseModel
 
 from ortserve.batching.buckets import Bucket
 from ortserve.batching.queue import Limits
 from ortserve.runtime.providers.base import Target
+from ortserve.runtime.session import Tensors
 from ortserve.tuning.accuracy import Accuracy
+
+
+class Power(NamedTuple):
+    size_bytes: int  # for the row that was measured
+    exponent: float
+
+    def at(self, scale: float) -> float:
+        return float(self.size_bytes * scale**self.exponent)
+
+
+class Growth(BaseModel):
+    """How a row's memory follows its size; see ortserve.tuning.growth."""
+
+    inputs: list[str]  # those whose shapes vary
+    values: int  # in those, in the row that was measured
+    running: list[Power]
+    outputs: list[Power]
+
+    def running_bytes(self, row: Tensors) -> int:
+        return self._total(self.running, row)
+
+    def output_bytes(self, row: Tensors) -> int:
+        return self._total(self.outputs, row)
+
+    def _total(self, powers: list[Power], row: Tensors) -> int:
+        scale = sum([row[name].size for name in self.inputs]) / self.values
+        return int(sum([power.at(scale) for power in powers]))
 
 
 class Setup(BaseModel):
@@ -17,6 +47,7 @@ class Setup(BaseModel):
     tiny: bool = False  # any batch is over before a stream would have woken, so the event loop runs small requests
     buckets: list[Bucket] = []
     tf32: bool = False
+    growth: Growth | None = None
     tolerance: float | None = None  # on the probes, for int8: its error there was measured when it met the budget
 
 
@@ -38,6 +69,7 @@ class Candidate(BaseModel):
     max_error: float | None = None
     accuracy: Accuracy | None = None
     rejected: bool = False
+    failures: int = 0  # in a row, of a kind that may pass
     verdict: str = ""
 
 

@@ -128,6 +128,10 @@ class _Trial:
             tf32=asked.tf32 and self._provider.has_tf32(target),
         )
         setup.limits = Limits(min(self._most_rows(setup), 2), 1)
+        if self._graph.spec.raw_inputs and not self._provider.runs_original:
+            from ortserve.tuning.growth import measure_growth  # the onnx package would slow every warm start
+
+            setup.growth = measure_growth(self._graph)
         return setup
 
     def _settle(self, setup: Setup, best: Timing) -> None:

@@ -18,6 +18,7 @@ from ortserve.tuning.plan import Candidate, Plan
 from ortserve.tuning.trial import TrialRequest
 from ortserve.tuning.variants import machine_identity
 
+_MOST_FAILURES = 3  # a candidate that has failed at this many starts is not tried again
 _NEAR_TIE = 0.9  # trials this short are no more exact than that
 
 
@@ -34,6 +35,11 @@ class Tuner:
     def remembered(self) -> Plan | None:
         return self.cache.read("plans", self._key(), Plan)
 
+    @staticmethod
+    def is_settled(plan: Plan) -> bool:
+        """False if one of its candidates deserves another try."""
+        return not any(0 < candidate.failures < _MOST_FAILURES for candidate in plan.candidates)
+
     @property
     def architecture_key(self) -> str:
         """The same for a model that has only been trained further, and so runs best in the same way."""
@@ -46,9 +52,19 @@ class Tuner:
             self._constraints(),
         )
 
-    def tune(self, children: Children, progress: Progress, thorough: bool, remember: bool) -> Plan:
+    def tune(
+        self, children: Children, progress: Progress, thorough: bool, remember: bool, earlier: Plan | None = None
+    ) -> Plan:
+        """With an `earlier` plan, only the candidates that failed then are tried."""
         thorough = thorough or self.any_precision
-        candidates = [self._trial(target, children, progress, thorough) for target in self.targets]
+        known = {candidate.target: candidate for candidate in earlier.candidates} if earlier else {}
+        candidates = []
+        for target in self.targets:
+            if (before := known.get(target)) and not before.failures:
+                candidates.append(before)
+            else:
+                candidates.append(candidate := self._trial(target, children, progress, thorough))
+                candidate.failures += before.failures if before and candidate.failures else 0
         if not any(candidate.setup for candidate in candidates):  # perhaps a full disk cut a file short
             self.cache.drop_derived(self.graph.manifest.version)
         plan = choose(candidates)
@@ -101,7 +117,8 @@ class Tuner:
             return Candidate.model_validate(children.call("ortserve.tuning.trial:trial", arguments, progress))
         except OrtserveError as error:
             self._interrupted |= isinstance(error, StoppedError)
-            return Candidate(target=target, rejected=True, verdict=str(error))
+            is_verdict = type(error) is ConversionError  # of our own checks, which would give the same again
+            return Candidate(target=target, rejected=True, verdict=str(error), failures=0 if is_verdict else 1)
 
 
 def choose(candidates: list[Candidate]) -> Plan:

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from ortserve.batching.engine import Engine
 from ortserve.batching.queue import Limits
 from ortserve.bundle.folder import Probe
-from ortserve.errors import ConversionError, InvalidInputError
+from ortserve.errors import ConversionError, InvalidInputError, RunError, RuntimeFailedError
 from ortserve.runtime.agreement import TOLERANCE, relative_error
 from ortserve.runtime.session import Tensors
 from ortserve.tuning.plan import Setup
@@ -47,7 +47,8 @@ def verify(engine: Engine, probes: Sequence[Probe], setup: Setup, skip_long: boo
     try:
         alone = [Probe(probe.inputs, engine.run([probe.inputs], alone=True)[0]) for probe in probes]
     except InvalidInputError as error:
-        raise ConversionError(f"on {target}, unlike in {reference}, {error}") from error
+        kind = RuntimeFailedError if isinstance(error, RunError) else ConversionError
+        raise kind(f"on {target}, unlike in {reference}, {error}") from error
     error_alone = _error([probe.outputs for probe in alone], probes)
     precision = "fp16" if setup.tf32 else target.precision  # TF32 has as many digits
     tolerance = setup.tolerance or TOLERANCE[precision]

@@ -1,7 +1,7 @@
 """Puts the protocols' routes together."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 
 from fastapi import Request, Response
@@ -11,13 +11,14 @@ from starlette.routing import Route, compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ortserve import __version__
-from ortserve.errors import RequestError, UnauthorizedError
+from ortserve.errors import OverloadedError, RequestError
 from ortserve.serving.service import Service, log_failure
 from ortserve.web.console_files import console_routes
-from ortserve.web.errors import OWN_ERRORS, ErrorFormat, json_response
+from ortserve.web.errors import OWN_ERRORS, ErrorFormat, Reply
 from ortserve.web.openapi import openapi_document
 from ortserve.web.predictions import PredictionRoute
 from ortserve.web.protocol import Protocol
+from ortserve.web.uvicorn_internals import OVER_LIMIT
 
 _ERRORS = "ortserve.errors"  # in a request's scope: the `ErrorFormat` of its protocol
 
@@ -27,7 +28,7 @@ class App:
 
     def __init__(self, service: Service, protocols: Sequence[Protocol]) -> None:
         pages = ("/docs", "/docs/", "/openapi.json", "/console/", "")
-        self._service = service
+        self._service, self._root_path = service, service.settings.root_path
         self._protocols = [*protocols, Protocol("Console", OWN_ERRORS, routes=console_routes(), open_paths=pages)]
         self._predictions: list[tuple[re.Pattern[str], ASGIApp]] = [
             (compile_path(path)[0], PredictionRoute(service, endpoint, protocol.errors))
@@ -41,15 +42,29 @@ class App:
         self._other_routes = self._fastapi()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] == "POST" and (route := self._prediction_route(scope)):
+        if self._root_path:
+            scope["path"] = self._below_root(scope["path"])
+        path = scope["path"]
+        if (
+            scope["method"] == "POST"
+            and not scope["state"][OVER_LIMIT]
+            and (route := self._prediction_route(scope, path))
+        ):
             return await route(scope, receive, send)
-        scope[_ERRORS] = errors = self._error_format(scope["path"])
+        errors, is_open = self._error_format(path), self.is_open(path)
         try:
-            if not self.is_open(scope["path"]):
+            if scope["state"][OVER_LIMIT] and not (is_open and ("/health/" in path or path == "/metrics")):
+                raise OverloadedError(
+                    f"there are more than max_connections ({self._service.settings.max_connections})", 1
+                )
+            if not is_open:
                 self._service.authorize(dict(reversed(scope["headers"])).get(b"authorization", b""))
-        except UnauthorizedError as error:
-            return await errors.response(error)(scope, receive, send)
-        return await self._other_routes(scope, receive, send)
+        except RequestError as error:
+            return await errors.reply(error)(scope, receive, send)
+        # uvicorn still sees the HEAD in its own scope, and leaves the body out.
+        method = "GET" if scope["method"] == "HEAD" else scope["method"]
+        place = {"root_path": self._root_path, "path": self._root_path + path}
+        return await self._other_routes({**scope, **place, "method": method, _ERRORS: errors}, receive, send)
 
     def is_open(self, path: str) -> bool:
         return any(
@@ -58,8 +73,17 @@ class App:
             for each in protocol.open_paths
         )
 
-    def _prediction_route(self, scope: Scope) -> ASGIApp | None:
-        path = scope["path"].removesuffix("/")
+    def _below_root(self, path: str) -> str:
+        """Some proxies take their prefix off, and some do not."""
+        is_route = any(pattern.fullmatch(path) for pattern, _ in self._owners)
+        return (
+            path.removeprefix(self._root_path)
+            if f"{path}/".startswith(f"{self._root_path}/") and not is_route
+            else path
+        )
+
+    def _prediction_route(self, scope: Scope, path: str) -> ASGIApp | None:
+        path = path.removesuffix("/")
         for pattern, route in self._predictions:
             if match := pattern.match(path):
                 scope["path_params"] = match.groupdict()
@@ -76,6 +100,7 @@ class App:
             title="ortserve",
             summary="PyTorch models on ONNX Runtime.",
             version=__version__,
+            servers=[{"url": self._root_path}] if self._root_path else None,
             redoc_url=None,
             static_url="/docs/files",
             swagger_ui_parameters={"validatorUrl": None},
@@ -91,17 +116,24 @@ class App:
 
     async def _no_such_route(self, request: Request, error: HTTPException) -> Response:
         status, headers = HTTPStatus(error.status_code), error.headers
-        if status == HTTPStatus.NOT_FOUND and self._prediction_route(request.scope):
+        if status == HTTPStatus.NOT_FOUND and self._prediction_route(
+            {}, request.scope["path"].removeprefix(self._root_path)
+        ):
             status, headers = HTTPStatus.METHOD_NOT_ALLOWED, {"Allow": "POST"}
         message = f"{status.phrase}; /docs lists the routes and their methods"
-        return json_response(request.scope[_ERRORS].body(status.name.lower(), message), status, headers)
+        return _response(request.scope[_ERRORS].plain_reply(status, status.name.lower(), message), headers)
 
 
 async def _refused(request: Request, error: Exception) -> Response:
     if not isinstance(error, RequestError):
         log_failure(error)
     errors: ErrorFormat = request.scope[_ERRORS]
-    return errors.response(error)
+    reply = errors.reply(error)
+    return _response(reply, {name.decode(): value.decode() for name, value in reply.headers})
+
+
+def _response(reply: Reply, headers: Mapping[str, str] | None) -> Response:
+    return Response(reply.body, reply.status, headers, reply.content_type.decode())
 
 
 def _paths(protocol: Protocol) -> list[str]:

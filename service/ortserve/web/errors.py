@@ -1,11 +1,11 @@
-"""The one table from errors to HTTP statuses."""
+"""Replies, and the one table from errors to HTTP statuses."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
-from fastapi import Response
+from starlette.types import Receive, Scope, Send
 
 from ortserve import errors
 
@@ -18,13 +18,32 @@ STATUSES: dict[type[Exception], tuple[int, str]] = {
     errors.InvalidInputError: (422, "invalid_value"),
     errors.OverloadedError: (429, "overloaded"),
     errors.NotReadyError: (503, "not_ready"),
+    errors.DeviceFailedError: (503, "device_failed"),
     errors.DeadlineError: (504, "deadline_passed"),
 }
 
 
-def json_response(content: Any, status: int = 200, headers: Any = None) -> Response:
-    body = orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
-    return Response(body, status, headers, media_type="application/json")
+@dataclass(slots=True)
+class Reply:
+    """An ASGI response, at a fraction of the cost of Starlette's."""
+
+    body: bytes
+    status: int = 200
+    content_type: bytes = b"application/json"
+    headers: list[tuple[bytes, bytes]] = field(default_factory=list)
+
+    def head(self, *more: tuple[bytes, bytes]) -> dict[str, Any]:
+        headers = [
+            (b"content-length", b"%d" % len(self.body)),
+            (b"content-type", self.content_type),
+            *self.headers,
+            *more,
+        ]
+        return {"type": "http.response.start", "status": self.status, "headers": headers}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send(self.head())
+        await send({"type": "http.response.body", "body": self.body})
 
 
 @dataclass(frozen=True)
@@ -32,17 +51,20 @@ class ErrorFormat:
     body: Callable[[str, str], dict[str, Any]]  # from a code and a message
     invalid_value_status: int = 422
 
-    def response(self, error: BaseException) -> Response:
+    def reply(self, error: BaseException) -> Reply:
         kind = next((each for each in type(error).__mro__ if each in STATUSES), None)
         if kind is None:
-            return json_response(self.body("internal_error", "the server failed; its log has the cause"), 500)
+            return self.plain_reply(500, "internal_error", "the server failed; its log has the cause")
         status, code = STATUSES[kind]
-        headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+        reply = self.plain_reply(self.invalid_value_status if status == 422 else status, code, str(error))
+        if status == 401:
+            reply.headers.append((b"www-authenticate", b"Bearer"))
         if isinstance(error, errors.OverloadedError):
-            headers["Retry-After"] = str(error.retry_after_s)
-        return json_response(
-            self.body(code, str(error)), self.invalid_value_status if status == 422 else status, headers
-        )
+            reply.headers.append((b"retry-after", b"%d" % error.retry_after_s))
+        return reply
+
+    def plain_reply(self, status: int, code: str, message: str) -> Reply:
+        return Reply(orjson.dumps(self.body(code, message)), status)
 
 
 # The native API's, and that of any error that comes before a route is known.

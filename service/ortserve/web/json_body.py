@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,10 +12,14 @@ from pydantic import BaseModel, BeforeValidator, ValidationError
 from ortserve.config.fields import explain
 from ortserve.config.server import Settings
 from ortserve.errors import InvalidInputError, MalformedBodyError, TooLargeError
+from ortserve.serving.memory import Reservation
+from ortserve.web.json_arrays import loads_with_arrays
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
 _MOST_FIELDS = 100
+_TINY_BYTES, _SMALL_BYTES = 2**9, 2**15
+_VALUE_BYTES, _CONTAINER_BYTES = 48, 96  # as Python objects
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
@@ -33,8 +38,10 @@ def unsupported(*harmless: Any) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-def parse_as(schema: type[Schema], body: bytes, settings: Settings) -> Schema:
-    fields = parse_json(body.removeprefix(codecs.BOM_UTF8), settings)
+def parse_as(
+    schema: type[Schema], body: bytes, settings: Settings, memory: Reservation, arrays: bool = False
+) -> Schema:
+    fields = parse_json(body.removeprefix(codecs.BOM_UTF8), settings, memory, arrays)
     if not isinstance(fields, dict):
         raise InvalidInputError("the body must be a JSON object")
     if len(fields) > _MOST_FIELDS:  # pydantic would write an error for each
@@ -45,9 +52,26 @@ def parse_as(schema: type[Schema], body: bytes, settings: Settings) -> Schema:
         raise InvalidInputError(explain(error)) from None
 
 
-def parse_json(text: bytes, settings: Settings) -> Any:
+def parse_json(text: bytes, settings: Settings, memory: Reservation, arrays: bool = False) -> Any:
+    """With `arrays`, the long arrays of numbers in a large body become NumPy's."""
     if len(text) > settings.max_json_values or text.count(b"[") + text.count(b"{") > settings.max_json_depth:
         _require_limits(text, settings)
+    if not (arrays and len(text) > _SMALL_BYTES):
+        return _loads(text, memory)
+    try:
+        return loads_with_arrays(text, partial(_loads, memory=memory), memory.grow)
+    except orjson.JSONDecodeError as error:
+        raise MalformedBodyError(f"the body is not valid JSON: {error}") from None
+
+
+def _loads(text: bytes, memory: Reservation) -> Any:
+    if len(text) > _TINY_BYTES:  # the allowance for each request covers less
+        string_bytes = len(text) * (1 if text.isascii() and b"\\u" not in text else 4)
+        memory.grow(
+            string_bytes
+            + _VALUE_BYTES * text.count(b",")
+            + _CONTAINER_BYTES * (text.count(b"[") + 2 * text.count(b"{"))
+        )
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError as error:

@@ -14,7 +14,9 @@ _SCHEMAS = "#/components/schemas/"
 
 
 def openapi_document(app: FastAPI, protocols: Sequence[Protocol], needs_key: Callable[[str], bool]) -> dict[str, Any]:
-    document = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
+    document = get_openapi(
+        title=app.title, version=app.version, summary=app.summary, routes=app.routes, servers=app.servers
+    )
     components = document.setdefault("components", {"schemas": {}})
 
     def refer(model: type[BaseModel]) -> dict[str, str]:

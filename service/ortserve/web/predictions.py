@@ -1,18 +1,30 @@
 """Carries one prediction over HTTP. These skip FastAPI's routing and middleware, which cost more than a small model."""
 
 import asyncio
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
 
-from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
+from ortserve.serving.memory import Reservation
 from ortserve.serving.service import RequestContext, Service
-from ortserve.web.errors import ErrorFormat
-from ortserve.web.protocol import Endpoint
+from ortserve.web.errors import ErrorFormat, Reply
+from ortserve.web.json_arrays import dumps, pieces
+from ortserve.web.protocol import Endpoint, HttpRequest
 from ortserve.web.upload import receive_body
 from ortserve.web.uvicorn_internals import WAITING
 
 _CLIENT_GONE = 499  # nginx's convention; only metrics and logs see it
+_QUICK_RESULT_BYTES = 2**20  # of its inputs and outputs
+_LARGE_BYTES = 2**20
+
+Value = TypeVar("Value")
+
+# Parsing needs the GIL, so more threads would add nothing but memory and a longer wait for the event loop.
+_large_bodies = ThreadPoolExecutor(1, "large-bodies")
+_other_bodies = ThreadPoolExecutor(2, "bodies")
 
 
 class PredictionRoute:
@@ -21,43 +33,56 @@ class PredictionRoute:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(reversed(scope["headers"]))  # the first of a name counts
-        context = self._service.begin(headers.get(b"x-request-id", b"").decode("latin-1"))
-        try:
-            response = await self._respond(Request(scope, receive), headers, context)
-            response.raw_headers.append((b"x-request-id", context.request_id.encode()))
-            await response(scope, receive, send)
-        finally:
-            context.memory.release()
-
-    async def _respond(self, request: Request, headers: dict[bytes, bytes], context: RequestContext) -> Response:
-        waiting, task = request.scope["state"][WAITING], asyncio.current_task()
+        context = self._service.begin(headers.get(b"x-request-id", b"").decode("latin-1"), scope["client"])
+        waiting, task, failure = scope["state"][WAITING], asyncio.current_task(), None
         waiting.add(task)
         try:
-            response = await self._predict(request, headers, context)
-        except asyncio.CancelledError:
-            response = Response(status_code=_CLIENT_GONE)
-        except Exception as error:
-            response = self._errors.response(error)
-            self._service.finish(context, response.status_code, error)
-            return response
-        finally:
+            try:
+                reply = await self._predict(HttpRequest(scope, headers, context.memory), receive, context)
+            except asyncio.CancelledError:
+                reply = Reply(b"", _CLIENT_GONE)
+            except Exception as error:
+                reply, failure = self._errors.reply(error), error
             waiting.discard(task)
-        self._service.finish(context, response.status_code)
-        return response
+            self._service.finish(context, reply.status, failure)
+            del failure  # its traceback holds the request
+            await send(reply.head((b"x-request-id", context.request_id.encode())))
+        finally:
+            context.memory.release()  # what the socket cannot take at once, the connection counts
+        await send({"type": "http.response.body", "body": reply.body})
 
-    async def _predict(self, request: Request, headers: dict[bytes, bytes], context: RequestContext) -> Response:
-        service, endpoint = self._service, self._endpoint
-        model = request.scope["path_params"].get("model")
-        service.admit(context, headers.get(b"authorization", b""), model, endpoint.takes_any_model)
-        body = await receive_body(request, headers, context.memory, service.settings)
-        if endpoint.is_quick(request, body):
-            call, asked = endpoint.read(request, body)
-        else:
-            call, asked = await asyncio.to_thread(endpoint.read, request, body)
-        result = await service.predict(context, call)
-        response = endpoint.write(result, asked)
-        phases = b"encode;dur=%.2f, queue;dur=%.2f, inference;dur=%.2f" % tuple(
-            [1000 * each for each in result.timings]
+    async def _predict(self, request: HttpRequest, receive: Receive, context: RequestContext) -> Reply:
+        service, endpoint, headers = self._service, self._endpoint, request.headers
+        is_large = int(headers.get(b"content-length", 0)) > _LARGE_BYTES
+        model = request.path_parameters.get("model")
+        service.admit(context, headers.get(b"authorization", b""), model, endpoint.takes_any_model, is_large)
+        body = request.body = await receive_body(receive, headers, context.memory, service.settings)
+        call, asked = (
+            endpoint.read(request)
+            if endpoint.is_quick(request)
+            else await _in_thread(len(body), endpoint.read, request)
         )
-        response.raw_headers.append((b"server-timing", phases))
-        return response
+        result = await service.predict(context, call)
+        if result.size_bytes <= _QUICK_RESULT_BYTES:
+            reply = endpoint.write(result, asked, dumps)
+        else:
+            reply = await _in_thread(
+                result.size_bytes, endpoint.write, result, asked, partial(_dumps_within, context.memory)
+            )
+        encode_s, queue_s, inference_s = result.timings
+        phases = (encode_s * 1000, queue_s * 1000, inference_s * 1000)
+        reply.headers.append((b"server-timing", b"encode;dur=%.2f, queue;dur=%.2f, inference;dur=%.2f" % phases))
+        return reply
+
+
+async def _in_thread(size_bytes: int, function: Callable[..., Value], *arguments: Any) -> Value:
+    pool = _large_bodies if size_bytes > _LARGE_BYTES else _other_bodies
+    return await asyncio.get_running_loop().run_in_executor(pool, function, *arguments)
+
+
+def _dumps_within(memory: Reservation, content: Any) -> bytes:
+    text = bytearray()
+    for piece in pieces(content):
+        memory.grow(len(piece))
+        text += piece
+    return bytes(text)

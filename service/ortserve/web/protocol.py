@@ -1,20 +1,43 @@
 """What a protocol declares. It only translates: its wire format to a `Call`, and a `Result` or an error back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter
 from pydantic import BaseModel
+from starlette.datastructures import QueryParams
+from starlette.types import Scope
 
 from ortserve.serving.calls import Call, Result
+from ortserve.serving.memory import Reservation
 from ortserve.serving.service import Service
-from ortserve.web.errors import ErrorFormat
+from ortserve.web.errors import ErrorFormat, Reply
 
-QUICK_BODY_BYTES = 2**16  # up to here, handing a body to a thread costs more than parsing it on the event loop
+QUICK_BODY_BYTES = 2**15  # up to here, handing a body to a thread costs more than parsing it on the event loop
 
 Asked = TypeVar("Asked")
+Dumps = Callable[[Any], bytes]
+
+
+@dataclass(slots=True)
+class HttpRequest:
+    scope: Scope
+    headers: Mapping[bytes, bytes]  # by name, in lower case
+    memory: Reservation  # to grow by what is made from the body
+    body: bytes = b""
+
+    @property
+    def path_parameters(self) -> Mapping[str, str]:
+        parameters: Mapping[str, str] = self.scope["path_params"]
+        return parameters
+
+    def header(self, name: bytes) -> str:
+        return self.headers.get(name, b"").decode("latin-1")
+
+    def query(self) -> dict[str, str]:
+        return dict(QueryParams(self.scope["query_string"])) if self.scope["query_string"] else {}
 
 
 class Endpoint(ABC, Generic[Asked]):
@@ -28,16 +51,17 @@ class Endpoint(ABC, Generic[Asked]):
     def __init__(self, service: Service) -> None:
         self.service, self.settings = service, service.settings
 
-    def is_quick(self, request: Request, body: bytes) -> bool:
+    def is_quick(self, request: HttpRequest) -> bool:
         """If not, `read` runs in a thread."""
-        return len(body) <= QUICK_BODY_BYTES
+        return len(request.body) <= QUICK_BODY_BYTES
 
     @abstractmethod
-    def read(self, request: Request, body: bytes) -> tuple[Call, Asked]:
+    def read(self, request: HttpRequest) -> tuple[Call, Asked]:
         """Also returns whatever `write` needs to know of the request."""
 
     @abstractmethod
-    def write(self, result: Result, asked: Asked) -> Response: ...
+    def write(self, result: Result, asked: Asked, dumps: Dumps) -> Reply:
+        """Runs in a thread if the result is large. `dumps` writes JSON, arrays included, within the memory limit."""
 
     def describe(self, path: str, refer: Callable[[type[BaseModel]], dict[str, str]]) -> dict[str, Any]:
         """More fields for its OpenAPI operation. `refer` adds a schema to the document."""

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import uvicorn
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from ortserve.errors import ConfigError
 from ortserve.serving.service import Service
@@ -13,19 +15,25 @@ from ortserve.web.app import App
 from ortserve.web.protocol import Protocol
 from ortserve.web.uvicorn_internals import DrainingServer, guarded_protocol
 
+_EXPOSED_HEADERS = ("X-Request-ID", "Retry-After", "Server-Timing", "Inference-Header-Content-Length")
 _KEEP_ALIVE_S = 75  # longer than proxies keep theirs, or they would reuse a connection just as we close it
 
 
 def http_server(service: Service, protocols: Sequence[Protocol]) -> DrainingServer:
     settings = service.settings
+    app: ASGIApp = App(service, protocols)
+    if settings.cors_origin:
+        app = CORSMiddleware(
+            app, settings.cors_origin, ("GET", "HEAD", "POST"), ("*",), expose_headers=_EXPOSED_HEADERS
+        )
     config = uvicorn.Config(
-        App(service, protocols),
-        http=guarded_protocol(settings.upload_seconds),
+        app,
+        http=guarded_protocol(settings, service.memory),
         ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
-        proxy_headers=False,
+        forwarded_allow_ips=list(settings.trusted_proxy),
         server_header=False,
         ssl_certfile=settings.ssl_certfile,
         ssl_keyfile=settings.ssl_keyfile,

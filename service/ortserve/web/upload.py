@@ -4,7 +4,7 @@ import asyncio
 import zlib
 from collections.abc import Mapping
 
-from fastapi import Request
+from starlette.types import Receive
 
 from ortserve.config.server import Settings
 from ortserve.errors import MalformedBodyError, TooLargeError, UnsupportedBodyError, quoted
@@ -15,15 +15,16 @@ _INFLATED_AT_ONCE = 2**20
 
 
 async def receive_body(
-    request: Request, headers: Mapping[bytes, bytes], memory: Reservation, settings: Settings
+    receive: Receive, headers: Mapping[bytes, bytes], memory: Reservation, settings: Settings
 ) -> bytes:
     encoding = headers.get(b"content-encoding", b"").lower() or b"identity"
     if encoding not in (b"identity", b"gzip", b"x-gzip", b"deflate"):
         raise UnsupportedBodyError(f"Content-Encoding may be gzip or deflate, not {quoted(encoding.decode('latin-1'))}")
-    _require_size(int(headers.get(b"content-length", 0)), settings)
+    _require_size(declared := int(headers.get(b"content-length", 0)), settings)
+    memory.require_possible(declared)
     chunks, size, more = [], 0, True
     while more:
-        message = await request.receive()
+        message = await receive()
         if message["type"] == "http.disconnect":
             raise asyncio.CancelledError
         chunks.append(message["body"])

@@ -1,8 +1,9 @@
-"""Every use of uvicorn's internals. ASGI cannot say that a request is too slow, or that its client has gone."""
+"""Every use of uvicorn's internals. ASGI cannot say that a client is slow, has gone, or holds memory."""
 
 import asyncio
 import math
 import signal
+import socket
 import sys
 from collections.abc import Callable
 from http import HTTPStatus
@@ -14,11 +15,18 @@ import orjson
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from ortserve.config.server import Settings
+from ortserve.errors import RequestError
+from ortserve.serving.memory import MemoryBudget, Reservation
 from ortserve.web.errors import OWN_ERRORS
 
 WAITING = "waiting"  # in a request's state: a set, whose tasks are cancelled when the connection is lost
+OVER_LIMIT = "over_limit"  # in a request's state: its connection is one too many, and may only ask for health
 
 _MAX_HEAD_BYTES = 65_536
+_USUAL_HEAD_BYTES = 4096  # the allowance for each connection covers this much
+_HEADER_BYTES, _PIPELINED_BYTES = 128, 4096  # as Python objects
+_SPARE_CONNECTIONS, _OVER_LIMIT_S = 1000, 2
 
 
 class DrainingServer(uvicorn.Server):
@@ -36,36 +44,84 @@ class DrainingServer(uvicorn.Server):
         self.should_exit = True
 
 
-def guarded_protocol(upload_seconds: float) -> type[asyncio.Protocol]:
-    return type("Connection", (_Connection,), {"upload_seconds": upload_seconds})
+def guarded_protocol(settings: Settings, memory: MemoryBudget) -> type[asyncio.Protocol]:
+    return type("Connection", (_Connection,), {"settings": settings, "memory": memory})
 
 
 class _Connection(HttpToolsProtocol):
-    upload_seconds: float
+    settings: Settings
+    memory: MemoryBudget
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self.app_state = {WAITING: set()}
+        extra = len(self.connections) - self.settings.max_connections
+        self.app_state = {WAITING: set(), OVER_LIMIT: extra > 0}
         self._in_message = self._in_head = False
-        self._head_bytes = 0
-        self._timer: asyncio.TimerHandle | None = self.loop.call_later(self.upload_seconds, self._too_slow)
+        self._head_bytes, self.url = 0, b""
+        self._unread: Reservation | None = None  # for a large head, and for pipelined requests
+        self._unsent: Reservation | None = None
+        self._sending_timer: asyncio.TimerHandle | None = None
+        seconds = _OVER_LIMIT_S if extra > 0 else self.settings.upload_seconds
+        self._timer: asyncio.TimerHandle | None = self.loop.call_later(seconds, self._too_slow)
+        if extra > _SPARE_CONNECTIONS:
+            transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._stop_timer()
+        self._stop_sending()
+        self._hold_unread(0)
         for task in self.app_state[WAITING]:
             task.cancel()
 
     def data_received(self, data: bytes) -> None:
-        self._data = data
+        was_in_head, self._data = self._in_head or not self._in_message, data
         super().data_received(data)
         del self._data
         if self._in_message and not self._timer:  # most requests come whole, and need no timer
-            self._timer = self.loop.call_later(self.upload_seconds, self._too_slow)
+            self._timer = self.loop.call_later(self.settings.upload_seconds, self._too_slow)
         if self._in_head:
             self._head_bytes += min(len(data), _MAX_HEAD_BYTES // 2)  # some of it may be the previous request's
             if self._head_bytes > _MAX_HEAD_BYTES:
                 self._refuse(431, "too_large", f"the URL and headers are over the limit of {_MAX_HEAD_BYTES} bytes")
+        if was_in_head and (len(data) > _USUAL_HEAD_BYTES or self._head_bytes or self.pipeline or self._unread):
+            head = len(self.url) + sum([len(name) + len(value) + _HEADER_BYTES for name, value in self.headers or ()])
+            held = head + self._head_bytes + len(self.pipeline) * (_PIPELINED_BYTES + head)
+            self._hold_unread(held if held > _USUAL_HEAD_BYTES else 0)
+
+    def pause_writing(self) -> None:
+        """The client is reading its reply more slowly than we write it, or not at all."""
+        super().pause_writing()
+        self._sending_timer = self._sending_timer or self.loop.call_later(
+            self.settings.upload_seconds, self.transport.abort
+        )
+        sent = self.transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
+        self._unsent = self._unsent or Reservation(self.memory)
+        try:  # the whole reply stays in memory, also the part that was sent. A prediction's was counted until just now
+            size = self.transport.get_write_buffer_size()
+            self._unsent.grow(size + sent, regardless=self.scope["method"] == "POST")
+        except RequestError:
+            self.transport.abort()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stop_sending()
+
+    def _stop_sending(self) -> None:
+        if self._sending_timer and self._unsent:
+            self._sending_timer.cancel()
+            self._unsent.release()
+        self._sending_timer = self._unsent = None
+
+    def _hold_unread(self, size_bytes: int) -> None:
+        if self._unread:
+            self._unread.release()
+        self._unread = Reservation(self.memory) if size_bytes else None
+        try:
+            if self._unread:
+                self._unread.grow(size_bytes)
+        except RequestError as error:
+            self._refuse(429, "overloaded", str(error))
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -77,7 +133,7 @@ class _Connection(HttpToolsProtocol):
         super().on_headers_complete()
         if not self.parser.should_upgrade():
             # Closing on a client that is still sending would reset the connection, and lose an early refusal.
-            self._closes, self.cycle.keep_alive = not self.cycle.keep_alive, True
+            self._closes, self.cycle.keep_alive = not self.cycle.keep_alive or self.app_state[OVER_LIMIT], True
 
     def on_message_complete(self) -> None:
         if self.parser.should_upgrade():
@@ -86,7 +142,9 @@ class _Connection(HttpToolsProtocol):
         self._in_message = False
         self._stop_timer()
         # An early answer did not announce the close, so its client may reuse the connection. The next answer will.
-        if self._closes and not (self.cycle.response_started and self.parser.should_keep_alive()):
+        if self._closes and not (
+            self.cycle.response_started and self.parser.should_keep_alive() and not self.app_state[OVER_LIMIT]
+        ):
             self.shutdown()
         if not self.pipeline:
             self.flow.resume_reading()  # a large last chunk pauses it, and then a disconnect would go unseen
@@ -112,7 +170,9 @@ class _Connection(HttpToolsProtocol):
             self._timer = None
 
     def _too_slow(self) -> None:
-        self._refuse(408, "too_slow", f"the request did not arrive within upload_seconds ({self.upload_seconds:g})")
+        self._refuse(
+            408, "too_slow", f"the request did not arrive within upload_seconds ({self.settings.upload_seconds:g})"
+        )
 
     def _refuse(self, status: int, code: str, message: str) -> None:
         cycle = self.cycle

@@ -109,7 +109,7 @@ def load_pretrained(model_class: Any, source: Source, subfolder: str = "", unuse
     ):
         raise SourceError(
             f"the checkpoint holds {', '.join(left_over[:4])}, which {type(model).__name__} would not use. Name the "
-            "`task` that they are for; or, if they belong to a class of your own, serve that as a `model.py:build` source"
+            "`task` that they are for; or, if they belong to your own class, serve that as a `model.py:build` source"
         )
     model.config.use_cache = False
     return merge_adapters(model).eval()

@@ -30,7 +30,9 @@ def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
         _load_weights(model, source.weights)
     elif not all(map(torch.equal, model.parameters(), _built(build, source).parameters())):
         progress(f"warning: {source.function}() returns random weights, and model.yaml names no `weights`")
-    specs = tuple(InputSpec(name=name, **spec.model_dump()) for name, spec in (source.inputs or {}).items())
+    specs = tuple(
+        InputSpec(name=name, dtype=spec.dtype, shape=spec.shape or ()) for name, spec in (source.inputs or {}).items()
+    )
     call = partial(_call, by_name=_takes_names(model, [spec.name for spec in specs]))
     return tensor_model(TorchOriginal(model.eval(), call), specs, files=files)
 

@@ -22,7 +22,7 @@ def unzip_class_scores(graph: onnx.GraphProto) -> dict[str, list[str]]:
 
 
 def known_categories(graph: ir.Graph) -> dict[str, list[str]]:
-    """For each input of strings, the categories of the encoder that reads it, since an encoder may refuse any others."""
+    """For each input of strings, the categories of the encoder that reads it, which may refuse any others."""
     strings = [value for value in graph.inputs if value.dtype == ir.DataType.STRING]
     reached = {value: _encoders_after(value, graph) for value in strings}
     categories = {}

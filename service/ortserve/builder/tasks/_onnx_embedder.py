@@ -1,4 +1,4 @@
-"""An embedding model of which there is only an ONNX file. Its graph usually stops before pooling, which is added here."""
+"""An embedding model that is only an ONNX file. Its graph usually stops before pooling, which is added here."""
 
 import re
 from pathlib import Path
@@ -57,7 +57,7 @@ def load_onnx_embedder(source: Source, folder: Path) -> tuple[LoadedModel, TextM
 
 
 def _settings_folder(source: Source) -> Path:
-    """The folder itself; or, for an export that left sentence-transformers' files out, those of the model that it names."""
+    """The folder itself; or, for an export that left sentence-transformers' files out, those of its original."""
     import huggingface_hub as hub
     from huggingface_hub.errors import RepositoryNotFoundError
 
@@ -95,7 +95,7 @@ def _pooling_modules(home: Path, text: TextModel) -> list[Any]:
         or not pooling.include_prompt
     ):
         raise SourceError(
-            f"beside an ONNX file, only plain mean or CLS pooling and Normalize are supported, and it has {', '.join(kinds)} "
+            f"beside an ONNX file, only mean or CLS pooling and Normalize work, and it has {', '.join(kinds)} "
             f"with {pooling.pooling_mode} pooling; serve the original model, which has PyTorch weights"
         )
     return [pooling, Normalize()] if "Normalize" in kinds else [pooling]

@@ -1,4 +1,4 @@
-"""Models that sentence-transformers saved. It loads them, so that each module is exported from the reference's own code."""
+"""Models that sentence-transformers saved. It loads them, so each module is exported from its own code."""
 
 import re
 from collections.abc import Callable
@@ -143,6 +143,6 @@ def _require_supported_modules(source: Source, class_name: str) -> None:
 
 
 def _require_all_weights(encoder: Any, source: Source) -> None:
-    """sentence-transformers does not pass on which weights were missing or unused. It never uses a bare model's pooler."""
+    """sentence-transformers does not report missing or unused weights. It never uses a bare model's pooler."""
     subfolder = (read_json(source.path / "modules.json") or [{"path": ""}])[0]["path"]
     load_pretrained(type(encoder), source, subfolder=subfolder, unused=("pooler.",))

@@ -172,7 +172,7 @@ def real_limit(model: Any, tokenizer: Any, source: Source) -> int:
 
 
 def only_position(model: Any, position: torch.Tensor) -> Any:
-    """A context in which a language model's head gets one token of each row. On all, it costs as much as many layers."""
+    """Makes a language model's head get one token of each row. On all, it costs as much as many layers."""
 
     def keep(encoder: Any, arguments: Any, outputs: Any) -> None:
         name, states = next(iter(outputs.items()))

@@ -27,7 +27,7 @@ def load(source: Source, folder: Path) -> LoadedModel:
     config = read_config(source)
     if config.is_encoder_decoder:
         raise SourceError(
-            f"{(config.architectures or [config.model_type])[0]} is an encoder-decoder model, which generates its answer "
+            f"{(config.architectures or [config.model_type])[0]} is an encoder-decoder, which generates its answer "
             "token by token, and ortserve does not generate. Such a model is served only with a classification or "
             "question-answering head"
         )

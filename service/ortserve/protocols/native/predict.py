@@ -4,15 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import orjson
-from fastapi import Request, Response
 from pydantic import BaseModel
 
 from ortserve.protocols.native.body import read_call
 from ortserve.protocols.native.schemas import ErrorResponse, PredictRequest, PredictResponse, all_parameters
 from ortserve.serving.calls import Call, Result
-from ortserve.web.errors import STATUSES, json_response
+from ortserve.web.errors import STATUSES, Reply
+from ortserve.web.json_arrays import holds_arrays
 from ortserve.web.openapi import json_content
-from ortserve.web.protocol import Endpoint
+from ortserve.web.protocol import Dumps, Endpoint, HttpRequest
 
 _LARGEST_EXAMPLE_BYTES = 20_000
 _FILE = {"type": "string", "format": "binary"}
@@ -25,13 +25,22 @@ class Predict(Endpoint[None]):
     schema = PredictRequest
     takes_any_model = True
 
-    def read(self, request: Request, body: bytes) -> tuple[Call, None]:
-        return read_call(request, body, self.settings), None
+    def read(self, request: HttpRequest) -> tuple[Call, None]:
+        if self.is_quick(request):
+            return read_call(request, self.settings, arrays=False), None
+        # The body may name the model, so it has to be read before we know whether that takes arrays. Hooks get lists.
+        named = request.path_parameters.get("model")
+        call = read_call(request, self.settings, arrays=named is None or self._takes_numbers(named))
+        if named is None and not call.has_files and not self._takes_numbers(call.model) and holds_arrays(call.inputs):
+            call = read_call(request, self.settings, arrays=False)
+        return call, None
 
-    def write(self, result: Result, asked: None) -> Response:
+    def write(self, result: Result, asked: None, dumps: Dumps) -> Reply:
         model, version = result.answered_by
-        return json_response(
-            {"model": model, "version": version, "predictions": result.predictions, "truncated": result.truncated}
+        return Reply(
+            dumps(
+                {"model": model, "version": version, "predictions": result.predictions, "truncated": result.truncated}
+            )
         )
 
     def describe(self, path: str, refer: Callable[[type[BaseModel]], dict[str, str]]) -> dict[str, Any]:
@@ -63,6 +72,9 @@ class Predict(Endpoint[None]):
             "requestBody": {"required": True, "content": content},
             "responses": responses,
         }
+
+    def _takes_numbers(self, model: str | None) -> bool:
+        return self.service.repository.find(model).ready().task.signature.takes == "numbers"
 
     def _examples(self) -> dict[str, Any]:
         if self.settings.api_key:  # the document needs no key, so it must not tell what a locked server serves

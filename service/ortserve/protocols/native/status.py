@@ -19,7 +19,7 @@ def status_routes(repository: Repository) -> APIRouter:
 
     @router.get("/health/live", responses={503: {"model": ErrorResponse}})
     async def live() -> Health:
-        """200, while models load too, unless a stream is stuck or dead."""
+        """200, while models load too, unless a device has failed, or a thread is stuck or dead."""
         if fault := repository.fault:
             raise NotReadyError(fault)
         return Health(status="live")
@@ -48,16 +48,20 @@ def status_routes(repository: Repository) -> APIRouter:
     return router
 
 
+def without_folders(message: str) -> str:
+    return _FOLDERS.sub("", message)
+
+
 def describe(model: ServedModel) -> ModelStatus:
     entry, deployment = model.entry, model.deployment
     common: dict[str, Any] = {"name": entry.name, "default": entry.config.default, "stage": model.stage}
-    common["error"] = model.error and _FOLDERS.sub("", model.error)
+    common["error"] = model.error and without_folders(model.error)
     if deployment is None:
-        return ModelStatus(**common, state="loading" if model.stage else "failed", task=entry.config.task)
+        return ModelStatus(**common, state=model.state, task=entry.config.task)
     manifest, main = deployment.manifest, deployment.main
     return ModelStatus(
         **common,
-        state="ready",
+        state=model.state,
         version=manifest.version,
         source=manifest.source,
         task=manifest.task,
@@ -69,7 +73,7 @@ def describe(model: ServedModel) -> ModelStatus:
         prompts={name: prompt["text"] for name, prompt in manifest.settings.get("prompts", {}).items()},
         default_prompt=manifest.settings.get("default_prompt"),
         execution=main.engine.runner.execution,
-        skipped=[_FOLDERS.sub("", reason) for reason in deployment.skipped],
+        skipped=list(map(without_folders, deployment.skipped)),
         verification=main.verification,
         batching=Batching(
             max_size=min(main.limits.max_rows, main.limits.max_tokens),

@@ -1,21 +1,22 @@
 """POST /v2/models/{model}/infer."""
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any, NamedTuple
 
-import orjson
-from fastapi import Request, Response
 from pydantic import BaseModel, Field, NonNegativeInt
 
+from ortserve.config.fields import WHOLE
 from ortserve.errors import InvalidInputError, MalformedBodyError, NotReadyError, quoted
 from ortserve.protocols.v2.signatures import to_inputs, to_tensor
 from ortserve.protocols.v2.wire import InputTensor, read_tensor, write_tensor
 from ortserve.serving.calls import Call, Result
 from ortserve.tasks.common.signature import Signature
-from ortserve.web.errors import json_response
-from ortserve.web.json_body import parse_as, unsupported
-from ortserve.web.protocol import QUICK_BODY_BYTES, Endpoint
+from ortserve.web.errors import Reply
+from ortserve.web.json_body import parse_as, parse_json, unsupported
+from ortserve.web.protocol import QUICK_BODY_BYTES, Dumps, Endpoint, HttpRequest
 
-_JSON_LENGTH = "inference-header-content-length"
+_JSON_LENGTH = b"inference-header-content-length"
 
 
 class OutputParameters(BaseModel, strict=True):
@@ -33,7 +34,7 @@ class InferParameters(BaseModel, strict=True, extra="allow"):
     """Also those of the model's task, such as `top_k`. Any others are ignored."""
 
     binary_data_output: bool = False
-    timeout: NonNegativeInt = Field(0, description="In microseconds; 0 is the server's own.")
+    timeout: Annotated[NonNegativeInt, WHOLE] = Field(0, description="In microseconds; 0 is the server's own.")
     sequence_id: Annotated[int | str | None, unsupported(0, "")] = Field(0, description="Not supported.")
 
 
@@ -56,20 +57,26 @@ class Infer(Endpoint[_Asked]):
     unlisted_paths = ("/v2/models/{model}/versions/{version}/infer",)
     schema = InferRequest
 
-    def is_quick(self, request: Request, body: bytes) -> bool:
+    def is_quick(self, request: HttpRequest) -> bool:
         """Binary numbers need no parsing, however many there are."""
-        json_length = _json_length(request.headers.get(_JSON_LENGTH), len(body))
-        return len(body) <= QUICK_BODY_BYTES or (json_length <= QUICK_BODY_BYTES and b"BYTES" not in body[:json_length])
+        json_length = _json_length(request)
+        return len(request.body) <= QUICK_BODY_BYTES or (
+            json_length <= QUICK_BODY_BYTES and b"BYTES" not in request.body[:json_length]
+        )
 
-    def read(self, request: Request, body: bytes) -> tuple[Call, _Asked]:
-        model, version = request.path_params["model"], pinned_version(request)
+    def read(self, request: HttpRequest) -> tuple[Call, _Asked]:
+        model, version = request.path_parameters["model"], pinned_version(request.path_parameters)
         signature = self.service.repository.find(model).ready(version).task.signature
-        json_length = _json_length(request.headers.get(_JSON_LENGTH), len(body))
-        asked = parse_as(InferRequest, body[:json_length], self.settings)
-        tensors = _tensors(asked, memoryview(body)[json_length:], signature, self.settings.max_inputs)
+        json_length = _json_length(request)
+        asked = parse_as(
+            InferRequest, request.body[:json_length], self.settings, request.memory, signature.takes == "numbers"
+        )
+        tensors = _tensors(asked, memoryview(request.body)[json_length:], signature, self.settings.max_inputs)
+        if signature.takes != "numbers":
+            request.memory.grow(2 * (len(request.body) - json_length))  # its elements, and those as text
         parameters = asked.parameters or InferParameters()
         call = Call(
-            to_inputs(signature, tensors, self.settings),
+            to_inputs(signature, tensors, partial(parse_json, settings=self.settings, memory=request.memory)),
             model,
             version,
             parameters=parameters.model_extra or {},
@@ -78,7 +85,7 @@ class Infer(Endpoint[_Asked]):
         )
         return call, _Asked(asked.id, _wanted_outputs(asked, signature, parameters.binary_data_output))
 
-    def write(self, result: Result, asked: _Asked) -> Response:
+    def write(self, result: Result, asked: _Asked, dumps: Dumps) -> Reply:
         specs = {spec.name: spec for spec in result.signature.outputs}
         if gone := asked.outputs.keys() - specs:
             raise NotReadyError(f"the model has just been replaced by one without the output {min(gone)!r}; try again")
@@ -90,21 +97,22 @@ class Infer(Endpoint[_Asked]):
         head |= {} if asked.id is None else {"id": asked.id}
         head |= {"parameters": {"truncated": ",".join(map(str, result.truncated))}} if result.truncated else {}
         head["outputs"] = [entry for entry, _ in written]
+        text = dumps(head)
         if not any(asked.outputs.values()):
-            return json_response(head)
-        text = orjson.dumps(head, option=orjson.OPT_SERIALIZE_NUMPY)
-        content = b"".join([text, *(raw for _, raw in written)])
-        return Response(content, headers={_JSON_LENGTH: str(len(text))}, media_type="application/octet-stream")
+            return Reply(text)
+        body = b"".join([text, *(raw for _, raw in written)])
+        return Reply(body, content_type=b"application/octet-stream", headers=[(_JSON_LENGTH, b"%d" % len(text))])
 
 
-def pinned_version(request: Request) -> str | None:
+def pinned_version(path_parameters: Mapping[str, str]) -> str | None:
     """Triton's clients often ask for version 1, which here is whichever is served."""
-    version: str | None = request.path_params.get("version")
+    version = path_parameters.get("version")
     return None if version == "1" else version
 
 
-def _json_length(header: str | None, body_bytes: int) -> int:
-    if header is None:
+def _json_length(request: HttpRequest) -> int:
+    header, body_bytes = request.header(_JSON_LENGTH), len(request.body)
+    if _JSON_LENGTH not in request.headers:
         return body_bytes
     if not (header.isdecimal() and len(header) < 20 and 0 < int(header) <= body_bytes):
         raise MalformedBodyError("Inference-Header-Content-Length must be the length of the JSON that starts the body")

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from ortserve import __version__
 from ortserve.bundle.manifest import TensorSpec
-from ortserve.errors import InvalidInputError, NotReadyError
+from ortserve.errors import InvalidInputError, NotReadyError, TooLargeError
 from ortserve.protocols.native.status import describe
 from ortserve.protocols.v2.infer import pinned_version
 from ortserve.protocols.v2.wire import datatype
@@ -15,6 +15,7 @@ from ortserve.serving.deployment import Deployment
 from ortserve.serving.service import Service
 from ortserve.tasks.common.signature import BYTES
 from ortserve.web.json_body import parse_as
+from ortserve.web.protocol import QUICK_BODY_BYTES
 from ortserve.web.upload import receive_body
 
 _STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE"}
@@ -28,7 +29,7 @@ def status_routes(service: Service) -> APIRouter:
     router, repository = APIRouter(tags=["Open Inference Protocol"]), service.repository
 
     def served(request: Request, name: str) -> Deployment:
-        return repository.find(name).ready(pinned_version(request))
+        return repository.find(name).ready(pinned_version(request.path_params))
 
     @router.get("/v2")
     async def server_metadata() -> dict[str, Any]:
@@ -55,10 +56,12 @@ def status_routes(service: Service) -> APIRouter:
     async def repository_index(request: Request) -> list[dict[str, str]]:
         memory = service.begin().memory
         try:
-            body = await receive_body(request, dict(request.headers.raw), memory, service.settings)
+            body = await receive_body(request.receive, dict(request.headers.raw), memory, service.settings)
+            if len(body) > QUICK_BODY_BYTES:
+                raise TooLargeError('the body is far too large for {"ready": true}')
+            only_ready = parse_as(IndexRequest, body or b"{}", repository.settings, memory).ready
         finally:
             memory.release()
-        only_ready = parse_as(IndexRequest, body or b"{}", repository.settings).ready
         return [
             {"name": each.name, "version": each.version or "", "state": _STATES[each.state], "reason": each.error or ""}
             for each in map(describe, repository.models.values())

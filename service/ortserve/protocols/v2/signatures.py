@@ -1,5 +1,6 @@
 """Named tensors to a task's inputs, and its predictions to named tensors, as its `Signature` says."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,21 +8,19 @@ import orjson
 from numpy.typing import NDArray
 
 from ortserve.bundle.manifest import TensorSpec
-from ortserve.config.server import Settings
 from ortserve.errors import InvalidInputError, MalformedBodyError
 from ortserve.tasks.common.image import is_image
 from ortserve.tasks.common.signature import BYTES, Signature
-from ortserve.web.json_body import parse_json
 
 
-def to_inputs(signature: Signature, tensors: dict[str, Any], settings: Settings) -> list[Any]:
+def to_inputs(signature: Signature, tensors: dict[str, Any], parse_json: Callable[[bytes], Any]) -> list[Any]:
     counts = {len(tensor) for tensor in tensors.values()}
     if len(counts) > 1:
         raise InvalidInputError("the inputs must have the same first dimension, which is the batch")
     if signature.takes == "numbers":
         for spec in signature.inputs:
             if spec.dtype == BYTES:
-                texts = [_value(signature, each, spec.name, settings) for each in tensors[spec.name]]
+                texts = [_value(signature, each, spec.name, parse_json) for each in tensors[spec.name]]
                 tensors[spec.name] = np.array(texts, BYTES).reshape(-1, *[1] * len(spec.shape))
             if tensors[spec.name].ndim != 1 + len(spec.shape):
                 given = list(tensors[spec.name].shape)
@@ -30,13 +29,13 @@ def to_inputs(signature: Signature, tensors: dict[str, Any], settings: Settings)
                 )
         return [{name: tensor[index, ...] for name, tensor in tensors.items()} for index in range(counts.pop())]
     rows = [
-        {name: _value(signature, tensor[index], f"{name}[{index}]", settings) for name, tensor in tensors.items()}
+        {name: _value(signature, tensor[index], f"{name}[{index}]", parse_json) for name, tensor in tensors.items()}
         for index in range(counts.pop())
     ]
     return rows if len(signature.inputs) > 1 else [row[signature.inputs[0].name] for row in rows]
 
 
-def _value(signature: Signature, element: str | bytes, place: str, settings: Settings) -> Any:
+def _value(signature: Signature, element: str | bytes, place: str, parse_json: Callable[[bytes], Any]) -> Any:
     if isinstance(element, bytes):
         if signature.takes == "file" and is_image(element):
             return element
@@ -47,7 +46,7 @@ def _value(signature: Signature, element: str | bytes, place: str, settings: Set
                 f"{place} is not {'an image' if signature.takes == 'file' else 'UTF-8 text'}"
             ) from None
     try:
-        return parse_json(element.encode(), settings) if signature.takes == "json" else element
+        return parse_json(element.encode()) if signature.takes == "json" else element
     except MalformedBodyError:
         raise InvalidInputError(f"{place} must be JSON, since the model has hooks") from None
 

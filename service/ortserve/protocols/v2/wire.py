@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
 from ortserve.bundle.manifest import TensorSpec
+from ortserve.config.fields import WHOLE
 from ortserve.errors import InvalidInputError, MalformedBodyError, TooLargeError, quoted
 from ortserve.tasks.common.arrays import checked_array
 from ortserve.tasks.common.signature import BYTES
@@ -24,7 +25,7 @@ class InputParameters(BaseModel, strict=True, extra="allow"):
 
 class InputTensor(BaseModel, strict=True):
     name: str
-    shape: Annotated[list[PositiveInt], Field(min_length=1, max_length=32)]
+    shape: Annotated[list[Annotated[PositiveInt, WHOLE]], Field(min_length=1, max_length=32)]
     datatype: str
     parameters: InputParameters | None = None
     data: Any = None
@@ -52,13 +53,17 @@ def read_tensor(tensor: InputTensor, raw: memoryview | None, dtype: str, most_ro
             raise InvalidInputError(f"{name} must have one element a row, as in the shape [rows, 1]")
         return _json_elements(tensor) if raw is None else _binary_elements(name, raw, count)
     if raw is None:
-        is_nested = isinstance(tensor.data, list) and tensor.data and isinstance(tensor.data[0], list)
+        is_nested = _is_list(tensor.data) and len(tensor.data) and _is_list(tensor.data[0])
         spec = TensorSpec(name=name, dtype=dtype, shape=tuple(tensor.shape) if is_nested else (count,))
         return checked_array(tensor.data, spec).reshape(tensor.shape)
     if len(raw) != (needed := count * np.dtype(dtype).itemsize):
         raise InvalidInputError(f"{name} has {len(raw)} bytes, and its shape needs {needed}")
     array = np.frombuffer(raw, np.uint8) != 0 if dtype == "bool" else np.frombuffer(raw, dtype)
     return array.reshape(tensor.shape)
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | np.ndarray)
 
 
 def _json_elements(tensor: InputTensor) -> list[str]:

@@ -47,6 +47,7 @@ class Resources:
     streams: int = 1  # runs at the same time
     cache_dir: Path | None = None  # for compiled models
     tf32: bool = False
+    keeps_memory: bool = True  # between runs, for the next. That is faster, but it never shrinks after a large one
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,9 @@ def checked_array(value: Any, spec: TensorSpec) -> NDArray[Any]:
         if value.dtype.kind == "f" and not np.isfinite(value).all():
             raise InvalidInputError(f"{spec.name} holds NaN or infinity")
         return value
+    if type(value) is np.ndarray and value.dtype.kind in "iuf" and np.dtype(spec.dtype).kind in "iuf":
+        _require_shape(value.shape, spec)
+        return _held(_converted_numbers(value, np.dtype(spec.dtype)), spec)
     try:
         cells = np.array(value, dtype=object)
     except ValueError:
@@ -33,11 +36,9 @@ def checked_array(value: Any, spec: TensorSpec) -> NDArray[Any]:
     if any(issubclass(kind, np.generic) for kind in kinds):  # from a hook
         plain = [cell.item() if isinstance(cell, np.generic) else cell for cell in cells.ravel()]
         cells, kinds = np.array(plain, dtype=object).reshape(cells.shape), set(map(type, plain))
-    if list in kinds:
+    if list in kinds or np.ndarray in kinds:
         raise InvalidInputError(f"{spec.name} has lists of unequal length or depth")
-    if cells.shape != spec.shape and not _fits(cells.shape, spec.shape):
-        hint = "; `inputs` is a list of rows, so wrap one row in [...]" if cells.ndim == len(spec.shape) - 1 else ""
-        raise InvalidInputError(f"{spec.name} has shape {list(cells.shape)}, but must have {list(spec.shape)}{hint}")
+    _require_shape(cells.shape, spec)
     dtype = np.dtype(spec.dtype)
     if strays := kinds - _JSON_TYPES.get(dtype.kind, {int, float}):
         stray = next(cell for cell in cells.ravel() if type(cell) in strays)
@@ -45,7 +46,16 @@ def checked_array(value: Any, spec: TensorSpec) -> NDArray[Any]:
         raise InvalidInputError(f"{spec.name} must hold {wanted} values, not {quoted(stray)}")
     if spec.dtype == BYTES:
         return cells
-    array = _converted(cells, dtype, float in kinds)
+    return _held(_converted(cells, dtype, float in kinds), spec)
+
+
+def _require_shape(shape: tuple[int, ...], spec: TensorSpec) -> None:
+    if shape != spec.shape and not _fits(shape, spec.shape):
+        hint = "; `inputs` is a list of rows, so wrap one row in [...]" if len(shape) == len(spec.shape) - 1 else ""
+        raise InvalidInputError(f"{spec.name} has shape {list(shape)}, but must have {list(spec.shape)}{hint}")
+
+
+def _held(array: NDArray[Any] | None, spec: TensorSpec) -> NDArray[Any]:
     if array is None:
         raise InvalidInputError(f"{spec.name} has a value that {spec.dtype} cannot hold")
     return array
@@ -55,6 +65,16 @@ def _fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
     return len(shape) == len(wanted) and all(
         size and want in (-1, size) for size, want in zip(shape, wanted, strict=True)
     )
+
+
+def _converted_numbers(numbers: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any] | None:
+    """The same rules as `_converted`, without a Python object for each value."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        array = numbers.astype(dtype)
+    if dtype.kind == "f":
+        return array if np.isfinite(array).all() else None
+    has_lost_digits = numbers.dtype.kind == "f" and np.abs(numbers).max() > 2**53
+    return array if not has_lost_digits and (array == numbers).all() else None
 
 
 def _converted(cells: NDArray[Any], dtype: np.dtype[Any], has_floats: bool) -> NDArray[Any] | None:

@@ -1,11 +1,13 @@
 """A task turns one input of a request into rows of tensors, and their outputs into a prediction."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from ortserve.bundle.manifest import MAIN_GRAPH, Interface
@@ -17,6 +19,7 @@ from ortserve.tasks.common.signature import Signature
 # Below this many characters or numbers, handing a request to a thread costs more than encoding it.
 _QUICK_SIZE = 4096
 _NUMBER_SIZE = 4
+_LARGE_SIZE = 2**15
 
 
 class Parameters(BaseModel):
@@ -73,13 +76,17 @@ class Task(ABC, Generic[P]):
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         self.interface, self.limits = interface, limits
 
-    def split(self, inputs: Any) -> list[Any]:
+    def split(self, inputs: Any) -> Sequence[Any]:
         """A request's `inputs` as a list."""
         return inputs if isinstance(inputs, list) else [inputs]
 
-    def is_quick(self, values: list[Any]) -> bool:
+    def is_quick(self, values: Sequence[Any]) -> bool:
         """Whether these inputs are small enough to be encoded on the event loop."""
         return not self.may_block and _room_left(values, _QUICK_SIZE) >= 0
+
+    def is_large(self, value: Any) -> bool:
+        """Whether encoding this one input would keep others waiting. The size of a file says little about that."""
+        return not self.takes_files and _room_left(value, _LARGE_SIZE) < 0
 
     @abstractmethod
     def encode(self, value: Any, parameters: P) -> Encoded:
@@ -105,7 +112,15 @@ class Task(ABC, Generic[P]):
 
 
 def json_type(value: Any) -> str:
-    names = {str: "a string", list: "a list", dict: "an object", bool: "a boolean", type(None): "null", bytes: "a file"}
+    names = {
+        str: "a string",
+        list: "a list",
+        np.ndarray: "a list",
+        dict: "an object",
+        bool: "a boolean",
+        type(None): "null",
+        bytes: "a file",
+    }
     return names.get(type(value), "a number")
 
 

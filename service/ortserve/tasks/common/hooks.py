@@ -2,7 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from types import ModuleType
@@ -12,6 +13,7 @@ import numpy as np
 import orjson
 
 from ortserve.errors import InvalidInputError, SourceError, first_line
+from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.base import Encoded, Task, View
 from ortserve.tasks.common.signature import Signature, column
@@ -42,9 +44,10 @@ class Hooked(Task[Any]):
         self.view = View(form="image") if task.takes_files else View()
         self._encode, self._decode = getattr(hooks, "encode", None), getattr(hooks, "decode", None)
         self._decode_takes_input = self._decode and _needs_two_arguments(self._decode)
+        self._cores = threading.Semaphore(usable_cores())  # hooks have many threads, and the task's work needs memory
         self._example = getattr(hooks, "EXAMPLE", None)
 
-    def split(self, inputs: Any) -> list[Any]:
+    def split(self, inputs: Any) -> Sequence[Any]:
         return super().split(inputs) if self._encode else self._task.split(inputs)
 
     def encode(self, value: Any, parameters: Any) -> Encoded:
@@ -52,7 +55,8 @@ class Hooked(Task[Any]):
             for_task = self._encode(value) if self._encode else value
         except (Exception, SystemExit) as error:
             raise InvalidInputError(f"the model's encode refused it: {first_line(error, 200)}") from error
-        encoded = self._task.encode(for_task, parameters)
+        with self._cores:
+            encoded = self._task.encode(for_task, parameters)
         return Encoded(encoded.rows, encoded.truncated, (encoded, value), encoded.graph)
 
     def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: Any) -> Any:
@@ -63,7 +67,7 @@ class Hooked(Task[Any]):
         try:
             return _as_json(self._decode(prediction, value) if self._decode_takes_input else self._decode(prediction))
         except (StopIteration, SystemExit) as error:  # the first would never reach the waiting request
-            raise RuntimeError(first_line(error)).with_traceback(error.__traceback__) from None
+            raise RuntimeError(f"decode raised {type(error).__name__}") from error
 
     def example(self) -> Any:
         if self._example is not None:

@@ -27,6 +27,8 @@ def is_image(data: bytes) -> bool:
     """Whether `data` starts like an image; it may still be damaged."""
     Image.init()
     accepts = (Image.OPEN[name][1] for name in FORMATS if name in Image.OPEN)
+    if data.startswith(b"BM"):  # as a text may too; in a bitmap, the small size of a header follows
+        return data[15:18] == bytes(3)
     return any(accept and accept(data[:16]) for accept in accepts)
 
 

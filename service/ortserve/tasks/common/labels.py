@@ -1,11 +1,12 @@
 """Logits to labels and scores, as transformers' pipelines do it."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
+from ortserve.config.fields import WHOLE
 from ortserve.tasks.common.base import Parameters
 from ortserve.tasks.common.signature import column
 
@@ -13,14 +14,14 @@ RANKING_OUTPUTS = (column("label", size=-1), column("score", "float32", -1))
 
 
 class RankingParameters(Parameters):
-    top_k: int = Field(5, ge=1, description="How many labels to return.")
+    top_k: Annotated[int, WHOLE] = Field(5, ge=1, description="How many labels or tokens to return.")
 
 
 class Labels(BaseModel):
     labels: list[str]
     activation: Literal["softmax", "sigmoid", "none"]
 
-    def rank(self, logits: NDArray[Any], top_k: int) -> list[dict[str, Any]]:
+    def rank(self, logits: NDArray[Any], top_k: Annotated[int, WHOLE]) -> list[dict[str, Any]]:
         scores = logits.astype(np.float64)
         if self.activation == "softmax":
             scores = softmax(scores)

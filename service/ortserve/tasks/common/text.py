@@ -18,6 +18,9 @@ from ortserve.tasks.common.prompts import ChatTemplate, Prompt
 TOKENIZER_FILE = "tokenizer.json"
 PROMPT_LENGTH = "prompt_length"  # an input of graphs that leave the prompt out of pooling
 
+_CHARS_PER_TOKEN = 8  # twice the usual
+_SPARE_TOKENS = 32
+
 # Its thread pool would compete with the model for cores, to tokenise one text at a time.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
@@ -54,6 +57,12 @@ class TextEncoder:
         if prompt.template:
             encoded = self._in_template(prompt.template, text, pair, most_of_pair)
         else:
+            self._require_size(text, pair)
+            # Which of two texts is the longer decides how both are cut, so one of them stays whole.
+            if pair is not None and len(pair) > len(text):
+                pair = self._enough_of(pair, beside=prompt.text + text)
+            else:
+                text = self._enough_of(text, beside=pair or "")
             row = self.row(encoding := self.tokenize(text, pair, prefix=prompt.text))
             if len(encoding) <= self.max_length and most_of_pair is None:
                 encoded = Encoded([row])
@@ -88,6 +97,21 @@ class TextEncoder:
             )
         return self._settings.prompt if name is None else prompts[name]
 
+    def _enough_of(self, text: str, beside: str = "") -> str:
+        """A part that has more tokens than fit, and than `beside` has. So a long text costs what a short one does."""
+        if len(text) < _CHARS_PER_TOKEN * self.max_length:
+            return text
+        tokens = max(self.max_length, len(beside.encode())) + _SPARE_TOKENS
+        size = _CHARS_PER_TOKEN * tokens
+        while 2 * size < len(text):
+            # Cut at a space, since the tokens of a word may depend on all of it.
+            from_start = self._settings.truncation_side == "right"
+            part = text[:size].rpartition(" ")[0] if from_start else text[-size:].partition(" ")[2]
+            if len(self.tokenizer.encode_batch_fast([part], add_special_tokens=False)[0]) >= tokens:
+                return part
+            size *= 4
+        return text
+
     def _require_size(self, text: str, pair: str | None) -> None:
         if (chars := len(text) + len(pair or "")) > self._max_chars:
             raise TooLargeError(f"the text has {chars} characters, and max_text_chars is {self._max_chars}")
@@ -100,7 +124,11 @@ class TextEncoder:
         if most_of_pair:
             offsets = self.tokenizer.encode_batch([document], add_special_tokens=False)[0].offsets
             document = document[: offsets[most_of_pair - 1][1]] if len(offsets) > most_of_pair else document
-        row = self.row(self.tokenizer.encode_batch_fast([template.filled(text, document)], add_special_tokens=False)[0])
+        row = self.row(
+            self.tokenizer.encode_batch_fast(
+                [self._enough_of(template.filled(text, document))], add_special_tokens=False
+            )[0]
+        )
         length, limit = len(row["input_ids"]), self.max_length
         kept = slice(limit) if self._settings.truncation_side == "right" else slice(-limit, None)
         row = {name: array[kept].copy() for name, array in row.items()}

@@ -1,0 +1,53 @@
+"""How much memory a row needs while it waits and while it runs, and whether that is allowed."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ortserve.bundle.manifest import GraphSpec
+from ortserve.errors import TooLargeError
+from ortserve.runtime.session import Tensors
+from ortserve.tuning.plan import Growth
+
+_ARRAY_BYTES = 256  # besides its values: the object, and its places in the queue and in the results
+_BATCH_BYTES = 2**26  # rows that need more than this together gain nothing from sharing a batch
+
+
+class RowSizes:
+    def __init__(
+        self, spec: GraphSpec, growth: Growth | None, max_run_bytes: int, max_shapes: Mapping[str, Sequence[int]]
+    ) -> None:
+        """`max_shapes` are the config's, and replace the estimate as the limit."""
+        self._spec, self._growth, self._max_run_bytes, self._max_shapes = spec, growth, max_run_bytes, max_shapes
+        self._fixed_bytes, self._token_bytes = _ARRAY_BYTES * (len(spec.inputs) + len(spec.outputs)), 0
+        for output in spec.outputs:
+            size = math.prod(map(abs, output.shape)) * np.dtype(output.dtype).itemsize
+            if output.length_axis is None:
+                self._fixed_bytes += size
+            else:
+                self._token_bytes += size
+
+    def held_bytes(self, row: Tensors) -> int:
+        """For the row and its outputs. Raises `TooLargeError` for a row that must not run."""
+        size = self._fixed_bytes
+        for array in row.values():
+            size += array.nbytes
+        if self._token_bytes:  # twice: the outputs keep their padding, and the task has notes on each token
+            size += 2 * self._token_bytes * self._spec.length_of(row)
+        for name, most in self._max_shapes.items():
+            if any(size > limit != -1 for size, limit in zip(row[name].shape, most, strict=True)):
+                raise TooLargeError(f"{name} has shape {list(row[name].shape)}, and its max_shape is {list(most)}")
+        if self._growth:
+            if not self._max_shapes and (needed := self._growth.running_bytes(row)) > self._max_run_bytes:
+                shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in row.items())
+                raise TooLargeError(
+                    f"running a row of the shape {shapes} would take about {needed} bytes, and max_run_bytes is "
+                    f"{self._max_run_bytes}; send a smaller one"
+                )
+            size += self._growth.output_bytes(row)
+        return size
+
+    def most_rows(self, row: Tensors) -> int | None:
+        """In a batch of such rows, if their size limits that."""
+        return max(_BATCH_BYTES // max(self._growth.running_bytes(row), 1), 1) if self._growth else None

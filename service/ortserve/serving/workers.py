@@ -1,0 +1,56 @@
+"""The threads that encode and decode for one deployment."""
+
+import asyncio
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ortserve.runtime.cpu import usable_cores
+
+_TURN_S = 0.02  # a request then goes to the back of the line
+_HOOK_THREADS = 32  # hooks may wait for other services, or hang
+
+
+class Workers:
+    """Large inputs have threads of their own, since even one of them can take a second."""
+
+    def __init__(self, has_hooks: bool) -> None:
+        cores = usable_cores()
+        self._pools = {
+            False: ThreadPoolExecutor(max(cores, _HOOK_THREADS) if has_hooks else cores, "encode"),
+            True: ThreadPoolExecutor(_HOOK_THREADS if has_hooks else max(cores // 2, 1), "encode-large"),
+        }
+        self._busy_since: dict[int, float] = {}  # by thread
+
+    async def map(self, function: Callable[[int], Any], count: int, large: bool, results: list[Any]) -> float:
+        """Appends `function(index)` to `results` for each index. Returns the seconds that this took in threads."""
+        loop, seconds = asyncio.get_running_loop(), 0.0
+        while len(results) < count:
+            seconds += await loop.run_in_executor(self._pools[large], self._turn, function, count, results)
+        return seconds
+
+    def fault(self, stuck_s: float) -> str | None:
+        if time.monotonic() - min(self._busy_since.copy().values(), default=math.inf) > stuck_s:
+            return f"encoding or decoding one input has taken longer than stuck_seconds ({stuck_s:g})"
+        return None
+
+    def close(self, timeout_s: float | None) -> bool:
+        """Returns whether the threads ended in time."""
+        for pool in self._pools.values():
+            pool.shutdown(wait=False, cancel_futures=True)
+        give_up = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
+        while self._busy_since and time.monotonic() < give_up:
+            time.sleep(0.01)
+        return not self._busy_since
+
+    def _turn(self, function: Callable[[int], Any], count: int, results: list[Any]) -> float:
+        started = self._busy_since[threading.get_ident()] = time.monotonic()
+        try:
+            while len(results) < count and time.monotonic() - started < _TURN_S:
+                results.append(function(len(results)))
+        finally:
+            del self._busy_since[threading.get_ident()]
+        return time.monotonic() - started
