@@ -9,13 +9,23 @@ ARG INTEL_DRIVERS=0
 RUN --mount=type=bind,source=docker/drivers,target=/drivers \
     packages="ca-certificates python3 python3-venv" \
     && if [ "$INTEL_DRIVERS" = 1 ]; then \
-        packages="$packages ocl-icd-libopencl1 intel-opencl-icd libze1 libtbb12 $(find /drivers -name '*.deb')"; \
+        packages="$packages ocl-icd-libopencl1 intel-opencl-icd libtbb12 $(find /drivers -name '*.deb')"; \
+        [ -n "$(find /drivers -name 'libze1_*.deb' -o -name 'level-zero_*.deb')" ] || packages="$packages libze1"; \
     fi \
     && apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends $packages \
     && apt-get clean && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --no-create-home --home-dir /cache ortserve \
     && install -d -o 10001 -g 0 -m 0775 /cache
+# An older Level Zero loader installs without complaint, and then does not find the NPU.
+RUN if [ -n "$(dpkg-query --show --showformat='${Version}' intel-level-zero-npu 2>/dev/null)" ]; then \
+        loader=$(dpkg-query --show --showformat='${Version}\n' libze1 level-zero 2>/dev/null | sort -V | tail -n 1); \
+        if ! dpkg --compare-versions "${loader:-0}" ge 1.17.17; then \
+            echo "The NPU driver needs a Level Zero loader of 1.17.17 or later, and this image has ${loader:-none}." \
+                "Put the libze1 package that the driver's release notes name in docker/drivers/." >&2; \
+            exit 1; \
+        fi; \
+    fi
 # /cache is the only folder that the server writes to.
 ENV PATH=/opt/venv/bin:$PATH \
     HOME=/cache \

@@ -1,5 +1,14 @@
-# Not part of the chart: `kubectl apply -f` it where KServe is installed, after setting the image. Then, in an
-# InferenceService, give `modelFormat: {name: ortserve}` and the `storageUri` of a model folder or a built bundle.
+# Not part of the chart: set the image, and `kubectl apply -f` this file where KServe is installed. Then, in an
+# InferenceService:
+#
+#   spec:
+#     predictor:
+#       model:
+#         modelFormat: {name: ortserve}
+#         protocolVersion: v2
+#         storageUri: pvc://models/sentiment    # a model folder or a built bundle
+#
+# KServe picks this runtime only if the InferenceService sets `protocolVersion: v2` or `runtime: ortserve`.
 apiVersion: serving.kserve.io/v1alpha1
 kind: ServingRuntime
 metadata:
@@ -16,12 +25,9 @@ spec:
   containers:
     - name: kserve-container
       image: registry.example.org/you/ortserve:0.1.0-openvino
-      # A model is named after its folder, and KServe's clients use the InferenceService's name.
-      command:
-        - sh
-        - -c
-        - mkdir -p /cache/served && ln -sfn /mnt/models "/cache/served/$0" && exec ortserve serve "/cache/served/$0" "$@"
-      args: ["{{.Name}}", --port=8080, --drain-seconds=5, --log-format=json]
+      command: [ortserve, serve, /mnt/models]
+      # KServe's clients call the model by the InferenceService's name.
+      args: ["--name={{.Name}}", --port=8080, --drain-seconds=5, --log-format=json]
       ports:
         - containerPort: 8080
       readinessProbe:

@@ -1,4 +1,4 @@
-# Needs Intel's NPU device plugin, and an image built with INTEL_DRIVERS=1 and Intel's NPU packages.
+# Needs Intel's NPU device plugin, and an image built with INTEL_DRIVERS=1 and Intel's NPU driver and Level Zero loader.
 image: {flavour: intel}
 device: {provider: openvino, backend: NPU, precision: fp16}
 resources:

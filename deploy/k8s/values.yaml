@@ -26,6 +26,7 @@ server:
   maxQueueSeconds: 10
   startupSeconds: 900       # the longest that downloading and converting every model may take
   logFormat: json
+# Any other setting, such as `{name: ORTSERVE_ROOT_PATH, value: /ml}`, ORTSERVE_CORS_ORIGIN or ORTSERVE_TRUSTED_PROXY.
 extraEnv: []
 
 cache:
@@ -38,6 +39,8 @@ hubToken: {existingSecret: "", key: token}
 resources:
   requests: {cpu: "2", memory: 2Gi}
   # The server makes a stream for each core of the limit. Without one it would take every core of the node.
+  # Memory must cover the idle server, ORTSERVE_MAX_QUEUE_BYTES (512 MiB for all models together) and an allowance for
+  # running; see docs/operating.md#memory.
   limits: {cpu: "2", memory: 4Gi}
 
 replicaCount: 2             # when autoscaling.mode is none

@@ -17,6 +17,12 @@ KEY = {"Authorization": "Bearer sesame"}
 SERIES = 'job="ortserve",namespace="t",model="m"'
 # For each alert: series on which it fires, and series on which it must not.
 ALERT_CASES = {
+    "OrtserveDown": (
+        "model_ready",
+        {'pod="a"': "1x9 stale", 'pod="b"': "1x9 stale"},
+        {'pod="a"': "1x9 stale", 'pod="b"': "0x9 1x20"},
+    ),
+    "OrtserveDeviceFailed": ("device_failures_total", {"": "0x23 1x6"}, {"": "0x3 1x26"}),
     "OrtserveErrors": (
         "requests_total",
         {'status="200"': "0+90x30", 'status="500"': "0+9x30"},
@@ -44,6 +50,10 @@ def objects(tmp_path_factory):
         "models": {"m": {"source": source, "batching": {"max_size": 4}}},
         "apiKey": {"existingSecret": "keys"},
         "server": {"drainSeconds": 1},
+        "extraEnv": [
+            {"name": "ORTSERVE_CORS_ORIGIN", "value": "https://app.example.org"},
+            {"name": "ORTSERVE_TRUSTED_PROXY", "value": "10.42.0.0/16"},
+        ],
         "autoscaling": {"mode": "queue", "prometheusUrl": "http://prometheus:9090"},
         "monitoring": {"enabled": True, "p99Seconds": 0.3},
     }
@@ -117,7 +127,8 @@ def test_every_dashboard_alert_and_autoscaling_query_has_data(objects, url, tmp_
     for name, value in {"$job": "ortserve", "$namespace": ".*", "$model": ".*", "$__rate_interval": "1m"}.items():
         queries = [query.replace(name, value) for query in queries]
     queries += [
-        re.sub(r">[\s\d.]+$", "", rule["expr"]) for rule in the("PrometheusRule", objects)["spec"]["groups"][0]["rules"]
+        re.sub(r"[<>][\s\d.]+$", "", rule["expr"])
+        for rule in the("PrometheusRule", objects)["spec"]["groups"][0]["rules"]
     ]
     queries.append(the("ScaledObject", objects)["spec"]["triggers"][0]["metadata"]["query"])
     target = {"targets": [url.removeprefix("http://")], "labels": {"namespace": "t"}}
@@ -141,6 +152,7 @@ def test_every_dashboard_alert_and_autoscaling_query_has_data(objects, url, tmp_
 
 def test_each_alert_fires_when_it_should_and_not_otherwise(objects, tmp_path):
     rules, tests = the("PrometheusRule", objects)["spec"], []
+    assert {rule["alert"] for rule in rules["groups"][0]["rules"]} == ALERT_CASES.keys()
     for rule in rules["groups"][0]["rules"]:
         metric, *cases = ALERT_CASES[rule["alert"]]
         firing = {"labels": "{}", "value": 1}
@@ -159,4 +171,19 @@ def test_each_alert_fires_when_it_should_and_not_otherwise(objects, tmp_path):
             )
     (tmp_path / "rules.yml").write_text(json.dumps(rules))
     (tmp_path / "tests.yml").write_text(json.dumps({"rule_files": ["rules.yml"], "tests": tests}))
+    assert "SUCCESS" in run("promtool", "test", "rules", tmp_path / "tests.yml")
+
+
+@pytest.mark.parametrize("ready", [None, "0x30", "0 stale 0 stale 0 stale"], ids=["never", "loading", "restarting"])
+def test_the_down_alert_names_its_release_and_ignores_other_releases(objects, tmp_path, ready):
+    inputs = [{"series": 'ortserve_model_ready{job="ortserve",namespace="other"}', "values": "1x30"}]
+    inputs += [{"series": f"ortserve_model_ready{{{SERIES}}}", "values": ready}] if ready else []
+    check = {
+        "expr": 'count by (job, namespace) (ALERTS{alertname="OrtserveDown",alertstate="firing"})',
+        "eval_time": "4m",
+        "exp_samples": [{"labels": '{job="ortserve",namespace="t"}', "value": 1}],
+    }
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": [check]}
+    (tmp_path / "rules.yml").write_text(json.dumps(the("PrometheusRule", objects)["spec"]))
+    (tmp_path / "tests.yml").write_text(json.dumps({"rule_files": ["rules.yml"], "tests": [test]}))
     assert "SUCCESS" in run("promtool", "test", "rules", tmp_path / "tests.yml")

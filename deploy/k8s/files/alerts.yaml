@@ -2,6 +2,22 @@
 groups:
   - name: ortserve
     rules:
+      # A pod that is down or deleted has no series. One that is loading answers scrapes, so `up` would miss it.
+      - alert: OrtserveDown
+        expr: |
+          (max by (job, namespace) (ortserve_model_ready{job="ortserve"}) or 0 * absent(ortserve_model_ready{job="ortserve"}))
+          < 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No pod of {{ $labels.job }} has a ready model, or Prometheus can reach none."
+      - alert: OrtserveDeviceFailed
+        expr: |
+          sum by (job, namespace, pod, model) (increase(ortserve_device_failures_total{job="ortserve"}[15m]))
+          > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The device of {{ $labels.model }} failed in the last 15 minutes. The pod's log has the error."
       - alert: OrtserveErrors
         expr: |
           sum by (job, namespace, model) (rate(ortserve_requests_total{job="ortserve",status=~"5.."}[5m]))
