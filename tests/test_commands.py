@@ -1,5 +1,8 @@
+import os
 import re
+import signal
 import socket
+import subprocess
 
 import pytest
 
@@ -10,7 +13,7 @@ from ortserve.tuning.tuner import choose
 from tests.support import tiny
 from tests.support.devices import is_present
 from tests.support.in_process import fill_cache
-from tests.support.server import ortserve, serving
+from tests.support.server import COMMAND, environment, ortserve, serving, wait_until
 from tests.support.zoo import ROOT
 
 
@@ -81,3 +84,20 @@ def test_a_near_tie_goes_to_the_candidate_that_needs_less_memory(large_rate, win
         return Candidate(target=setup.target, setup=setup, rows_per_second=rate, memory_mb=memory)
 
     assert choose([candidate("openvino", large_rate, 900), candidate("cpu", 100, 300)]).setup.target.provider == winner
+
+
+@pytest.mark.parametrize("moment", ["importing", "converting"])
+def test_ctrl_c_ends_the_start_quietly(tmp_path, cache, moment):
+    mark, file = tmp_path / "mark", tiny.save_scaler(tmp_path / "m/m.onnx")
+    hang = f"open({str(mark)!r}, 'w')\nimport time\ntime.sleep(1000)"
+    tiny.write_model(file.parent, "source: m.onnx", hooks=hang)
+    if moment == "importing":
+        (tmp_path / "uvicorn.py").write_text(hang)
+    env = environment(cache, {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])})
+    command = [*COMMAND, "serve", file.parent, "--port", "0"]
+    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True, process_group=0) as process:
+        try:
+            wait_until(mark.exists)
+        finally:
+            os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        assert not re.search("Traceback|failed|KeyboardInterrupt", process.communicate(timeout=30)[1])

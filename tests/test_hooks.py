@@ -1,9 +1,10 @@
+import re
 import shutil
 
 import pytest
 
 from tests.support import tiny
-from tests.support.server import error_of, ortserve, serving
+from tests.support.server import error_of, ortserve, raw_post, serving, wait_until
 
 BOX = {"width": 1, "height": 2, "depth": 3}
 
@@ -70,3 +71,47 @@ def decode(row, over=2):
         assert server.predict("m", [[1, 2, 8]]) == [{"root": 2}]
         assert "NaN" in error_of(server.post("m", [[-2, 0, 0]]), 422)
         assert server.post("m", [[0, 0, 0]]).status_code == 500
+
+
+MISBEHAVING = """
+    import os, time
+
+    def encode(row):
+        if row == "hang":
+            time.sleep(10_000)
+        if row == "crash":
+            os.abort()
+        return row
+
+    def decode(row):
+        try:
+            return {2: "two"}[int(row[0])]
+        except KeyError as error:
+            raise ValueError(f"no name for {row[0]}") from error
+"""
+
+
+@pytest.fixture
+def misbehaving(tmp_path):
+    return tiny.write_model(tiny.save_scaler(tmp_path / "m/m.onnx").parent, "source: m.onnx", hooks=MISBEHAVING)
+
+
+def test_hooks_that_hang_leave_the_model_answering_fail_health_and_do_not_block_the_exit(misbehaving, cache):
+    env = {"ORTSERVE_STUCK_SECONDS": "0.5", "ORTSERVE_PROVIDER": "cpu"}
+    with serving(misbehaving, prepared=True, cache=cache, env=env) as server:
+        for _ in range(8):
+            error_of(server.post("m", "hang", timeout_ms=50), 504)
+        assert server.predict("m", [[1, 1, 1]]) == ["two"]
+        wait_until(lambda: server.http.get("/health/live").status_code == 503)
+    assert server.process.returncode == 0
+
+
+@pytest.mark.parametrize("level", ["info", "debug"])
+def test_a_500_logs_its_causes_and_a_native_crash_logs_where_it_was(misbehaving, cache, level):
+    env = {"ORTSERVE_LOG_LEVEL": level, "ORTSERVE_PROVIDER": "cpu"}
+    with serving(misbehaving, prepared=True, cache=cache, env=env) as server:
+        assert "no name" not in error_of(server.post("m", [[617, 1, 1]]), 500)
+        assert ("KeyError" in server.log, "no name for 1234" in server.log) == (True, level == "debug")
+        with server.send(raw_post("m", "crash")):
+            server.process.wait(30)
+        assert re.search(r'Fatal Python error(?s:.*)"hooks.py", line \d+ in encode', server.log)

@@ -6,6 +6,7 @@ import pytest
 
 from ortserve.errors import DeadlineError, InvalidInputError, OverloadedError, TooLargeError
 from ortserve.serving.memory import MemoryBudget, Reservation
+from tests.support import tiny
 from tests.support.fakes import fake_model, until
 
 pytestmark = pytest.mark.anyio
@@ -81,7 +82,10 @@ async def test_a_batch_is_stuck_only_once_it_has_run_for_stuck_seconds():
 
 async def test_parameters_are_the_tasks_own():
     with fake_model() as model:
-        assert await model.predict([1], parameters={"top_k": 2}) == [2]
+        for top_k in (2, 2.0):
+            assert await model.predict([1], parameters={"top_k": top_k}) == [2]
+        with pytest.raises(InvalidInputError, match="top_k"):
+            await model.predict([1], parameters={"top_k": 2.5})
         assert await model.predict([1], parameters={"colour": 2}, ignores_unknown_parameters=True) == [2]
         for fields in ({"parameters": {"colour": 2}}, {"text_parameters": {"colour": "2"}}):
             with pytest.raises(InvalidInputError, match=r"parameters\.colour"):
@@ -102,3 +106,39 @@ def test_large_requests_share_the_memory_and_leave_room_for_small_ones():
         first.grow(2**20)
     second.grow(2**19)
     assert budget.used_bytes == 2**19 + 2**16
+
+
+async def test_a_small_call_runs_in_the_next_batches_beside_two_large_ones():
+    with fake_model(row_s=2, max_queue_seconds=100) as model:
+        await model.predict([1] * 4)
+        calls = [await model.hold(), asyncio.create_task(model.predict([1] * 40))]
+        await until(lambda: model.pipeline.queued_rows == 40)
+        calls.append(asyncio.create_task(model.predict([2] * 40)))
+        await until(lambda: model.pipeline.queued_rows == 80)
+        with pytest.raises(OverloadedError):
+            await model.predict([3] * 40)
+        calls.append(asyncio.create_task(model.predict([7])))
+        await until(lambda: model.pipeline.queued_rows == 81)
+        model.runner.go.set()
+        await asyncio.gather(*calls)
+        assert any(7 in batch for batch in model.runner.batches[2:5])
+
+
+async def test_a_small_call_is_encoded_while_large_ones_still_are(tmp_path):
+    code = "import time\ndef encode(row):\n    time.sleep(row[0] / 100)\n    return row"
+    with fake_model(hooks=tiny.write_model(tmp_path, "", hooks=code)) as model:
+        large = [asyncio.create_task(model.predict([1] * 2000)) for _ in range(40)]
+        await until(lambda: model.pipeline.admission.unencoded_inputs)
+        assert await model.predict([0]) == [0]
+        assert model.runner.batches == [[0]]
+        for call in large:
+            call.cancel()
+        await asyncio.gather(*large, return_exceptions=True)
+
+
+async def test_a_hooks_own_timeout_is_not_the_calls_deadline(tmp_path):
+    code = "def decode(row): raise TimeoutError('the database is slow')"
+    with fake_model(hooks=tiny.write_model(tmp_path, "", hooks=code)) as model:
+        with pytest.raises(TimeoutError, match="database") as failure:
+            await model.predict([1])
+        assert not isinstance(failure.value, DeadlineError)

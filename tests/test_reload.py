@@ -148,3 +148,24 @@ def test_memory_and_threads_after_20_reloads_are_those_after_2(tmp_path, cache):
     assert min(usage[number][0] for number in range(14, 21)) < usage[2][0] + 8
     assert usage[20][0] < usage[2][0] + 64
     assert usage[20][1] == usage[2][1]
+
+
+def test_a_load_that_hangs_holds_up_no_other_and_ends_with_its_folder(watching, folder):
+    mark = folder / ".hanging"
+    hooks = f"import os, time\nprint(os.getpid(), file=open({str(mark)!r}, 'w'), flush=True)\ntime.sleep(10_000)"
+    tiny.save_scaler(folder / ".hung.onnx")
+    hung = tiny.write_model(folder / "hung", "source: ../.hung.onnx", hooks=hooks)
+    child = psutil.Process(int(wait_until(lambda: mark.exists() and mark.read_text())))
+    tiny.save_scaler(folder / "beside.onnx", 11)
+    wait_for_factor(watching, "beside", 11)
+    shutil.rmtree(hung)
+    wait_until(lambda: not child.is_running())
+    error_of(watching.post("hung", ROW), 404)
+
+
+def test_a_growing_log_does_not_hold_up_a_reload(watching, folder):
+    model = tiny.write_model(tiny.save_scaler(folder / "trained/m.onnx", 2).parent, "source: m.onnx")
+    wait_for_factor(watching, "trained", 2)
+    tiny.save_scaler(model / "m.onnx", 3)
+    with (model / "train.log").open("a", buffering=1) as log:
+        wait_until(lambda: log.write("step\n") and watching.predict("trained", ROW) == [[3, 3, 3]])

@@ -4,11 +4,14 @@ import asyncio
 import threading
 from contextlib import closing, contextmanager
 
+import psutil
 import pytest
 
+from ortserve.bundle.upkeep import prune
+from ortserve.child import Children
 from ortserve.config.discovery import Selection
 from ortserve.config.server import Settings
-from ortserve.errors import ConfigError, NotReadyError, UnauthorizedError, UnknownModelError
+from ortserve.errors import ConfigError, NotReadyError, RuntimeFailedError, UnauthorizedError, UnknownModelError
 from ortserve.serving.calls import Call
 from ortserve.serving.repository import Repository
 from ortserve.serving.service import Service
@@ -107,3 +110,39 @@ def test_name_and_task_are_for_one_model(folder):
         Selection([str(folder), "org/second"], name="other").entries()
     with pytest.raises(ConfigError, match=r"task: Input should be .*'tensor'"):
         Selection([str(folder)], task="translation").entries()
+
+
+def test_a_load_that_hangs_is_stopped_at_load_seconds(folder, tmp_path):
+    tiny.write_model(folder, "source: m.onnx", hooks="import time\ntime.sleep(10_000)")
+    with service_for(folder, tmp_path / "cache", children=Children, load_seconds=1) as service:
+        assert "load_seconds (1)" in service.repository.find("m").error
+    wait_until(lambda: not psutil.Process().children())
+
+
+async def test_pruning_the_cache_spares_a_load_in_progress(folder, tmp_path):
+    class Pruning(NoChildren):
+        def call(self, *arguments, **options):
+            removed.extend(prune(cache, days=0))
+            return super().call(*arguments, **options)
+
+    cache, removed = tmp_path / "cache", []
+    with service_for(folder, cache, children=Pruning) as service:
+        assert (await factor(service), removed) == (2, [])
+
+
+@pytest.mark.openvino
+@pytest.mark.parametrize(("failing_starts", "trials", "rejected"), [(1, 2, False), (9, 3, True)])
+def test_a_candidate_that_crashed_is_tried_again_at_a_few_starts(folder, tmp_path, failing_starts, trials, rejected):
+    class Crashing(NoChildren):
+        def call(self, function, arguments, *others, **options):
+            if arguments.get("request", {}).get("target", {}).get("provider") == "openvino":
+                tried.append(start)
+                if start < failing_starts:
+                    raise RuntimeFailedError("the device is busy")
+            return super().call(function, arguments, *others, **options)
+
+    tried = []
+    for start in range(5):  # noqa: B007
+        with service_for(folder, tmp_path / "cache", children=Crashing, provider="auto") as service:
+            candidates = service.repository.find("m").deployment.main.plan.candidates
+    assert (tried, any(each.rejected for each in candidates)) == (list(range(trials)), rejected)

@@ -39,6 +39,12 @@ def test_a_cross_encoders_prompts_apply_on_every_protocol(server, zoo):
         body = {"model": "ranker", "query": "the dog", "documents": [text for _, text in PAIRS]} | options
         results = sorted(server.http.post("/v2/rerank", json=body).json()["results"], key=lambda each: each["index"])
         assert [each["relevance_score"] for each in results] == pytest.approx(expected, abs=1e-5)
+        tensors = [
+            {"name": name, "shape": [len(PAIRS), 1], "datatype": "BYTES", "data": texts}
+            for name, texts in zip(("text", "text_pair"), zip(*PAIRS, strict=True), strict=True)
+        ]
+        outputs = server.http.post("/v2/models/ranker/infer", json={"inputs": tensors, "parameters": options}).json()
+        assert outputs["outputs"][1]["data"] == pytest.approx(expected, abs=1e-5)
         assert expected != pytest.approx(reference.predict(PAIRS, prompt="").tolist(), abs=1e-2)
 
 

@@ -1,123 +1,133 @@
-"""Good, bad, oversized and vanishing clients, across reloads and a final SIGTERM. `make soak` runs it for longer."""
+"""Many kinds of client at once, across reloads, device faults and a final SIGTERM. `make soak` runs it for longer."""
 
+import math
 import os
-import random
+import shutil
 import threading
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from statistics import median
 
-import httpx
 import pytest
 
-from tests.support import tiny
-from tests.support.server import raw_post, serving
-from tests.test_image_task import picture, saved
+from tests.support import faulty_device, tiny
+from tests.support.callers import HeavyCallers, OrdinaryCallers
+from tests.support.in_process import fill_cache
+from tests.support.server import running, wait_until
+from tests.test_hooks import MISBEHAVING
 
-SECONDS = float(os.environ.get("SOAK_SECONDS", 15))
-DRAIN_S = 2
-BORROWED = ("bert", "resnet", "sequence", "log")
-
-
-class Clients:
-    """Each action asserts the one right outcome for its own input."""
-
-    def __init__(self, server, reference):
-        self.server, self.counts, self.factors = server, Counter(), {}
-        words = random.Random(0)
-        texts = [" ".join(words.choices(tiny.WORDS, k=words.randint(1, 60))) for _ in range(60)]
-        self.texts = {text: reference.predict("bert", text)[0][0] for text in texts}
-        photos = [saved(picture(seed=seed), "JPEG") for seed in range(8)]
-        self.photos = {data: reference.http.post("/predict/resnet", content=data).json() for data in photos}
-
-    def text(self, http, chance):
-        texts = chance.choices(list(self.texts), k=chance.randint(1, 20))
-        answer = http.post("/predict/bert", json={"inputs": texts}).raise_for_status().json()
-        for text, prediction in zip(texts, answer["predictions"], strict=True):
-            assert prediction[0] == pytest.approx(self.texts[text], abs=1e-5)
-
-    def photo(self, http, chance):
-        data = chance.choice(list(self.photos))
-        answer = http.post("/predict/resnet", content=data).raise_for_status().json()
-        assert answer["predictions"][0][0] == pytest.approx(self.photos[data]["predictions"][0][0], abs=1e-5)
-
-    def reloaded(self, http, chance):
-        number = chance.randint(1, 9999)
-        answer = http.post("/predict/scale", json={"inputs": [[1, number, -number]]}).raise_for_status().json()
-        factor = self.factors.setdefault(answer["version"], answer["predictions"][0][0])
-        assert answer["predictions"] == [[factor, factor * number, -factor * number]]
-
-    def beside_failures(self, http, chance):
-        top = chance.randint(1, 9)
-        response = http.post("/predict/sequence", json={"inputs": [{"ids": [0, top], "gain": [1, 1, 1]}] * 3})
-        assert [row["top"] for row in response.raise_for_status().json()["predictions"]] == [top] * 3
-
-    def bad(self, http, chance):
-        model, body, status = chance.choice(
-            [
-                ("sequence", b'{"inputs": [{"ids": [0, 99], "gain": [1, 1, 1]}]}', 422),
-                ("log", b'{"inputs": [[-1]]}', 422),
-                ("bert", b'{"inputs": ["good", 7]}', 422),
-                ("bert", b'{"inputs": ', 400),
-                ("resnet", next(iter(self.photos))[:400], 422),
-                ("absent", b'{"inputs": "a"}', 404),
-            ]
-        )
-        assert http.post(f"/predict/{model}", content=body).status_code == status
-
-    def oversized(self, http, chance):
-        body = chance.choice([b" " * 2**20 + b"{}", b"[" * 5000, b'{"inputs": [' + b'"a",' * 3000 + b'"a"]}'])
-        assert http.post("/predict/bert", content=body).status_code == 413
-
-    def vanishing(self, http, chance):
-        request = raw_post("bert", chance.choices(list(self.texts), k=200))
-        with self.server.send(request[: chance.choice([20, 200, len(request)])]):
-            time.sleep(chance.random() / 50)
-
-    def run(self, seed, done):
-        chance = random.Random(seed)
-        actions = [self.text, self.photo, self.reloaded, self.beside_failures, self.bad, self.oversized, self.vanishing]
-        with httpx.Client(base_url=self.server.url, timeout=30) as http:
-            while not done.is_set():
-                action = chance.choice(actions)
-                action(http, chance)
-                self.counts[action.__name__] += 1
+SECONDS = float(os.environ.get("SOAK_SECONDS", 12)) / 2  # for each test
+DRAIN_S = 1
+BORROWED = ("bert", "resnet", "sequence", "log", "answerer")
+QUEUE_MB, RUN_MB = 512, 64
+ALLOWANCE_MB = 600
 
 
-def test_no_request_is_wrong_lost_or_hung_and_memory_is_flat(server, cache, tmp_path):
+@pytest.fixture
+def models(server, cache, tmp_path):
+    folder = tmp_path / "models"
     for name in BORROWED:
-        tiny.write_model(tmp_path / name, f"source: {cache}/bundles/{server.status(name)['version']}")
-    scaler = tiny.write_model(tmp_path / "scale", "source: m.onnx") / "m.onnx"
-    tiny.save_scaler(scaler, 2)
-    env = {"ORTSERVE_PROVIDER": "cpu", "ORTSERVE_WATCH_SECONDS": "0.1", "ORTSERVE_MAX_BODY_BYTES": str(2**20)}
-    with serving(tmp_path, "--watch", "--drain-seconds", DRAIN_S, prepared=True, cache=cache, env=env) as soaked:
-        clients, done, memory = Clients(soaked, server), threading.Event(), []
-        with ThreadPoolExecutor(12) as pool:
-            running, end, factor = (
-                [pool.submit(clients.run, seed, done) for seed in range(12)],
-                time.monotonic() + SECONDS,
-                2,
-            )
-            try:
-                while (time.monotonic() < end or factor < 4) and not any(client.done() for client in running):
-                    assert time.monotonic() < end + 120, "a reload never arrived"
-                    if factor in clients.factors.values():
-                        tiny.save_scaler(scaler, factor := factor + 1)
-                    soaked.http.get("/health/ready").raise_for_status()
-                    memory.append(soaked.memory_mb())
-                    time.sleep(0.25)
-                soaked.process.terminate()
-                time.sleep(DRAIN_S / 4)  # as a load balancer would, it sends on for a while
-            finally:
-                done.set()
-            for client in running:
-                client.result()
+        tiny.write_model(folder / name, f"source: {cache}/bundles/{server.status(name)['version']}")
+    tiny.write_model(tiny.save_scaler(folder / "scale/m.onnx", 2).parent, "source: m.onnx")
+    return folder
+
+
+@contextmanager
+def soaking(models, cache, **limits):
+    fill_cache(models, cache=cache, provider="cpu")
+    env = {f"ORTSERVE_{key.upper()}": str(value) for key, value in (limits | {"watch_seconds": 0.1}).items()}
+    flags = ["--provider", "cpu", "--watch", "--drain-seconds", DRAIN_S]
+    with running(faulty_device.command(models.parent / "device", models, *flags), cache=cache, env=env) as soaked:
+        yield soaked
+        soaked.process.terminate()
         assert soaked.process.wait(60) == 0
         assert "Traceback" not in soaked.log
+
+
+@contextmanager
+def calling(*functions):
+    """Runs each, given a seed and an event, until the event is set. The result says whether all still run."""
+    done = threading.Event()
+    with ThreadPoolExecutor(len(functions)) as pool:
+        threads = [pool.submit(function, seed, done) for seed, function in enumerate(functions)]
+        try:
+            yield lambda: not any(thread.done() for thread in threads)
+        finally:
+            done.set()
+        for thread in threads:
+            thread.result()
+
+
+def test_no_request_is_wrong_lost_or_hung_and_memory_is_flat(server, models, cache):
+    with soaking(models, cache) as soaked:
+        callers, memory, end, factor = OrdinaryCallers(soaked, server), [], time.monotonic() + SECONDS, 2
+        with calling(*[callers.run] * 12) as all_running:
+            while (time.monotonic() < end or factor < 4) and all_running():
+                assert time.monotonic() < end + 120, "a reload never arrived"
+                if factor in callers.factors.values():
+                    tiny.save_scaler(models / "scale/m.onnx", factor := factor + 1)
+                soaked.http.get("/health/ready").raise_for_status()
+                memory.append(soaked.memory_mb())
+                time.sleep(0.25)
+            soaked.process.terminate()
+            time.sleep(DRAIN_S / 4)  # as a load balancer would, it sends on for a while
+        soaked.process.wait(60)
     quarter = len(memory) // 4
     early, late = median(memory[quarter : 2 * quarter]), median(memory[-quarter:])
-    print(f"\n{clients.counts.total()} requests, none wrong, lost or hung: {dict(clients.counts)}")
-    print(f"{len(clients.factors)} versions; {early:.0f} MB in the second quarter, {late:.0f} MB in the last")
-    assert sorted(clients.factors.values()) == list(range(2, 2 + len(clients.factors)))
+    print(f"\n{callers.counts.total()} ordinary requests, none wrong, lost or hung: {dict(callers.counts)}")
+    print(f"{len(callers.factors)} versions; {early:.0f} MB in the second quarter, {late:.0f} MB in the last")
+    assert sorted(callers.factors.values()) == list(range(2, 2 + len(callers.factors)))
     assert late < early * 1.1
+
+
+class Faults:
+    """In turn, the device runs out of memory on batches, the device dies, and a load hangs."""
+
+    def __init__(self, server, models):
+        self.server, self.models, self.rounds, self.recovered = server, models, 0, 0
+
+    def excuses(self, status, started):
+        return status == 429 or (status == 503 and started < self.recovered)
+
+    def run(self, seed, done):
+        device, hung = self.models.parent / "device", self.models / "hung"
+        while not done.wait(min(SECONDS / 6, 10)):
+            tiny.write_model(hung, "source: ../scale/m.onnx", hooks="import time\ntime.sleep(10_000)")
+            device.write_text("full")
+            time.sleep(1)
+            self.recovered = math.inf
+            device.write_text("dead")
+            wait_until(lambda: self.server.http.get("/health/live").status_code == 503)
+            device.write_text("")
+            time.sleep(1)  # for the runs that saw it dead to report that
+            wait_until(lambda: self.server.http.get("/health/ready").status_code == 200)
+            self.recovered, self.rounds = time.monotonic(), self.rounds + 1
+            shutil.rmtree(hung)
+
+
+def test_heavy_callers_and_faults_keep_memory_within_the_promise(server, models, cache):
+    tiny.save_echo(models / "echo.onnx")
+    tiny.save_attention(models / "attention.onnx")
+    tiny.save_repeater(models / "repeat.onnx", 1_750_000)
+    tiny.write_model(models / "hooked", "source: ../.hooked.onnx", hooks=MISBEHAVING)
+    tiny.save_scaler(models / ".hooked.onnx")
+    limits = {"max_queue_bytes": QUEUE_MB * 2**20, "max_run_bytes": RUN_MB * 2**20, "stuck_seconds": 10**6}
+    with soaking(models, cache, timeout_ms=min(SECONDS, 60) * 1000, **limits) as soaked:
+        ordinary, heavy, faults = OrdinaryCallers(soaked, server), HeavyCallers(soaked, server), Faults(soaked, models)
+        ordinary.excuses = heavy.excuses = faults.excuses
+        idle, peak, health_s, end = soaked.memory_mb(), 0, [], time.monotonic() + SECONDS
+        with calling(*[heavy.run] * 8, *[ordinary.run] * 2, faults.run) as all_running:
+            while (time.monotonic() < end or not faults.rounds) and all_running():
+                started = time.monotonic()
+                health = soaked.http.get("/health/live")
+                health_s.append(time.monotonic() - started)
+                assert health.status_code == 200 or started < faults.recovered
+                peak = max(peak, soaked.memory_mb())
+                time.sleep(0.02)
+        wait_until(lambda: soaked.metric("ortserve_held_bytes") == 0)
+    promise = idle + QUEUE_MB + ALLOWANCE_MB
+    print(f"\n{faults.rounds} rounds of faults; no request wrong, lost or hung: {dict(heavy.counts + ordinary.counts)}")
+    print(f"peak memory {peak:.0f} MB; the promise is {idle:.0f} idle + {QUEUE_MB} + {ALLOWANCE_MB} = {promise:.0f} MB")
+    print(f"slowest of {len(health_s)} health answers: {max(health_s):.3f} s")
+    assert peak <= promise

@@ -156,9 +156,8 @@ def test_an_architecture_is_right_or_refused(tmp_path, task, name):
         with pytest.raises(ortserve.OrtserveError, match=REFUSED[name]):
             ortserve.load(tmp_path, task=task, provider="cpu")
         assert f"| `{name}` |" in (ROOT / "docs/models.md").read_text()
-    else:
-        with ortserve.load(tmp_path, task=task, provider="cpu") as model:
-            compare(task, str(tmp_path), model.predict)
+    with ortserve.load(tmp_path, task=task, provider="torch" if name in REFUSED else "cpu") as model:
+        compare(task, str(tmp_path), model.predict)
 
 
 def test_at_least_60_architectures_are_served():

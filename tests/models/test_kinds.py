@@ -141,6 +141,19 @@ def test_a_classifier_that_is_only_an_onnx_file(tmp_path):
     assert "needs PyTorch weights" in refusal(folder, provider="torch")
 
 
+def test_a_cross_encoder_that_is_only_an_onnx_file_keeps_its_prompt_and_does_not_lose_its_activation(tmp_path):
+    original = saved.cross_encoder(tmp_path, prompts={"q": "we "}, default_prompt_name="q")
+    folder = saved.only_onnx(original, tmp_path / "onnx", transformers.BertForSequenceClassification, "logits")
+    shutil.copytree(original, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+    pairs = [*PAIRS, ("the dog", "")]
+    served = predictions(folder, [{"text": query, "text_pair": text} for query, text in pairs])
+    expected = CrossEncoder(str(original), max_length=48).predict(pairs)
+    np.testing.assert_allclose([each["score"] for (each,) in served], expected, atol=1e-4)
+    settings = folder / "config_sentence_transformers.json"
+    settings.write_text(settings.read_text().replace("Sigmoid", "Tanh"))
+    assert "Tanh; serve the original" in refusal(folder)
+
+
 def test_an_embedder_that_is_only_an_onnx_file_pools_as_its_modules_say(tmp_path):
     original = saved.embedder(tmp_path)
     folder = saved.only_onnx(original, tmp_path / "onnx", transformers.BertModel, "last_hidden_state")

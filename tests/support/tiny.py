@@ -121,3 +121,19 @@ def save_heavy_scaler(path, factor):
     for name, array in {"spread": keep[:3], "keep": keep, "gather": keep[:, :3]}.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
     onnx.save(model, path)
+
+
+def save_attention(path):
+    """A row of n numbers takes memory for n * n."""
+    nodes = "t = Transpose<perm = [0, 2, 1]>(x)  scores = MatMul(x, t)  shares = Softmax(scores)  y = MatMul(shares, x)"
+    return save_onnx(path, f"g (float[N, L, 1] x) => (float[N, L, 1] y) {{ {nodes} }}")
+
+
+def save_echo(path):
+    return save_onnx(path, "g (float[N, L] x) => (float[N, L] y) { y = Identity(x) }")
+
+
+def save_repeater(path, times):
+    """For a large reply to a small request."""
+    constants = f"int64[2] times = {{1, {times}}}"
+    return save_onnx(path, f"g (float[N, 1] x) => (float[N, {times}] y) <{constants}> {{ y = Tile(x, times) }}")

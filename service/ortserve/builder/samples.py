@@ -18,6 +18,7 @@ from ortserve.runtime.session import Tensors
 from ortserve.tasks import load_task
 from ortserve.tasks.common.image import is_image, open_upright_rgb
 from ortserve.tasks.common.signature import BYTES
+from ortserve.tasks.common.text import require_text
 
 SAMPLES_AS_PROBES = 8  # every start runs each probe
 _ENOUGH_TEXTS = 200
@@ -60,8 +61,8 @@ def evaluation_questions(samples: Path | None) -> list[dict[str, str]]:
             continue
         try:
             record = json.loads(each) if isinstance(each, str) else each
-            questions.append({key: record[key] for key in ("question", "context")})
-        except (ValueError, KeyError) as error:
+            questions.append({key: require_text(record[key]) for key in ("question", "context")})
+        except (ValueError, KeyError, RequestError) as error:
             raise SourceError(
                 f"samples: line {list(own)[number]} of {samples} needs a question and a context"
             ) from error

@@ -18,7 +18,12 @@ class RowSizes:
     def __init__(
         self, spec: GraphSpec, growth: Growth | None, max_run_bytes: int, max_shapes: Mapping[str, Sequence[int]]
     ) -> None:
-        """`max_shapes` are the config's, and replace the estimate as the limit."""
+        """`max_shapes` are the config's. If they limit every variable axis, they replace the estimate as the limit."""
+        self._is_limited_by_hand = all(
+            size != -1 or (each.name in max_shapes and max_shapes[each.name][axis] != -1)
+            for each in spec.inputs
+            for axis, size in enumerate(each.shape)
+        )
         self._spec, self._growth, self._max_run_bytes, self._max_shapes = spec, growth, max_run_bytes, max_shapes
         self._fixed_bytes, self._token_bytes = _ARRAY_BYTES * (len(spec.inputs) + len(spec.outputs)), 0
         for output in spec.outputs:
@@ -39,7 +44,7 @@ class RowSizes:
             if any(size > limit != -1 for size, limit in zip(row[name].shape, most, strict=True)):
                 raise TooLargeError(f"{name} has shape {list(row[name].shape)}, and its max_shape is {list(most)}")
         if self._growth:
-            if not self._max_shapes and (needed := self._growth.running_bytes(row)) > self._max_run_bytes:
+            if not self._is_limited_by_hand and (needed := self._growth.running_bytes(row)) > self._max_run_bytes:
                 shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in row.items())
                 raise TooLargeError(
                     f"running a row of the shape {shapes} would take about {needed} bytes, and max_run_bytes is "

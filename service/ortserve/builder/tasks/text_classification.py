@@ -16,6 +16,7 @@ from ortserve.builder.sources.pretrained import Checkpoint, describe_checkpoint,
 from ortserve.builder.tasks._sentence_transformers import SentenceModel
 from ortserve.builder.tasks._text import TextModel
 from ortserve.config.source import Source
+from ortserve.errors import SourceError
 from ortserve.tasks.common.labels import Labels
 
 INFERRED = True
@@ -38,6 +39,8 @@ def load(source: Source, folder: Path) -> LoadedModel:
         stored.get("prompts", {}), stored.get("default_prompt_name")
     )
     config = text.model.config
+    if checkpoint.saved_as:
+        _require_plain_scores(source, stored.get("activation_fn") or "Identity", config.num_labels)
     probes: list[Any] = [*probe_texts(source.samples), text.longest_text()]
     pair = {"text": probes[0], "text_pair": probes[1]}
     # A model with one segment embedding cannot take the pairs that its tokenizer makes.
@@ -48,9 +51,19 @@ def load(source: Source, folder: Path) -> LoadedModel:
         inputs = _as_pairs(inputs)
     cases = text.cases(probes, top_k=config.num_labels)
     reference = Reference("transformers' text-classification pipeline", partial(_open_pipeline, source, text), cases)
-    return text.loaded(
-        "text-classification", original_of(text.model, "logits"), labels_of(config), probes, inputs, reference
-    )
+    settings = labels_of(config) | {"cross_encoder": bool(checkpoint.saved_as)}
+    return text.loaded("text-classification", original_of(text.model, "logits"), settings, probes, inputs, reference)
+
+
+def _require_plain_scores(source: Source, activation: str, labels: int) -> None:
+    """Of a cross-encoder that is only an ONNX file, which holds none of what sentence-transformers adds."""
+    extras = [module["type"] for module in list(read_json(source.path / "modules.json"))[1:]]
+    if not (activation.endswith("Identity") or (activation.endswith("Sigmoid") and labels == 1)):
+        extras.append(activation)
+    if extras:
+        raise SourceError(
+            f"its ONNX file lacks {', '.join(extras)}; serve the original model, which has PyTorch weights"
+        )
 
 
 def _open_pipeline(source: Source, text: TextModel) -> Callable[..., Any]:

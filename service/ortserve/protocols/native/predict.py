@@ -65,8 +65,9 @@ class Predict(Endpoint[None]):
             "multipart/form-data": {"schema": form},
         }
         responses = {"200": {"description": "The predictions", "content": json_content(refer(PredictResponse))}}
-        for status, code in STATUSES.values():
-            responses[str(status)] = {"description": code, "content": json_content(refer(ErrorResponse))}
+        for status, _ in STATUSES.values():
+            codes = " or ".join(code for other, code in STATUSES.values() if other == status)
+            responses[str(status)] = {"description": codes, "content": json_content(refer(ErrorResponse))}
         return {
             "parameters": [model, *in_query],
             "requestBody": {"required": True, "content": content},

@@ -73,7 +73,7 @@ def _converted_numbers(numbers: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[A
         array = numbers.astype(dtype)
     if dtype.kind == "f":
         return array if np.isfinite(array).all() else None
-    has_lost_digits = numbers.dtype.kind == "f" and np.abs(numbers).max() > 2**53
+    has_lost_digits = numbers.dtype.kind == "f" and np.abs(numbers).max() >= 2**53
     return array if not has_lost_digits and (array == numbers).all() else None
 
 
