@@ -1,6 +1,8 @@
 """What a caller can make the server hold. `make soak` measures the whole promise."""
 
+import select
 import socket
+import time
 from contextlib import ExitStack
 from http.client import HTTPResponse
 
@@ -26,6 +28,7 @@ def bounded(tmp_path_factory, cache):
     folder = tmp_path_factory.mktemp("bounded")
     tiny.save_repeater(folder / "repeat.onnx", 1_000_000)
     tiny.save_echo(folder / "echo.onnx")
+    tiny.write_model(folder / "held", "source: ../echo.onnx\nbatching: {max_wait_ms: 60000}")
     limits = {"MAX_QUEUE_BYTES": 64 * MB, "UPLOAD_SECONDS": 3, "MAX_CONNECTIONS": 120}
     env = {f"ORTSERVE_{name}": str(value) for name, value in limits.items()}
     with serving(folder, "--provider", "cpu", prepared=True, cache=cache, env=env) as running:
@@ -83,8 +86,8 @@ def test_small_unfinished_uploads_count(bounded):
     with ExitStack() as clients:
         head = b"POST /predict/echo HTTP/1.1\r\nContent-Length: 1000000\r\n\r\n"
         connections = [clients.enter_context(bounded.send(head + b" " * 900_000)) for _ in range(80)]
-        assert 32 * MB < bounded.metric("ortserve_held_bytes") <= 64 * MB
-        assert status_on(connections[-1]) == 429
+        wait_until(lambda: 32 * MB < bounded.metric("ortserve_held_bytes") <= 64 * MB, 2)
+        assert {status_on(each) for each in select.select(connections, [], [], 2)[0]} == {429}
     wait_until(lambda: bounded.metric("ortserve_held_bytes") == 0, 20)
 
 
@@ -100,3 +103,41 @@ def test_a_connection_over_the_limit_may_only_ask_for_health(bounded):
 def test_a_large_json_tensor_comes_back_exactly(bounded):
     tensor = np.random.default_rng(0).standard_normal((3, 100_000), np.float32)
     np.testing.assert_array_equal(np.array(bounded.predict("echo", tensor.tolist()), np.float32), tensor)
+
+
+def test_trailers_and_pipelined_bodies_are_bounded(bounded):
+    with bounded.send(
+        b"POST /predict/echo HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n{\r\n0\r\n"
+    ) as connection:
+        for _ in range(3):
+            time.sleep(0.05)
+            connection.sendall(b"a: b\r\n" * 5000)
+        assert status_on(connection) == 431
+    waiting = b"POST /predict/held HTTP/1.1\r\nContent-Length: 100000\r\n\r\n"
+    with bounded.send(raw_post("held", [[1]]) + waiting + b" " * 50_000):
+        wait_until(lambda: bounded.metric("ortserve_held_bytes") > 60_000, 2)
+
+
+@pytest.mark.parametrize(
+    ("graph", "fits", "too_large"),
+    [
+        (
+            "g (float[N, L, W] x) => (float[N, L, W] y) "
+            "{ t = Transpose<perm = [0, 2, 1]>(x)  s = MatMul(x, t)  y = MatMul(s, x) }",
+            (1, 30_000),
+            (30_000, 1),
+        ),
+        (
+            "g (float[N, L, 2] x) => (float[N, L, 2] y) { y = Attention<q_num_heads = 2, kv_num_heads = 2>(x, x, x) }",
+            (2000, 2),
+            (30_000, 2),
+        ),
+    ],
+    ids=["two variable axes", "fused attention"],
+)
+@pytest.mark.usefixtures("own_cache")
+def test_the_estimate_knows_which_axis_is_expensive(tmp_path, graph, fits, too_large):
+    with ortserve.load(tiny.save_onnx(tmp_path / "m.onnx", graph, opset=23), provider="cpu") as model:
+        assert np.shape(model.predict(np.ones((1, *fits), np.float32))) == (1, *fits)
+        with pytest.raises(TooLargeError, match="max_run_bytes"):
+            model.predict(np.ones((1, *too_large), np.float32))

@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def small(folder, cache):
-    env = {"ORTSERVE_MAX_QUEUE_SECONDS": "0.5", "ORTSERVE_MAX_QUEUE_BYTES": "60000", "ORTSERVE_TIMEOUT_MS": "3000"}
+    env = {"ORTSERVE_MAX_QUEUE_SECONDS": "0.5", "ORTSERVE_MAX_QUEUE_BYTES": "2000000", "ORTSERVE_TIMEOUT_MS": "3000"}
     with serving(folder, "--provider", "cpu", prepared=True, cache=cache, env=env) as running:
         yield running
 
@@ -41,7 +41,7 @@ def test_too_much_measured_work_is_refused_at_once_and_other_models_go_on(small)
         small.predict("spin", [[50_000]])
     with small.send(raw_post("spin", [[50_000]] * 1500)):
         wait_until(lambda: small.metric("ortserve_queued_work_seconds", model="spin") > 3)
-        refused = small.http.post("/predict/spin", content=b"{ not even read")
+        refused = small.http.post("/predict/spin", content=b"{ not even read".ljust(2**20 + 1))
         assert "max_queue_seconds" in error_of(refused, 429)
         assert int(refused.headers["Retry-After"]) > 1
         assert small.predict("quick", [[1, 2, 3]]) == [[2, 4, 6]]
@@ -51,10 +51,11 @@ def test_too_much_measured_work_is_refused_at_once_and_other_models_go_on(small)
 
 
 def test_the_queue_is_bounded_in_bytes_and_a_client_that_leaves_costs_no_model_time(small):
-    waiting = [small.send(raw_post("held", [[1, 2, 3]])) for _ in range(3)]
+    body = b'{"inputs": [[1, 2, 3]]}'.ljust(250_000)
+    waiting = [small.send(b"POST /predict/held HTTP/1.1\r\nContent-Length: 250000\r\n\r\n" + body) for _ in range(3)]
     wait_until(lambda: small.metric("ortserve_queue_depth", model="held") == 3)
-    assert "max_queue_bytes" in error_of(small.post("held", [[1, 2, 3]]), 429)
-    assert "max_queue_bytes" in error_of(small.post("quick", [[1 / 3] * 3] * 2000), 413)
+    assert "max_queue_bytes" in error_of(small.http.post("/predict/held", content=body), 429)
+    assert "max_queue_bytes" in error_of(small.http.post("/predict/quick", content=body * 9), 413)
     for connection in waiting:
         connection.close()
     wait_until_idle(small, "held")
@@ -63,14 +64,13 @@ def test_the_queue_is_bounded_in_bytes_and_a_client_that_leaves_costs_no_model_t
     assert small.metric("ortserve_batch_size_sum", model="held") == 200
 
 
-def test_a_client_that_leaves_after_a_large_body_is_noticed_too(folder, cache):
-    with serving(folder, "--provider", "cpu", "--model", "held", prepared=True, cache=cache) as roomy:
-        body = b'{"inputs": [[1, 2, 3]]}'.ljust(100_000)
-        with roomy.send(b"POST /predict HTTP/1.1\r\nContent-Length: 100000\r\n\r\n" + body[:10]) as connection:
-            time.sleep(0.1)
-            connection.sendall(body[10:])
-            wait_until(lambda: roomy.metric("ortserve_queue_depth"))
-        wait_until(lambda: roomy.metric("ortserve_requests_total", status="499"), 20)
+def test_a_client_that_leaves_after_a_large_last_chunk_is_noticed_too(small):
+    body, left = b'{"inputs": [[1, 2, 3]]}'.ljust(100_000), small.metric("ortserve_requests_total", status="499")
+    with small.send(b"POST /predict/held HTTP/1.1\r\nContent-Length: 100000\r\n\r\n" + body[:10]) as connection:
+        time.sleep(0.1)
+        connection.sendall(body[10:])
+        wait_until(lambda: small.metric("ortserve_queue_depth", model="held"))
+    wait_until(lambda: small.metric("ortserve_requests_total", status="499") > left, 20)
 
 
 def test_a_client_can_shorten_the_deadline_but_not_lengthen_it(small):

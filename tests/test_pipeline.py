@@ -1,13 +1,22 @@
 """Admission, deadlines and cancellation, in process, with a fake runner and its clock."""
 
 import asyncio
+import gc
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from ortserve.errors import DeadlineError, InvalidInputError, OverloadedError, TooLargeError
 from ortserve.serving.memory import MemoryBudget, Reservation
+from ortserve.serving.workers import Workers, in_thread
+from ortserve.tasks.common.image import open_upright_rgb
 from tests.support import tiny
 from tests.support.fakes import fake_model, until
+from tests.test_image_task import saved
 
 pytestmark = pytest.mark.anyio
 
@@ -142,3 +151,29 @@ async def test_a_hooks_own_timeout_is_not_the_calls_deadline(tmp_path):
         with pytest.raises(TimeoutError, match="database") as failure:
             await model.predict([1])
         assert not isinstance(failure.value, DeadlineError)
+
+
+async def test_work_that_finds_itself_large_leaves_the_threads_of_small_work():
+    def encode(index):
+        if index:
+            open_upright_rgb(huge)
+        return threading.current_thread().name.rpartition("_")[0]
+
+    huge, workers = saved(Image.new("1", (4100, 4100))), Workers(has_hooks=False)
+    await workers.map(encode, 2, False, threads := [])
+    assert threads == ["encode", "encode-large"]
+    assert workers.close(5)
+
+
+async def test_cancelled_work_lets_go_of_its_input_while_the_threads_are_busy():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit((go := threading.Event()).wait, 30)
+        row = np.ones(3)
+        waiting, alive = asyncio.create_task(in_thread(pool, len, row)), weakref.ref(row)
+        await asyncio.sleep(0)
+        waiting.cancel()
+        await asyncio.wait([waiting])
+        del row, waiting
+        gc.collect()
+        assert not alive()
+        go.set()

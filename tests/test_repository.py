@@ -114,9 +114,10 @@ def test_name_and_task_are_for_one_model(folder):
 
 def test_a_load_that_hangs_is_stopped_at_load_seconds(folder, tmp_path):
     tiny.write_model(folder, "source: m.onnx", hooks="import time\ntime.sleep(10_000)")
+    others = set(psutil.Process().children())
     with service_for(folder, tmp_path / "cache", children=Children, load_seconds=1) as service:
         assert "load_seconds (1)" in service.repository.find("m").error
-    wait_until(lambda: not psutil.Process().children())
+    wait_until(lambda: others.issuperset(psutil.Process().children()))
 
 
 async def test_pruning_the_cache_spares_a_load_in_progress(folder, tmp_path):

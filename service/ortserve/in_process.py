@@ -124,7 +124,7 @@ class _Worker:
         settings = limits.model_copy(update=unbounded | dict.fromkeys(("provider", "backend", "precision")))
         with closing(Loader(settings)) as loader:
             self.deployment = loader.load(LoadJob(entry, partial(log.info, "%s: %s", entry.name)))
-        for warning in self.deployment.manifest.warnings:
+        for warning in self.deployment.warnings:
             log.warning("%s: %s", entry.name, warning)
         self._room = _inputs_that_fit(self.deployment, limits)
         self._part = max(self._room // _PARTS_AT_ONCE, 1)

@@ -92,10 +92,10 @@ def write_model(folder, config, **files):
     return folder
 
 
-def save_onnx(path, graph):
+def save_onnx(path, graph, opset=20):
     """From ONNX's text format. These build in a second, so tests that are not about PyTorch use them."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> {graph}'), path)
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> {graph}'), path)
     return path
 
 

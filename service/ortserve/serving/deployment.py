@@ -15,6 +15,11 @@ from ortserve.serving.pipeline import Pipeline
 from ortserve.serving.row_sizes import RowSizes
 from ortserve.tasks import load_task
 
+_NO_ROW_LIMIT = (
+    "the memory that a large row needs cannot be estimated for this model, so one request could use it all; "
+    "set `max_shape` for each input in model.yaml"
+)
+
 
 class Deployment:
     def __init__(
@@ -33,10 +38,11 @@ class Deployment:
         self.users = 0  # requests that have it in hand; see `ServedModel.acquire`
         self.task = load_task(bundle.manifest, bundle.folder, settings)
         max_wait_s, observe = entry.config.batching.max_wait_ms / 1000, metrics.batch_observer(entry.name)
-        device, queues = DeviceWatch(), {}
+        device, queues, self.warnings = DeviceWatch(), {}, list(bundle.manifest.warnings)
         for graph, checked in engines.items():
             spec = checked.engine.spec
             sizes = RowSizes(spec, checked.plan.setup.growth, settings.max_run_bytes, _max_shapes(entry, spec))
+            self.warnings += [] if sizes.is_limited else [_NO_ROW_LIMIT]
             queues[graph] = GraphQueue(checked, sizes, device, max_wait_s, observe)
         self.pipeline = Pipeline(
             self.id, self.task, queues, device, settings, metrics.encode_seconds.labels(entry.name).observe

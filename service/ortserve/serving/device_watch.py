@@ -1,6 +1,9 @@
 """Decides whether the input or the device made a run fail, by running an input that is known to work."""
 
+import threading
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from ortserve.batching.batcher import Run
 from ortserve.batching.engine import Engine
@@ -14,6 +17,7 @@ class DeviceWatch:
     def __init__(self) -> None:
         self.failure: str | None = None  # about the known input, so it quotes no caller's
         self.on_failure: Callable[[], None] = lambda: None  # called from a stream, perhaps from several
+        self._gate, self._running = threading.Lock(), set[Engine]()  # each stream has its own engine
 
     def require_working(self) -> None:
         if self.failure:
@@ -23,13 +27,13 @@ class DeviceWatch:
         def run(rows: Sequence[Tensors], alone: bool) -> list[Tensors]:
             self.require_working()
             try:
-                return engine.run(rows, alone)
+                return self._run(engine, rows, alone)
             except RunError:
                 if len(rows) > 1:  # the batcher halves it, which also answers one that only ran out of memory
                     raise
             self._check(engine, known_row, alone)
             try:
-                return engine.run(rows, alone)  # the failure may have been a passing one
+                return self._run(engine, rows, alone)  # the failure may have been a passing one
             except RunError as error:
                 self._check(engine, known_row, alone)  # or the device may have failed just now
                 if isinstance(error, OutOfMemoryError):
@@ -40,13 +44,25 @@ class DeviceWatch:
 
         return run
 
+    def _run(self, engine: Engine, rows: Sequence[Tensors], alone: bool) -> list[Tensors]:
+        with self._gate:
+            self._running.add(engine)
+        try:
+            return engine.run(rows, alone)
+        finally:
+            self._running.discard(engine)
+
     def _check(self, engine: Engine, known_row: Tensors, alone: bool) -> None:
-        for _ in range(2):
+        with suppress(RunError):
+            self._run(engine, [known_row], alone)
+            return
+        with self._gate:  # once more, on its own: another stream's large batch may have held all the memory
+            while self._running:
+                time.sleep(0.001)
             try:
                 engine.run([known_row], alone)
                 return
             except RunError as error:
-                reason = error.reason
-        self.failure = f"{engine.runner.target} fails on an input that it answered before: {reason}"
+                self.failure = f"{engine.runner.target} fails on an input that it answered before: {error.reason}"
         self.on_failure()
         self.require_working()

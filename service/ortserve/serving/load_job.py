@@ -14,6 +14,7 @@ from ortserve.serving.deployment import Deployment
 
 _POLL_S = 0.05
 _IDLE_S = 5  # a child that uses no CPU for this long disturbs nobody's timings
+_LONGEST_TURN_S = 600  # a load that spins for ever must not stop all others
 
 Value = TypeVar("Value")
 
@@ -81,7 +82,7 @@ class Turns:
         self._lock = threading.Lock()
         self._holder: LoadJob | None = None
         self._cpu_s: float | None = None
-        self._last_active = 0.0
+        self._taken = self._last_active = 0.0
 
     def take(self, job: LoadJob) -> None:
         """Held until `give_up`, so that a model is not left converted but unserved behind other conversions."""
@@ -104,7 +105,7 @@ class Turns:
             if holder and holder is not job and not holder.cancelled:
                 if (cpu_s := holder.children.cpu_seconds()) is None or cpu_s != self._cpu_s:
                     self._cpu_s, self._last_active = cpu_s, now
-                if now - self._last_active < _IDLE_S:
+                if now - self._last_active < _IDLE_S and now - self._taken < _LONGEST_TURN_S:
                     return False
-            self._holder, self._cpu_s = job, None
+            self._holder, self._cpu_s, self._taken = job, None, now
             return True

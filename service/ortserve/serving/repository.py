@@ -153,7 +153,7 @@ class Repository:
                 self.metrics.announce(deployment)
                 unused = model.swap(deployment)
                 model.entry, model.error, model.stage, model.job = job.entry, None, None, None
-            for level, notes in ((logging.WARNING, deployment.manifest.warnings), (logging.INFO, deployment.notes)):
+            for level, notes in ((logging.WARNING, deployment.warnings), (logging.INFO, deployment.notes)):
                 for note in notes:
                     log.log(level, "%s: %s", name, note)
             log.info("%s: version %s is ready after %.1f s", name, deployment.id.version, time.monotonic() - started)

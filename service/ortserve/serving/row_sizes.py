@@ -33,6 +33,12 @@ class RowSizes:
             else:
                 self._token_bytes += size
 
+    @property
+    def is_limited(self) -> bool:
+        """Whether something keeps a caller from sending a row that takes all the memory there is."""
+        estimated = self._growth and self._growth.is_complete
+        return bool(not self._spec.raw_inputs or self._is_limited_by_hand or estimated)
+
     def held_bytes(self, row: Tensors) -> int:
         """For the row and its outputs. Raises `TooLargeError` for a row that must not run."""
         size = self._fixed_bytes

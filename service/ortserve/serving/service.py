@@ -90,6 +90,8 @@ class Service:
         self.repository.metrics.count_request(model if model in self.repository.models else "", status, seconds)
         if error and not isinstance(error, RequestError):
             log_failure(error, context.request_id)
+        if error:
+            _drop_tracebacks(error)
         if self._logs_requests:
             fields = {
                 "request_id": context.request_id,
@@ -135,6 +137,14 @@ def log_failure(error: BaseException, request_id: str = "") -> None:
         trace = f"{_without_messages(error)}Set ORTSERVE_LOG_LEVEL=debug to log the messages, which may quote inputs."
     fields = {"request_id": request_id}
     log.error("request %s failed with %s\n%s", request_id, type(error).__name__, trace, extra={"fields": fields})
+
+
+def _drop_tracebacks(error: BaseException) -> None:
+    """Their frames hold the request's data in reference cycles, which would wait for the garbage collector."""
+    error.__traceback__ = None
+    for other in (error.__cause__, error.__context__):
+        if other and other.__traceback__:
+            _drop_tracebacks(other)
 
 
 def _without_messages(error: BaseException) -> str:

@@ -6,12 +6,26 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from ortserve.runtime.cpu import usable_cores
+from ortserve.tasks.common.large_work import LargeWorkError, reserve_for_small_work
 
 _TURN_S = 0.02  # a request then goes to the back of the line
 _HOOK_THREADS = 32  # hooks may wait for other services, or hang
+
+
+Value = TypeVar("Value")
+
+
+async def in_thread(pool: ThreadPoolExecutor | None, function: Callable[..., Value], *arguments: Any) -> Value:
+    """Unlike `run_in_executor`, it lets go of the arguments when it is cancelled, and not when their turn comes."""
+    work = [partial(function, *arguments)]
+    try:
+        return await asyncio.get_running_loop().run_in_executor(pool, lambda: work.pop()())
+    finally:
+        work.clear()
 
 
 class Workers:
@@ -20,16 +34,21 @@ class Workers:
     def __init__(self, has_hooks: bool) -> None:
         cores = usable_cores()
         self._pools = {
-            False: ThreadPoolExecutor(max(cores, _HOOK_THREADS) if has_hooks else cores, "encode"),
+            False: ThreadPoolExecutor(max(cores, _HOOK_THREADS), "encode")
+            if has_hooks
+            else ThreadPoolExecutor(cores, "encode", reserve_for_small_work),
             True: ThreadPoolExecutor(_HOOK_THREADS if has_hooks else max(cores // 2, 1), "encode-large"),
         }
         self._busy_since: dict[int, float] = {}  # by thread
 
     async def map(self, function: Callable[[int], Any], count: int, large: bool, results: list[Any]) -> float:
         """Appends `function(index)` to `results` for each index. Returns the seconds that this took in threads."""
-        loop, seconds = asyncio.get_running_loop(), 0.0
+        seconds = 0.0
         while len(results) < count:
-            seconds += await loop.run_in_executor(self._pools[large], self._turn, function, count, results)
+            try:
+                seconds += await in_thread(self._pools[large], self._turn, function, count, results)
+            except LargeWorkError:
+                large = True
         return seconds
 
     def fault(self, stuck_s: float) -> str | None:

@@ -1,5 +1,7 @@
 """How one graph runs on one machine. Data only: the cache stores it, and /models shows it."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from pydantic import BaseModel
@@ -13,19 +15,19 @@ from ortserve.tuning.accuracy import Accuracy
 
 class Power(NamedTuple):
     size_bytes: int  # for the row that was measured
-    exponent: float
+    exponents: tuple[float, ...]  # one for each group of axes
 
-    def at(self, scale: float) -> float:
-        return float(self.size_bytes * scale**self.exponent)
+    def at(self, scales: Sequence[float]) -> float:
+        return self.size_bytes * math.prod(map(math.pow, scales, self.exponents))
 
 
 class Growth(BaseModel):
-    """How a row's memory follows its size; see ortserve.tuning.growth."""
+    """How a row's memory follows its shape; see ortserve.tuning.growth."""
 
-    inputs: list[str]  # those whose shapes vary
-    values: int  # in those, in the row that was measured
+    groups: list[list[tuple[str, int, int]]]  # of axes that grow together: input, axis, and the size that was measured
     running: list[Power]
     outputs: list[Power]
+    is_complete: bool = True  # false if the graph has branches or loops, whose values are not seen
 
     def running_bytes(self, row: Tensors) -> int:
         return self._total(self.running, row)
@@ -34,8 +36,8 @@ class Growth(BaseModel):
         return self._total(self.outputs, row)
 
     def _total(self, powers: list[Power], row: Tensors) -> int:
-        scale = sum([row[name].size for name in self.inputs]) / self.values
-        return int(sum([power.at(scale) for power in powers]))
+        scales = [max([row[name].shape[axis] / size for name, axis, size in group]) for group in self.groups]
+        return int(sum([power.at(scales) for power in powers]))
 
 
 class Setup(BaseModel):

@@ -19,7 +19,7 @@ _PIECE_VALUES = 2**15
 _SHORTEST_BYTES = 256
 _MOST_SCANS = 8  # of the whole text. Ragged arrays are scanned once for each level
 _DEEPEST_ARRAY = 3  # in a reply
-_STRING_OR_ARRAY = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|((?:\[\s*+)++)(?=[-\dtf])', re.DOTALL)
+_STRING_OR_ARRAY = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|((?:\[\s*+)++)([-\dtf])?', re.DOTALL)
 
 dumps = partial(orjson.dumps, option=orjson.OPT_SERIALIZE_NUMPY)
 
@@ -30,7 +30,7 @@ def loads_with_arrays(text: bytes, loads: Callable[[bytes], Any], reserve: Calla
     rest, done, at, scanned, tag = [], 0, 0, 0, secrets.token_hex(8)
     while scanned <= _MOST_SCANS * len(text) and (found := _STRING_OR_ARRAY.search(text, at)):
         at = found.end()
-        if not found[1]:
+        if not found[2]:
             continue
         start, rank = found.start(), found[1].count(b"[")
         closing = _closing(rank).search(text, start)

@@ -1,6 +1,7 @@
 """Parses JSON, once its shape is known to be within the limits: parsed, it can take 20 times the body's memory."""
 
 import codecs
+import gc
 import re
 from functools import partial
 from typing import Any, TypeVar
@@ -24,7 +25,8 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
 _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
-_LONE_SURROGATE = re.compile(b"%s(?!%s)|(?<!%s)%s" % (_HIGH, _LOW, _HIGH, _LOW))
+_LONE_SURROGATE = re.compile(b"%s(?!%s)|%s(?<!%s%s)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))  # quick to search for
+_MOST_LONE_SURROGATES = 100_000
 
 
 def unsupported(*harmless: Any) -> BeforeValidator:
@@ -73,17 +75,26 @@ def _loads(text: bytes, memory: Reservation) -> Any:
             + _CONTAINER_BYTES * (text.count(b"[") + 2 * text.count(b"{"))
         )
     try:
-        return orjson.loads(text)
+        return orjson.loads(text) if len(text) <= _SMALL_BYTES else _loads_without_collecting(text)
     except orjson.JSONDecodeError as error:
         problem = str(error)
     # JavaScript makes these by cutting a string inside an emoji. They become U+FFFD, as they do in a browser.
-    fixed, count = _LONE_SURROGATE.subn(rb"\\ufffd", text.replace(rb"\\", rb"\u005c"))
+    fixed, count = _LONE_SURROGATE.subn(rb"\\ufffd", text.replace(rb"\\", rb"\u005c"), _MOST_LONE_SURROGATES)
     try:
         if count:
-            return orjson.loads(fixed)
+            return _loads_without_collecting(fixed)
     except orjson.JSONDecodeError as error:
         problem = str(error)
     raise MalformedBodyError(f"the body is not valid JSON: {problem}")
+
+
+def _loads_without_collecting(text: bytes) -> Any:
+    """For a million small lists, the garbage collector would hold the GIL several times as long as the parser."""
+    gc.disable()
+    try:
+        return orjson.loads(text)
+    finally:
+        gc.enable()
 
 
 def _require_limits(text: bytes, settings: Settings) -> None:

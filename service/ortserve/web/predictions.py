@@ -1,15 +1,15 @@
 """Carries one prediction over HTTP. These skip FastAPI's routing and middleware, which cost more than a small model."""
 
 import asyncio
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
 from ortserve.serving.memory import Reservation
 from ortserve.serving.service import RequestContext, Service
+from ortserve.serving.workers import in_thread
 from ortserve.web.errors import ErrorFormat, Reply
 from ortserve.web.json_arrays import dumps, pieces
 from ortserve.web.protocol import Endpoint, HttpRequest
@@ -19,8 +19,6 @@ from ortserve.web.uvicorn_internals import WAITING
 _CLIENT_GONE = 499  # nginx's convention; only metrics and logs see it
 _QUICK_RESULT_BYTES = 2**20  # of its inputs and outputs
 _LARGE_BYTES = 2**20
-
-Value = TypeVar("Value")
 
 # Parsing needs the GIL, so more threads would add nothing but memory and a longer wait for the event loop.
 _large_bodies = ThreadPoolExecutor(1, "large-bodies")
@@ -45,7 +43,6 @@ class PredictionRoute:
                 reply, failure = self._errors.reply(error), error
             waiting.discard(task)
             self._service.finish(context, reply.status, failure)
-            del failure  # its traceback holds the request
             await send(reply.head((b"x-request-id", context.request_id.encode())))
         finally:
             context.memory.release()  # what the socket cannot take at once, the connection counts
@@ -60,14 +57,14 @@ class PredictionRoute:
         call, asked = (
             endpoint.read(request)
             if endpoint.is_quick(request)
-            else await _in_thread(len(body), endpoint.read, request)
+            else await in_thread(_pool_for(len(body)), endpoint.read, request)
         )
         result = await service.predict(context, call)
         if result.size_bytes <= _QUICK_RESULT_BYTES:
             reply = endpoint.write(result, asked, dumps)
         else:
-            reply = await _in_thread(
-                result.size_bytes, endpoint.write, result, asked, partial(_dumps_within, context.memory)
+            reply = await in_thread(
+                _pool_for(result.size_bytes), endpoint.write, result, asked, partial(_dumps_within, context.memory)
             )
         encode_s, queue_s, inference_s = result.timings
         phases = (encode_s * 1000, queue_s * 1000, inference_s * 1000)
@@ -75,9 +72,8 @@ class PredictionRoute:
         return reply
 
 
-async def _in_thread(size_bytes: int, function: Callable[..., Value], *arguments: Any) -> Value:
-    pool = _large_bodies if size_bytes > _LARGE_BYTES else _other_bodies
-    return await asyncio.get_running_loop().run_in_executor(pool, function, *arguments)
+def _pool_for(size_bytes: int) -> ThreadPoolExecutor:
+    return _large_bodies if size_bytes > _LARGE_BYTES else _other_bodies
 
 
 def _dumps_within(memory: Reservation, content: Any) -> bytes:

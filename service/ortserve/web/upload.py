@@ -9,6 +9,7 @@ from starlette.types import Receive
 from ortserve.config.server import Settings
 from ortserve.errors import MalformedBodyError, TooLargeError, UnsupportedBodyError, quoted
 from ortserve.serving.memory import Reservation
+from ortserve.serving.workers import in_thread
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _INFLATED_AT_ONCE = 2**20
@@ -32,7 +33,7 @@ async def receive_body(
         _require_size(size, settings)
         memory.grow(len(chunks[-1]))
     body = b"".join(chunks)
-    return body if encoding == b"identity" else await asyncio.to_thread(_inflated, body, memory, settings)
+    return body if encoding == b"identity" else await in_thread(None, _inflated, body, memory, settings)
 
 
 def _inflated(compressed: bytes, memory: Reservation, settings: Settings) -> bytes:

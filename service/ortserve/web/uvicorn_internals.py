@@ -5,6 +5,7 @@ import math
 import signal
 import socket
 import sys
+from collections import deque
 from collections.abc import Callable
 from http import HTTPStatus
 from types import FrameType
@@ -27,6 +28,7 @@ _MAX_HEAD_BYTES = 65_536
 _USUAL_HEAD_BYTES = 4096  # the allowance for each connection covers this much
 _HEADER_BYTES, _PIPELINED_BYTES = 128, 4096  # as Python objects
 _SPARE_CONNECTIONS, _OVER_LIMIT_S = 1000, 2
+_DISCARDED: Any = deque(maxlen=0)
 
 
 class DrainingServer(uvicorn.Server):
@@ -57,7 +59,9 @@ class _Connection(HttpToolsProtocol):
         extra = len(self.connections) - self.settings.max_connections
         self.app_state = {WAITING: set(), OVER_LIMIT: extra > 0}
         self._in_message = self._in_head = False
-        self._head_bytes, self.url = 0, b""
+        self.url = b""
+        # Read since the message began or its body last grew; and the first such read, which may hold anything else too.
+        self._loose_bytes = self._mixed_bytes = 0
         self._unread: Reservation | None = None  # for a large head, and for pipelined requests
         self._unsent: Reservation | None = None
         self._sending_timer: asyncio.TimerHandle | None = None
@@ -78,16 +82,26 @@ class _Connection(HttpToolsProtocol):
         was_in_head, self._data = self._in_head or not self._in_message, data
         super().data_received(data)
         del self._data
-        if self._in_message and not self._timer:  # most requests come whole, and need no timer
-            self._timer = self.loop.call_later(self.settings.upload_seconds, self._too_slow)
-        if self._in_head:
-            self._head_bytes += min(len(data), _MAX_HEAD_BYTES // 2)  # some of it may be the previous request's
-            if self._head_bytes > _MAX_HEAD_BYTES:
+        if self._in_message:  # most requests come whole
+            self._timer = self._timer or self.loop.call_later(self.settings.upload_seconds, self._too_slow)
+            self._loose_bytes += len(data)
+            if self._loose_bytes - self._mixed_bytes > _MAX_HEAD_BYTES:
                 self._refuse(431, "too_large", f"the URL and headers are over the limit of {_MAX_HEAD_BYTES} bytes")
-        if was_in_head and (len(data) > _USUAL_HEAD_BYTES or self._head_bytes or self.pipeline or self._unread):
-            head = len(self.url) + sum([len(name) + len(value) + _HEADER_BYTES for name, value in self.headers or ()])
-            held = head + self._head_bytes + len(self.pipeline) * (_PIPELINED_BYTES + head)
-            self._hold_unread(held if held > _USUAL_HEAD_BYTES else 0)
+        elif self.cycle and self.cycle.response_complete:  # a blank line, say, for which uvicorn stopped this timer
+            self.timeout_keep_alive_task = self.loop.call_later(
+                self.timeout_keep_alive, self.timeout_keep_alive_handler
+            )
+        if (was_in_head and len(data) > _USUAL_HEAD_BYTES) or self._in_message or self.pipeline or self._unread:
+            self._hold_unread(self._unread_bytes())
+
+    def _unread_bytes(self) -> int:
+        """What the connection holds that no request has counted yet."""
+        headers = self.scope["headers"] if self.scope else ()
+        head = len(self.url) + sum([len(name) + len(value) + _HEADER_BYTES for name, value in headers])
+        held = head + sum([_PIPELINED_BYTES + head + len(cycle.body) for cycle, _ in self.pipeline])
+        if self._in_message and (self._in_head or self._loose_bytes > self._mixed_bytes):
+            held += self._loose_bytes
+        return held if held > _USUAL_HEAD_BYTES else 0
 
     def pause_writing(self) -> None:
         """The client is reading its reply more slowly than we write it, or not at all."""
@@ -126,7 +140,11 @@ class _Connection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._in_message = self._in_head = True
-        self._head_bytes = 0
+        self._loose_bytes, self._mixed_bytes = 0, len(self._data)
+
+    def on_body(self, body: bytes) -> None:
+        super().on_body(body)
+        self._loose_bytes, self._mixed_bytes = 0, len(self._data)
 
     def on_headers_complete(self) -> None:
         self._in_head = False
@@ -134,6 +152,7 @@ class _Connection(HttpToolsProtocol):
         if not self.parser.should_upgrade():
             # Closing on a client that is still sending would reset the connection, and lose an early refusal.
             self._closes, self.cycle.keep_alive = not self.cycle.keep_alive or self.app_state[OVER_LIMIT], True
+            self.headers = _DISCARDED  # uvicorn adds a chunked body's trailers to it
 
     def on_message_complete(self) -> None:
         if self.parser.should_upgrade():

@@ -12,10 +12,12 @@ from pydantic import BaseModel
 
 from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError, TooLargeError, first_line
+from ortserve.tasks.common.large_work import LargeWorkError, begin_large_work
 
 # Pillow knows many more, some of which it opens by running other programs. JPEG covers multi-picture files.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _MAX_RESIZED_PIXELS = 16_000_000
+_LARGE_PIXELS = 16_000_000  # more than most phones' photos
 # By EXIF orientation. ImageOps.exif_transpose also rewrites the metadata, and fails on any odd value in it.
 _TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 _TO_UPRIGHT = {orientation: Image.Transpose[name] for orientation, name in enumerate(_TURNS, 2)}
@@ -40,10 +42,12 @@ def open_upright_rgb(data: bytes, max_pixels: int = InputLimits().max_image_pixe
             raise TooLargeError(
                 f"the image has {image.width}x{image.height} pixels, and max_image_pixels is {max_pixels}"
             )
+        if image.width * image.height > _LARGE_PIXELS:
+            begin_large_work()
         image.load()
     except UnidentifiedImageError:
         raise InvalidInputError(f"not a readable image; send one of {', '.join(FORMATS)}") from None
-    except TooLargeError:
+    except (TooLargeError, LargeWorkError):
         raise
     except Exception as error:  # each of Pillow's decoders fails in its own way
         raise InvalidInputError(f"the image is damaged: {first_line(error, 100)}") from error

@@ -60,7 +60,8 @@ class TextEncoder:
             self._require_size(text, pair)
             # Which of two texts is the longer decides how both are cut, so one of them stays whole.
             if pair is not None and len(pair) > len(text):
-                pair = self._enough_of(pair, beside=prompt.text + text)
+                if most_of_pair is None or self._settings.truncation_side == "right":  # else its start counts too
+                    pair = self._enough_of(pair, beside=prompt.text + text)
             else:
                 text = self._enough_of(text, beside=pair or "")
             row = self.row(encoding := self.tokenize(text, pair, prefix=prompt.text))

@@ -21,13 +21,14 @@ def words_of_tokens(text: str, encoding: Encoding, positions: Sequence[int]) -> 
     """
     numbers, offsets = encoding.word_ids, encoding.offsets
     words: list[Word] = []
+    has_ink = False  # the last word is more than white space
     for index, position in enumerate(positions):
         start, end = offsets[position]
         word = words[-1] if index and numbers[position] == numbers[positions[index - 1]] else None
-        if word and (text[word.start : word.end].isspace() or not _has_space(text[word.end - 1 : start + 1])):
-            word.end = max(word.end, end)
+        if word and ((word.start < word.end and not has_ink) or not _has_space(text[word.end - 1 : start + 1])):
+            has_ink, word.end = has_ink or bool(text[word.end : end].strip()), max(word.end, end)
         else:
-            word = Word(index, start, end)
+            has_ink, word = bool(text[start:end].strip()), Word(index, start, end)
         words.append(word)
     return words
 
