@@ -141,7 +141,8 @@ class HeavyCallers(Callers):
         count = chance.choice(list(self.questions))
         response = http.post("/predict/answerer", content=self.questions[count])
         if count == 1 or response.status_code not in (413, 504):  # whichever limit 100 of them reach first
-            assert response.raise_for_status().json()["predictions"] == [pytest.approx(self.answer, rel=1e-3)] * count
+            expected = self.answer | {"score": pytest.approx(self.answer["score"], rel=1e-3)}
+            assert response.raise_for_status().json()["predictions"] == [expected] * count
 
     def long_texts(self, http, chance):
         answer = http.post("/predict/bert", content=self.texts).raise_for_status().json()

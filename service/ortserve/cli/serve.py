@@ -4,6 +4,7 @@ import faulthandler
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from ortserve.web.server import http_server, listen
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_S = 15
+_SWITCH_S = 0.0005  # beside a thread that runs Python, the event loop waits this long for the GIL, for every event
 
 
 def run_server(selection: Selection, settings: Settings) -> int:
@@ -32,6 +34,7 @@ def run_server(selection: Selection, settings: Settings) -> int:
     service = Service(repository)
     faulthandler.enable()  # a crash in native code then logs where each thread was
     return_large_blocks_at_once()
+    sys.setswitchinterval(_SWITCH_S)
     server = http_server(service, all_protocols(service))
     # Having finished its requests, uvicorn raises the signal again; by default that would kill us before we clean up.
     for number in (signal.SIGINT, signal.SIGTERM):
