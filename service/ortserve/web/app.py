@@ -3,12 +3,14 @@
 import re
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
+from typing import Any
 
 from fastapi import Request, Response
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.routing import Route, compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from ortserve import __version__
 from ortserve.errors import OverloadedError, RequestError
@@ -39,7 +41,9 @@ class App:
         self._owners = [(compile_path(path)[0], protocol) for protocol in self._protocols for path in _paths(protocol)]
         prefixes = {prefix: protocol for protocol in protocols for prefix in protocol.prefixes}
         self._owners += [(re.compile(re.escape(each)), prefixes[each]) for each in sorted(prefixes, key=len)[::-1]]
-        self._other_routes = self._fastapi()
+        self._other_routes: ASGIApp = self._behind_proxy(self._fastapi())
+        if service.settings.logs_requests:  # nothing else about a prediction depends on who sent it
+            self._predictions = [(pattern, self._behind_proxy(route)) for pattern, route in self._predictions]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._root_path:
@@ -72,6 +76,9 @@ class App:
             for protocol in self._protocols
             for each in protocol.open_paths
         )
+
+    def _behind_proxy(self, app: Any) -> Any:
+        return ProxyHeadersMiddleware(app, list(self._service.settings.trusted_proxy))
 
     def _below_root(self, path: str) -> str:
         """Some proxies take their prefix off, and some do not."""

@@ -33,7 +33,7 @@ def http_server(service: Service, protocols: Sequence[Protocol]) -> DrainingServ
         lifespan="off",
         log_config=None,
         access_log=False,
-        forwarded_allow_ips=list(settings.trusted_proxy),
+        proxy_headers=False,
         server_header=False,
         ssl_certfile=settings.ssl_certfile,
         ssl_keyfile=settings.ssl_keyfile,

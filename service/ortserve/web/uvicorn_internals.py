@@ -50,6 +50,26 @@ def guarded_protocol(settings: Settings, memory: MemoryBudget) -> type[asyncio.P
     return type("Connection", (_Connection,), {"settings": settings, "memory": memory})
 
 
+class _OneWrite:
+    """A transport that sends a reply's head together with its body: one system call and one packet, not two."""
+
+    __slots__ = ("_head", "_transport")
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head: bytes | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._head is None:
+            self._head = data
+        else:
+            self._transport.writelines((self._head, data))
+            self._head = b""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+
 class _Connection(HttpToolsProtocol):
     settings: Settings
     memory: MemoryBudget
@@ -153,6 +173,8 @@ class _Connection(HttpToolsProtocol):
             # Closing on a client that is still sending would reset the connection, and lose an early refusal.
             self._closes, self.cycle.keep_alive = not self.cycle.keep_alive or self.app_state[OVER_LIMIT], True
             self.headers = _DISCARDED  # uvicorn adds a chunked body's trailers to it
+            if self.scope["method"] == "POST" and not self.expect_100_continue:  # so a body follows each head
+                self.cycle.transport = cast(asyncio.Transport, _OneWrite(self.transport))
 
     def on_message_complete(self) -> None:
         if self.parser.should_upgrade():
