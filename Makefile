@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV := $(if $(filter openvino,$(EXTRA)),.venv,.venv-$(EXTRA))
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --ignore tests/deploy --ignore tests/vision
 
 .PHONY: serve test test-models test-architectures test-vision test-deploy soak lint bench bench-scenarios loadtest capacity architectures install install-dev
 
@@ -11,10 +12,10 @@ serve: install
 	$(BIN)/ortserve serve models $(ARGS)
 
 test: install-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --ignore tests/deploy --ignore tests/models --ignore tests/vision $(ARGS)
+	$(PYTEST) -m 'not slow and not large' $(ARGS)
 
 test-models: install-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup tests/models $(ARGS)
+	$(PYTEST) -m 'slow and not large' $(ARGS)
 
 test-architectures: install-dev
 	$(BIN)/pytest --numprocesses 2 --verbose tests/models/test_architectures.py $(ARGS)

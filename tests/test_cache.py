@@ -82,6 +82,7 @@ def test_any_changed_file_is_converted_again(server, zoo, cache, tmp_path, model
     assert not any(child.is_running() for child in children)
 
 
+@pytest.mark.slow
 def test_files_that_model_py_reads_are_part_of_its_bundle(cache, tmp_path):
     folder = tiny.write_model(
         tmp_path / "shift",
@@ -149,6 +150,7 @@ def test_build_out_is_served_without_its_source_and_checked_against_its_probes(t
     assert (result.returncode, "the model differs from" in result.stderr) == (1, True)
 
 
+@pytest.mark.slow
 def test_after_kill_9_in_a_conversion_two_servers_share_one_rebuild(tmp_path):
     model, cache = tmp_path / "m.onnx", tmp_path / "cache"
     tiny.save_heavy_scaler(model, 2)
@@ -177,6 +179,7 @@ def test_a_full_disk_is_explained_and_leaves_nothing_half_written(tmp_path):
     assert ortserve("cache", "list", cache=cache).stdout.startswith("0.0 MB")
 
 
+@pytest.mark.slow
 def test_a_spoilt_variant_is_made_again_and_pruning_spares_what_is_in_use(tmp_path):
     used, cache = tiny.save_scaler(tmp_path / "used.onnx"), tmp_path / "cache"
     fill_cache(tiny.save_scaler(tmp_path / "forgotten.onnx", 3), cache=cache, provider="cpu")

@@ -163,6 +163,7 @@ def test_fallbacks_are_tried_in_order_and_each_skip_is_explained(tmp_path, cache
         assert reason in fallen.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["CPU", pytest.param("GPU", marks=gpu)])
 def test_the_torch_provider_serves_a_model_that_does_not_convert(tmp_path, cache, backend):
     if not is_present("torch", backend):

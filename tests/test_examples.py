@@ -26,6 +26,7 @@ def accuracy(*command):
     return float(re.search(r"([\d.]+)%", result.stdout)[1])
 
 
+@pytest.mark.slow
 def test_fine_tuning(tmp_path, cache, capsys):
     start = tiny.save_text_model(tmp_path / "start", transformers.BertModel, num_hidden_layers=1)
     (tmp_path / "data").write_text("label\ttext\n" + "yes\tit was good\nno\tit was bad\n" * 8)
@@ -41,6 +42,7 @@ def test_fine_tuning(tmp_path, cache, capsys):
     assert predictions == [[{"label": label, "score": pytest.approx(1, abs=0.1)}] for label in ("yes", "no")]
 
 
+@pytest.mark.slow
 def test_digits_without_torch(tmp_path, cache):
     without_torch = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0]); assert 'torch' not in sys.modules"
     assert accuracy("-c", without_torch, ROOT / "examples/digits_without_torch/train.py", tmp_path / "out") >= 97
@@ -48,6 +50,7 @@ def test_digits_without_torch(tmp_path, cache):
         assert np.mean(np.argmax(server.predict("digits", DIGITS.data.tolist()), 1) == DIGITS.target) > 0.99
 
 
+@pytest.mark.slow
 def test_mixture_of_experts(tmp_path, cache):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
     assert accuracy(*launcher, ROOT / "examples/moe/train.py", tmp_path / "moe") > 90

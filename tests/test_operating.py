@@ -73,6 +73,7 @@ def test_an_empty_key_or_certificate_stops_the_start(tmp_path, cache, flag, mess
     assert message in result.stderr
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(server, zoo, cache, tmp_path):
     # It also asks for deadlines of a nanosecond.
     (tmp_path / "schemathesis.toml").write_text('[checks.not_a_server_error]\nexpected-statuses = ["2xx", "4xx", 504]')

@@ -133,6 +133,7 @@ def test_a_waiting_request_is_answered_by_the_version_that_accepted_it(watching,
         assert (waiting.result().json()["version"], waiting.result().json()["predictions"]) == (version, [[2, 2, 2]])
 
 
+@pytest.mark.slow
 def test_memory_and_threads_after_20_reloads_are_those_after_2(tmp_path, cache):
     for factor in (2, 3):
         tiny.save_heavy_scaler(tmp_path / f"{factor}.onnx", factor)

@@ -11,6 +11,7 @@ from statistics import median
 
 import pytest
 
+from ortserve.runtime.cpu import usable_cores
 from tests.support import faulty_device, tiny
 from tests.support.callers import HeavyCallers, OrdinaryCallers
 from tests.support.in_process import fill_cache
@@ -21,7 +22,8 @@ SECONDS = float(os.environ.get("SOAK_SECONDS", 12)) / 2  # for each test
 DRAIN_S = 1
 BORROWED = ("bert", "resnet", "sequence", "log", "answerer")
 QUEUE_MB, RUN_MB = 512, 64
-ALLOWANCE_MB = 600
+# By the table in docs/operating.md: bodies of 20 MB, the streams of `attention`, and two models that get long texts.
+ALLOWANCE_MB = 4 * 20 + usable_cores() * RUN_MB + 2 * 200 * max(usable_cores() // 2, 1)
 
 
 @pytest.fixture
@@ -106,6 +108,7 @@ class Faults:
             shutil.rmtree(hung)
 
 
+@pytest.mark.slow
 def test_heavy_callers_and_faults_keep_memory_within_the_promise(server, models, cache):
     tiny.save_echo(models / "echo.onnx")
     tiny.save_attention(models / "attention.onnx")

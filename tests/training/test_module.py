@@ -117,6 +117,7 @@ def _train_in_parallel():
     return wrapped.module[0].weight.detach()
 
 
+@pytest.mark.slow
 def test_distributed_data_parallel(tmp_path):
     first, second = run_ranks(_train_in_parallel, 2, tmp_path)
     assert torch.equal(first, second)

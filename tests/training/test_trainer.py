@@ -160,6 +160,7 @@ def test_a_transposed_target_is_refused(tmp_path):
             Trainer(tmp_path / str(number)).step(X, random(3, 8))
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_with_a_mask(tmp_path):
     model = transformers.BertForSequenceClassification(
         transformers.BertConfig(**tiny.ENCODER | {"num_hidden_layers": 1})

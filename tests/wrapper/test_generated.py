@@ -54,6 +54,7 @@ shapes = st.tuples(st.integers(1, 5), st.sampled_from([1, 2, 3, 4, 7, 12]))
     edit_before=st.integers(1, 8),
     options=st.sampled_from([None, CPU]),
 )
+@pytest.mark.slow
 def test_any_module_and_sequence_of_calls(steps, calls, edit_before, options):
     model = Generated(steps)
     wrapper = wrap(model, provider_options=options)
