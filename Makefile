@@ -35,7 +35,7 @@ lint: install-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: install-dev
+bench: install-dev .venv-vision/.installed
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 
 bench-scenarios: install-dev
@@ -67,6 +67,6 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 .venv-vision/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-vision
 	grep -v '^torch==' constraints.txt > .venv-vision/constraints.txt
-	.venv-vision/bin/python -m pip install --constraint .venv-vision/constraints.txt --editable ".[cpu,vision]" \
+	.venv-vision/bin/python -m pip install --constraint .venv-vision/constraints.txt --editable ".[openvino,vision,audio]" \
 		torch==2.14.1 torchvision==0.29.1 httpx hypothesis pytest pytest-xdist
 	touch $@

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from benchmarks import contenders, report
+from benchmarks import contenders, media, report
 from benchmarks.arithmetic import matrix_multiply_limit
 from benchmarks.contenders import WORK, Contender
 from benchmarks.load import Load, run_load
@@ -21,7 +21,7 @@ _DISTURBED = 0.08  # a measurement that lost more of the CPU to the host is made
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=[*MODELS, *media.MODELS], default=[*MODELS, *media.MODELS])
     parser.add_argument("--texts", type=Path, help="a file with one text a line")
     parser.add_argument("--images", type=Path, help="a folder of photos")
     parser.add_argument("--runs", type=int, default=3)
@@ -32,7 +32,7 @@ def main() -> None:
     WORK.mkdir(exist_ok=True)
     limit = matrix_multiply_limit()
     results = {}
-    for name in options.models:
+    for name in filter(MODELS.get, options.models):
         workload, source = _prepare(name, options)
         field = [contenders.ortserve(source), contenders.ortserve(source, "auto")]
         limit_per_second = limit / workload.flops_per_input  # this also downloads the model
@@ -49,8 +49,12 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "results.json").write_text(json.dumps(results, indent=1))
     tables = [report.table(name, rows) for name, rows in results.items()]
+    for name in filter(media.MODELS.get, options.models):
+        tables.append(media.table(name, options))
+        print(tables[-1], flush=True)
     (options.out / "results.md").write_text("\n".join(tables))
-    report.draw(results, options.out / "latency-throughput.svg")
+    if results:
+        report.draw(results, options.out / "latency-throughput.svg")
     print(f"The matrix-multiply limit is {limit / 1e9:.0f} GFLOP/s. The results and the chart are in {options.out}")
 
 

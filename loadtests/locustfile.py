@@ -16,7 +16,7 @@ from locust import FastHttpUser, LoadTestShape, events, task
 from locust.exception import StopUser
 from locust.runners import WorkerRunner
 from locust.stats import StatsEntry
-from traffic import Checker, inputs_for, kind_of
+from traffic import Checker, bodies_for, kind_of
 
 _SHED = " (429)"
 # The share of --users, by the share of --run-time that has passed.
@@ -29,12 +29,13 @@ _SHAPES = {
 
 @events.init_command_line_parser.add_listener
 def add_options(parser):
-    parser.add_argument("--traffic", choices=["text", "image", "tensor", "mixed"], default="mixed")
+    parser.add_argument("--traffic", choices=["text", "image", "audio", "tensor", "mixed"], default="mixed")
     parser.add_argument("--model", default="", help="Only this model")
     parser.add_argument("--shape", choices=list(_SHAPES), default="steady")
     parser.add_argument("--rate", type=float, default=0, help="Requests a second from all --users; 0 is flat out")
     parser.add_argument("--texts", default="", help="A file with one text a line")
     parser.add_argument("--images", default="", help="A folder of photos")
+    parser.add_argument("--sounds", default="", help="A folder of recordings")
     parser.add_argument("--max-p99-ms", type=float, default=1000)
     parser.add_argument("--max-errors", type=float, default=0, help="A share of all requests")
     parser.add_argument("--max-shed", type=float, default=0.01, help="The share that may get 429")
@@ -73,10 +74,9 @@ class Predictor(FastHttpUser):
         for model in listing.json()["models"] if listing.status_code == 200 else []:
             wanted = model["state"] == "ready" and options.model in ("", model["name"])
             if wanted and options.traffic in ("mixed", kind_of(model)):
-                model = self.client.get(f"/models/{quote(model['name'])}").json()
-                inputs = inputs_for(model, options.texts, options.images)
-                if inputs != [None]:  # its hooks.py has no example
-                    found.append((model, [json.dumps({"inputs": each}) for each in inputs]))
+                example = self.client.get(f"/models/{quote(model['name'])}/example").json()["inputs"]
+                if bodies := bodies_for(model, example, options.texts, options.images, options.sounds):
+                    found.append((model, list(map(json.dumps, bodies))))
         if not found:
             logging.error("no ready model fits --traffic and --model; GET /models gave status %s", listing.status_code)
         return found

@@ -1,42 +1,54 @@
 """What to send each kind of model, and whether an answer is right. Needs only the standard library."""
 
 import base64
+import io
 import math
 import random
 import struct
+import wave
 import zlib
 from pathlib import Path
 
 _WORDS = "the a film meal service was is not very rather good dull warm slow and but we they liked expected".split()  # noqa: SIM905
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp")
+_LABELS = ["food", "a film", "an animal"]
+_FILE_FORMS = {"image": "image", "image-or-text": "image", "audio": "audio"}
+_SUFFIXES = {
+    "image": (".jpg", ".jpeg", ".png", ".webp", ".heic"),
+    "audio": (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".webm"),
+}
 _TOLERANCE = 0.02  # leaves room for FP16
 
 
 def kind_of(model: dict) -> str:
     """The --traffic that a ready model belongs to."""
-    if model["view"]["form"] == "image":
-        return "image"
+    if kind := _FILE_FORMS.get(model["view"]["form"]):
+        return kind
     return "text" if model["max_length"] else "tensor"
 
 
-def inputs_for(model: dict, texts: str, images: str) -> list:
-    """Values for `inputs`. `model` is from GET /models/{model}; `texts` and `images` are paths, or empty."""
+def bodies_for(model: dict, example: object, texts: str, images: str, sounds: str) -> list[dict]:
+    """`model` is from GET /models. The last three are paths, or empty. A model that takes labels gets them in half."""
+    folder = {"image": images, "audio": sounds}.get(kind_of(model), "")
+    bodies = [{"inputs": each} for each in _inputs_for(model, example, texts, folder)]
+    labelled = [each | {"parameters": {"candidate_labels": _LABELS}} for each in bodies]
+    return bodies + labelled if model["view"].get("takes_labels") else bodies
+
+
+def _inputs_for(model: dict, example: object, texts: str, folder: str) -> list:
     kind, chance = kind_of(model), random.Random(0)
-    if model["hooks"] or model["view"]["form"] == "example" or isinstance(model["example"], dict):
-        return [model["example"]]
+    if model["hooks"] or model["view"]["form"] == "example" or (kind == "text" and isinstance(example, dict)):
+        return [] if example is None else [example]  # a hooks.py may have none
     if kind == "text" and texts:
         return [line for line in Path(texts).read_text("utf-8-sig").split("\n") if line.strip()]
     if kind == "text":
         return [" ".join(chance.choices(_WORDS, k=chance.randint(5, 40))) for _ in range(200)]
-    if kind == "image":
-        files = (
-            [file for file in sorted(Path(images).rglob("*")) if file.suffix.lower() in _IMAGE_SUFFIXES]
-            if images
-            else []
-        )
-        contents = [file.read_bytes() for file in files] if images else [_png(chance) for _ in range(8)]
-        return [base64.b64encode(data).decode() for data in contents]
-    return [model["example"]]
+    if kind == "tensor":
+        return [example]
+    if folder:
+        contents = [x.read_bytes() for x in sorted(Path(folder).rglob("*")) if x.suffix.lower() in _SUFFIXES[kind]]
+    else:
+        contents = [_png(chance) if kind == "image" else _wav(chance) for _ in range(8)]
+    return [base64.b64encode(data).decode() for data in contents]
 
 
 class Checker:
@@ -49,7 +61,7 @@ class Checker:
         if len(answer["predictions"]) != 1:
             return "expected one prediction"
         (prediction,) = answer["predictions"]
-        is_ranking = view["result"] == "ranking"
+        is_ranking = view["result"] == "ranking" or (view.get("takes_labels") and isinstance(prediction[0], dict))
         if is_ranking:
             scores = [each["score"] for each in prediction]
             if not scores or scores != sorted(scores, reverse=True):
@@ -80,3 +92,13 @@ def _png(chance: random.Random) -> bytes:
     bands = [(b"\0" + b"".join(chance.randbytes(3) * 20 for _ in range(32))) * 20 for _ in range(24)]
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", 640, 480, 8, 2, 0, 0, 0))
     return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(b"".join(bands))) + chunk(b"IEND", b"")
+
+
+def _wav(chance: random.Random) -> bytes:
+    """Three to seven seconds of notes."""
+    pitches = [chance.uniform(0.05, 0.4) for _ in range(chance.randint(12, 28))]
+    samples = [int(9000 * math.sin(pitch * step)) for pitch in pitches for step in range(4000)]
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, 16_000, 0, "NONE", ""))
+        sound.writeframes(struct.pack(f"<{len(samples)}h", *samples))
+    return file.getvalue()

@@ -28,7 +28,7 @@ def pytest_collection_modifyitems(items):
     """In a parallel run, one worker converts the shared models and takes every test that needs them."""
     for item in items:
         group = "released" if item.path.parent.name == "released" else item.path.stem
-        if item.path.parent.name == "models":  # those share nothing
+        if item.path.parent.name == "models":  # those share nothing, or name their own group
             item.add_marker(pytest.mark.slow)
         else:
             item.add_marker(pytest.mark.xdist_group("zoo" if "zoo" in item.fixturenames else group))

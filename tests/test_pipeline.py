@@ -96,7 +96,7 @@ async def test_parameters_are_the_tasks_own():
         with pytest.raises(InvalidInputError, match="top_k"):
             await model.predict([1], parameters={"top_k": 2.5})
         assert await model.predict([1], parameters={"colour": 2}, ignores_unknown_parameters=True) == [2]
-        for fields in ({"parameters": {"colour": 2}}, {"text_parameters": {"colour": "2"}}):
+        for fields in ({"parameters": {"colour": 2}}, {"text_parameters": {"colour": ["2"]}}):
             with pytest.raises(InvalidInputError, match=r"parameters\.colour"):
                 await model.predict([1], **fields)
 

@@ -3,7 +3,8 @@
 import pytest
 
 import ortserve
-from ortserve.builder.samples import _texts, sample_images
+from ortserve.builder.sample_media import sample_images
+from ortserve.builder.samples import _texts
 from ortserve.config.discovery import Selection
 from ortserve.errors import ConfigError, SourceError
 from tests.support import tiny

@@ -66,6 +66,10 @@ class InvalidInputError(RequestError):
     pass
 
 
+class UnknownFormatError(InvalidInputError):
+    """A file is in none of the formats that the model takes."""
+
+
 class RunError(InvalidInputError):
     """A run raised an error. The input is to blame only if the device still answers others."""
 

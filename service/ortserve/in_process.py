@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 _MOST_INPUTS_AT_ONCE = 1024
 _PARTS_AT_ONCE = 4  # of a long list, so that encoding one part overlaps with running another
 _CLOSE_S = 5  # by then no call is left, so only a stuck thread takes longer
-_PATH_KEYS = ("weights", "samples")
+_PATH_KEYS = ("weights", "samples", "labels")
 
 
 def load(source: str | os.PathLike[str], **keys: Any) -> "Model":
@@ -43,7 +43,11 @@ def load(source: str | os.PathLike[str], **keys: Any) -> "Model":
     entries = Selection([os.fspath(source)], task=settings.task).entries()
     if len(entries) > 1:
         raise ConfigError(f"{source} holds the models {', '.join(each.name for each in entries)}; load one of them")
-    paths = {key: os.path.abspath(os.path.expanduser(keys[key])) for key in _PATH_KEYS if keys.get(key)}
+    paths = {
+        key: os.path.abspath(os.path.expanduser(keys[key]))
+        for key in _PATH_KEYS
+        if keys.get(key) and isinstance(keys[key], str | os.PathLike)
+    }
     # Keywords beat the environment, as flags do.
     model = Model(entries[0].with_keys(settings.device.model_dump(exclude_none=True)).with_keys(keys | paths))
     model._opened()
@@ -210,4 +214,6 @@ def _as_inputs(inputs: Any) -> Any:
 def _as_input(value: Any) -> Any:
     if isinstance(value, Path):
         return value.read_bytes()
+    if isinstance(value, dict) and isinstance(value.get("image"), Path):
+        return value | {"image": value["image"].read_bytes()}
     return str(value) if isinstance(value, np.str_) else value

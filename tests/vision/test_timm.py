@@ -46,3 +46,12 @@ def test_a_fine_tuned_folder_keeps_its_own_labels(tmp_path, saved_by):
     with ortserve.load(tmp_path / saved_by, provider="cpu") as model:
         scores = {each["label"]: each["score"] for each in model.predict(PHOTOS[0])[0]}
     assert scores == pytest.approx(dict(zip("abc", timm_scores(reference, PHOTOS[0]).tolist(), strict=True)), abs=1e-4)
+
+
+def test_a_backbone_gives_timms_features(tmp_path):
+    reference = timm.create_model("test_resnet", num_classes=0).eval()
+    timm.models.save_for_hf(reference, tmp_path, safe_serialization=True)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(reference))
+    with ortserve.load(tmp_path, task="image-embedding", provider="cpu") as model:
+        expected = reference(transform(Image.open(io.BytesIO(PHOTOS[0])))[None])[0].tolist()
+        assert model.predict(PHOTOS[0]) == [pytest.approx(expected, abs=1e-4)]

@@ -54,6 +54,9 @@ def build(source: dict[str, Any], name: str, recipe: str, commit: str | None, ou
         example = StoredGraph(folder, manifest, MAIN_GRAPH).probes[0].inputs
         manifest.settings["example_shapes"] = {key: array.shape for key, array in example.items()}
         manifest.settings["example_words"] = {key: x.flat[0] for key, x in example.items() if x.dtype == object}
+    if loaded.judge and (finding := loaded.judge(StoredGraph(folder, manifest, MAIN_GRAPH).evaluation)):
+        kind = "warnings" if finding.is_warning else "notes"
+        manifest = manifest.model_copy(update={kind: (*getattr(manifest, kind), finding.text)})
     if loaded.reference:
         progress(f"comparing with {loaded.reference.name}")
         compared_with = compare_with_reference(loaded.reference, manifest, graphs, folder, local.convert)

@@ -12,14 +12,15 @@ from ortserve.batching.engine import Engine
 from ortserve.builder.graphs import original_outputs
 from ortserve.builder.sources.original import Case, Reference, SourceGraph
 from ortserve.bundle.folder import graph_file
-from ortserve.bundle.manifest import Manifest
+from ortserve.bundle.manifest import GraphSpec, Manifest
 from ortserve.errors import ConversionError, InvalidInputError, OrtserveError, SourceError, first_line, quoted
-from ortserve.runtime.agreement import TOLERANCE, relative_error
+from ortserve.runtime.agreement import TOLERANCE, in_order_of, relative_error
 from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.providers import CPU
 from ortserve.runtime.providers.base import Resources
 from ortserve.runtime.session import Session, Tensors
 from ortserve.tasks import load_task
+from ortserve.tasks.common.base import Task
 
 
 def compare_with_reference(
@@ -33,28 +34,48 @@ def compare_with_reference(
         for name, spec in manifest.graphs.items()
         if converted
     }
-    longest = 0
-    for case in reference.cases:
-        expected = _reference_step(reference, f"fails on {quoted(case.value)}", predict, case.value, **case.parameters)
-        parameters = task.parameters.model_validate(case.parameters)
-        encoded = task.encode(case.value, parameters)
-        graph, spec = graphs[encoded.graph], manifest.graphs[encoded.graph]
-        longest = max(longest, *map(spec.length_of, encoded.rows))
+
+    def run_graph(graph: str, row: Tensors) -> Tensors:
+        lengths.append(manifest.graphs[graph].length_of(row))
+        return _run(engines[graph], row)
+
+    def run_original(graph: str, row: Tensors) -> Tensors:
+        lengths.append(manifest.graphs[graph].length_of(row))
+        exact = original_outputs(graphs[graph], manifest.graphs[graph], row)
         if converted:
-            outputs = [_run(engines[encoded.graph], row) for row in encoded.rows]
-            if not task.difference(task.decode(outputs, encoded, parameters), expected):
-                continue
+            errors.append(_error(manifest.graphs[graph], _run(engines[graph], row), exact))
+        return exact
+
+    lengths: list[int] = []
+    for case in reference.cases:
+        expected = _reference_step(reference, f"fails on {_describe(case)}", predict, case.value, **case.parameters)
+        if converted and not task.difference(prediction_for(task, case, run_graph), expected):
+            continue
         # Rounding may have tipped a near tie. Then the original's outputs are close to ours, and decode as expected.
-        exact = [original_outputs(graph, spec, row) for row in encoded.rows]
-        if problem := task.difference(task.decode(exact, encoded, parameters), expected):
+        errors = [0.0]
+        if problem := task.difference(prediction_for(task, case, run_original), expected):
             raise SourceError(
                 f"ortserve would not answer as {reference.name} does, so it is not served. For {_describe(case)}, "
                 f"{problem}"
             )
-        if converted:
-            _require_close(outputs, exact, case)
-    of_length = f" of up to {longest} tokens" if manifest.graph.sequences else ""
+        if max(errors) > TOLERANCE["fp32"]:
+            raise ConversionError(
+                f"the graph differs from the original for {_describe(case)}: relative error {max(errors):.2g}"
+            )
+    reads_text = any(spec.max_length for spec in manifest.graphs.values())
+    of_length = f" of up to {max(lengths)} tokens" if reads_text else ""
     return f"{reference.name}, on {len(reference.cases)} inputs{of_length}"
+
+
+def prediction_for(task: Task[Any], case: Case, run: Callable[[str, Tensors], Tensors]) -> Any:
+    """The pipeline's steps, without its queue. `run` gives a graph's outputs for a row."""
+    parameters = task.parameters.model_validate(case.parameters)
+    encoded = task.encode(case.value, parameters)
+    while True:
+        outputs = [run(encoded.graph, row) for row in encoded.rows]
+        if not encoded.unfinished:
+            return task.decode(outputs, encoded, parameters)
+        encoded = task.follow(outputs, encoded, parameters)
 
 
 def _reference_step(reference: Reference, failure: str, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -70,18 +91,18 @@ def _run(engine: Engine, row: Tensors) -> Tensors:
     try:
         return engine.run([row])[0]
     except InvalidInputError as error:
+        if not engine.spec.max_length:
+            raise ConversionError(f"the graph fails where the original does not: {error}") from error
         length = engine.spec.length_of(row)
         raise ConversionError(f"the graph fails on {length} tokens ({error}); set a lower `max_length`") from error
 
 
-def _require_close(outputs: list[Tensors], exact: list[Tensors], case: Case) -> None:
-    error = max(
-        relative_error(ours[name], theirs[name]) for ours, theirs in zip(outputs, exact, strict=True) for name in theirs
-    )
-    if error > TOLERANCE["fp32"]:
-        raise ConversionError(f"the graph differs from the original for {_describe(case)}: relative error {error:.2g}")
+def _error(spec: GraphSpec, outputs: Tensors, exact: Tensors) -> float:
+    pairs = [(outputs[each.name], exact[each.name], each.unordered) for each in spec.outputs]
+    return max(relative_error(in_order_of(theirs, ours) if is_set else ours, theirs) for ours, theirs, is_set in pairs)
 
 
 def _describe(case: Case) -> str:
     prompt = case.parameters.get("prompt_name")
-    return quoted(case.value) + (f" with the prompt {prompt!r}" if prompt else "")
+    value = f"a file of {len(case.value)} bytes" if isinstance(case.value, bytes) else quoted(case.value)
+    return value + (f" with the prompt {prompt!r}" if prompt else "")

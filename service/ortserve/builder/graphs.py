@@ -46,7 +46,7 @@ def write_graph(
         evaluation = [_without_batch_axis(_probe(row, graph), batch_first) for row in rows]
     write_probes(folder, name, served, evaluation)
     outputs = tuple(
-        _output_spec(output, graph_name, output in batch_first, graph.spec, served)
+        _output_spec(output, graph_name, output in batch_first, graph, served)
         for output, graph_name in written.output_names.items()
     )
     found = {
@@ -62,7 +62,8 @@ def original_outputs(graph: SourceGraph, spec: GraphSpec, row: Tensors) -> Tenso
     return _without_batch_axis(_probe(row, graph), {each.name for each in spec.outputs if each.batch_first}).outputs
 
 
-def _output_spec(name: str, graph_name: str, batch_first: bool, spec: GraphSpec, probes: list[Probe]) -> OutputSpec:
+def _output_spec(name: str, graph_name: str, batch_first: bool, graph: SourceGraph, probes: list[Probe]) -> OutputSpec:
+    spec = graph.spec
     shapes, lengths = [probe.outputs[name].shape for probe in probes], [spec.length_of(each.inputs) for each in probes]
     shape = _common_shape(shapes)
     per_token = (axis for axis, size in enumerate(shape) if size == -1 and [each[axis] for each in shapes] == lengths)
@@ -73,6 +74,7 @@ def _output_spec(name: str, graph_name: str, batch_first: bool, spec: GraphSpec,
         shape=shape,
         batch_first=batch_first,
         length_axis=next(per_token, None),
+        unordered=name in graph.unordered,
     )
 
 

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ortserve.builder.end_to_end import prediction_for
+from ortserve.builder.sources.original import Case
 from ortserve.bundle.manifest import Interface
 from ortserve.config.source import HOOKS_FILE
-from ortserve.errors import SourceError, first_line
+from ortserve.errors import ConversionError, SourceError, first_line
 from ortserve.runtime.session import Tensors
 from ortserve.tasks import load_task
 from ortserve.tasks.common.hooks import import_hooks
@@ -44,10 +46,10 @@ def try_decoding(interface: Interface, folder: Path, run: Callable[[str, Tensors
     if (example := _example(folder)) is None:
         return
     task = load_task(interface, folder)
-    encoded = task.encode(example, task.parameters())
-    outputs = [run(encoded.graph, row) for row in encoded.rows]
     try:
-        task.decode(outputs, encoded, task.parameters())
+        prediction_for(task, Case(example, {}), run)
+    except (SourceError, ConversionError):  # the model's, and not the hook's
+        raise
     except Exception as error:
         raise SourceError(f"{HOOKS_FILE}: decode fails on EXAMPLE: {first_line(error)}") from error
 

@@ -3,27 +3,23 @@
 import json
 import math
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
-from ortserve.builder.sample_files import read_lines, read_samples, shuffled
+from ortserve.builder.sample_files import read_lines, read_samples
 from ortserve.bundle.manifest import InputSpec, Interface
 from ortserve.errors import RequestError, SourceError, quoted
 from ortserve.runtime.session import Tensors
 from ortserve.tasks import load_task
-from ortserve.tasks.common.image import is_image, open_upright_rgb
 from ortserve.tasks.common.signature import BYTES
 from ortserve.tasks.common.text import require_text
 
 SAMPLES_AS_PROBES = 8  # every start runs each probe
 _ENOUGH_TEXTS = 200
 _TEXT_COLUMNS = ("text", "sentence")
-_MOST_IMAGES = 400
 _TEXTS = [
     "The meal was better than we had hoped, although the service was slow and the room rather cold.",
     # Three of one length, to try batching without padding.
@@ -35,7 +31,6 @@ _TEXTS = [
     "Please send the signed contract by Friday, or tell us before then which of its twelve clauses you would like "
     "to change, so that our lawyers have time to answer you in writing.",
 ]
-_IMAGE_SIZES = ((320, 240), (201, 333), (97, 96))
 _VARIABLE_SIZES = (7, 12, 32, 64, 128, 224, 512, 1024, 4000, 16000)
 _MAX_INVENTED_VALUES = 2**21
 
@@ -74,15 +69,6 @@ def _question_on(context: str, number: int) -> dict[str, str]:
     words = context.split()
     opening = ("Who", "What", "Where", "When")[number % 4]
     return {"question": f"{opening} {' '.join(words[len(words) // 3 :][:6])}?", "context": context}
-
-
-def probe_images(samples: Path | None) -> list[Image.Image]:
-    random = np.random.default_rng(0)
-    images = [
-        Image.fromarray(random.integers(0, 256, (detail, detail, 3), np.uint8)).resize(size, Image.Resampling.BICUBIC)
-        for detail, size in zip((6, 24, 96), _IMAGE_SIZES, strict=True)
-    ]
-    return images + list(islice(sample_images(samples), SAMPLES_AS_PROBES))
 
 
 def sample_rows(samples: Path | None, interface: Interface, folder: Path) -> list[Tensors]:
@@ -150,24 +136,3 @@ def _text_column(record: dict[str, str], file: Path) -> str:
             "texts. Name that column `text` in the first line, or give a .txt file with one text a line"
         )
     return column
-
-
-def sample_images(folder: Path | None) -> Iterator[Image.Image]:
-    if folder is None:
-        return
-    seen: set[int] = set()
-    for file in shuffled(sorted(folder.rglob("*"))):
-        if (
-            len(seen) < _MOST_IMAGES
-            and file.is_file()
-            and is_image(data := file.read_bytes())
-            and hash(data) not in seen
-        ):
-            seen.add(hash(data))
-            try:
-                yield open_upright_rgb(data)
-            except RequestError as error:
-                if file.suffix.lower() in Image.registered_extensions():  # else it only starts like an image
-                    raise SourceError(f"samples: {file}: {error}") from error
-    if not seen:
-        raise SourceError(f"samples: {folder} must be a folder with images in it")

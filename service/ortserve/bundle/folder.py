@@ -64,7 +64,7 @@ class StoredGraph:
     @cached_property
     def evaluation(self) -> list[Probe]:
         """Many more, in random order, to judge a lower precision on. Empty for images and tensors without `samples`."""
-        return self._read(_EVALUATION_FILE) if _file_of(self.name, _EVALUATION_FILE) in self.manifest.files else []
+        return self._read(_EVALUATION_FILE) if (self.folder / _file_of(self.name, _EVALUATION_FILE)).exists() else []
 
     def _read(self, file: str) -> list[Probe]:
         probes: dict[str, Probe] = {}

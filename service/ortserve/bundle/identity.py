@@ -46,7 +46,7 @@ def digest(*parts: Any) -> str:
 
 def recipe_key(source: Source) -> str:
     """Covers the source's settings and the content of every file that they name, but not where those are."""
-    settings = source.model_dump(exclude={"location", "weights", "samples", "hooks"})
+    settings = source.model_dump(exclude={"location", "weights", "samples", "hooks", "labels_file"})
     if source.kind == "hub":
         content: Any = source.location
     elif source.kind == "folder":
@@ -67,7 +67,7 @@ def named_files(source: Source) -> Iterator[Path]:
         yield from source.path.glob("*.npz")
     elif source.kind != "hub":
         yield source.path
-    for path in filter(None, (source.weights, source.samples, source.hooks)):
+    for path in filter(None, (source.weights, source.samples, source.hooks, source.labels_file)):
         yield from visible_files(path) if path.is_dir() else [path]
 
 

@@ -32,6 +32,7 @@ class OutputSpec(TensorSpec):
     graph_name: str
     batch_first: bool  # if not, each row runs alone and gets the whole tensor
     length_axis: int | None = None  # has a value for each token of the input, so padding is cut off it
+    unordered: bool = False  # a row's first axis is a set, such as of detections, which rounding may reorder
 
 
 class GraphSpec(_Record):

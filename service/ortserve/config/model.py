@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, Valida
 
 from ortserve.config.device import DeviceChoice
 from ortserve.config.fields import LOWER, Section, explain, one_of
+from ortserve.config.own_images import ImageConfig, listed_labels
 from ortserve.errors import ConfigError, quoted
 from ortserve.plugins import plugin_names
 
@@ -37,6 +38,10 @@ def _check_format(number: int) -> int:
 
 
 Shape = tuple[Annotated[int, AfterValidator(_check_size)], ...]
+
+
+def _file_or_labels(written: Any) -> Any:
+    return written if isinstance(written, str) else listed_labels(written)
 
 
 class InputConfig(Section):
@@ -78,6 +83,8 @@ class ModelConfig(DeviceChoice):
     buckets: BucketsConfig | None = None
     tf32: bool = False
     weights: str | None = None
+    labels: Annotated[str | tuple[str, ...] | None, BeforeValidator(_file_or_labels)] = None
+    image: ImageConfig | None = None
     inputs: dict[str, InputConfig] | None = None
 
     def device_choices(self, flags: DeviceChoice) -> list[DeviceChoice]:

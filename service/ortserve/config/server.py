@@ -64,6 +64,7 @@ class InputLimits(BaseModel):
 
     max_text_chars: PositiveInt = 1_000_000
     max_image_pixels: PositiveInt = 120_000_000
+    max_audio_seconds: Duration = 4 * 3600
 
 
 class Settings(CacheSettings, InputLimits):

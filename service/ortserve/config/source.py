@@ -9,14 +9,17 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from ortserve.config.model import InputConfig, ModelConfig, TaskName
+from ortserve.config.own_images import USUAL_IMAGE, ImageConfig, read_labels
 from ortserve.errors import ConfigError, quoted
 
 MANIFEST_FILE = "bundle.json"
 HOOKS_FILE = "hooks.py"
 RAW_TASK = "tensor"  # for a model of which nothing is known but its tensors
+CLASSIFIES_IMAGES, EMBEDS_IMAGES = "image-classification", "image-embedding"  # the others that such a model can have
 SourceKind = Literal["hub", "folder", "python", "pt2", "onnx", "bundle"]
 FILE_KINDS: dict[str, SourceKind] = {".onnx": "onnx", ".pt2": "pt2"}
 
+_OWN_KINDS = ("python", "pt2", "onnx")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _PYTHON = re.compile(r"(?P<file>.+\.py)(:(?P<function>\w+))?", re.IGNORECASE)
 
@@ -39,6 +42,9 @@ class Source(BaseModel):
     prompts: dict[str, str] = {}
     default_prompt: str | None = None
     max_length: int | None = None
+    labels: tuple[str, ...] | None = None
+    labels_file: Path | None = None  # that they were read from
+    image: ImageConfig | None = None
     convert: bool = True  # if not, the bundle has probes but no graph, and PyTorch runs the model
 
     @property
@@ -56,6 +62,9 @@ def resolve_source(config: ModelConfig, folder: Path) -> Source:
         return path
 
     kind, written, function = _classify(config.source, folder)
+    config = _with_image_task(config) if kind in _OWN_KINDS else config
+    if kind == "python" and config.image and not config.inputs:
+        config = config.model_copy(update={"inputs": {"pixel_values": InputConfig(shape=config.image.shape)}})
     if kind == "python" and not (config.inputs and all(each.shape is not None for each in config.inputs.values())):
         raise ConfigError(
             "a Python source needs a model.yaml with `inputs`, such as `inputs: {x: {dtype: float32, shape: [64]}}`"
@@ -64,11 +73,10 @@ def resolve_source(config: ModelConfig, folder: Path) -> Source:
         raise ConfigError(
             "`weights` and `inputs` belong to a `model.py:build` source; other sources take only `max_shape`"
         )
-    if kind in ("python", "pt2", "onnx") and config.task not in (None, RAW_TASK):
-        raise ConfigError(
-            f"task {config.task} needs the config.json and the tokenizer or image settings of a Hugging Face folder; "
-            "name that folder as the source, or serve this file with `task: tensor`"
-        )
+    if kind not in _OWN_KINDS and (config.image or (config.labels and kind == "bundle")):
+        key = "image" if config.image else "labels"
+        raise ConfigError(f"`{key}` has no effect on this source, which has its own; remove it")
+    labels_file = existing("labels", config.labels) if isinstance(config.labels, str) else None
     if kind not in ("hub", "folder"):
         for key in filter(partial(getattr, config), ("prompts", "default_prompt", "max_length")):
             fix = "set it where the bundle is built" if kind == "bundle" else "it is for Hugging Face text models"
@@ -88,7 +96,30 @@ def resolve_source(config: ModelConfig, folder: Path) -> Source:
         prompts=config.prompts,
         default_prompt=config.default_prompt,
         max_length=config.max_length,
+        labels=read_labels(labels_file) if labels_file else config.labels,
+        labels_file=labels_file,
+        image=config.image,
     )
+
+
+def _with_image_task(config: ModelConfig) -> ModelConfig:
+    """Of a model that comes without a config.json, and so is either for raw tensors or described by `image`."""
+    task = config.task or (CLASSIFIES_IMAGES if config.labels else None)
+    if task in (CLASSIFIES_IMAGES, EMBEDS_IMAGES) and not config.image:
+        raise ConfigError(
+            f"task {task} needs `image` in model.yaml, to prepare pictures as your training did. For a model that "
+            f"started from ImageNet weights, that is usually:\n{USUAL_IMAGE}"
+        )
+    if task not in (None, RAW_TASK, CLASSIFIES_IMAGES, EMBEDS_IMAGES):
+        raise ConfigError(
+            f"task {task} needs the config.json and the other settings of a Hugging Face folder; name that folder as "
+            f"the source. This file can be served as {RAW_TASK}, {CLASSIFIES_IMAGES} or {EMBEDS_IMAGES}"
+        )
+    if config.image and task in (None, RAW_TASK):
+        raise ConfigError(f"`image` needs `task: {CLASSIFIES_IMAGES}` or `task: {EMBEDS_IMAGES}`")
+    if config.labels and task != CLASSIFIES_IMAGES:
+        raise ConfigError(f"`labels` has no effect on the task {task}; remove it")
+    return config.model_copy(update={"task": task})
 
 
 def _classify(written: str, folder: Path) -> tuple[SourceKind, str, str | None]:

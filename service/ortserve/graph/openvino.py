@@ -36,6 +36,9 @@ def guard_for_openvino(model: ir.Model, floats_are_half: bool) -> None:
             editor.replace(node.outputs[0], editor.add("Equal", number, np.float32(signs[0] * np.inf)))
     for node in editor.nodes("IsNaN"):
         editor.replace(node.outputs[0], editor.add("Not", editor.add("Equal", node.inputs[0], node.inputs[0])))
+    for node in editor.nodes("GridSample"):  # it only knows the modes by their names before opset 20
+        if (mode := node.attributes.get_string("mode", "linear")) in ("linear", "cubic"):
+            node.attributes["mode"] = ir.AttrString("mode", f"bi{mode}")
     for output in list(model.graph.outputs):
         if (array := constant_of(output)) is not None:  # it cannot find an output that no node makes
             editor.replace(output, editor.constant(array))

@@ -47,9 +47,8 @@ class Embeddings(Endpoint[EmbeddingsRequest]):
                 "input: send text, not token ids, which come from another tokenizer and would give meaningless "
                 "vectors. In LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
             )
-        return Call(
-            asked.input, asked.model, needs=Capability.EMBED, parameters={"prompt_name": asked.prompt_name}
-        ), asked
+        parameters = asked.model_dump(include={"prompt_name"}, exclude_none=True)
+        return Call(asked.input, asked.model, needs=Capability.EMBED, parameters=parameters), asked
 
     def write(self, result: Result, asked: EmbeddingsRequest, dumps: Dumps) -> Reply:
         model = result.answered_by.model

@@ -31,3 +31,11 @@ def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
     ordinary = magnitudes[magnitudes < _MASK_VALUE]
     scale = max(ordinary.mean() if ordinary.size else 0, _SMALLEST_SCALE)
     return float(np.max(np.abs(actual[finite] - wanted) / (magnitudes + scale), initial=0))
+
+
+def in_order_of(expected: NDArray[Any], actual: NDArray[Any]) -> NDArray[Any]:
+    """For two sets of vectors: the one of `actual` that is nearest to each of `expected`."""
+    if actual.shape != expected.shape:
+        return actual
+    distances = np.array([np.abs(actual - vector).sum(1) for vector in expected])
+    return np.asarray(actual[distances.argmin(1)])

@@ -1,6 +1,6 @@
 """A prediction as every protocol asks for it, and as every protocol gets it back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
 
@@ -31,7 +31,7 @@ class Call:
     needs: Capability | None = None  # only such a model will do, and `model` may then also be its hub id
     has_files: bool = False
     parameters: Mapping[str, Any] = field(default_factory=dict)  # the task's own
-    text_parameters: Mapping[str, str] = field(default_factory=dict)  # more, still to be parsed, as from a URL
+    text_parameters: Mapping[str, Sequence[str]] = field(default_factory=dict)  # more, as a URL gives and repeats them
     ignores_unknown_parameters: bool = False
     timeout_ms: float | None = None  # can only shorten the server's
     first_index: int = 0  # of its inputs, if they are a part of a longer list; errors count from it

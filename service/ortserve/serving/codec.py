@@ -10,7 +10,7 @@ from ortserve.config.fields import explain
 from ortserve.errors import InvalidInputError, TooLargeError
 from ortserve.runtime.session import Tensors
 from ortserve.serving.calls import Call
-from ortserve.tasks.common.base import Encoded, Parameters, Task
+from ortserve.tasks.common.base import Parameters, Task
 from ortserve.tasks.common.labels import RankingParameters
 
 _OBJECT_BYTES = 48
@@ -18,7 +18,11 @@ _OBJECT_BYTES = 48
 
 def read_parameters(task: Task[Any], call: Call) -> Parameters:
     known = task.parameters.model_fields.keys()
-    given, as_text = dict(call.parameters), dict(call.text_parameters)
+    given = dict(call.parameters)
+    as_text = {
+        name: texts if len(texts) > 1 and name in task.parameters.repeatable else texts[-1]
+        for name, texts in call.text_parameters.items()
+    }
     try:
         if "top_k" not in known:  # released clients send it to every task
             _validated(
@@ -47,12 +51,12 @@ def split_inputs(task: Task[Any], inputs: Any, max_inputs: int) -> Sequence[Any]
     return values
 
 
-def decode_input(task: Task[Any], outputs: list[Tensors], encoded: Encoded, parameters: Parameters) -> Any:
+def finite(outputs: list[Tensors]) -> list[Tensors]:
     for row in outputs:
         for name, array in row.items():
             if array.dtype.kind == "f" and not np.isfinite(array).all():
                 raise InvalidInputError(f"the model's {name!r} is NaN or infinite for this input")
-    return task.decode(outputs, encoded, parameters)
+    return outputs
 
 
 def prediction_bytes(prediction: Any) -> int:

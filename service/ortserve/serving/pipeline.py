@@ -4,15 +4,16 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ortserve.batching.batcher import Job, RowError
 from ortserve.config.server import Settings
-from ortserve.errors import RequestError, UnsupportedBodyError
+from ortserve.errors import RequestError, UnknownFormatError, UnsupportedBodyError
 from ortserve.runtime.session import Tensors
 from ortserve.serving.admission import Admission, Work
 from ortserve.serving.calls import Call, DeploymentId, Result, Timings
-from ortserve.serving.codec import at_input, decode_input, prediction_bytes, read_parameters, split_inputs
+from ortserve.serving.codec import at_input, finite, prediction_bytes, read_parameters, split_inputs
 from ortserve.serving.deadline import Deadline
 from ortserve.serving.device_watch import DeviceWatch
 from ortserve.serving.graph_queue import GraphQueue
@@ -57,12 +58,14 @@ class Pipeline:
         """If it is cancelled, the rows that have not started are neither encoded nor run."""
         task, admission = self._task, self.admission
         if call.has_files and not task.takes_files:
-            raise UnsupportedBodyError(f"the model {self._identity.model!r} takes JSON, not files; name an image model")
+            raise UnsupportedBodyError(
+                f'the model {self._identity.model!r} takes JSON, not files; send a body such as {{"inputs": ...}}'
+            )
         has_parameters = call.parameters or call.text_parameters
         parameters = read_parameters(task, call) if has_parameters else self._default_parameters
         values = split_inputs(task, call.inputs, self._settings.max_inputs)
-        quick = len(values) <= _QUICK_ROWS and task.is_quick(values)
-        has_large_input = not quick and any(map(task.is_large, values))
+        quick = len(values) <= _QUICK_ROWS and task.is_quick(values) and not parameters.multiplies_work
+        has_large_input = not quick and (parameters.multiplies_work or any(map(task.is_large, values)))
         self.device.require_working()
         admission.require_room(is_large := has_large_input or len(values) > _QUICK_ROWS)
         work = Work(len(values))
@@ -72,6 +75,8 @@ class Pipeline:
             with Deadline(min(call.timeout_ms or math.inf, self._settings.timeout_ms)):
                 return await self._answer(values, parameters, memory, work, quick, has_large_input)
         except RequestError as error:
+            if isinstance(error, UnknownFormatError) and isinstance(call.inputs, bytes):  # it is the whole body
+                raise UnsupportedBodyError(error.args[0]) from None
             if error.input_index is not None:
                 error.input_index += call.first_index
             raise
@@ -104,14 +109,23 @@ class Pipeline:
 
         submitted = time.monotonic()
         await self._run(encoded, work.jobs, here=quick and self._runs_on_event_loop)
-        finished, first_run, tokens, results = time.monotonic(), math.inf, 0, {}
+        first_run, tokens, results = math.inf, 0, {}
         for graph, job in work.jobs.items():
             first_run, tokens, results[graph] = min(first_run, job.started), tokens + job.tokens, iter(job.results)
+        outputs = [[next(results[each.graph]) for _ in each.rows] for each in encoded]
+        for index, each in enumerate(encoded):
+            if each.unfinished:
+                try:
+                    encoded[index], outputs[index] = await self._run_steps(
+                        each, outputs[index], parameters, memory, work
+                    )
+                except RequestError as error:
+                    raise at_input(index, error) from None
+        finished = time.monotonic()
 
         def decode(index: int) -> Any:
-            each = encoded[index]
             try:
-                return decode_input(self._task, [next(results[each.graph]) for _ in each.rows], each, parameters)
+                return self._task.decode(finite(outputs[index]), encoded[index], parameters)
             except RequestError as error:
                 raise at_input(index, error) from None
 
@@ -137,6 +151,21 @@ class Pipeline:
             raise at_input(index, error) from None
         memory.grow(size_bytes)
         return encoded
+
+    async def _run_steps(
+        self, step: Encoded, outputs: list[Tensors], parameters: Parameters, memory: Reservation, work: Work
+    ) -> tuple[Encoded, list[Tensors]]:
+        """The rest of an input that runs in steps, holding one at a time. Returns the last step and its outputs."""
+        counted_bytes = 0
+        while step.unfinished:
+            step = await self._workers.call(partial(self._task.follow, finite(outputs), step, parameters))
+            size_bytes = sum(map(self._queues[step.graph].sizes.held_bytes, step.rows))
+            memory.grow(max(size_bytes - counted_bytes, 0))
+            counted_bytes, outputs, work.jobs = max(size_bytes, counted_bytes), [], {}
+            if step.rows:
+                await self._run([step], work.jobs, here=False)
+                outputs = work.jobs[step.graph].results
+        return step, outputs
 
     async def _run(self, encoded: list[Encoded], jobs: dict[str, Job], here: bool) -> None:
         """Fills `jobs` with a finished one for each graph that had rows."""

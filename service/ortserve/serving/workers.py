@@ -51,6 +51,11 @@ class Workers:
                 large = True
         return seconds
 
+    async def call(self, function: Callable[[], Value]) -> Value:
+        results: list[Value] = []
+        await self.map(lambda _: function(), 1, False, results)
+        return results[0]
+
     def fault(self, stuck_s: float) -> str | None:
         if time.monotonic() - min(self._busy_since.copy().values(), default=math.inf) > stuck_s:
             return f"encoding or decoding one input has taken longer than stuck_seconds ({stuck_s:g})"

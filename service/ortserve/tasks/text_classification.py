@@ -1,4 +1,5 @@
-"""Labels for a text or a pair of texts. A model with one label is also a reranker.
+"""Labels for a text or a pair of texts. A model with one label is also a reranker, and one with an entailment
+label also chooses among a request's own labels.
 
 Scores are those of transformers' pipeline. So, deliberately, a cross-encoder's one score goes through a sigmoid and
 several go through a softmax, also where sentence-transformers' `predict` would give the raw values. The order is the
@@ -9,19 +10,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
-from ortserve.errors import InvalidInputError
+from ortserve.errors import InvalidInputError, quoted
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.base import Capability, Encoded, QueryAndDocument, Task, View, json_type
-from ortserve.tasks.common.labels import RANKING_OUTPUTS, Labels, RankingParameters, sigmoid
+from ortserve.tasks.common.labels import RANKING_OUTPUTS, Labels, sigmoid, softmax
 from ortserve.tasks.common.prompts import PromptParameters
 from ortserve.tasks.common.signature import Signature, column
-from ortserve.tasks.common.text import TextEncoder
+from ortserve.tasks.common.text import TextEncoder, require_text
+from ortserve.tasks.common.zero_shot import ZeroShotParameters
+
+_FEW_LABELS = 16
 
 
-class TextClassificationParameters(RankingParameters, PromptParameters):
-    pass
+class TextClassificationParameters(ZeroShotParameters, PromptParameters):
+    @property
+    def multiplies_work(self) -> bool:
+        return len(self.candidate_labels or ()) > _FEW_LABELS
 
 
 class TextClassification(Task[TextClassificationParameters]):
@@ -38,8 +46,14 @@ class TextClassification(Task[TextClassificationParameters]):
         self._is_cross_encoder = interface.settings.get("cross_encoder", False)
         if len(self._labels.labels) == 1:
             self.capabilities = frozenset({Capability.RERANK})
+        entailing = (index for index, label in enumerate(self._labels.labels) if label.lower().startswith("entail"))
+        self._entailment = next(entailing, None)
+        self.view = self.view.model_copy(update={"takes_labels": self._entailment is not None})
 
     def encode(self, value: Any, parameters: TextClassificationParameters) -> Encoded:
+        if parameters.candidate_labels:
+            is_lone_text = isinstance(value, dict) and value.keys() == {"text"}
+            return self._with_each_label(require_text(value["text"] if is_lone_text else value), parameters)
         if isinstance(value, str):
             return self._encoder.encode(value, prompt_name=parameters.prompt_name)
         if isinstance(value, QueryAndDocument):
@@ -57,7 +71,21 @@ class TextClassification(Task[TextClassificationParameters]):
     def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: TextClassificationParameters) -> Any:
         if encoded.notes is Capability.RERANK:  # also for a model that asks for raw scores: clients expect 0 to 1
             return sigmoid(outputs[0]["logits"].astype(float)).item()
-        return self._labels.rank(outputs[0]["logits"], parameters.top_k)
+        if not parameters.candidate_labels:
+            return self._labels.rank(outputs[0]["logits"], parameters.top_k)
+        logits = np.array([output["logits"] for output in outputs])
+        if parameters.multi_label or len(logits) == 1:  # entailment against contradiction
+            pairs = np.stack([logits[:, 0 if self._entailment else -1], logits[:, self._entailment]], 1)
+            return parameters.ranking(softmax(pairs)[:, 1])
+        return parameters.ranking(softmax(logits[:, self._entailment]))
+
+    def _with_each_label(self, text: str, parameters: TextClassificationParameters) -> Encoded:
+        if self._entailment is None:
+            raise InvalidInputError(
+                f"candidate_labels needs a model with an entailment label, as one trained on MNLI has; this one has "
+                f"{quoted(self._labels.labels, 200)}"
+            )
+        return self._encoder.encode_beside_each(text, parameters.sentences("This example is {}."))
 
     def example(self) -> Any:
         if self._is_cross_encoder:

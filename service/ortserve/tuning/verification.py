@@ -12,8 +12,9 @@ from pydantic import BaseModel
 from ortserve.batching.engine import Engine
 from ortserve.batching.queue import Limits
 from ortserve.bundle.folder import Probe
+from ortserve.bundle.manifest import GraphSpec
 from ortserve.errors import ConversionError, InvalidInputError, RunError, RuntimeFailedError
-from ortserve.runtime.agreement import TOLERANCE, relative_error
+from ortserve.runtime.agreement import TOLERANCE, in_order_of, relative_error
 from ortserve.runtime.session import Tensors
 from ortserve.tuning.plan import Setup
 
@@ -49,7 +50,7 @@ def verify(engine: Engine, probes: Sequence[Probe], setup: Setup, skip_long: boo
     except InvalidInputError as error:
         kind = RuntimeFailedError if isinstance(error, RunError) else ConversionError
         raise kind(f"on {target}, unlike in {reference}, {error}") from error
-    error_alone = _error([probe.outputs for probe in alone], probes)
+    error_alone = _error(engine.spec, [probe.outputs for probe in alone], probes)
     precision = "fp16" if setup.tf32 else target.precision  # TF32 has as many digits
     tolerance = setup.tolerance or TOLERANCE[precision]
     if error_alone > tolerance or math.isinf(error_alone):
@@ -118,13 +119,15 @@ class _NeighbourCheck:
                     name: np.asarray(np.int64(factor) * x).astype(x.dtype) for name, x in numbers.items()
                 }
             with suppress(InvalidInputError):  # the batcher would run the two apart
-                if (error := _error(self.engine.run([loud, probe.inputs])[1:], [probe])) > self.tolerance:
+                if (
+                    error := _error(self.engine.spec, self.engine.run([loud, probe.inputs])[1:], [probe])
+                ) > self.tolerance:
                     return f"batching changes this model's answers (relative error {error:.2g})"
         return None
 
     def padding_problem(self) -> str | None:
         if not self.engine.spec.can_be_padded:
-            return "tensors have no padding value" if self.engine.spec.raw_inputs else "the model has no pad token"
+            return "the model has no pad token" if self.engine.spec.max_length else "its input has no padding value"
         by_length = {self.engine.spec.length_of(probe.inputs): probe for probe in self.alone}
         lengths = sorted(by_length)
         lengths = lengths[:2] + [length for length in lengths[2:] if length < _LONG_TEXT]
@@ -133,17 +136,18 @@ class _NeighbourCheck:
 
     def _problem(self, batch: list[Probe], what: str) -> str | None:
         try:
-            error = _error(self.engine.run([probe.inputs for probe in batch]), batch)
+            error = _error(self.engine.spec, self.engine.run([probe.inputs for probe in batch]), batch)
         except InvalidInputError as failure:
             return f"a batch of {len(batch)} fails: {failure}"
         return f"{what} changes this model's answers (relative error {error:.2g})" if error > self.tolerance else None
 
 
-def _error(results: Sequence[Tensors], probes: Sequence[Probe]) -> float:
+def _error(spec: GraphSpec, results: Sequence[Tensors], probes: Sequence[Probe]) -> float:
     """Over all probes at once, so that an output that happens to be near zero is judged on its usual scale."""
     errors = []
-    for name in probes[0].outputs:
-        actual, expected = [result[name] for result in results], [probe.outputs[name] for probe in probes]
+    for output in spec.outputs:
+        actual, expected = [each[output.name] for each in results], [probe.outputs[output.name] for probe in probes]
+        actual = list(map(in_order_of, expected, actual)) if output.unordered else actual
         if [array.shape for array in actual] != [array.shape for array in expected]:
             return float("inf")
         errors.append(relative_error(np.concatenate(actual, axis=None), np.concatenate(expected, axis=None)))

@@ -9,7 +9,9 @@ _FOLDER = Path(__file__).with_name("console")
 # Named here, since Python would take them from the machine's registry, and browsers refuse a module of another type.
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'",
+    "Content-Security-Policy": (
+        "default-src 'self'; img-src 'self' data: blob:; media-src blob:; frame-ancestors 'none'"
+    ),
     "Cache-Control": "no-cache",
 }
 

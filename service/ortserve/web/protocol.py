@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
+from urllib.parse import parse_qs
 
 from fastapi import APIRouter
 from pydantic import BaseModel
-from starlette.datastructures import QueryParams
 from starlette.types import Scope
 
 from ortserve.serving.calls import Call, Result
@@ -36,8 +36,8 @@ class HttpRequest:
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode("latin-1")
 
-    def query(self) -> dict[str, str]:
-        return dict(QueryParams(self.scope["query_string"])) if self.scope["query_string"] else {}
+    def query(self) -> dict[str, list[Any]]:
+        return parse_qs(self.scope["query_string"].decode("latin-1"), True) if self.scope["query_string"] else {}
 
 
 class Endpoint(ABC, Generic[Asked]):

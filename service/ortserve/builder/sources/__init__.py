@@ -14,4 +14,8 @@ _MODULES = {"folder": "hugging_face", "python": "python", "pt2": "pt2", "onnx": 
 def load_source(source: Source, folder: Path, progress: Progress) -> LoadedModel:
     """Loads a local source, and writes the files that its task needs into `folder`."""
     loaded: LoadedModel = import_module(f"{__name__}.{_MODULES[source.kind]}").load(source, folder, progress)
-    return loaded
+    if not source.image:
+        return loaded
+    from ortserve.builder.sources.own_image import with_image_task
+
+    return with_image_task(loaded, source, source.image)

@@ -7,9 +7,9 @@ import transformers
 
 from ortserve.builder.sources.original import LoadedModel
 from ortserve.builder.sources.pretrained import base_model_files, describe_checkpoint
-from ortserve.builder.tasks import loader_of, tasks_that_fit
+from ortserve.builder.tasks import is_inferred, loader_of, tasks_that_fit
 from ortserve.child import Progress
-from ortserve.config.source import RAW_TASK, Source
+from ortserve.config.source import CLASSIFIES_IMAGES, RAW_TASK, Source
 from ortserve.errors import ConfigError, OrtserveError, SourceError, first_line
 from ortserve.tasks import task_class
 
@@ -37,13 +37,15 @@ def _require_keys_to_apply(source: Source, loaded: LoadedModel) -> None:
         loaded.task
     ).parameters.model_fields:
         raise ConfigError(f"the task {loaded.task} takes no prompts; remove `prompts` and `default_prompt`")
-    if source.max_length and not loaded.interface.graph.max_length:
+    if source.labels and loaded.task != CLASSIFIES_IMAGES:
+        raise ConfigError(f"`labels` has no effect on the task {loaded.task}; its labels are id2label in config.json")
+    if source.max_length and not any(graph.spec.max_length for graph in loaded.graphs.values()):
         raise ConfigError(f"the task {loaded.task} reads no text; remove `max_length`")
 
 
 def _load_by_inferred_task(source: Source, folder: Path) -> LoadedModel:
     fitting = tasks_that_fit(checkpoint := describe_checkpoint(source))
-    if task := next((name for name in fitting if loader_of(name).INFERRED), None):
+    if task := next((name for name in fitting if is_inferred(name, source)), None):
         return loader_of(task).load(source, folder)
     if checkpoint.saved_as:
         raise SourceError(f"sentence-transformers saved it as a {checkpoint.saved_as}, for which ortserve has no task")

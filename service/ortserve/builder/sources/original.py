@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ortserve.bundle.folder import Probe
 from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec, InputSpec, Interface
 from ortserve.config.source import RAW_TASK
 from ortserve.graph.guards import Guard
@@ -39,6 +40,7 @@ class SourceGraph:
     spec: GraphSpec  # without what the build finds out
     rows: Sequence[Tensors] = ()  # valid inputs, a typical one first; for raw inputs the build invents them
     evaluation: Iterable[Tensors] = ()  # real inputs, to judge a lower precision on
+    unordered: tuple[str, ...] = ()  # outputs; see `OutputSpec`
     known_shapes: dict[str, tuple[int, ...]] | None = None  # of a row that the model is known to accept
     known_words: dict[str, list[str]] = field(default_factory=dict)  # for each input of strings, some that it accepts
 
@@ -59,6 +61,11 @@ class Reference:
     cases: Sequence[Case]
 
 
+class Finding(NamedTuple):
+    text: str
+    is_warning: bool
+
+
 @dataclass(frozen=True)
 class LoadedModel:
     task: str
@@ -68,6 +75,7 @@ class LoadedModel:
     notes: tuple[str, ...] = ()  # for the user, at each start
     warnings: tuple[str, ...] = ()
     reference: Reference | None = None  # raw tensors have none
+    judge: Callable[[Sequence[Probe]], Finding | None] | None = None  # of the main graph's answers for its `evaluation`
 
     @property
     def interface(self) -> Interface:

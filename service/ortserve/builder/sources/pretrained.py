@@ -23,6 +23,8 @@ _ADAPTER_HEADS = {
     "TOKEN_CLS": "ForTokenClassification",
     "QUESTION_ANS": "ForQuestionAnswering",
 }
+_MAIN_INPUTS = {"pixel_values": "image", "input_values": "audio", "input_features": "audio"}
+_TRAINING_ONLY = (".masked_spec_embed", ".num_batches_tracked")
 # Left in a checkpoint by pre-training; no answer of a fine-tuned model uses them.
 _PRETRAINING_HEADS = {
     *("pooler", "cls", "lm_head", "predictions", "sop_classifier", "lm_predictions", "mask_predictions"),
@@ -37,6 +39,7 @@ class Checkpoint:
     architecture: str  # the class that transformers saved; empty if sentence-transformers' modules decide the output
     saved_as: str | None = None  # the class that sentence-transformers saved
     is_onnx: bool = False  # it has no PyTorch weights
+    reads: str = "text"  # or "image" or "audio"
 
 
 def describe_checkpoint(source: Source) -> Checkpoint:
@@ -46,10 +49,22 @@ def describe_checkpoint(source: Source) -> Checkpoint:
         return Checkpoint("", saved_as or "SentenceTransformer", is_onnx)
     if is_timm(source):
         require_package("timm", "a timm model", "vision")
-        return Checkpoint("TimmWrapperForImageClassification" if read_config(source).num_labels else "TimmWrapperModel")
+        has_head = read_config(source).num_labels
+        return Checkpoint("TimmWrapperForImageClassification" if has_head else "TimmWrapperModel", reads="image")
     config = read_config(source)
     head = _ADAPTER_HEADS.get(_adapter(source.path).get("task_type", ""))
-    return Checkpoint(head or (config.architectures or [""])[0], is_onnx=is_onnx)
+    saved = (config.architectures or [""])[0]
+    reads = _MAIN_INPUTS.get(getattr(getattr(transformers, saved, None), "main_input_name", ""), "text")
+    return Checkpoint(head or saved, is_onnx=is_onnx, reads=reads)
+
+
+def refuse_generator(config: Any) -> None:
+    if config.is_encoder_decoder:
+        raise SourceError(
+            f"{(config.architectures or [config.model_type])[0]} is an encoder-decoder, which generates its answer "
+            "token by token, and ortserve does not generate. For speech, use a CTC model such as wav2vec 2.0; for "
+            "text, a model with a classification or question-answering head"
+        )
 
 
 def read_json(file: Path) -> Any:
@@ -99,7 +114,7 @@ def load_pretrained(model_class: Any, source: Source, subfolder: str = "", unuse
             for key, x in model.state_dict().items()
             if not torch.equal(x, again[key]) and "original_module" not in key
         }
-    if missing := {key for key in missing if not key.startswith(unused)}:
+    if missing := {key for key in missing if not (key.startswith(unused) or key.endswith(_TRAINING_ONLY))}:
         raise SourceError(
             f"the checkpoint has no weights for {', '.join(sorted(missing)[:4])}, so {type(model).__name__} would "
             "answer at random; it was probably not trained for this task"

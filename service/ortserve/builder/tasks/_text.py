@@ -109,8 +109,8 @@ class TextModel:
         tokenize: Callable[[Any], Any] | None = None,
     ) -> LoadedModel:
         """`probes` and `evaluation` are inputs of the task. `tokenize` gives the reference's tokens for one."""
-        tokenize, settings = tokenize or self.tokenize, self._write_tokenizer() | settings
-        spec = self._graph_spec(tokenize(probes[0]))
+        tokenize, settings = tokenize or self.tokenize, self.write_tokenizer() | settings
+        spec = self.graph_spec(tokenize(probes[0]))
         task = load_task(Interface(task=task_name, graphs={MAIN_GRAPH: spec}, settings=settings), self._folder)
         rows = list(_first_rows(task, probes))
         for probe, row in zip(probes, rows, strict=True):
@@ -135,7 +135,7 @@ class TextModel:
             f"built it; set `max_length: {checked}` to cut longer texts",
         )
 
-    def _graph_spec(self, tokens: Any) -> GraphSpec:
+    def graph_spec(self, tokens: Any) -> GraphSpec:
         """Padding goes on the right whatever the tokenizer prefers: on the left it would shift every position."""
         pad_values = (self.tokenizer.pad_token_id, 0, self.tokenizer.pad_token_type_id)
         sequences = [
@@ -146,7 +146,7 @@ class TextModel:
         mask = "attention_mask" if "attention_mask" in tokens else None
         return GraphSpec(inputs=(*sequences, *self.more_inputs), max_length=self.limit, mask=mask)
 
-    def _write_tokenizer(self) -> dict[str, Any]:
+    def write_tokenizer(self) -> dict[str, Any]:
         self.tokenizer.backend_tokenizer.save(str(self._folder / TOKENIZER_FILE), pretty=False)
         settings = TextSettings(
             max_length=self.limit,
@@ -198,3 +198,9 @@ def _first_rows(task: Task[Any], inputs: Sequence[Any]) -> Iterator[Tensors]:
         yield from (task.encode(value, task.parameters()).rows[0] for value in inputs)
     except RequestError as error:
         raise SourceError(f"samples: a line is not a valid input: {error}") from error
+
+
+def joined_punctuation(tokenizer: Any) -> tuple[str, ...]:
+    """The spaced forms that this tokenizer closes up when it decodes."""
+    spaced = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+    return spaced if tokenizer.clean_up_tokenization_spaces else ()

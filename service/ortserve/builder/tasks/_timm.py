@@ -1,5 +1,6 @@
 """timm's preprocessing, and timm itself as the reference."""
 
+import io
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ from PIL import Image
 
 from ortserve.config.source import Source
 from ortserve.errors import SourceError
-from ortserve.tasks.common.image import ImageRecipe
+from ortserve.tasks.common.image_recipe import ImageRecipe
 
 
 def timm_recipe(config: Any) -> ImageRecipe:
@@ -34,10 +35,12 @@ def timm_recipe(config: Any) -> ImageRecipe:
     )
 
 
-def open_timm(source: Source) -> Callable[[Image.Image], torch.Tensor]:
-    """From an image to its logits."""
+def open_timm(source: Source, with_head: bool) -> Callable[[bytes], Any]:
+    """From an image file to its logits, or to the features before the head."""
     import timm
 
     model = timm.create_model(f"local-dir:{source.location}", pretrained=True).eval()
+    if not with_head:
+        model.reset_classifier(0)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    return torch.no_grad()(lambda image: model(transform(image)[None])[0])
+    return torch.no_grad()(lambda file: model(transform(Image.open(io.BytesIO(file)))[None])[0].numpy())

@@ -26,7 +26,10 @@ _FAMILIES = {
 
 def fits(checkpoint: Checkpoint) -> bool:
     return checkpoint.saved_as == "SentenceTransformer" or (
-        checkpoint.is_onnx and checkpoint.architecture.endswith("Model") and not checkpoint.saved_as
+        checkpoint.is_onnx
+        and checkpoint.architecture.endswith("Model")
+        and not checkpoint.saved_as
+        and checkpoint.reads == "text"
     )
 
 

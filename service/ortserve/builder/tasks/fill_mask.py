@@ -13,13 +13,12 @@ from ortserve.builder.sources.onnx_checkpoint import require_pytorch_weights
 from ortserve.builder.sources.original import LoadedModel, Reference
 from ortserve.builder.sources.pretrained import Checkpoint, open_pipeline
 from ortserve.builder.sources.torch_original import TorchOriginal
-from ortserve.builder.tasks._text import TextModel, only_position
+from ortserve.builder.tasks._text import TextModel, joined_punctuation, only_position
 from ortserve.bundle.manifest import InputSpec
 from ortserve.config.source import Source
 from ortserve.errors import SourceError
 
 INFERRED = False  # clients of earlier releases send such a model tensors
-_JOINS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")  # some tokenizers close these up
 
 
 def fits(checkpoint: Checkpoint) -> bool:
@@ -43,7 +42,7 @@ def load(source: Source, folder: Path) -> LoadedModel:
         "mask_token": tokenizer.mask_token,
         "mask_id": tokenizer.mask_token_id,
         "pad_id": tokenizer.pad_token_id,
-        "joins": _JOINS if tokenizer.clean_up_tokenization_spaces and not is_bpe else (),
+        "joins": () if is_bpe else joined_punctuation(tokenizer),
     }
     text.more_inputs = (InputSpec(name="position", dtype="int64", shape=()),)
     probes = list(map(masked, [*probe_texts(source.samples), text.longest_text()]))

@@ -8,7 +8,13 @@ import transformers
 from ortserve.builder.sources.onnx_checkpoint import onnx_file_of
 from ortserve.builder.sources.onnx_file import load_tensor_model
 from ortserve.builder.sources.original import LoadedModel, tensor_model
-from ortserve.builder.sources.pretrained import Checkpoint, describe_checkpoint, load_pretrained, read_config
+from ortserve.builder.sources.pretrained import (
+    Checkpoint,
+    describe_checkpoint,
+    load_pretrained,
+    read_config,
+    refuse_generator,
+)
 from ortserve.builder.sources.torch_original import TorchOriginal
 from ortserve.bundle.manifest import InputSpec
 from ortserve.config.source import Source
@@ -25,12 +31,7 @@ def load(source: Source, folder: Path) -> LoadedModel:
     if file := onnx_file_of(source.path):
         return load_tensor_model(file)
     config = read_config(source)
-    if config.is_encoder_decoder:
-        raise SourceError(
-            f"{(config.architectures or [config.model_type])[0]} is an encoder-decoder, which generates its answer "
-            "token by token, and ortserve does not generate. Such a model is served only with a classification or "
-            "question-answering head"
-        )
+    refuse_generator(config)
     own_class = getattr(
         transformers, describe_checkpoint(source).architecture or (config.architectures or [""])[0], None
     )

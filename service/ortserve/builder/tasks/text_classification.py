@@ -11,7 +11,7 @@ import transformers
 
 from ortserve.builder.samples import evaluation_texts, probe_texts
 from ortserve.builder.sources.onnx_checkpoint import original_of
-from ortserve.builder.sources.original import LoadedModel, Reference
+from ortserve.builder.sources.original import Case, LoadedModel, Reference
 from ortserve.builder.sources.pretrained import Checkpoint, describe_checkpoint, labels_of, open_pipeline, read_json
 from ortserve.builder.tasks._sentence_transformers import SentenceModel
 from ortserve.builder.tasks._text import TextModel
@@ -23,7 +23,8 @@ INFERRED = True
 
 
 def fits(checkpoint: Checkpoint) -> bool:
-    return "ForSequenceClassification" in checkpoint.architecture or checkpoint.saved_as == "CrossEncoder"
+    is_classifier = "ForSequenceClassification" in checkpoint.architecture and checkpoint.reads == "text"
+    return is_classifier or checkpoint.saved_as == "CrossEncoder"
 
 
 def load(source: Source, folder: Path) -> LoadedModel:
@@ -50,6 +51,9 @@ def load(source: Source, folder: Path) -> LoadedModel:
     if pair in probes and config.num_labels == 1:  # most likely a reranker, which is only ever given pairs
         inputs = _as_pairs(inputs)
     cases = text.cases(probes, top_k=config.num_labels)
+    if pair in probes and any(label.lower().startswith("entail") for label in config.label2id or ()):
+        chosen = {"candidate_labels": ["a good meal", "the cat", "no"]}
+        cases += [Case(probes[0], chosen | {"multi_label": True}), Case(text.longest_text(), chosen)]
     reference = Reference("transformers' text-classification pipeline", partial(_open_pipeline, source, text), cases)
     settings = labels_of(config) | {"cross_encoder": bool(checkpoint.saved_as)}
     return text.loaded("text-classification", original_of(text.model, "logits"), settings, probes, inputs, reference)
@@ -69,7 +73,14 @@ def _require_plain_scores(source: Source, activation: str, labels: int) -> None:
 def _open_pipeline(source: Source, text: TextModel) -> Callable[..., Any]:
     pipeline = open_pipeline("text-classification", source, tokenizer=text.tokenizer)
 
-    def predict(value: Any, top_k: int, prompt_name: str | None = None) -> Any:
+    def predict(value: Any, top_k: int = 0, prompt_name: str | None = None, **zero_shot: Any) -> Any:
+        if zero_shot:
+            pipeline.tokenizer.model_max_length = text.limit
+            chooser = transformers.pipeline(
+                "zero-shot-classification", pipeline.model, tokenizer=pipeline.tokenizer, device="cpu"
+            )
+            found = chooser(value, **zero_shot)
+            return [{"label": label, "score": x} for label, x in zip(found["labels"], found["scores"], strict=True)]
         texts = value if isinstance(value, dict) else {"text": value}
         texts = texts | {"text": text.prompt_text(prompt_name) + texts["text"]}
         return pipeline([texts], top_k=top_k, truncation=True, max_length=text.limit)[0]

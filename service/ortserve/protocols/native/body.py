@@ -4,14 +4,14 @@ import codecs
 from typing import Any
 
 from ortserve.config.server import Settings
-from ortserve.errors import InvalidInputError, MalformedBodyError, UnsupportedBodyError, quoted
+from ortserve.errors import InvalidInputError, MalformedBodyError, quoted
 from ortserve.serving.calls import Call, read_timeout
 from ortserve.tasks.common.image import is_image
 from ortserve.web.json_body import parse_json
 from ortserve.web.multipart import read_files
 from ortserve.web.protocol import HttpRequest
 
-_EXAMPLE = 'send JSON such as {"inputs": "some text"}, or an image file'
+_EXAMPLE = 'send JSON such as {"inputs": "some text"}, or a file for a model that takes one'
 
 
 def read_call(request: HttpRequest, settings: Settings, arrays: bool) -> Call:
@@ -24,21 +24,21 @@ def read_call(request: HttpRequest, settings: Settings, arrays: bool) -> Call:
         raise MalformedBodyError(f"the body is empty; {_EXAMPLE}")
     if text.startswith((b"{", b"[", b'"')):
         fields = _request_fields(parse_json(text, settings, request.memory, arrays))
-    elif is_image(body):
-        fields, has_files = {"inputs": body}, True
-    elif (content_type := request.header(b"content-type")).lower().startswith("multipart/form-data"):
+    elif (content_type := request.header(b"content-type")).lower().startswith("multipart/form-data") and not is_image(
+        body
+    ):
         request.memory.grow(2 * len(body))
         fields, has_files = {"inputs": read_files(content_type, body, settings.max_inputs)}, True
-    elif "json" in content_type.lower() and text[:64].isascii():
+    elif "json" in content_type.lower() and text[:64].isascii() and b"\0" not in text[:64]:
         fields = _request_fields(parse_json(text, settings, request.memory, arrays))
     else:
-        raise UnsupportedBodyError(f"the body is neither JSON nor an image; {_EXAMPLE}")
+        fields, has_files = {"inputs": body}, True
     query = request.query()
-    model = _agreed_model(query.pop("model", None), fields.get("model"))
+    model = _agreed_model(query.pop("model", [None])[-1], fields.get("model"))
     model = _agreed_model(request.path_parameters.get("model"), model)
     if not isinstance(parameters := {} if fields.get("parameters") is None else fields["parameters"], dict):
         raise InvalidInputError(f'parameters: expected an object such as {{"top_k": 3}}, not {quoted(parameters)}')
-    in_query = read_timeout(query.pop("timeout_ms", None), is_text=True)
+    in_query = read_timeout(query.pop("timeout_ms", [None])[-1], is_text=True)
     timeout_ms = read_timeout(parameters.pop("timeout_ms", in_query))
     return Call(
         fields["inputs"],

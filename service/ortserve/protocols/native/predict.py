@@ -3,23 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
-import orjson
 from pydantic import BaseModel
 
 from ortserve.protocols.native.body import read_call
 from ortserve.protocols.native.schemas import ErrorResponse, PredictRequest, PredictResponse, all_parameters
+from ortserve.protocols.native.status import small_example
 from ortserve.serving.calls import Call, Result
 from ortserve.web.errors import STATUSES, Reply
 from ortserve.web.json_arrays import holds_arrays
 from ortserve.web.openapi import json_content
 from ortserve.web.protocol import Dumps, Endpoint, HttpRequest
 
-_LARGEST_EXAMPLE_BYTES = 20_000
 _FILE = {"type": "string", "format": "binary"}
 
 
 class Predict(Endpoint[None]):
-    """Send JSON, or for an image model the file itself: as the raw body or as multipart."""
+    """Send JSON, or for a model of images or sound the file itself: as the raw body or as multipart."""
 
     paths = ("/predict", "/predict/{model}")
     schema = PredictRequest
@@ -80,9 +79,5 @@ class Predict(Endpoint[None]):
     def _examples(self) -> dict[str, Any]:
         if self.settings.api_key:  # the document needs no key, so it must not tell what a locked server serves
             return {}
-        examples = {each.id.model: each.task.example() for each in self.service.repository.deployments()}
-        return {
-            name: inputs
-            for name, inputs in examples.items()
-            if inputs and len(orjson.dumps(inputs)) <= _LARGEST_EXAMPLE_BYTES
-        }
+        examples = {each.id.model: small_example(each.task) for each in self.service.repository.deployments()}
+        return {name: inputs for name, inputs in examples.items() if inputs}

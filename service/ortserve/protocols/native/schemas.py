@@ -30,7 +30,7 @@ class PredictRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     inputs: str | TextPair | dict[str, Any] | list[str | TextPair | list[Any] | dict[str, Any] | float | bool] = Field(
-        description="One input or a list: texts, pairs, questions or base64 images. For `tensor`, always a list."
+        description="One input or a list: texts, pairs, questions or base64 files. For `tensor`, always a list."
     )
     model: str | None = None
     parameters: dict[str, Any] | None = Field(
@@ -87,7 +87,9 @@ class ModelStatus(BaseModel):
     outputs: list[TensorSpec] | None = None
     hooks: bool = Field(False, description="Whether its own hooks.py decides the form of inputs and predictions.")
     view: View | None = Field(None, description="How the console presents it.")
-    example: Any = Field(None, description="An `inputs` value that it answers. Not in the list of all models.")
+    example: Any = Field(
+        None, description="An `inputs` value that it answers, if that is small. Not in the list of all models."
+    )
     max_length: int | None = Field(None, description="In tokens; longer texts are cut.")
     prompts: dict[str, str] = Field({}, description="By name, for `prompt_name`.")
     default_prompt: str | None = Field(None, description="The name of the prompt that applies when none is named.")

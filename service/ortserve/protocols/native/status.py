@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+import orjson
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
@@ -10,7 +11,9 @@ from ortserve.errors import NotReadyError
 from ortserve.protocols.native.schemas import Batching, ErrorResponse, Health, ModelList, ModelStatus
 from ortserve.serving.repository import Repository
 from ortserve.serving.served_model import ServedModel
+from ortserve.tasks.common.base import Task
 
+_LARGEST_EXAMPLE_BYTES = 20_000
 _FOLDERS = re.compile(r"(?<![\w:/.])/(?!dev/)(?:[^\s/]+/)+")  # of absolute paths, which only the log shows
 
 
@@ -36,16 +39,27 @@ def status_routes(repository: Repository) -> APIRouter:
         return ModelList(models=list(map(describe, repository.models.values())))
 
     @router.get("/models/{model}", responses={401: {"model": ErrorResponse}, 404: {"model": ErrorResponse}})
-    async def get_model(model: str) -> ModelStatus:
+    def get_model(model: str) -> ModelStatus:
         status = describe(served := repository.find(model))
-        status.example = deployment.task.example() if (deployment := served.deployment) else None
+        status.example = small_example(deployment.task) if (deployment := served.deployment) else None
         return status
+
+    @router.get("/models/{model}/example", responses={status: {"model": ErrorResponse} for status in (401, 404, 503)})
+    def get_example(model: str) -> Response:
+        """A body for /predict/{model}, however large. Its `inputs` is null if no example is known."""
+        example = repository.find(model).ready().task.example()
+        return Response(orjson.dumps({"inputs": example}), media_type="application/json")
 
     @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def metrics() -> Response:
         return Response(repository.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router
+
+
+def small_example(task: Task[Any]) -> Any:
+    example = task.example()
+    return example if len(orjson.dumps(example)) <= _LARGEST_EXAMPLE_BYTES else None
 
 
 def without_folders(message: str) -> str:
@@ -69,7 +83,7 @@ def describe(model: ServedModel) -> ModelStatus:
         view=deployment.task.view,
         inputs=[spec.plain() for spec in manifest.graph.inputs],
         outputs=[spec.plain() for spec in manifest.graph.outputs],
-        max_length=manifest.graph.max_length,
+        max_length=max(spec.max_length or 0 for spec in manifest.graphs.values()) or None,
         prompts={name: prompt["text"] for name, prompt in manifest.settings.get("prompts", {}).items()},
         default_prompt=manifest.settings.get("default_prompt"),
         execution=main.engine.runner.execution,

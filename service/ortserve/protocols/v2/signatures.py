@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from ortserve.bundle.manifest import TensorSpec
 from ortserve.errors import InvalidInputError, MalformedBodyError
-from ortserve.tasks.common.image import is_image
 from ortserve.tasks.common.signature import BYTES, Signature
 
 
@@ -37,14 +36,15 @@ def to_inputs(signature: Signature, tensors: dict[str, Any], parse_json: Callabl
 
 def _value(signature: Signature, element: str | bytes, place: str, parse_json: Callable[[bytes], Any]) -> Any:
     if isinstance(element, bytes):
-        if signature.takes == "file" and is_image(element):
+        if signature.takes == "file" and b"\0" in element:  # as in every format of picture and sound, and in no text
             return element
         try:
             element = element.decode()
         except UnicodeDecodeError:
-            raise InvalidInputError(
-                f"{place} is not {'an image' if signature.takes == 'file' else 'UTF-8 text'}"
-            ) from None
+            if signature.takes == "file":
+                return element
+            raise InvalidInputError(f"{place} is not UTF-8 text") from None
+    assert isinstance(element, str)
     try:
         return parse_json(element.encode()) if signature.takes == "json" else element
     except MalformedBodyError:
@@ -52,7 +52,12 @@ def _value(signature: Signature, element: str | bytes, place: str, parse_json: C
 
 
 def to_tensor(signature: Signature, spec: TensorSpec, predictions: list[Any]) -> NDArray[Any]:
-    if signature.gives == "objects":
+    is_ranking = isinstance(predictions[0], list)
+    if signature.gives == "vector or objects" and is_ranking == (spec == signature.outputs[0]):
+        rows: list[Any] = [[] for _ in predictions]
+    elif signature.gives == "vector or objects" and not is_ranking:
+        rows = predictions
+    elif signature.gives in ("objects", "vector or objects"):
         rows = [[each[spec.name] for each in objects] for objects in predictions]
     elif signature.gives == "object":
         rows = [[each[spec.name]] for each in predictions]

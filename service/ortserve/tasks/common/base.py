@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
@@ -26,15 +26,22 @@ class Parameters(BaseModel):
     """A request's `parameters`. A task that has some declares a subclass."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+    repeatable: ClassVar[tuple[str, ...]] = ()  # lists, which a URL gives by repeating their name
+
+    @property
+    def multiplies_work(self) -> bool:
+        """Whether, with these, even a small input is a large job."""
+        return False
 
 
 class View(BaseModel, frozen=True):
     """How the console and the load test present a task."""
 
     # "text" takes any text. "example" takes a string, or an object of strings, like the task's example.
-    form: Literal["text", "text-pair", "example", "image", "json"] = "json"
-    result: Literal["ranking", "spans", "vector", "json"] = "json"
+    form: Literal["text", "text-pair", "example", "image", "image-or-text", "audio", "json"] = "json"
+    result: Literal["ranking", "spans", "vector", "boxes", "transcript", "json"] = "json"
     label_key: str = "label"  # in a ranking
+    takes_labels: bool = False  # `candidate_labels`, which make the result a ranking
 
 
 class Capability(Enum):
@@ -58,6 +65,7 @@ class Encoded:
     truncated: bool = False
     notes: Any = None  # the task's own, for `decode`
     graph: str = MAIN_GRAPH  # which of the bundle's graphs runs the rows
+    unfinished: bool = False  # once these rows have run, `Task.follow` gives the next ones
 
 
 P = TypeVar("P", bound=Parameters)
@@ -92,6 +100,10 @@ class Task(ABC, Generic[P]):
     def encode(self, value: Any, parameters: P) -> Encoded:
         """Raises `InvalidInputError`."""
 
+    def follow(self, outputs: list[Tensors], encoded: Encoded, parameters: P) -> Encoded:
+        """For an input that runs in steps. Only the last step's outputs reach `decode`, so keep the rest in `notes`."""
+        raise NotImplementedError
+
     @abstractmethod
     def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: P) -> Any:
         """JSON values or NumPy arrays."""
@@ -107,7 +119,8 @@ class Task(ABC, Generic[P]):
 
     def difference(self, ours: Any, theirs: Any) -> str | None:
         """How a prediction differs from the reference library's, if it does. The build asks this."""
-        is_ranking = self.view.result == "ranking" and isinstance(ours, list) and isinstance(ours[0], dict)
+        may_rank = self.view.result == "ranking" or self.view.takes_labels
+        is_ranking = may_rank and isinstance(ours, list) and isinstance(ours[0], dict)
         return ranking_difference(ours, theirs) if is_ranking else difference(ours, theirs)
 
 

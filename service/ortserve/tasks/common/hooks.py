@@ -4,7 +4,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -39,16 +39,20 @@ class Hooked(Task[Any]):
     signature = Signature((column("input"),), (column("output"),), takes="json")
 
     def __init__(self, task: Task[Any], hooks: ModuleType) -> None:
-        self.interface, self.limits, self.takes_files = task.interface, task.limits, task.takes_files
+        self.interface, self.limits = task.interface, task.limits
         self._task, self.parameters = task, task.parameters
-        self.view = View(form="image") if task.takes_files else View()
+        self.view = View(form="audio" if task.view.form == "audio" else "image") if task.takes_files else View()
         self._encode, self._decode = getattr(hooks, "encode", None), getattr(hooks, "decode", None)
+        self.takes_files = task.takes_files or bool(self._encode)
         self._decode_takes_input = self._decode and _needs_two_arguments(self._decode)
         self._cores = threading.Semaphore(usable_cores())  # hooks have many threads, and the task's work needs memory
         self._example = getattr(hooks, "EXAMPLE", None)
 
     def split(self, inputs: Any) -> Sequence[Any]:
         return super().split(inputs) if self._encode else self._task.split(inputs)
+
+    def is_large(self, value: Any) -> bool:
+        return self._task.is_large(value)
 
     def encode(self, value: Any, parameters: Any) -> Encoded:
         try:
@@ -57,7 +61,13 @@ class Hooked(Task[Any]):
             raise InvalidInputError(f"the model's encode refused it: {first_line(error, 200)}") from error
         with self._cores:
             encoded = self._task.encode(for_task, parameters)
-        return Encoded(encoded.rows, encoded.truncated, (encoded, value), encoded.graph)
+        return replace(encoded, notes=(encoded, value))
+
+    def follow(self, outputs: list[Tensors], encoded: Encoded, parameters: Any) -> Encoded:
+        for_task, value = encoded.notes
+        with self._cores:
+            following = self._task.follow(outputs, for_task, parameters)
+        return replace(following, notes=(following, value))
 
     def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: Any) -> Any:
         for_task, value = encoded.notes

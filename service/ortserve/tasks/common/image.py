@@ -1,28 +1,28 @@
-"""Image files to pixel tensors, with Pillow and NumPy alone."""
+"""Opens image files."""
 
+import base64
 import io
-import math
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from pi_heif import register_heif_opener
 from PIL import ExifTags, Image, UnidentifiedImageError
-from pydantic import BaseModel
 
 from ortserve.config.server import InputLimits
-from ortserve.errors import InvalidInputError, TooLargeError, first_line
+from ortserve.errors import InvalidInputError, TooLargeError, UnknownFormatError, first_line
+from ortserve.tasks.common.files import file_bytes
 from ortserve.tasks.common.large_work import LargeWorkError, begin_large_work
 
 # Pillow knows many more, some of which it opens by running other programs. JPEG covers multi-picture files.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-_MAX_RESIZED_PIXELS = 16_000_000
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 _LARGE_PIXELS = 16_000_000  # more than most phones' photos
 # By EXIF orientation. ImageOps.exif_transpose also rewrites the metadata, and fails on any odd value in it.
 _TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 _TO_UPRIGHT = {orientation: Image.Transpose[name] for orientation, name in enumerate(_TURNS, 2)}
 
 Image.MAX_IMAGE_PIXELS = None  # max_image_pixels is checked instead, with a message of our own
+register_heif_opener(thumbnails=False, depth_images=False, aux_images=False, decode_threads=1)
 
 
 def is_image(data: bytes) -> bool:
@@ -46,7 +46,7 @@ def open_upright_rgb(data: bytes, max_pixels: int = InputLimits().max_image_pixe
             begin_large_work()
         image.load()
     except UnidentifiedImageError:
-        raise InvalidInputError(f"not a readable image; send one of {', '.join(FORMATS)}") from None
+        raise UnknownFormatError(f"not a readable image; send one of {', '.join(FORMATS)} (or HEIC)") from None
     except (TooLargeError, LargeWorkError):
         raise
     except Exception as error:  # each of Pillow's decoders fails in its own way
@@ -62,36 +62,10 @@ def open_upright_rgb(data: bytes, max_pixels: int = InputLimits().max_image_pixe
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-class ImageRecipe(BaseModel):
-    """Resize, crop the centre, then `(pixel * scale - mean) / std`. Sizes are (height, width)."""
+def open_input(value: Any, limits: InputLimits) -> Image.Image:
+    return open_upright_rgb(file_bytes(value, "image"), limits.max_image_pixels)
 
-    resize: int | tuple[int, int]  # a number is the shorter edge
-    resample: int
-    crop: tuple[int, int] | None
-    rounds_crop: bool = False  # an odd margin is halved as torchvision does it, and not rounded down
-    scale: float
-    mean: tuple[float, float, float]
-    std: tuple[float, float, float]
 
-    def apply(self, image: Image.Image) -> NDArray[Any]:
-        if isinstance(self.resize, int):
-            shorter = min(image.size)
-            width, height = (int(self.resize * edge / shorter) for edge in image.size)
-        else:
-            height, width = self.resize
-        crop_height, crop_width = self.crop or (height, width)
-        to_pixels = round if self.rounds_crop else math.floor
-        left, top = to_pixels((width - crop_width) / 2), to_pixels((height - crop_height) / 2)
-        right, bottom = left + crop_width, top + crop_height
-        if width * height <= _MAX_RESIZED_PIXELS or min(left, top) < 0:
-            image = image.resize((width, height), self.resample).crop((left, top, right, bottom))
-        else:  # a thin strip would grow to gigabytes, nearly all of it to be cropped away
-            across, down = image.width / width, image.height / height
-            box = (left * across, top * down, min(right * across, image.width), min(bottom * down, image.height))
-            image = image.resize((crop_width, crop_height), self.resample, box)
-        pixels = np.asarray(image).transpose(2, 0, 1).astype(np.float32, order="C")
-        mean, std = np.array([self.mean, self.std], dtype=np.float32)[..., None, None]
-        pixels *= self.scale
-        pixels -= mean
-        pixels /= std
-        return pixels
+def example_image() -> str:
+    Image.new("RGB", (2, 2), "orange").save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()

@@ -17,8 +17,8 @@ class Signature:
     # What an element of the inputs is.
     takes: Literal["text", "file", "json", "numbers"] = "text"
     # What a prediction is: a list of objects, or one object, with a key for each output; any JSON value, for one
-    # output; or an array, or arrays by name.
-    gives: Literal["objects", "object", "json", "arrays"] = "json"
+    # output; an array, or arrays by name; or either a vector, for the first output, or objects, for the others.
+    gives: Literal["objects", "object", "json", "arrays", "vector or objects"] = "json"
     optional: frozenset[str] = frozenset()
 
 

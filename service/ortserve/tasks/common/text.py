@@ -1,6 +1,7 @@
 """Text to token ids, with the `tokenizers` library alone."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -19,6 +20,7 @@ TOKENIZER_FILE = "tokenizer.json"
 PROMPT_LENGTH = "prompt_length"  # an input of graphs that leave the prompt out of pooling
 
 _CHARS_PER_TOKEN = 8  # twice the usual
+_MOST_CHARS_PER_TOKEN = 32
 _SPARE_TOKENS = 32
 
 # Its thread pool would compete with the model for cores, to tokenise one text at a time.
@@ -73,6 +75,28 @@ class TextEncoder:
         if self._takes_prompt_length:
             encoded.rows[0][PROMPT_LENGTH] = np.array(prompt.tokens, np.int64)
         return encoded
+
+    def encode_beside_each(self, text: str, others: Sequence[str]) -> Encoded:
+        """A row for the text paired with each of the others. Only the text is cut."""
+        self._require_size(text, None)
+        text, rows, truncated = self._enough_of(text), [], False
+        if len(text) > _MOST_CHARS_PER_TOKEN * self.max_length:  # it has no spaces, and would be slow for each row
+            text = self._part_with(text, self.max_length + _SPARE_TOKENS)
+        for other in others:
+            row = self.row(encoding := self.tokenize(text, other))
+            special, first, second = positions_by_text(encoding)
+            if (room := self.max_length - len(special) - len(second)) < 1:
+                raise InvalidInputError(f"{quoted(other)} leaves no room for the text in {self.max_length} tokens")
+            kept = first[:room] if self._settings.truncation_side == "right" else first[-room:]
+            rows.append({name: array[sorted(special + kept + second)] for name, array in row.items()})
+            truncated |= len(kept) < len(first)
+        return Encoded(rows, truncated)
+
+    def _part_with(self, text: str, tokens: int) -> str:
+        offsets = self.tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets
+        if len(offsets) <= tokens:
+            return text
+        return text[: offsets[tokens][1]] if self._settings.truncation_side == "right" else text[offsets[-tokens][0] :]
 
     def tokenize(self, text: str, pair: str | None = None, offsets: bool = False, prefix: str = "") -> Encoding:
         self._require_size(text, pair)

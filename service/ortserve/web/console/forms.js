@@ -1,4 +1,4 @@
-// A form for each kind of input: its nodes, and a function that reads {body, inputs} or {body, file} from them.
+// A form for each kind of input: its nodes, and a function that reads {body, inputs} and perhaps {file, query} from them.
 
 import { element } from "./dom.js";
 
@@ -34,29 +34,47 @@ function jsonForm({ example }) {
   return { nodes: [node], read: () => ({ body: `{"inputs":${area.value}}` }) };
 }
 
-function photoForm() {
-  const input = element("input", { type: "file", accept: "image/*", required: true });
-  const preview = element("img", { alt: "The chosen photo", hidden: true });
-  const zone = element("label", { className: "drop" }, "Choose a photo, or drop one here", input, preview);
+function fileForm(kind) {
+  const isPhoto = kind === "image";
+  const input = element("input", { type: "file", accept: isPhoto ? "image/*,.heic" : "audio/*,.webm", required: true });
+  const preview = isPhoto ? element("img", { alt: "The chosen photo" }) : element("audio", { controls: true });
+  const zone = element("label", { className: "drop" }, `Choose a ${isPhoto ? "photo" : "recording"}, or drop one here`, input, preview);
+  preview.hidden = true;
   input.onchange = () => {
     if (!input.files.length) return;
     URL.revokeObjectURL(preview.src);
     preview.src = URL.createObjectURL(input.files[0]);
     input.form.requestSubmit();
   };
-  preview.onload = preview.onerror = (event) => (preview.hidden = event.type === "error");
+  preview.onload = preview.onloadedmetadata = preview.onerror = (event) => (preview.hidden = event.type === "error");
   zone.ondragover = (event) => event.preventDefault();
   zone.ondrop = (event) => {
     event.preventDefault();
     input.files = event.dataTransfer.files;
     input.onchange();
   };
-  return { nodes: [zone], read: () => ({ body: input.files[0], file: input.files[0]?.name ?? "photo.jpg" }) };
+  const read = () => ({ body: input.files[0], file: input.files[0]?.name ?? (isPhoto ? "photo.jpg" : "speech.wav"), inputs: preview.src });
+  return { nodes: [zone], read, input };
 }
 
-export function formFor(model) {
+function photoOrTextForm() {
+  const [photo, text] = [fileForm("image"), textField("Or a text, for its vector", "", 1)];
+  text.area.oninput = () => (photo.input.required = !text.area.value);
+  return { nodes: [...photo.nodes, text.node], read: () => (text.area.value ? request({ text: text.area.value }) : photo.read()) };
+}
+
+function withLabels({ nodes, read }) {
+  const { area, node } = textField("Your own labels, between commas", "", 1);
+  const query = () => (area.value.trim() ? `?${new URLSearchParams({ candidate_labels: area.value })}` : "");
+  return { nodes: [node, ...nodes], read: () => ({ ...read(), query: query() }) };
+}
+
+function inputForm(model) {
   const { form } = model.view;
-  if (form === "image") return photoForm();
+  if (form === "image" || form === "audio") return fileForm(form);
+  if (form === "image-or-text") return photoOrTextForm();
   if (form === "json") return jsonForm(model);
   return form === "text-pair" || typeof model.example === "string" ? textForm(model) : fieldsForm(model);
 }
+
+export const formFor = (model) => (model.view.takes_labels ? withLabels(inputForm(model)) : inputForm(model));

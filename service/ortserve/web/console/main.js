@@ -46,8 +46,8 @@ async function show() {
   if (ready) showLive(model.name);
   if (hasChanged("form", [model.name, ready, model.task, model.hooks, model.inputs])) {
     byId("try").hidden = true;
-    const details = ready && (await askJson(modelPath("models", model.name)).catch(() => void (shown.form = "")));
-    if (details && details.name === chosenModel().name) offerTrial(details);
+    const example = ready && (await askJson(`${modelPath("models", model.name)}/example`).catch(() => void (shown.form = "")));
+    if (example && model.name === chosenModel().name) offerTrial({ ...model, example: example.inputs });
   }
 }
 

@@ -8,19 +8,19 @@ import { askJson, hasKey, modelPath } from "./server.js";
 const shellWord = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 let pending = new AbortController();
 
-function curlLine(path, { body, file }) {
+function curlLine(path, { body, file, query = "" }) {
   const key = hasKey() ? ' -H "Authorization: Bearer $ORTSERVE_API_KEY"' : "";
   const data = file ? `--data-binary ${shellWord(`@${file}`)}` : `-d ${shellWord(body)}`;
-  return `curl ${shellWord(new URL(path, location).href)}${key} ${data}`;
+  return `curl ${shellWord(new URL(path + query, location).href)}${key} ${data}`;
 }
 
-async function predict(model, path, { body, inputs }) {
+async function predict(model, path, { body, inputs, query = "" }) {
   pending.abort();
   const { signal } = (pending = new AbortController());
   const started = performance.now();
   let nodes;
   try {
-    const { predictions, truncated } = await askJson(path, { method: "POST", body, signal });
+    const { predictions, truncated } = await askJson(path + query, { method: "POST", body, signal });
     const cut = truncated.length ? " The text was cut to fit the model." : "";
     const note = `Answered in ${Math.round(performance.now() - started)} ms.${cut}`;
     nodes = [...resultNodes(model, inputs, predictions), element("p", { className: "quiet" }, note)];

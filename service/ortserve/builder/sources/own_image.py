@@ -1,0 +1,109 @@
+"""Gives a model of raw tensors the image task that its model.yaml describes."""
+
+import io
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from ortserve.builder.sample_media import accuracy_on_class_folders, as_png, probe_images, sample_images
+from ortserve.builder.sources.original import Case, LoadedModel, Reference, SourceGraph
+from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec
+from ortserve.config.own_images import ImageConfig
+from ortserve.config.source import CLASSIFIES_IMAGES, Source
+from ortserve.errors import ConfigError, SourceError, first_line
+from ortserve.tasks.common.image_recipe import ImageRecipe
+from ortserve.tasks.common.labels import Labels, RankingParameters
+
+Run = Callable[[NDArray[Any]], NDArray[Any]]  # from one image's pixels to the model's output, flat
+
+
+def with_image_task(loaded: LoadedModel, source: Source, image: ImageConfig) -> LoadedModel:
+    raw, images = loaded.graphs[MAIN_GRAPH], probe_images(source.samples)
+    spec = _image_spec(raw.spec, image)
+    name, run = spec.inputs[0].name, partial(_run, raw)
+    recipe = ImageRecipe(
+        resize=image.resize,
+        crop=image.shape[1:],
+        rounds_crop=True,
+        resample=Image.Resampling[image.interpolation.upper()],
+        scale=1 / 255,
+        mean=image.mean,
+        std=image.std,
+    )
+    rows = [{name: recipe.apply(each)} for each in images]
+    outputs = np.array([run(row[name]) for row in rows])
+    labels = _labels(source, outputs) if source.task == CLASSIFIES_IMAGES else None
+    evaluation = ({name: recipe.apply(each)} for each in sample_images(source.samples))
+    cases = [Case(as_png(each), {}) for each in images]
+    reference = Reference("torchvision's transforms and the model", partial(_open_reference, image, run, labels), cases)
+    return replace(
+        loaded,
+        task=str(source.task),
+        graphs={MAIN_GRAPH: SourceGraph(raw.original, spec, rows, evaluation)},
+        settings=recipe.model_dump() | (labels.model_dump() if labels else {}),
+        reference=reference if find_spec("torchvision") else None,
+        judge=partial(accuracy_on_class_folders, source.samples, labels.labels) if source.samples and labels else None,
+    )
+
+
+def _image_spec(spec: GraphSpec, image: ImageConfig) -> GraphSpec:
+    first, *others = spec.inputs
+    fits = len(first.shape) == 3 and all(
+        size in (-1, ours) for size, ours in zip(first.shape, image.shape, strict=True)
+    )
+    if others or first.dtype != "float32" or not fits:
+        takes = ", ".join(f"{each.dtype} {list(each.shape)}" for each in spec.inputs)
+        raise ConfigError(
+            f"`image` makes one float32 input of the shape {list(image.shape)}, but the model takes {takes}"
+        )
+    return GraphSpec(inputs=(first.model_copy(update={"shape": image.shape}),), fixed_batch=spec.fixed_batch)
+
+
+def _run(graph: SourceGraph, pixels: NDArray[Any]) -> NDArray[Any]:
+    try:
+        outputs = graph.original.run({graph.spec.inputs[0].name: np.array([pixels] * (graph.spec.fixed_batch or 1))})
+    except Exception as error:
+        raise SourceError(
+            f"the model fails on an image of the shape {list(pixels.shape)}: {first_line(error)}"
+        ) from error
+    (first, *others) = outputs.values()
+    if others or first.dtype.kind != "f" or not first.ndim or first[0].size != max(first[0].shape, default=1):
+        shapes = {name: list(array.shape) for name, array in outputs.items()}
+        raise SourceError(f"an image task needs one output, a vector for each image, but the model returns {shapes}")
+    return np.ravel(first[0])
+
+
+def _labels(source: Source, outputs: NDArray[Any]) -> Labels:
+    count = outputs.shape[1]
+    names = source.labels or tuple(map(str, range(count)))
+    if len(names) != count:
+        raise ConfigError(f"labels: there are {len(names)}, but the model gives {count} scores")
+    if count > 1 and outputs.min() >= 0 and np.allclose(outputs.sum(1), 1, atol=1e-4):
+        return Labels(labels=list(names), activation="none")  # it ends in a softmax, and a second would flatten it
+    return Labels(labels=list(names), activation="softmax" if count > 1 else "sigmoid")
+
+
+def _open_reference(image: ImageConfig, run: Run, labels: Labels | None) -> Callable[[bytes], Any]:
+    from torchvision import transforms
+
+    steps = transforms.Compose(
+        [
+            *[transforms.Grayscale()] * (len(image.mean) == 1),
+            transforms.Resize(image.resize, transforms.InterpolationMode(image.interpolation)),
+            transforms.CenterCrop(image.shape[1:]),
+            transforms.ToTensor(),
+            transforms.Normalize(image.mean, image.std),
+        ]
+    )
+
+    def predict(file: bytes) -> Any:
+        output = run(steps(Image.open(io.BytesIO(file))).numpy())
+        return labels.rank(output, RankingParameters().top_k) if labels else output
+
+    return predict

@@ -1,0 +1,64 @@
+"""`image` and `labels`: what your own image model needs besides its weights."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+
+from ortserve.config.fields import LOWER, Section
+from ortserve.errors import ConfigError
+
+USUAL_IMAGE = "image: {resize: 256, crop: 224, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}"
+
+_Edge = Annotated[PositiveInt, Field(le=4096)]
+_AS_LIST = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+
+
+class ImageConfig(Section):
+    """torchvision's Resize, CenterCrop, ToTensor and Normalize. A pair of sizes is the height and the width."""
+
+    resize: _Edge | tuple[_Edge, _Edge]  # one number is the shorter edge
+    crop: _Edge | tuple[_Edge, _Edge] | None = None
+    mean: Annotated[tuple[Annotated[float, Field(allow_inf_nan=False)], ...], _AS_LIST]
+    std: Annotated[tuple[Annotated[float, Field(gt=0, allow_inf_nan=False)], ...], _AS_LIST]
+    interpolation: Annotated[Literal["nearest", "bilinear", "bicubic", "lanczos"], LOWER] = "bilinear"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean):
+            raise ValueError("mean and std each need three values, or one for a model of grey images")
+        if max(self.mean) > 1:
+            raise ValueError("mean and std are for pixels from 0 to 1; divide them by 255")
+        if isinstance(self.resize, int) and not self.crop:
+            raise ValueError("one number for resize is the shorter edge, so add `crop`; or write [height, width]")
+        return self
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        size = self.crop or self.resize
+        return len(self.mean), *((size, size) if isinstance(size, int) else size)
+
+
+def read_labels(file: Path) -> tuple[str, ...]:
+    """One a line; or JSON, as a list or in any form of TorchServe's index_to_name.json."""
+    try:
+        text = file.read_text("utf-8-sig")
+        if file.suffix.lower() == ".json":
+            return listed_labels(json.loads(text))
+        return listed_labels([line for line in text.split("\n") if line.strip()])
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"labels: {file}: {error}") from error
+
+
+def listed_labels(written: Any) -> tuple[str, ...]:
+    if isinstance(written, dict):
+        written = written.get("object_type_names", written)
+    if isinstance(written, dict):
+        by_index = {str(index): label for index, label in written.items()}
+        if missing := [index for index in map(str, range(len(by_index))) if index not in by_index]:
+            raise ValueError(f'expected a label for each index from 0, as in {{"0": "cat"}}, and {missing[0]} has none')
+        written = [by_index[str(index)] for index in range(len(by_index))]
+    if not (isinstance(written, list | tuple) and written):
+        raise ValueError("expected a list of labels")
+    return tuple(str(each[-1] if isinstance(each, list) and each else each).strip() for each in written)

@@ -1,0 +1,39 @@
+"""Labels for a recording.
+
+transformers' pipeline runs a recording whole. Deliberately, one of over 30 seconds runs in windows here, and its logits
+are the mean of theirs.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ortserve.bundle.manifest import Interface
+from ortserve.config.server import InputLimits
+from ortserve.runtime.session import Tensors
+from ortserve.tasks.common.audio_task import AudioTask
+from ortserve.tasks.common.base import Encoded, View
+from ortserve.tasks.common.labels import RANKING_OUTPUTS, Labels, RankingParameters
+from ortserve.tasks.common.signature import Signature, column
+
+
+class AudioClassification(AudioTask[RankingParameters]):
+    parameters = RankingParameters
+    view = View(form="audio", result="ranking")
+    signature = Signature((column("audio"),), RANKING_OUTPUTS, takes="file", gives="objects")
+
+    def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
+        super().__init__(interface, folder, limits)
+        self._labels = Labels.model_validate(interface.settings)
+
+    def finding(self, logits: NDArray[Any], own_samples: slice) -> Any:
+        return logits, own_samples.stop - own_samples.start
+
+    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: RankingParameters) -> Any:
+        logits, lengths = zip(*self.findings(outputs, encoded), strict=True)
+        return self._labels.rank(np.average(logits, 0, lengths), parameters.top_k)
+
+
+TASK = AudioClassification

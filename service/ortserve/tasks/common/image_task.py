@@ -1,0 +1,33 @@
+"""What the tasks that take an image share."""
+
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ortserve.bundle.manifest import Interface
+from ortserve.config.server import InputLimits
+from ortserve.runtime.session import Tensors
+from ortserve.tasks.common.base import Encoded, P, Task
+from ortserve.tasks.common.image import example_image, open_input
+from ortserve.tasks.common.image_recipe import ImageRecipe
+
+
+class ImageTask(Task[P]):
+    takes_files = may_block = True
+
+    def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
+        super().__init__(interface, folder, limits)
+        self.recipe, self.input_name = ImageRecipe.model_validate(interface.settings), interface.graph.inputs[0].name
+
+    def encode(self, value: Any, parameters: P) -> Encoded:
+        return Encoded([{self.input_name: self.recipe.apply(open_input(value, self.limits))}])
+
+    def example(self) -> Any:
+        return example_image()
+
+
+def only_output(outputs: list[Tensors]) -> NDArray[Any]:
+    """Flat, and whatever its name: a user's own model may return `[1000, 1, 1]` as `fc_out`."""
+    (array,) = outputs[0].values()
+    return array.ravel()

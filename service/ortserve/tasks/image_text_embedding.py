@@ -1,0 +1,135 @@
+"""Vectors of length 1 for images and texts, in one space, as CLIP and SigLIP give them; or zero-shot labels."""
+
+import base64
+import threading
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from cachetools import LRUCache
+from numpy.typing import NDArray
+
+from ortserve.bundle.manifest import Interface
+from ortserve.config.server import InputLimits
+from ortserve.errors import InvalidInputError, quoted
+from ortserve.runtime.session import Tensors
+from ortserve.tasks.common.agreement import Agreement, OutputPairs, mean_cosine
+from ortserve.tasks.common.base import Capability, Encoded, View
+from ortserve.tasks.common.image import example_image, is_image
+from ortserve.tasks.common.image_task import ImageTask
+from ortserve.tasks.common.labels import RANKING_OUTPUTS, sigmoid, softmax
+from ortserve.tasks.common.large_work import begin_large_work
+from ortserve.tasks.common.signature import Signature, column
+from ortserve.tasks.common.text import TextEncoder, require_text
+from ortserve.tasks.common.zero_shot import ZeroShotParameters
+
+TEXT_GRAPH = "text"
+_TEMPLATE = "This is a photo of {}."
+_REMEMBERED_LABELS, _MANY_LABELS = 10_000, 100
+
+
+@dataclass(frozen=True)
+class _Labelling:
+    labels: list[Any]  # the vector of each, or None if it has yet to run
+    image: NDArray[Any] | None = None  # its vector, once it has run
+
+
+class ImageTextEmbedding(ImageTask[ZeroShotParameters]):
+    parameters = ZeroShotParameters
+    view = View(form="image-or-text", result="vector", takes_labels=True)
+    capabilities = frozenset({Capability.EMBED})
+
+    def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
+        super().__init__(interface, folder, limits)
+        of_text = interface.model_copy(update={"graphs": {TEXT_GRAPH: interface.graphs[TEXT_GRAPH]}})
+        self._encoder, self._settings = TextEncoder(of_text, folder, limits), interface.settings
+        self._remembered, self._lock = LRUCache[str, NDArray[Any]](_REMEMBERED_LABELS), threading.Lock()
+        self.signature = Signature(
+            (column("image"), column("text")),
+            (column("embedding", "float32", -1), *RANKING_OUTPUTS),
+            takes="file",
+            gives="vector or objects",
+            optional=frozenset({"image", "text"}),
+        )
+
+    def encode(self, value: Any, parameters: ZeroShotParameters) -> Encoded:
+        kind, content = _kind_and_content(value)
+        if kind == "text":
+            if parameters.candidate_labels:
+                raise InvalidInputError("candidate_labels are for images, and this is a text")
+            return self._encode_text(require_text(content))
+        encoded = super().encode(content, parameters)
+        if parameters.candidate_labels:
+            if parameters.multi_label and self._settings["logit_bias"] is None:
+                raise InvalidInputError("this model only ranks labels against each other; multi_label needs SigLIP")
+            known = self._known(parameters)
+            encoded.notes, encoded.unfinished = _Labelling(known), any(each is None for each in known)
+        return encoded
+
+    def follow(self, outputs: list[Tensors], encoded: Encoded, parameters: ZeroShotParameters) -> Encoded:
+        """After the image, the labels that are not remembered run; then a step without rows remembers them."""
+        sentences = parameters.sentences(_TEMPLATE)
+        if encoded.graph == TEXT_GRAPH:
+            new = (output["embedding"].copy() for output in outputs)  # not to keep a whole batch's outputs alive
+            labels = [next(new) if vector is None else vector for vector in encoded.notes.labels]
+            with self._lock:
+                self._remembered.update(zip(sentences, labels, strict=True))
+            return Encoded([], notes=_Labelling(labels, encoded.notes.image))
+        known = self._known(parameters)  # an earlier image of the request may have added them
+        missing = [sentence for sentence, vector in zip(sentences, known, strict=True) if vector is None]
+        if len(missing) > _MANY_LABELS:
+            begin_large_work()
+        steps = list(map(self._encode_text, missing))
+        if cut := [sentence for sentence, step in zip(missing, steps, strict=True) if step.truncated]:
+            raise InvalidInputError(f"{quoted(cut[0])} is longer than the model's {self._encoder.max_length} tokens")
+        notes = _Labelling(known, outputs[0]["embedding"])
+        return Encoded([step.rows[0] for step in steps], notes=notes, graph=TEXT_GRAPH, unfinished=True)
+
+    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: ZeroShotParameters) -> Any:
+        if not (notes := encoded.notes):
+            return outputs[0]["embedding"]
+        image = outputs[0]["embedding"] if notes.image is None else notes.image
+        logits = np.array(notes.labels) @ image * self._settings["logit_scale"]
+        bias = self._settings["logit_bias"]
+        return parameters.ranking(softmax(logits) if bias is None else sigmoid(logits.astype(float) + bias))
+
+    def example(self) -> Any:
+        return {"image": example_image()}
+
+    @staticmethod
+    def agreement(pairs: OutputPairs) -> Agreement:
+        return Agreement(cosine=mean_cosine(pairs))
+
+    def _known(self, parameters: ZeroShotParameters) -> list[NDArray[Any] | None]:
+        with self._lock:
+            return list(map(self._remembered.get, parameters.sentences(_TEMPLATE)))
+
+    def _encode_text(self, text: str) -> Encoded:
+        encoded = replace(self._encoder.encode(text), graph=TEXT_GRAPH)
+        if (
+            pad_id := self._settings["always_pads_with"]
+        ) is not None:  # SigLIP was trained so, and reads the last token
+            (row,) = encoded.rows
+            for name, array in row.items():
+                width = (0, self._encoder.max_length - len(array))
+                row[name] = np.pad(array, width, constant_values=pad_id if name == "input_ids" else 0)
+        return encoded
+
+
+def _kind_and_content(value: Any) -> tuple[str, Any]:
+    if isinstance(value, dict):
+        if len(value) != 1 or value.keys().isdisjoint(("image", "text")):
+            raise InvalidInputError('expected either {"image": ...} or {"text": ...}')
+        return next(iter(value.items()))
+    return "text" if isinstance(value, str) and not _is_encoded_image(value) else "image", value
+
+
+def _is_encoded_image(text: str) -> bool:
+    with suppress(ValueError):
+        return text[:11].lower() == "data:image/" or is_image(base64.b64decode(text[:32], b"-_", validate=True))
+    return False
+
+
+TASK = ImageTextEmbedding

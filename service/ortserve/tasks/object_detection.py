@@ -1,0 +1,101 @@
+"""Labelled boxes, in the upright image's pixels.
+
+Images are never padded to a common size, since that would change a model's boxes. Only equal sizes share a batch.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from ortserve.bundle.manifest import Interface
+from ortserve.config.server import InputLimits
+from ortserve.runtime.session import Tensors
+from ortserve.tasks.common.agreement import Agreement, OutputPairs, difference
+from ortserve.tasks.common.base import Encoded, Parameters, View
+from ortserve.tasks.common.image import open_input
+from ortserve.tasks.common.image_task import ImageTask
+from ortserve.tasks.common.signature import Signature, column
+
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_SURE, _DOUBTFUL, _SAME_BOX = 0.6, 0.4, 0.8  # two scores around the usual threshold, and an intersection over union
+
+
+class DetectionParameters(Parameters):
+    threshold: float = Field(0.5, ge=0, le=1, description="Only objects with a higher score are returned.")
+
+
+class ObjectDetection(ImageTask[DetectionParameters]):
+    """The graph takes bytes, and gives `objects`: for each query a centre and size, and then each label's score."""
+
+    parameters = DetectionParameters
+    view = View(form="image", result="boxes")
+    signature = Signature((column("image"),), (column("objects"),), takes="file")
+
+    def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
+        super().__init__(interface, folder, limits)
+        self._labels, self._most_objects = interface.settings["labels"], interface.settings["most_objects"]
+
+    def encode(self, value: Any, parameters: DetectionParameters) -> Encoded:
+        image = open_input(value, self.limits)
+        return Encoded([{self.input_name: self.recipe.as_bytes(image)}], notes=image.size)
+
+    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: DetectionParameters) -> Any:
+        objects = outputs[0]["objects"]
+        boxes, scores = (_corners(objects) * np.float32(encoded.notes * 2)).astype(int), objects[:, 4:]
+        if self._most_objects:  # each label has a score of its own, so one box may get several
+            best = np.argsort(-scores, None, "stable")[: self._most_objects]
+            queries, labels = np.unravel_index(best, scores.shape)
+        else:
+            queries, labels = np.arange(len(scores)), scores.argmax(1)
+        return [
+            {
+                "label": self._labels[label],
+                "score": float(scores[query, label]),
+                "box": dict(zip(_CORNERS, boxes[query].tolist(), strict=True)),
+            }
+            for query, label in zip(queries, labels, strict=True)
+            if scores[query, label] > parameters.threshold
+        ]
+
+    def difference(self, ours: Any, theirs: Any) -> str | None:
+        """Near ties may come in either order, and a corner may be rounded down to either of two pixels."""
+        our_scores, their_scores = (sorted(each["score"] for each in side) for side in (ours, theirs))
+        if problem := difference(our_scores, their_scores, "the score"):
+            return problem
+        lowest = min((each["score"] for each in ours), default=0)
+        for found in ours:
+            at_the_cut = self._most_objects and not difference(found["score"], lowest)
+            if not (at_the_cut or any(_is_same_object(found, other) for other in theirs)):
+                return f"the prediction has {found}, which the reference's lacks"
+        return None
+
+    @staticmethod
+    def agreement(pairs: OutputPairs) -> Agreement:
+        """An image counts if each run finds every object that the other is sure of."""
+        return Agreement(float(np.mean([_finds_all(*pair) and _finds_all(*pair[::-1]) for pair in pairs])))
+
+
+def _corners(objects: NDArray[Any]) -> NDArray[Any]:
+    return np.hstack([objects[:, :2] - objects[:, 2:4] / 2, objects[:, :2] + objects[:, 2:4] / 2])
+
+
+def _is_same_object(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    is_near = all(abs(first["box"][corner] - second["box"][corner]) <= 1 for corner in _CORNERS)
+    return is_near and first["label"] == second["label"] and not difference(first["score"], second["score"])
+
+
+def _finds_all(finder: NDArray[Any], other: NDArray[Any]) -> bool:
+    found, wanted = _corners(finder), _corners(other)
+    for query, label in np.argwhere(other[:, 4:] > _SURE):
+        sides = np.minimum(found[:, 2:], wanted[query, 2:]) - np.maximum(found[:, :2], wanted[query, :2])
+        shared = sides.clip(0).prod(1)
+        union = finder[:, 2:4].prod(1) + other[query, 2:4].prod() - shared
+        if not ((shared >= _SAME_BOX * union) & (finder[:, 4 + label] > _DOUBTFUL)).any():
+            return False
+    return bool(np.isfinite(finder).all())
+
+
+TASK = ObjectDetection

@@ -1,0 +1,263 @@
+"""Each task of images and sound on a tiny generated model, against transformers' pipeline, on a real server."""
+
+import base64
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import transformers
+import tritonclient.http as triton
+from PIL import Image
+from playwright.sync_api import expect
+
+import ortserve
+from tests.clients.test_console import browser, page, predict  # noqa: F401
+from tests.deploy.test_load import locust
+from tests.support import media, tiny
+from tests.support.devices import is_present
+from tests.support.server import error_of, serving
+from tests.test_image_task import picture, saved, scores
+from tests.test_saved_models import refusal
+
+pytestmark = [pytest.mark.xdist_group("media"), pytest.mark.usefixtures("own_cache")]
+
+SIZES = [(640, 427), (301, 500), (96, 200), (225, 224), (640, 427), (900, 200)]
+PHOTOS = [saved(picture(size, seed)) for seed, size in enumerate(SIZES)]
+LABELS = ["a dog", "The cat!", "we"]
+MODELS = {
+    "backbone": (media.backbone, "image-embedding"),
+    "clip": (media.clip, None),
+    "siglip": (media.siglip, None),
+    "detr": (media.detr, None),
+    "yolos": (media.yolos, "object-detection"),
+    "rt_detr": (media.rt_detr, None),
+    "transcriber": (media.transcriber, None),
+    "sounds": (media.sound_classifier, None),
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("media")
+    for name, (save, task) in MODELS.items():
+        tiny.write_model(save(folder / name), f"source: .\ntask: {task or ''}")
+    labels = dict(enumerate(["contradiction", "neutral", "ENTAILMENT"]))
+    options = {"id2label": labels, "label2id": {label: index for index, label in labels.items()}}
+    tokenizer = tiny.wordpiece_tokenizer(model_max_length=48)
+    tiny.save_text_model(folder / "nli", transformers.BertForSequenceClassification, tokenizer, **options)
+    return folder
+
+
+@pytest.fixture(scope="module", params=["cpu", "openvino"])
+def served(request, folder, cache):
+    if not is_present(request.param, "CPU"):
+        pytest.skip(f"there is no {request.param} provider")
+    with serving(folder, "--provider", request.param, prepared=True, cache=cache) as server:
+        assert {each["execution"]["provider"] for each in server.http.get("/models").json()["models"]} == {
+            request.param
+        }
+        yield server
+
+
+def pipeline(task, folder):
+    return transformers.pipeline(task, str(folder), device="cpu")
+
+
+def opened(file):
+    return Image.open(io.BytesIO(file))
+
+
+def answers(server, model, files, **query):
+    """They must be the same alone, from 8 clients at once, and in one request."""
+
+    def send(file):
+        response = server.http.post(f"/predict/{model}", content=file, params=query)
+        assert response.status_code == 200, response.text
+        return response.json()["predictions"][0]
+
+    with ThreadPoolExecutor(8) as pool:
+        crowded = list(pool.map(send, files * 3))[-len(files) :]
+    together = server.http.post(f"/predict/{model}", files=[("file", each) for each in files], params=query)
+    return [list(map(send, files)), crowded, together.json()["predictions"]]
+
+
+def like_objects(expected):
+    return [
+        each | {"score": pytest.approx(each["score"], abs=1e-3), "box": pytest.approx(each["box"], abs=1)}
+        for each in expected
+    ]
+
+
+def test_image_embeddings_are_at_the_processors_size(served, folder):
+    expected = pipeline("image-feature-extraction", folder / "backbone")(list(map(opened, PHOTOS)), pool=True)
+    np.testing.assert_allclose(answers(served, "backbone", PHOTOS), [np.squeeze(expected)] * 3, atol=1e-4)
+    assert served.status("backbone")["inputs"][0]["shape"] == [3, 28, 28]
+
+
+@pytest.mark.parametrize("name", ["detr", "yolos", "rt_detr"])
+def test_boxes_do_not_depend_on_other_images(served, folder, name):
+    expected = pipeline("object-detection", folder / name)(list(map(opened, PHOTOS)), threshold=0.1)
+    assert all(expected)
+    assert answers(served, name, PHOTOS, threshold=0.1) == [list(map(like_objects, expected))] * 3
+    assert served.predict(name, base64.b64encode(PHOTOS[0]).decode(), threshold=1) == [[]]
+
+
+def test_boxes_are_in_the_upright_photo(served):
+    upright, exif = picture((300, 200)), Image.Exif()
+    exif[0x0112] = 6
+    files = [saved(upright), saved(upright.transpose(Image.Transpose.ROTATE_90), exif=exif)]
+    first, second = answers(served, "detr", files, threshold=0)[0]
+    assert first == second
+    assert "too thin" in error_of(served.http.post("/predict/detr", content=saved(picture((9000, 2)))), 422)
+
+
+@pytest.mark.parametrize("name", ["clip", "siglip"])
+def test_zero_shot_labels_and_vectors(served, folder, name):
+    reference = pipeline("zero-shot-image-classification", folder / name)
+    for options in ({}, {"hypothesis_template": "it is {}"}):
+        expected = [scores(reference(opened(each), candidate_labels=LABELS, **options)) for each in PHOTOS]
+        for found in answers(served, name, PHOTOS, candidate_labels=LABELS, **options):
+            assert list(map(scores, found)) == [pytest.approx(each, abs=1e-4) for each in expected]
+    tokens = reference.tokenizer(tiny.TEXTS, padding="max_length", truncation=True, return_tensors="pt")
+    with torch.no_grad():
+        outputs = reference.model(**tokens, **reference.image_processor(opened(PHOTOS[0]), return_tensors="pt"))
+    photo = base64.b64encode(PHOTOS[0]).decode()
+    vectors = served.predict(name, [{"image": photo}, *({"text": each} for each in tiny.TEXTS)])
+    np.testing.assert_allclose(vectors, torch.cat([outputs.image_embeds, outputs.text_embeds]), atol=1e-4)
+    by_openai = served.http.post("/v1/embeddings", json={"model": name, "input": [photo, tiny.TEXTS[0]]}).json()["data"]
+    np.testing.assert_allclose([each["embedding"] for each in by_openai], vectors[:2], atol=1e-5)
+
+
+def test_a_label_runs_only_once(served):
+    def rows_run(labels):
+        before = served.metric("ortserve_batch_size_sum", model="clip")
+        served.predict("clip", [base64.b64encode(PHOTOS[0]).decode()] * 2, candidate_labels=labels)
+        return served.metric("ortserve_batch_size_sum", model="clip") - before
+
+    assert [rows_run(["x", "y", "z"]), rows_run("z, x"), rows_run(["x", "new"])] == [5, 2, 3]
+
+
+@pytest.mark.parametrize("options", [{}, {"multi_label": True}, {"hypothesis_template": "a {} film"}])
+@pytest.mark.parametrize("labels", [LABELS, ["good"]])
+def test_zero_shot_text(served, folder, labels, options):
+    texts = ["the film was very good", "good bad " * 400, "a,b," * 9000]
+    expected = pipeline("zero-shot-classification", folder / "nli")(texts, labels, **options)
+    response = served.post("nli", texts, candidate_labels=labels, **options).json()
+    assert list(map(scores, response["predictions"])) == [
+        pytest.approx(dict(zip(each["labels"], each["scores"], strict=True)), abs=1e-4) for each in expected
+    ]
+    assert response["truncated"] == [1, 2]
+
+
+def test_transcripts_of_short_and_long_recordings(served, folder):
+    sounds = [media.speech(seconds, seed) for seed, seconds in enumerate([0.4, 3, 3, 30, 30.01, 50, 131.7])]
+    expected = pipeline("automatic-speech-recognition", folder / "transcriber")(sounds, chunk_length_s=30)
+    assert len({each["text"] for each in expected}) == len(sounds)
+    assert answers(served, "transcriber", list(map(media.sound_file, sounds))) == [expected] * 3
+
+
+def test_a_long_recording_takes_no_more_memory_than_a_short_one(folder, cache):
+    env = {"ORTSERVE_MAX_QUEUE_BYTES": str(24 * 2**20), "ORTSERVE_MAX_AUDIO_SECONDS": "3700"}
+    with serving(folder / "transcriber", "--provider", "cpu", prepared=True, cache=cache, env=env) as server:
+
+        def peak_mb_after(seconds):
+            file = media.sound_file(np.zeros(seconds * 8000, np.float32), "flac", "flac", 8000)
+            response = server.http.post("/predict", content=file)
+            with open(f"/proc/{server.process.pid}/status") as status:
+                return response, next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
+
+        (_, short), (answer, long), (refused, _) = map(peak_mb_after, (600, 3600, 3800))
+    assert answer.status_code == 200
+    assert long < short + 60  # its samples alone are 230 MB
+    assert "max_audio_seconds" in error_of(refused, 413)
+
+
+def test_labels_of_sounds(served, folder):
+    reference, sounds = pipeline("audio-classification", folder / "sounds"), [media.speech(each) for each in (1, 1, 7)]
+    for found in answers(served, "sounds", list(map(media.sound_file, sounds))):
+        assert list(map(scores, found)) == [pytest.approx(scores(reference(each)), abs=1e-4) for each in sounds]
+    long = media.speech(50)
+    with torch.no_grad():
+        logits = sum(reference.model(torch.tensor(each)[None]).logits[0] for each in (long[:480_000], long[320_000:]))
+    expected = dict(zip(["cat", "dog", "<b>"], (logits / 2).softmax(0).tolist(), strict=True))
+    assert scores(answers(served, "sounds", [media.sound_file(long)])[0][0]) == pytest.approx(expected, abs=1e-4)
+
+
+def test_tritons_client_carries_each_task(served):
+    def infer(model, name, value, **parameters):
+        tensor = triton.InferInput(name, [1, 1], "BYTES").set_data_from_numpy(np.array([[value]], object))
+        return client.infer(model, [tensor], parameters=parameters or None).as_numpy
+
+    client, sound = triton.InferenceServerClient(served.url.removeprefix("http://")), media.sound_file(media.speech(1))
+    ((heard,), (vector,)) = answers(served, "transcriber", [sound])[0], answers(served, "backbone", PHOTOS[:1])[0]
+    assert infer("transcriber", "audio", sound)("text").tolist() == [[heard["text"].encode()]]
+    assert infer("sounds", "audio", base64.b64encode(sound))("score").shape == (1, 3)
+    np.testing.assert_allclose(infer("backbone", "image", PHOTOS[0])("embedding"), [vector], atol=1e-5)
+    assert infer("detr", "image", PHOTOS[0], threshold=1)("objects").tolist() == [[b"[]"]]
+    np.testing.assert_allclose(
+        infer("clip", "text", "é")("embedding"), served.predict("clip", {"text": "é"}), atol=1e-5
+    )
+    for model, name, value in (("clip", "image", PHOTOS[0]), ("nli", "text", "good")):
+        assert set(infer(model, name, value, candidate_labels="dog, cat")("label")[0]) == {b"dog", b"cat"}
+
+
+def test_bad_files_and_labels_are_explained(served):
+    for model, formats in (("detr", "JPEG, PNG"), ("transcriber", "WAV, FLAC, MP3, OGG, M4A or WebM")):
+        assert formats in (message := error_of(served.http.post(f"/predict/{model}", content=b"%PDF-1.7\0"), 415))
+        assert "JSON" not in message
+    photo = served.status("clip")["example"]
+    assert "{} once" in error_of(served.post("clip", photo, candidate_labels=LABELS, hypothesis_template="{0.x}"), 422)
+    assert "needs SigLIP" in error_of(served.post("clip", photo, candidate_labels=LABELS, multi_label=True), 422)
+    assert "77 tokens" in error_of(served.post("clip", photo, candidate_labels=["a" * 99]), 422)
+    assert "for images" in error_of(served.post("clip", {"text": "a"}, candidate_labels=LABELS), 422)
+    assert "either" in error_of(served.post("clip", photo | {"text": "a"}), 422)
+
+
+def test_the_console_shows_boxes_transcripts_and_own_labels(served, page):  # noqa: F811
+    def upload(model, name, content, labels=None):
+        page.goto(f"{served.url}/#{model}")
+        expect(page.locator("#curl")).to_contain_text(f"/predict/{model}'")
+        if labels:
+            page.get_by_label("Your own labels").fill(labels)
+        page.locator("input[type=file]").set_input_files({"name": name, "mimeType": "", "buffer": content})
+        return page.locator("#result")
+
+    objects, sound = answers(served, "rt_detr", PHOTOS[:1])[0][0], media.sound_file(media.speech(1))
+    assert objects
+    expect(upload("rt_detr", "a.png", PHOTOS[0]).locator(".boxes small")).to_have_text([x["label"] for x in objects])
+    expect(upload("transcriber", "a.wav", sound)).to_contain_text(answers(served, "transcriber", [sound])[0][0]["text"])
+    expect(upload("clip", "a.png", PHOTOS[0], "dog, cat").locator(".bar")).to_have_count(2)
+    expect(predict(page, served, "siglip", Or="a dog")).to_contain_text("16 dimensions")
+    expect(predict(page, served, "nli", Your="x, y").locator(".bar")).to_have_count(2)
+
+
+def test_locust_loads_every_model(served, tmp_path):
+    before = {name: served.metric("ortserve_requests_total", model=name, status="200") for name in [*MODELS, "nli"]}
+    assert locust(tmp_path, served.url, "--max-p99-ms", 20000, env={})[0] == 0
+    assert all(served.metric("ortserve_requests_total", model=name, status="200") > before[name] for name in before)
+
+
+def test_a_weight_that_only_training_uses_may_be_missing(tmp_path):
+    import safetensors.torch
+
+    weights = safetensors.torch.load_file(file := media.transcriber(tmp_path) / "model.safetensors")
+    del weights["wav2vec2.masked_spec_embed"]
+    safetensors.torch.save_file(weights, file)
+    with ortserve.load(tmp_path, provider="torch") as model:
+        sound = media.speech(2)
+        assert model.predict(media.sound_file(sound)) == [pipeline("automatic-speech-recognition", tmp_path)(sound)]
+
+
+def test_what_was_served_as_tensors_still_is(tmp_path):
+    (rows := tmp_path / "rows.jsonl").write_text(str(media.speech(0.2).tolist()))
+    for folder, keys in ((media.yolos(tmp_path / "a"), {}), (media.transcriber(tmp_path / "b"), {"samples": rows})):
+        with ortserve.load(folder, provider="torch", **keys) as model:
+            assert model._worker.deployment.manifest.task == "tensor"
+
+
+@pytest.mark.parametrize("task", [None, "speech-recognition"])
+def test_whisper_is_refused_because_it_generates(tmp_path, task):
+    transformers.WhisperConfig(architectures=["WhisperForConditionalGeneration"]).save_pretrained(tmp_path)
+    assert "does not generate" in refusal(tmp_path, task=task)
