@@ -26,7 +26,7 @@ def test_top_k(server):
         (b"", 400, "empty"),
         (b'{"inputs": "a"', 400, "not valid JSON"),
         (b"[" * 100_000, 413, "max_json_depth"),
-        (b"\x00\x01binary", 415, "neither JSON nor an image"),
+        (b"\x00\x01binary", 415, "takes JSON, not files"),
         (b'["a"]', 422, "JSON object"),
         (b"{}", 422, "inputs: this field is required"),
         (b'{"input": "a"}', 422, "unknown field 'input'"),

@@ -112,9 +112,10 @@ def test_no_file_but_its_own_names_a_task_or_compares_a_provider():
     assert set(plugin_names("ortserve.builder.tasks")) == tasks | {"tensor"}
     # The wrapper's options are named after their providers, and cgroups have a controller named cpu.
     exempt = {"convert/options.py", "runtime/cpu.py"}
+    tasks_with_keys = {"own_images.py": {"image-classification", "image-embedding"}}  # `image` and `labels` are theirs
     for file in [*SOURCE.rglob("*.py"), *SOURCE.rglob("*.js"), *(SOURCE.parents[1] / "loadtests").glob("*.py")]:
         named = {task for task in tasks if "-" in task and f'"{task}"' in file.read_text()}
-        assert named <= {file.stem.replace("_", "-")}, file
+        assert named <= tasks_with_keys.get(file.name, {file.stem.replace("_", "-")}), file
         if file.suffix == ".py" and "/".join(file.parts[-2:]) not in exempt:
             assert not set(compared_or_listed_strings(file)) & set(PROVIDERS), file
 

@@ -18,7 +18,7 @@ PHOTOS = [saved(picture(size, seed)) for seed, size in enumerate([(640, 427), (3
 
 def timm_scores(model, photo):
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    return model.eval()(transform(Image.open(io.BytesIO(photo)))[None])[0].softmax(0).detach()
+    return model.eval()(transform(Image.open(io.BytesIO(photo)).convert("RGB"))[None])[0].softmax(0).detach()
 
 
 @pytest.mark.hub

@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from ortserve.config.fields import LOWER, Section
+from ortserve.config.fields import LOWER, RAW_TASK, Section
 from ortserve.errors import ConfigError
 
+CLASSIFIES_IMAGES, EMBEDS_IMAGES = "image-classification", "image-embedding"
 USUAL_IMAGE = "image: {resize: 256, crop: 224, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}"
 
 _Edge = Annotated[PositiveInt, Field(le=4096)]
@@ -38,6 +39,26 @@ class ImageConfig(Section):
     def shape(self) -> tuple[int, ...]:
         size = self.crop or self.resize
         return len(self.mean), *((size, size) if isinstance(size, int) else size)
+
+
+def own_task(task: str | None, image: ImageConfig | None, has_labels: bool) -> str | None:
+    """Of a model that comes without a config.json, and so is either for raw tensors or described by `image`."""
+    task = task or (CLASSIFIES_IMAGES if has_labels else None)
+    if task in (CLASSIFIES_IMAGES, EMBEDS_IMAGES) and not image:
+        raise ConfigError(
+            f"task {task} needs `image` in model.yaml, to prepare pictures as your training did. For a model that "
+            f"started from ImageNet weights, that is usually:\n{USUAL_IMAGE}"
+        )
+    if task not in (None, RAW_TASK, CLASSIFIES_IMAGES, EMBEDS_IMAGES):
+        raise ConfigError(
+            f"task {task} needs the config.json and the other settings of a Hugging Face folder; name that folder as "
+            f"the source. This file can be served as {RAW_TASK}, {CLASSIFIES_IMAGES} or {EMBEDS_IMAGES}"
+        )
+    if image and task in (None, RAW_TASK):
+        raise ConfigError(f"`image` needs `task: {CLASSIFIES_IMAGES}` or `task: {EMBEDS_IMAGES}`")
+    if has_labels and task != CLASSIFIES_IMAGES:
+        raise ConfigError(f"`labels` has no effect on the task {task}; remove it")
+    return task
 
 
 def read_labels(file: Path) -> tuple[str, ...]:

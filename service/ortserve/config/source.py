@@ -9,13 +9,11 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from ortserve.config.model import InputConfig, ModelConfig, TaskName
-from ortserve.config.own_images import USUAL_IMAGE, ImageConfig, read_labels
+from ortserve.config.own_images import ImageConfig, own_task, read_labels
 from ortserve.errors import ConfigError, quoted
 
 MANIFEST_FILE = "bundle.json"
 HOOKS_FILE = "hooks.py"
-RAW_TASK = "tensor"  # for a model of which nothing is known but its tensors
-CLASSIFIES_IMAGES, EMBEDS_IMAGES = "image-classification", "image-embedding"  # the others that such a model can have
 SourceKind = Literal["hub", "folder", "python", "pt2", "onnx", "bundle"]
 FILE_KINDS: dict[str, SourceKind] = {".onnx": "onnx", ".pt2": "pt2"}
 
@@ -62,7 +60,8 @@ def resolve_source(config: ModelConfig, folder: Path) -> Source:
         return path
 
     kind, written, function = _classify(config.source, folder)
-    config = _with_image_task(config) if kind in _OWN_KINDS else config
+    if kind in _OWN_KINDS:
+        config = config.model_copy(update={"task": own_task(config.task, config.image, bool(config.labels))})
     if kind == "python" and config.image and not config.inputs:
         config = config.model_copy(update={"inputs": {"pixel_values": InputConfig(shape=config.image.shape)}})
     if kind == "python" and not (config.inputs and all(each.shape is not None for each in config.inputs.values())):
@@ -100,26 +99,6 @@ def resolve_source(config: ModelConfig, folder: Path) -> Source:
         labels_file=labels_file,
         image=config.image,
     )
-
-
-def _with_image_task(config: ModelConfig) -> ModelConfig:
-    """Of a model that comes without a config.json, and so is either for raw tensors or described by `image`."""
-    task = config.task or (CLASSIFIES_IMAGES if config.labels else None)
-    if task in (CLASSIFIES_IMAGES, EMBEDS_IMAGES) and not config.image:
-        raise ConfigError(
-            f"task {task} needs `image` in model.yaml, to prepare pictures as your training did. For a model that "
-            f"started from ImageNet weights, that is usually:\n{USUAL_IMAGE}"
-        )
-    if task not in (None, RAW_TASK, CLASSIFIES_IMAGES, EMBEDS_IMAGES):
-        raise ConfigError(
-            f"task {task} needs the config.json and the other settings of a Hugging Face folder; name that folder as "
-            f"the source. This file can be served as {RAW_TASK}, {CLASSIFIES_IMAGES} or {EMBEDS_IMAGES}"
-        )
-    if config.image and task in (None, RAW_TASK):
-        raise ConfigError(f"`image` needs `task: {CLASSIFIES_IMAGES}` or `task: {EMBEDS_IMAGES}`")
-    if config.labels and task != CLASSIFIES_IMAGES:
-        raise ConfigError(f"`labels` has no effect on the task {task}; remove it")
-    return config.model_copy(update={"task": task})
 
 
 def _classify(written: str, folder: Path) -> tuple[SourceKind, str, str | None]:

@@ -9,7 +9,9 @@ from ortserve.builder.sources.original import LoadedModel
 from ortserve.builder.sources.pretrained import base_model_files, describe_checkpoint
 from ortserve.builder.tasks import is_inferred, loader_of, tasks_that_fit
 from ortserve.child import Progress
-from ortserve.config.source import CLASSIFIES_IMAGES, RAW_TASK, Source
+from ortserve.config.fields import RAW_TASK
+from ortserve.config.own_images import CLASSIFIES_IMAGES
+from ortserve.config.source import Source
 from ortserve.errors import ConfigError, OrtserveError, SourceError, first_line
 from ortserve.tasks import task_class
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ortserve.bundle.folder import Probe
 from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec, InputSpec, Interface
-from ortserve.config.source import RAW_TASK
+from ortserve.config.fields import RAW_TASK
 from ortserve.graph.guards import Guard
 from ortserve.runtime.session import Tensors
 

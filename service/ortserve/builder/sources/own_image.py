@@ -14,8 +14,8 @@ from PIL import Image
 from ortserve.builder.sample_media import accuracy_on_class_folders, as_png, probe_images, sample_images
 from ortserve.builder.sources.original import Case, LoadedModel, Reference, SourceGraph
 from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec
-from ortserve.config.own_images import ImageConfig
-from ortserve.config.source import CLASSIFIES_IMAGES, Source
+from ortserve.config.own_images import CLASSIFIES_IMAGES, ImageConfig
+from ortserve.config.source import Source
 from ortserve.errors import ConfigError, SourceError, first_line
 from ortserve.tasks.common.image_recipe import ImageRecipe
 from ortserve.tasks.common.labels import Labels, RankingParameters

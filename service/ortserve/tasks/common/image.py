@@ -37,6 +37,8 @@ def is_image(data: bytes) -> bool:
 def open_upright_rgb(data: bytes, max_pixels: int = InputLimits().max_image_pixels) -> Image.Image:
     """Alpha is dropped, as transformers' pipeline drops it."""
     try:
+        if not is_image(data):
+            raise UnidentifiedImageError
         image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > max_pixels:
             raise TooLargeError(
