@@ -28,6 +28,12 @@ def like(found):
     ]
 
 
+def image_pipeline(task, hub_id):
+    """As it is without torchvision, whose resizing gives slightly different pixels."""
+    processor = transformers.AutoImageProcessor.from_pretrained(hub_id, backend="pil")
+    return transformers.pipeline(task, hub_id, device="cpu", image_processor=processor)
+
+
 def classify(hub_id):
     model, names = timm.create_model(f"hf-hub:{hub_id}", pretrained=True), timm.data.ImageNetInfo()
 
@@ -40,17 +46,17 @@ def classify(hub_id):
 
 
 def embed(hub_id):
-    pipeline = transformers.pipeline("image-feature-extraction", hub_id, device="cpu")
+    pipeline = image_pipeline("image-feature-extraction", hub_id)
     return lambda file: pytest.approx(pipeline(str(file), pool=True)[0], abs=1e-3)
 
 
 def label(hub_id):
-    pipeline = transformers.pipeline("zero-shot-image-classification", hub_id, device="cpu")
+    pipeline = image_pipeline("zero-shot-image-classification", hub_id)
     return lambda file: like(pipeline(str(file), candidate_labels=LABELS))
 
 
 def detect(hub_id):
-    pipeline = transformers.pipeline("object-detection", hub_id, device="cpu")
+    pipeline = image_pipeline("object-detection", hub_id)
     return lambda file: like(pipeline(str(file)))
 
 
