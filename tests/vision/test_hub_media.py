@@ -92,7 +92,8 @@ def expected_answers(hub_id):
 def test_alone_and_from_eight_clients(hub_id, provider, cache):
     _, flags, query = MODELS[hub_id]
     files, expected = expected_answers(hub_id)
-    with serving(hub_id, "--provider", provider, *flags, cache=cache) as server:
+    long_queue = {"ORTSERVE_MAX_QUEUE_SECONDS": "50"}  # on two cores, eight requests can be over the default
+    with serving(hub_id, "--provider", provider, *flags, cache=cache, env=long_queue) as server:
 
         def send(file):
             response = server.http.post("/predict", content=file.read_bytes(), params=query)
