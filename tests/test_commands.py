@@ -89,7 +89,8 @@ def test_a_near_tie_goes_to_the_candidate_that_needs_less_memory(large_rate, win
 @pytest.mark.parametrize("moment", ["importing", "converting"])
 def test_ctrl_c_ends_the_start_quietly(tmp_path, cache, moment):
     mark, file = tmp_path / "mark", tiny.save_scaler(tmp_path / "m/m.onnx")
-    hang = f"open({str(mark)!r}, 'w')\nimport time\ntime.sleep(1000)"
+    # Short sleeps, because Python handles a signal that arrives just before a sleep only after it.
+    hang = f"open({str(mark)!r}, 'w')\nimport time\nfor _ in range(1000): time.sleep(0.1)"
     tiny.write_model(file.parent, "source: m.onnx", hooks=hang)
     if moment == "importing":
         (tmp_path / "uvicorn.py").write_text(hang)
