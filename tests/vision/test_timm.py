@@ -40,12 +40,22 @@ def test_a_fine_tuned_folder_keeps_its_own_labels(tmp_path, saved_by):
     timm.models.save_for_hf(
         reference, tmp_path / "timm", model_config={"label_names": ["a", "b", "c"]}, safe_serialization=True
     )
-    transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "timm").save_pretrained(
-        tmp_path / "transformers"
-    )
+    # transformers cannot read the `model_args` that timm saves.
+    wrapped = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "timm", model_args=None)
+    wrapped.save_pretrained(tmp_path / "transformers")
     with ortserve.load(tmp_path / saved_by, provider="cpu") as model:
         scores = {each["label"]: each["score"] for each in model.predict(PHOTOS[0])[0]}
     assert scores == pytest.approx(dict(zip("abc", timm_scores(reference, PHOTOS[0]).tolist(), strict=True)), abs=1e-4)
+
+
+def test_a_model_made_for_another_image_size_gets_that_size(tmp_path):
+    reference = timm.create_model("vit_tiny_patch16_224", num_classes=3, depth=1, img_size=96)
+    torch.nn.init.normal_(reference.get_classifier().weight, std=0.3)
+    timm.models.save_for_hf(reference, tmp_path, model_config={"label_names": ["a", "b", "c"]}, safe_serialization=True)
+    expected = timm_scores(timm.create_model(f"local-dir:{tmp_path}", pretrained=True), PHOTOS[0])
+    with ortserve.load(tmp_path, provider="cpu") as model:
+        scores = {each["label"]: each["score"] for each in model.predict(PHOTOS[0])[0]}
+    assert scores == pytest.approx(dict(zip("abc", expected.tolist(), strict=True)), abs=1e-4)
 
 
 def test_a_backbone_gives_timms_features(tmp_path):

@@ -82,9 +82,13 @@ def require_package(package: str, user: str, extra: str) -> None:
 
 
 def read_config(source: Source) -> Any:
-    return transformers.AutoConfig.from_pretrained(
+    config = transformers.AutoConfig.from_pretrained(
         location_of(source, "config.json"), trust_remote_code=source.trust_remote_code
     )
+    if config.model_type == "timm_wrapper" and config.model_args:
+        # timm 1.0.32 saves the class count here as well, and transformers would then pass it twice.
+        config.model_args.pop("num_classes", None)
+    return config
 
 
 def location_of(source: Source, *files: str) -> str:
@@ -102,8 +106,9 @@ def load_pretrained(model_class: Any, source: Source, subfolder: str = "", unuse
         require_package("peft", f"its adapter ({_ADAPTER_CONFIG})", "convert")
 
     def load() -> Any:
+        options = MODEL_OPTIONS | ({"config": read_config(source)} if is_timm(source) else {})
         trust = source.trust_remote_code
-        return model_class.from_pretrained(folder, trust_remote_code=trust, output_loading_info=True, **MODEL_OPTIONS)
+        return model_class.from_pretrained(folder, trust_remote_code=trust, output_loading_info=True, **options)
 
     model, report = load()
     missing = set(report["missing_keys"])  # transformers fills these with random numbers, and only logs it
