@@ -34,6 +34,17 @@ def test_very_large_and_very_small_values_after_ordinary_ones(options):
     assert_runs_like(wrapper, delicate, *torch.cartesian_prod(*[torch.cat([sizes, -sizes[1:]])] * 2).T)
 
 
+@providers
+def test_zero_padding_before_a_pool_counts_once_the_values_are_negative(options):
+    def pools(x):
+        padded = [functional.pad(x * factor, (1, 1, 1, 1)) for factor in (2, 3)]
+        return functional.max_pool2d(padded[0], 3, 2), functional.avg_pool2d(padded[1], 3, 2, count_include_pad=False)
+
+    wrapper, positive = wrap(pools, provider_options=options), random(2, 3, 6, 6).abs()
+    for x in (positive, -positive):
+        assert_runs_like(wrapper, pools, x)
+
+
 def test_an_operator_with_no_faithful_graph_is_refused():
     assert_refused(wrap(lambda x: x.logcumsumexp(0)), "logcumsumexp", random(3))
 

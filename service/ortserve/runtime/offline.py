@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from ortserve.errors import ConversionError, first_line
-from ortserve.runtime.ort import onnxruntime
+from ortserve.runtime.ort import onnxruntime, open_session
 from ortserve.runtime.session import Tensors
 
 _ALIGNMENT = 4096
@@ -71,7 +71,7 @@ def _save_optimised(graph: Path, out: Path, level: object, packed: bool) -> None
     options.add_session_config_entry("session.optimized_model_external_initializers_min_size_in_bytes", "4096")
     options.add_session_config_entry("session.save_external_prepacked_constant_initializers", str(int(packed)))
     try:
-        ort.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"], enable_fallback=0)
+        open_session(graph, options, ["CPUExecutionProvider"])
     except Exception as error:
         raise ConversionError(f"ONNX Runtime cannot load the graph: {first_line(error)}") from error
 

@@ -3,6 +3,7 @@
 import os
 from functools import cache
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from ortserve.errors import DeviceError
@@ -35,6 +36,13 @@ def onnxruntime() -> Any:
     import onnxruntime as module
 
     return module
+
+
+def open_session(graph: Path, options: Any, providers: list[Any] | None) -> Any:
+    """Pad_Fusion is off: it moves zero padding into a MaxPool, which then ignores it, so negative borders change."""
+    return onnxruntime().InferenceSession(
+        str(graph), options, providers=providers, enable_fallback=0, disabled_optimizers=["Pad_Fusion"]
+    )
 
 
 def openvino_device_ids() -> list[str]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ortserve.errors import ConversionError, DeviceError, OutOfMemoryError, RunError, RuntimeFailedError
 from ortserve.graph.alarm_outputs import MESSAGES
 from ortserve.runtime import alarms
-from ortserve.runtime.ort import dlpack_object, onnxruntime
+from ortserve.runtime.ort import dlpack_object, onnxruntime, open_session
 from ortserve.runtime.providers import CPU, PROVIDERS, provider_of, require
 from ortserve.runtime.providers.base import Resources, Target
 
@@ -77,7 +77,7 @@ class Session:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         providers = provider.configure(options, target, resources)
         try:
-            self._session = ort.InferenceSession(str(graph), options, providers=providers, enable_fallback=0)
+            self._session = open_session(graph, options, providers)
         except Exception as error:  # ORT's exceptions share no narrower base
             problem = f"ONNX Runtime cannot load the graph on {target}: {_reason(error)}"
             raise RuntimeFailedError(problem + provider.advice) from error
