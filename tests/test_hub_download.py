@@ -22,8 +22,8 @@ def hub(tmp_path, monkeypatch):
                 {"ETag": f'"{hash(self.path)}"', "X-Repo-Commit": COMMIT},
             )
             content = {"id": "org/m", "sha": COMMIT, "siblings": [{"rfilename": name} for name in server.files]}
-            if "/tree/" in self.path:
-                content = [{"type": "file", "path": name, "size": 2, "oid": name} for name in server.files]
+            if "/tree/" in self.path:  # as on some mirrors
+                status = 404
             body = json.dumps(content if is_listing else {}).encode()
             self.send_response(status)
             for name, value in (headers | {"Content-Length": len(body)}).items():

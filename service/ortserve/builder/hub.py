@@ -3,7 +3,9 @@
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
@@ -15,6 +17,7 @@ ONNX_FILES = ("model.onnx", "onnx/model.onnx")  # in full precision; repositorie
 _SETTINGS = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.codes", "*.tiktoken")
 _OTHER_RUNTIMES = ("onnx", "openvino", "coreml")
 _TIMEOUT_S = 20
+_PARALLEL_FILES = 8
 _RETRY_AFTER_S = (1, 2, 4, 8, 15)
 _LONGEST_WAIT_S = 60
 _WORTH_RETRYING = (429, 500, 502, 503, 504)
@@ -44,15 +47,27 @@ def download(hub_id: str, revision: str, with_code: bool, progress: Progress) ->
         progress(f"downloading {hub_id}")
         files = _needed_files([file.rfilename for file in info.siblings or []], with_code)
         try:
-            folder = Path(
-                with_retries(lambda: hub.snapshot_download(hub_id, revision=revision, allow_patterns=files), progress)
-            )
+            folder = download_files(hub_id, revision, files, progress)
         except Exception as error:
-            _explain_refusal(
-                error, hub_id, revision
-            )  # a gated model's description is public, and only its files are not
+            # A gated model's description is public, and only its files are not.
+            _explain_refusal(error, hub_id, revision)
             raise SourceError(f"downloading {hub_id} failed: {first_line(error)}") from error
     return {"folder": str(folder), "commit": folder.name}
+
+
+def download_files(hub_id: str, revision: str, names: list[str], progress: Progress) -> Path:
+    """Returns their folder. `snapshot_download` would also list the commit's tree, which some mirrors cannot do."""
+    import huggingface_hub as hub
+
+    def fetch(name: str, at: str) -> Path:
+        return Path(with_retries(lambda: hub.hf_hub_download(hub_id, name, revision=at), progress))
+
+    if not names:
+        raise SourceError("it has no config, weights or ONNX file")
+    folder = fetch(names[0], revision).parents[names[0].count("/")]
+    with ThreadPoolExecutor(_PARALLEL_FILES) as pool:  # at the first file's commit, in case the branch moves
+        list(pool.map(partial(fetch, at=folder.name), names[1:]))
+    return folder
 
 
 def with_retries(request: Callable[[], Value], progress: Progress) -> Value:
