@@ -121,7 +121,7 @@ def _main(function: str, arguments: str) -> None:
     os.dup2(2, 1)
 
     def send(message: dict[str, Any]) -> None:
-        print(json.dumps(message), file=channel)
+        channel.write(json.dumps(message) + "\n")  # in one piece, since threads may report at once
 
     try:
         call = resolve_name(function)
