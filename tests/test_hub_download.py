@@ -1,4 +1,4 @@
-"""Downloads, from a mock of the hub on loopback."""
+"""Downloads, from a mock of the hub on loopback. Like some mirrors, it lacks a file, and cannot list a commit."""
 
 import json
 import threading
@@ -10,6 +10,7 @@ from ortserve.child import Children
 from ortserve.errors import SourceError
 
 COMMIT = "a" * 40
+NOT_MIRRORED = "extra.json"
 
 
 @pytest.fixture
@@ -21,8 +22,11 @@ def hub(tmp_path, monkeypatch):
                 200,
                 {"ETag": f'"{hash(self.path)}"', "X-Repo-Commit": COMMIT},
             )
-            content = {"id": "org/m", "sha": COMMIT, "siblings": [{"rfilename": name} for name in server.files]}
-            if "/tree/" in self.path:  # as on some mirrors
+            described = [{"rfilename": name} for name in (*server.files, NOT_MIRRORED)]
+            content = {"id": "org/m", "sha": COMMIT, "siblings": described}
+            if "/tree/main" in self.path:
+                content = [{"type": "file", "path": name, "size": 2, "oid": name} for name in server.files]
+            elif "/tree/" in self.path or self.path.endswith(NOT_MIRRORED):
                 status = 404
             body = json.dumps(content if is_listing else {}).encode()
             self.send_response(status)

@@ -33,7 +33,9 @@ def download(hub_id: str, revision: str, with_code: bool, progress: Progress) ->
     if not sys.stderr.isatty():
         disable_progress_bars()
     try:
-        info = with_retries(lambda: hub.model_info(hub_id, revision=revision, timeout=_TIMEOUT_S), progress)
+        # The first call has a time limit. The second lists what a mirror really holds, which may be fewer files.
+        with_retries(lambda: hub.model_info(hub_id, revision=revision, timeout=_TIMEOUT_S), progress)
+        names = with_retries(lambda: hub.list_repo_files(hub_id, revision=revision), progress)
     except Exception as error:
         _explain_refusal(error, hub_id, revision)
         cached = hub.try_to_load_from_cache(hub_id, "config.json", revision=revision)
@@ -45,9 +47,8 @@ def download(hub_id: str, revision: str, with_code: bool, progress: Progress) ->
         folder = Path(cached).parent
     else:
         progress(f"downloading {hub_id}")
-        files = _needed_files([file.rfilename for file in info.siblings or []], with_code)
         try:
-            folder = download_files(hub_id, revision, files, progress)
+            folder = download_files(hub_id, revision, _needed_files(names, with_code), progress)
         except Exception as error:
             # A gated model's description is public, and only its files are not.
             _explain_refusal(error, hub_id, revision)
