@@ -82,13 +82,15 @@ def test_replies_that_nobody_reads_count_and_are_dropped_in_time(bounded):
         wait_until(lambda: bounded.metric("ortserve_held_bytes") == 0, 20)
 
 
-def test_small_unfinished_uploads_count(bounded):
+def test_small_unfinished_uploads_count_and_their_memory_is_given_back(bounded):
     with ExitStack() as clients:
         head = b"POST /predict/echo HTTP/1.1\r\nContent-Length: 1000000\r\n\r\n"
         connections = [clients.enter_context(bounded.send(head + b" " * 900_000)) for _ in range(80)]
         wait_until(lambda: 32 * MB < bounded.metric("ortserve_held_bytes") <= 64 * MB, 2)
         assert {status_on(each) for each in select.select(connections, [], [], 2)[0]} == {429}
+        full = bounded.memory_mb()
     wait_until(lambda: bounded.metric("ortserve_held_bytes") == 0, 20)
+    wait_until(lambda: bounded.memory_mb() < full - 24, 5)
 
 
 def test_a_connection_over_the_limit_may_only_ask_for_health(bounded):

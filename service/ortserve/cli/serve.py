@@ -48,6 +48,7 @@ def run_server(selection: Selection, settings: Settings) -> int:
     changed = threading.Event()
     repository.start_loading(changed.set)
     threading.Thread(target=_report_loading, args=(repository, changed, server.stop, url), daemon=True).start()
+    threading.Thread(target=repository.memory.keep_heap_trimmed, name="trim", daemon=True).start()
     if watcher:
         watcher.start(repository)
     try:

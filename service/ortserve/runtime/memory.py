@@ -15,6 +15,10 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 def release_unused_memory() -> None:
     """glibc keeps what a dropped model or a rewrite leaves behind, unless it is asked."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

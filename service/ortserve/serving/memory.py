@@ -1,12 +1,16 @@
 """One bound on the memory that requests hold, from the first byte of a body to the last byte of its reply."""
 
 import threading
+import time
 from collections import defaultdict
 
 from ortserve.errors import OverloadedError, TooLargeError
+from ortserve.runtime.memory import trim_heap
 
 _SMALL_REQUEST_BYTES = 2**17
 _SHARE_FOR_LARGE_REQUESTS = 7 / 8  # so that they cannot shut out the small ones
+_BUSY_SHARE = 1 / 8
+_TRIM_EVERY_S, _TRIM_AFTER_BUSY_S = 0.1, 1
 
 
 class MemoryBudget:
@@ -16,6 +20,16 @@ class MemoryBudget:
         self.limit_bytes, self.used_bytes = limit_bytes, 0
         self.by_model: defaultdict[str, int] = defaultdict(int)  # under "" until a request's model is known
         self.lock = threading.Lock()
+
+    def keep_heap_trimmed(self) -> None:
+        """Never returns. glibc keeps freed small blocks, so a burst of large ones would come on top of a past burst."""
+        until = 0.0
+        while True:
+            time.sleep(_TRIM_EVERY_S)
+            if self.used_bytes > self.limit_bytes * _BUSY_SHARE:
+                until = time.monotonic() + _TRIM_AFTER_BUSY_S
+            if time.monotonic() < until:
+                trim_heap()
 
 
 class Reservation:
