@@ -46,9 +46,11 @@ class Engine:
             if not split and count > 1:
                 raise InvalidInputError(f"the output {spec.name!r} does not have the batch as its first axis")
             for index, result in enumerate(results):
-                result[spec.name] = array[index, ...] if split else array
+                own = array[index, ...] if split else array
                 if spec.length_axis is not None:
-                    result[spec.name] = result[spec.name][_up_to(self.spec.length_of(rows[index]), spec.length_axis)]
+                    own = own[_up_to(self.spec.length_of(rows[index]), spec.length_axis)]
+                # A view would keep the whole batch in ONNX Runtime's arena, which grows for that and never shrinks.
+                result[spec.name] = own.copy()
         return results
 
     def _stacked(self, name: str, arrays: list[NDArray[Any]]) -> NDArray[Any]:
