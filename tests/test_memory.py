@@ -10,8 +10,12 @@ import numpy as np
 import pytest
 
 import ortserve
+from ortserve.batching.engine import Engine
 from ortserve.errors import ConfigError, TooLargeError
-from tests.support import tiny
+from ortserve.runtime.providers import CPU
+from ortserve.runtime.providers.base import Resources
+from ortserve.runtime.session import Session
+from tests.support import fakes, tiny
 from tests.support.server import error_of, raw_post, serving, wait_until
 
 MB = 2**20
@@ -80,6 +84,12 @@ def test_replies_that_nobody_reads_count_and_are_dropped_in_time(bounded):
         assert (statuses[0], b"429" in statuses) == (b"200", True)
         assert bounded.predict("echo", [[1]]) == [[1]]
         wait_until(lambda: bounded.metric("ortserve_held_bytes") == 0, 20)
+
+
+def test_a_rows_outputs_do_not_hold_on_to_onnx_runtimes_memory(tmp_path):
+    engine = Engine(fakes.SPEC, Session(tiny.save_echo(tmp_path / "echo.onnx"), CPU, Resources(1)))
+    results = engine.run([{"x": np.full(1, number, np.float32)} for number in (1, 2)])
+    assert [(each["y"].tolist(), each["y"].flags.owndata) for each in results] == [([1], True), ([2], True)]
 
 
 def test_small_unfinished_uploads_count_and_their_memory_is_given_back(bounded):
