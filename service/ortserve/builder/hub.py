@@ -48,7 +48,7 @@ def download(hub_id: str, revision: str, with_code: bool, progress: Progress) ->
     else:
         progress(f"downloading {hub_id}")
         try:
-            folder = download_files(hub_id, revision, _needed_files(names, with_code), progress)
+            folder = _download_files(hub_id, revision, _needed_files(names, with_code), progress)
         except Exception as error:
             # A gated model's description is public, and only its files are not.
             _explain_refusal(error, hub_id, revision)
@@ -56,7 +56,7 @@ def download(hub_id: str, revision: str, with_code: bool, progress: Progress) ->
     return {"folder": str(folder), "commit": folder.name}
 
 
-def download_files(hub_id: str, revision: str, names: list[str], progress: Progress) -> Path:
+def _download_files(hub_id: str, revision: str, names: list[str], progress: Progress) -> Path:
     """Returns their folder. `snapshot_download` would also list the commit's tree, which some mirrors cannot do."""
     import huggingface_hub as hub
 

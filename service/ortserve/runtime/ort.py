@@ -1,4 +1,4 @@
-"""The one import of ONNX Runtime, and every use of its private parts."""
+"""The one import of ONNX Runtime, the opening of graph files in it, and every use of its private parts."""
 
 import os
 from functools import cache

@@ -1,4 +1,4 @@
-"""The only place that creates an ONNX Runtime session."""
+"""A graph loaded on one target, and its runs."""
 
 import re
 from collections import Counter

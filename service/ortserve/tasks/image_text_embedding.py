@@ -72,7 +72,7 @@ class ImageTextEmbedding(ImageTask[ZeroShotParameters]):
         """After the image, the labels that are not remembered run; then a step without rows remembers them."""
         sentences = parameters.sentences(_TEMPLATE)
         if encoded.graph == TEXT_GRAPH:
-            new = (output["embedding"].copy() for output in outputs)  # not to keep a whole batch's outputs alive
+            new = (output["embedding"] for output in outputs)
             labels = [next(new) if vector is None else vector for vector in encoded.notes.labels]
             with self._lock:
                 self._remembered.update(zip(sentences, labels, strict=True))
