@@ -12,7 +12,7 @@ from PIL import Image
 
 from ortserve.errors import DeadlineError, InvalidInputError, OverloadedError, TooLargeError
 from ortserve.serving.memory import MemoryBudget, Reservation
-from ortserve.serving.workers import Workers, in_thread
+from ortserve.serving.threads import EncodingThreads, in_thread
 from ortserve.tasks.common.image import open_upright_rgb
 from tests.support import tiny
 from tests.support.fakes import fake_model, until
@@ -159,7 +159,7 @@ async def test_work_that_finds_itself_large_leaves_the_threads_of_small_work():
             open_upright_rgb(huge)
         return threading.current_thread().name.rpartition("_")[0]
 
-    huge, workers = saved(Image.new("1", (4100, 4100))), Workers(has_hooks=False)
+    huge, workers = saved(Image.new("1", (4100, 4100))), EncodingThreads(has_hooks=False)
     await workers.map(encode, 2, False, threads := [])
     assert threads == ["encode", "encode-large"]
     assert workers.close(5)

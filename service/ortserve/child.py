@@ -100,6 +100,12 @@ class Children:
         return None
 
 
+def end_with_parent() -> None:
+    """On Linux, has this process killed when the thread that started it ends, however that comes about."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def _log_lines(stream: Iterable[str]) -> None:
     with suppress(ValueError):  # it is closed once the child has ended
         for line in stream:
@@ -114,8 +120,7 @@ def _main(function: str, arguments: str) -> None:
     logging.getLogger("ortserve").setLevel(os.environ.get("ORTSERVE_LOG_LEVEL", "").strip().upper() or "INFO")
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     faulthandler.enable()
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent()
     # Messages get the real stdout to themselves; whatever a model or library prints goes to stderr.
     channel = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)

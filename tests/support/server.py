@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -18,12 +18,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.in_process import fill_cache
 
 _LOADING_FLAGS = ("provider", "backend", "precision", "model", "task")
+WORKERS = os.environ.get("TEST_WORKERS", "1")  # for every server that a test does not give a number
 COMMAND = [sys.executable, "-m", "ortserve"]
 
 
 def environment(cache, env=None):
     clean = {name: value for name, value in os.environ.items() if not name.startswith("ORTSERVE_")}
-    return clean | {"ORTSERVE_CACHE_DIR": str(cache)} | (env or {})
+    return clean | {"ORTSERVE_CACHE_DIR": str(cache), "ORTSERVE_WORKERS": WORKERS} | (env or {})
 
 
 def ortserve(*arguments, cache, env=None, cwd=None):
@@ -79,7 +80,14 @@ class Server:
         return connection
 
     def memory_mb(self):
-        return psutil.Process(self.process.pid).memory_info().rss / 2**20
+        return sum(each.memory_info().rss for each in [psutil.Process(self.process.pid), *self.workers()]) / 2**20
+
+    def workers(self):
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.Error):
+                found += [child] if "ortserve.cli.worker" in child.cmdline() else []
+        return found
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)

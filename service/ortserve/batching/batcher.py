@@ -41,7 +41,7 @@ class RowError(Exception):
 class Job:
     """One request's rows, and their results in the same order."""
 
-    __slots__ = ("_ended", "_wake", "error", "payloads", "remaining", "results", "started", "tokens", "work")
+    __slots__ = ("_ended", "error", "on_end", "payloads", "remaining", "results", "started", "tokens", "work")
 
     def __init__(self, items: Sequence[Item]) -> None:
         self.payloads = [item.payload for item in items]
@@ -52,27 +52,34 @@ class Job:
         self.started = 0.0  # when its first row left the queue
         self.error: RowError | None = None
         self._ended = False
-        self._wake: Callable[[], object] | None = None
+        self.on_end: Callable[[], object] | None = None  # called from any thread
 
     def done(self) -> bool:
         return self._ended
 
     def end(self) -> None:
         self._ended = True
-        if wake := self._wake:
-            with suppress(RuntimeError):  # the event loop has closed
-                wake()
+        if on_end := self.on_end:
+            self.on_end = None
+            on_end()
 
     async def wait(self) -> None:
         """Raises `RowError`. A `concurrent.futures.Future` would cost a tenth of a small model's request."""
         if not self._ended:
-            loop = asyncio.get_running_loop()
-            ended = loop.create_future()
-            self._wake = partial(loop.call_soon_threadsafe, lambda: None if ended.done() else ended.set_result(None))
-            if not self._ended:  # a stream may have ended it before it could see `_wake`
+            ended = asyncio.get_running_loop().create_future()
+            self.on_end = partial(_resolve_from, threading.get_ident(), ended)
+            if not self._ended:  # a stream may have ended it before it could see `on_end`
                 await ended
         if self.error:
             raise self.error
+
+
+def _resolve_from(loop_thread: int, future: "asyncio.Future[None]") -> None:
+    if threading.get_ident() != loop_thread:
+        with suppress(RuntimeError):  # the event loop has closed
+            future.get_loop().call_soon_threadsafe(_resolve_from, loop_thread, future)
+    elif not future.done():
+        future.set_result(None)
 
 
 @dataclass(slots=True, eq=False)
@@ -131,7 +138,7 @@ class Batcher:
         return None
 
     def submit(self, items: Sequence[Item], wake: bool = True) -> Job:
-        """Without `wake`, the caller must follow with `run_here`."""
+        """Without `wake`, the caller must follow with `wake` or `run_here`."""
         job, now = Job(items), self._clock()
         with self._changed:
             if self._closing:
@@ -141,6 +148,10 @@ class Batcher:
             if wake:
                 self._changed.notify(len(items))
         return job
+
+    def wake(self) -> None:
+        with self._changed:
+            self._changed.notify(len(self._queue))
 
     def abandon(self, job: Job) -> None:
         """For a job that has failed or is no longer wanted: frees its rows now, and runs no more of them."""

@@ -51,6 +51,9 @@ def serve(
     provider: Provider = None,
     backend: Backend = None,
     precision: Precision = None,
+    workers: Annotated[
+        str | None, typer.Option(help="Processes that take requests. Default: auto, which is 1 below 8 cores")
+    ] = None,
     api_key: Annotated[str | None, typer.Option(help="Require `Authorization: Bearer <key>`.")] = None,
     api_key_file: Annotated[Path | None, typer.Option(help="Read that key from a file.")] = None,
     watch: Annotated[bool | None, typer.Option(help="Reload models when their files change.")] = None,
@@ -76,6 +79,7 @@ def serve(
         provider=provider,
         backend=backend,
         precision=precision,
+        workers=workers,
         api_key=api_key,
         api_key_file=api_key_file,
         watch=watch,

@@ -1,41 +1,45 @@
 """`ortserve serve`."""
 
-import faulthandler
 import logging
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
 
+from ortserve.cli.process import prepare_to_serve
 from ortserve.cli.tables import print_served
 from ortserve.config.discovery import Selection
 from ortserve.config.server import Settings
 from ortserve.protocols import all_protocols
-from ortserve.runtime.memory import return_large_blocks_at_once
 from ortserve.runtime.ort import onnxruntime
 from ortserve.serving.repository import Repository
 from ortserve.serving.service import Service
 from ortserve.serving.watcher import Watcher
+from ortserve.web.app import App
 from ortserve.web.server import http_server, listen
+from ortserve.workers.board import Board
+from ortserve.workers.count import worker_count
+from ortserve.workers.pool import WorkerPool
 
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_S = 15
-_SWITCH_S = 0.0005  # beside a thread that runs Python, the event loop waits this long for the GIL, for every event
 
 
 def run_server(selection: Selection, settings: Settings) -> int:
     """Answers health checks at once, and each model as soon as it is ready. Returns the exit status."""
     watcher = Watcher(selection) if settings.watch else None
-    repository = Repository(selection.entries(may_be_empty=settings.watch), settings)
+    entries = selection.entries(may_be_empty=settings.watch)
+    workers = worker_count(settings, entries)
+    board = Board.create(workers) if workers > 1 else None
+    repository = Repository(entries, settings, used_memory=board.memory() if board else None)
     onnxruntime()  # with no wheel, or two, say so once and not for each model
     service = Service(repository)
-    faulthandler.enable()  # a crash in native code then logs where each thread was
-    return_large_blocks_at_once()
-    sys.setswitchinterval(_SWITCH_S)
-    server = http_server(service, all_protocols(service))
+    prepare_to_serve(repository.memory)
+    app = App(service, all_protocols(service))
+    alone = http_server(service, app)  # with workers too, so that a bad certificate stops the start
+    server = WorkerPool(repository, app.answer_other, board, "ortserve.cli.worker") if board else alone
     # Having finished its requests, uvicorn raises the signal again; by default that would kill us before we clean up.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
@@ -43,12 +47,11 @@ def run_server(selection: Selection, settings: Settings) -> int:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     scheme = "https" if settings.ssl_certfile else "http"
     url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-    log.info("listening on %s", url)
+    log.info("listening on %s%s", url, f" with {workers} workers" if board else "")
 
     changed = threading.Event()
     repository.start_loading(changed.set)
     threading.Thread(target=_report_loading, args=(repository, changed, server.stop, url), daemon=True).start()
-    threading.Thread(target=repository.memory.keep_heap_trimmed, name="trim", daemon=True).start()
     if watcher:
         watcher.start(repository)
     try:

@@ -1,6 +1,7 @@
 """Settings for the whole process, from flags and ORTSERVE_* variables."""
 
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,6 +12,7 @@ from pydantic import (
     BaseModel,
     Field,
     FilePath,
+    PlainValidator,
     PositiveInt,
     SecretStr,
     ValidationError,
@@ -26,12 +28,23 @@ from ortserve.errors import ConfigError, quoted
 
 Duration = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Words = tuple[str, ...]  # a flag that may be repeated, or values between commas
+_MOST_WORKERS = 64
 
 
 def _check_name(name: str) -> str:
     if not re.fullmatch(r"\w[\w.@+-]{0,127}", name):  # it goes into URLs, logs and the name of a folder
         raise ValueError(f"a name has up to 128 letters, digits and ._@+-, unlike {quoted(name)}")
     return name
+
+
+def _read_workers(written: Any) -> int | str:
+    if (word := str(written).strip().lower()) == "auto":
+        return word
+    if not re.fullmatch(r"[0-9]{1,3}", word) or not 1 <= int(word) <= _MOST_WORKERS:
+        raise ValueError(f"expected auto or a number from 1 to {_MOST_WORKERS}, not {quoted(written)}")
+    if int(word) > 1 and sys.platform != "linux":
+        raise ValueError("more than one worker needs Linux")
+    return int(word)
 
 
 def _tidy_root_path(path: str) -> str:
@@ -76,6 +89,7 @@ class Settings(CacheSettings, InputLimits):
     provider: ProviderName | None = None
     backend: Backend | None = None
     precision: Precision | None = None
+    workers: Annotated[int | Literal["auto"], PlainValidator(_read_workers)] = "auto"
     watch: bool = False
     watch_seconds: Duration = 1
     drain_seconds: float = Field(0, ge=0, allow_inf_nan=False)

@@ -1,9 +1,11 @@
 """The steps of a call that need only its task: no queue, engine or event loop, so they can run anywhere."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from ortserve.config.fields import explain
@@ -14,6 +16,7 @@ from ortserve.tasks.common.base import Parameters, Task
 from ortserve.tasks.common.labels import RankingParameters
 
 _OBJECT_BYTES = 48
+_FEW_VALUES = 32  # NumPy takes longer to start on so few than Python takes to finish
 
 
 def read_parameters(task: Task[Any], call: Call) -> Parameters:
@@ -54,9 +57,15 @@ def split_inputs(task: Task[Any], inputs: Any, max_inputs: int) -> Sequence[Any]
 def finite(outputs: list[Tensors]) -> list[Tensors]:
     for row in outputs:
         for name, array in row.items():
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
+            if array.dtype.kind == "f" and not _is_finite(array):
                 raise InvalidInputError(f"the model's {name!r} is NaN or infinite for this input")
     return outputs
+
+
+def _is_finite(array: NDArray[Any]) -> bool:
+    if array.size <= _FEW_VALUES:
+        return all(map(math.isfinite, array.ravel().tolist()))
+    return bool(np.isfinite(array).all())
 
 
 def prediction_bytes(prediction: Any) -> int:

@@ -1,19 +1,22 @@
 """One bundle on one target, with its queue."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
 from ortserve.bundle.manifest import GraphSpec
 from ortserve.config.discovery import ModelEntry
 from ortserve.config.server import Settings
 from ortserve.errors import ConfigError
+from ortserve.serving.admission import QueueShares
 from ortserve.serving.bundles import Built
 from ortserve.serving.calls import DeploymentId
 from ortserve.serving.device_watch import DeviceWatch
-from ortserve.serving.graph_queue import CheckedEngine, GraphQueue
+from ortserve.serving.graph_queue import CheckedEngine, GraphQueue, Queue
 from ortserve.serving.metrics import Metrics
 from ortserve.serving.pipeline import Pipeline
 from ortserve.serving.row_sizes import RowSizes
 from ortserve.tasks import load_task
+from ortserve.tasks.common.base import Task
 
 _NO_ROW_LIMIT = (
     "the memory that a large row needs cannot be estimated for this model, so one request could use it all; "
@@ -22,31 +25,30 @@ _NO_ROW_LIMIT = (
 
 
 class Deployment:
+    """A worker process has a copy of each, whose queues lead to the server's, and which has no engines."""
+
     def __init__(
         self,
-        entry: ModelEntry,
+        name: str,
         built: Built,
-        engines: Mapping[str, CheckedEngine],
+        task: Task[Any],
+        queues: Mapping[str, Queue],
+        device: DeviceWatch,
         settings: Settings,
         metrics: Metrics,
-        skipped: Sequence[str] = (),
+        shares: QueueShares | None = None,
     ) -> None:
-        self.built, bundle = built, built.bundle
-        self.id = DeploymentId(entry.name, bundle.manifest.version)
-        self.manifest, self.engines = bundle.manifest, engines
-        self.skipped = list(skipped)  # why each preferred device was not used
-        self.users = 0  # requests that have it in hand; see `ServedModel.acquire`
-        self.task = load_task(bundle.manifest, bundle.folder, settings)
-        max_wait_s, observe = entry.config.batching.max_wait_ms / 1000, metrics.batch_observer(entry.name)
-        device, queues, self.warnings = DeviceWatch(), {}, list(bundle.manifest.warnings)
-        for graph, checked in engines.items():
-            spec = checked.engine.spec
-            sizes = RowSizes(spec, checked.plan.setup.growth, settings.max_run_bytes, _max_shapes(entry, spec))
-            self.warnings += [] if sizes.is_limited else [_NO_ROW_LIMIT]
-            queues[graph] = GraphQueue(checked, sizes, device, max_wait_s, observe)
-        self.pipeline = Pipeline(
-            self.id, self.task, queues, device, settings, metrics.encode_seconds.labels(entry.name).observe
-        )
+        self.built, self.manifest, self.task, self.queues = built, built.bundle.manifest, task, queues
+        self.id = DeploymentId(name, self.manifest.version)
+        self.engines: Mapping[str, CheckedEngine] = {}
+        self.skipped: list[str] = []  # why each preferred device was not used
+        self.users = 0  # requests and worker processes that have it in hand; see `ServedModel.acquire`
+        self.pipeline = Pipeline(self.id, task, queues, device, settings, metrics.encoding_observer(name), shares)
+
+    @property
+    def warnings(self) -> list[str]:
+        unlimited = [_NO_ROW_LIMIT for queue in self.queues.values() if not queue.sizes.is_limited]
+        return [*self.manifest.warnings, *unlimited]
 
     @property
     def main(self) -> CheckedEngine:
@@ -61,6 +63,21 @@ class Deployment:
             notes += [f"not using {each.target}: {each.verdict}" for each in checked.plan.candidates if each.rejected]
             notes += filter(None, [checked.verification.note])
         return notes
+
+
+def open_deployment(
+    entry: ModelEntry, built: Built, engines: Mapping[str, CheckedEngine], settings: Settings, metrics: Metrics
+) -> Deployment:
+    task = load_task(built.bundle.manifest, built.bundle.folder, settings)
+    max_wait_s, observe = entry.config.batching.max_wait_ms / 1000, metrics.batch_observer(entry.name)
+    device, queues = DeviceWatch(), {}
+    for graph, checked in engines.items():
+        spec = checked.engine.spec
+        sizes = RowSizes(spec, checked.plan.setup.growth, settings.max_run_bytes, _max_shapes(entry, spec))
+        queues[graph] = GraphQueue(checked, sizes, device, max_wait_s, observe)
+    deployment = Deployment(entry.name, built, task, queues, device, settings, metrics)
+    deployment.engines = engines
+    return deployment
 
 
 def _max_shapes(entry: ModelEntry, spec: GraphSpec) -> dict[str, tuple[int, ...]]:

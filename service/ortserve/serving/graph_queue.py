@@ -1,8 +1,10 @@
 """The queue and streams of one graph, and an estimate of how long its waiting rows will take."""
 
+import asyncio
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from ortserve.batching.batcher import Batcher, BatchReport, Job
 from ortserve.batching.engine import Engine
@@ -30,6 +32,39 @@ class CheckedEngine:
         return self.plan.setup.limits if self.verification.batching else Limits(1, 1)
 
 
+class Queue(Protocol):
+    """What a pipeline needs of a graph's queue, which may be in another process."""
+
+    sizes: RowSizes
+    limits: Limits
+    streams: int
+
+    @property
+    def work(self) -> int:
+        """The tokens that wait or run."""
+
+    @property
+    def depth(self) -> int:
+        """The rows that wait."""
+
+    @property
+    def token_seconds(self) -> float:
+        """What recent tokens have cost."""
+
+    @property
+    def row_seconds(self) -> float: ...
+
+    def submit(self, rows: Sequence[Tensors]) -> Job:
+        """On the event loop."""
+
+    def abandon(self, job: Job) -> None: ...
+
+    def fault(self, stuck_s: float) -> str | None: ...
+
+    def close(self, timeout_s: float | None) -> bool:
+        """Returns whether its threads ended in time."""
+
+
 class GraphQueue:
     def __init__(
         self,
@@ -42,12 +77,13 @@ class GraphQueue:
     ) -> None:
         engine, setup = checked.engine, checked.plan.setup
         self._engine, self._padding, self._observe = engine, checked.verification.padding, observe
-        self.streams, self.runs_on_event_loop = setup.streams, setup.tiny and not max_wait_s
+        self.streams, self._runs_on_event_loop = setup.streams, setup.tiny and not max_wait_s
+        self._is_starting = False
         self.sizes, self.limits = sizes, checked.limits
         length = engine.spec.length_of(checked.test_row)
         self._token_s = RunningRatio(1 / checked.plan.winner.rows_per_second / length)
         self._row_length = RunningRatio(length)
-        self.batcher = Batcher(
+        self._batcher = Batcher(
             lambda: device.watched(engine.for_stream(), checked.test_row),
             checked.limits,
             streams=setup.streams,
@@ -57,18 +93,45 @@ class GraphQueue:
         )
 
     @property
+    def work(self) -> int:
+        return self._batcher.work
+
+    @property
+    def depth(self) -> int:
+        return self._batcher.depth
+
+    @property
     def token_seconds(self) -> float:
-        """What recent tokens have cost."""
         return self._token_s.value
 
     @property
     def row_seconds(self) -> float:
         return self._row_length.value * self._token_s.value
 
-    def submit(self, rows: Sequence[Tensors], wake: bool) -> Job:
-        return self.batcher.submit(
-            [self._engine.item(row, self._padding, self.sizes.most_rows(row)) for row in rows], wake
-        )
+    def submit(self, rows: Sequence[Tensors]) -> Job:
+        """Idle streams are woken once the event loop has queued everything that arrived with these rows."""
+        items = [self._engine.item(row, self._padding, self.sizes.most_rows(row)) for row in rows]
+        job = self._batcher.submit(items, wake=False)
+        if not self._is_starting:
+            self._is_starting = True
+            asyncio.get_running_loop().call_soon(self._start)
+        return job
+
+    def abandon(self, job: Job) -> None:
+        self._batcher.abandon(job)
+
+    def fault(self, stuck_s: float) -> str | None:
+        return self._batcher.fault(stuck_s)
+
+    def close(self, timeout_s: float | None) -> bool:
+        return self._batcher.close(timeout_s)
+
+    def _start(self) -> None:
+        self._is_starting = False
+        if self._runs_on_event_loop:
+            self._batcher.run_here()
+        else:
+            self._batcher.wake()
 
     def _note_batch(self, report: BatchReport) -> None:
         tokens = sum(report.lengths)

@@ -18,7 +18,7 @@ from ortserve.errors import BundleError, ConversionError
 from ortserve.runtime.providers import AUTO, provider_of, targets_for
 from ortserve.runtime.providers.base import Target
 from ortserve.serving.bundles import Built, BundleBuilder
-from ortserve.serving.deployment import Deployment
+from ortserve.serving.deployment import Deployment, open_deployment
 from ortserve.serving.graph_queue import CheckedEngine
 from ortserve.serving.load_job import LoadJob, Turns
 from ortserve.serving.metrics import Metrics
@@ -107,7 +107,9 @@ class Loader:
             built = self._build(source, job)
             engines = self._plan(built, choice, targets, job)
         self._turns.give_up(job)  # a user's hooks.py is imported next
-        return Deployment(job.entry, built, engines, self._settings, self._metrics, job.skipped)
+        deployment = open_deployment(job.entry, built, engines, self._settings, self._metrics)
+        deployment.skipped = list(job.skipped)
+        return deployment
 
     def _build(self, source: Source, job: LoadJob) -> Built:
         # A reopened model must stay the same one, even if its files have changed since.

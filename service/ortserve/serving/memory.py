@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from ortserve.errors import OverloadedError, TooLargeError
 from ortserve.runtime.memory import trim_heap
+from ortserve.serving.shares import Share
 
 _SMALL_REQUEST_BYTES = 2**17
 _SHARE_FOR_LARGE_REQUESTS = 7 / 8  # so that they cannot shut out the small ones
@@ -16,10 +17,15 @@ _TRIM_EVERY_S, _TRIM_AFTER_BUSY_S = 0.1, 1
 class MemoryBudget:
     """Thread-safe."""
 
-    def __init__(self, limit_bytes: int) -> None:
-        self.limit_bytes, self.used_bytes = limit_bytes, 0
+    def __init__(self, limit_bytes: int, used: Share | None = None) -> None:
+        self.limit_bytes, self.used = limit_bytes, used or Share()
         self.by_model: defaultdict[str, int] = defaultdict(int)  # under "" until a request's model is known
         self.lock = threading.Lock()
+
+    @property
+    def used_bytes(self) -> int:
+        """By all of the server's processes. `by_model` is this one's alone."""
+        return int(self.used.total)
 
     def keep_heap_trimmed(self) -> None:
         """Never returns. glibc keeps freed small blocks, so a burst of large ones would come on top of a past burst."""
@@ -44,10 +50,16 @@ class Reservation:
         """`regardless` is for memory that is already in use, and cannot be refused any more."""
         budget = self._budget
         with budget.lock:
-            if self._released or (budget.used_bytes + more_bytes > budget.limit_bytes // 2 and not regardless):
-                self._require_room(more_bytes)
+            if self._released:  # stops a thread that still works for it
+                raise OverloadedError("the request has ended", 1)
+            total = budget.used.add(more_bytes)
+            if 2 * total > budget.limit_bytes and not (regardless or self._has_room(more_bytes, total)):
+                budget.used.add(-more_bytes)
+                self.require_possible(more_bytes)
+                raise OverloadedError(
+                    f"the queue is full (max_queue_bytes is {budget.limit_bytes}); try again later", 1
+                )
             self.size_bytes += more_bytes
-            budget.used_bytes += more_bytes
             budget.by_model[self._model] += more_bytes
 
     def require_possible(self, more_bytes: int) -> None:
@@ -66,19 +78,12 @@ class Reservation:
     def release(self) -> None:
         budget = self._budget
         with budget.lock:
-            budget.used_bytes -= self.size_bytes
+            budget.used.add(-self.size_bytes)
             budget.by_model[self._model] -= self.size_bytes
             self.size_bytes, self._released = 0, True
 
-    def _require_room(self, more_bytes: int) -> None:
-        if self._released:  # stops a thread that still works for it
-            raise OverloadedError("the request has ended", 1)
-        self.require_possible(more_bytes)
-        budget = self._budget
-        own, total, limit = self.size_bytes + more_bytes, budget.used_bytes + more_bytes, budget.limit_bytes
+    def _has_room(self, more_bytes: int, total: float) -> bool:
+        own, limit = self.size_bytes + more_bytes, self._budget.limit_bytes
         if own <= _SMALL_REQUEST_BYTES:  # whatever the others hold, a model that has nothing else to do takes one
-            fits = total <= limit or budget.by_model[self._model] == self.size_bytes
-        else:
-            fits = total <= (limit * _SHARE_FOR_LARGE_REQUESTS if total - own > _SMALL_REQUEST_BYTES else limit)
-        if not fits:
-            raise OverloadedError(f"the queue is full (max_queue_bytes is {limit}); try again later", 1)
+            return total <= limit or (own <= limit and self._budget.by_model[self._model] == self.size_bytes)
+        return total <= (limit * _SHARE_FOR_LARGE_REQUESTS if total - own > _SMALL_REQUEST_BYTES else limit)

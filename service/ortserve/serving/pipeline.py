@@ -1,6 +1,5 @@
 """Admit, encode, batch, run, decode: the path of every call, whichever protocol it came by."""
 
-import asyncio
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,14 +10,15 @@ from ortserve.batching.batcher import Job, RowError
 from ortserve.config.server import Settings
 from ortserve.errors import RequestError, UnknownFormatError, UnsupportedBodyError
 from ortserve.runtime.session import Tensors
-from ortserve.serving.admission import Admission, Work
+from ortserve.serving.admission import Admission, QueueShares, Work
 from ortserve.serving.calls import Call, DeploymentId, Result, Timings
 from ortserve.serving.codec import at_input, finite, prediction_bytes, read_parameters, split_inputs
 from ortserve.serving.deadline import Deadline
 from ortserve.serving.device_watch import DeviceWatch
-from ortserve.serving.graph_queue import GraphQueue
+from ortserve.serving.gathering import Gathering
+from ortserve.serving.graph_queue import Queue
 from ortserve.serving.memory import Reservation
-from ortserve.serving.workers import Workers
+from ortserve.serving.threads import EncodingThreads
 from ortserve.tasks.common.base import Encoded, Parameters, Task
 
 # Up to these, handing work to a thread costs more than doing it on the event loop.
@@ -33,25 +33,28 @@ class Pipeline:
         self,
         identity: DeploymentId,
         task: Task[Any],
-        queues: Mapping[str, GraphQueue],
+        queues: Mapping[str, Queue],
         device: DeviceWatch,
         settings: Settings,
         observe_encoding: Callable[[float], None],
+        shares: QueueShares | None = None,
     ) -> None:
         self._identity, self._task, self._queues, self._settings = identity, task, queues, settings
-        self.device, self.admission, self._observe_encoding = device, Admission(settings, queues), observe_encoding
-        self._runs_on_event_loop = all(queue.runs_on_event_loop for queue in queues.values())
-        self._workers = Workers(task.interface.hooks)  # its own, so that no other model's work is ahead
+        self.device, self._observe_encoding = device, observe_encoding
+        self.admission = Admission(settings, queues, shares)
+        # Its own, so that no other model's work is ahead.
+        self._threads = EncodingThreads(task.interface.hooks, processes=len(shares.all_work.parts) if shares else 1)
+        self._gathering = Gathering(task)
         self._default_parameters = task.parameters()
 
     @property
     def queued_rows(self) -> int:
-        return sum(queue.batcher.depth for queue in self._queues.values())
+        return sum(queue.depth for queue in self._queues.values())
 
     @property
     def fault(self) -> str | None:
         stuck_s = self._settings.stuck_seconds
-        faults = [self._workers.fault(stuck_s), *(queue.batcher.fault(stuck_s) for queue in self._queues.values())]
+        faults = [self._threads.fault(stuck_s), *(queue.fault(stuck_s) for queue in self._queues.values())]
         return self.device.failure or next(filter(None, faults), None)
 
     async def predict(self, call: Call, memory: Reservation) -> Result:
@@ -85,30 +88,35 @@ class Pipeline:
 
     def close(self, timeout_s: float | None = None) -> bool:
         """Returns whether its threads ended in time."""
-        ended = [self._workers.close(timeout_s), *(queue.batcher.close(timeout_s) for queue in self._queues.values())]
+        self._gathering.close()
+        ended = [self._threads.close(timeout_s), *(queue.close(timeout_s) for queue in self._queues.values())]
         return all(ended)
 
     async def _answer(
         self, values: Sequence[Any], parameters: Parameters, memory: Reservation, work: Work, quick: bool, large: bool
     ) -> Result:
-        started, held_before, encoded = time.monotonic(), memory.size_bytes, list[Encoded]()
-        if quick:
-            encoded += [self._encode(values[index], index, parameters, memory) for index in range(len(values))]
-            encoding_s = time.monotonic() - started
-        else:
-            self.admission.unencoded_inputs += len(values)
-            try:
-                encoding_s = await self._workers.map(
+        started, held_before = time.monotonic(), memory.size_bytes
+        encoded: list[Encoded] = []
+        self.admission.unencoded_inputs += len(values)
+        try:
+            if not quick:
+                encoding_s = await self._threads.map(
                     lambda index: self._encode(values[index], index, parameters, memory), len(values), large, encoded
                 )
-            finally:
-                self.admission.unencoded_inputs -= len(values)
+            elif self._task.encodes_together and (outcome := await self._gathering.encode(values, parameters)):
+                encoded, encoding_s = outcome
+                memory.grow(sum(map(self._held_bytes, encoded)))
+            else:
+                encoded += [self._encode(values[index], index, parameters, memory) for index in range(len(values))]
+                encoding_s = time.monotonic() - started
+        finally:
+            self.admission.unencoded_inputs -= len(values)
         work.unencoded_inputs = 0
         self._observe_encoding(encoding_s)
         self.admission.note_encoding(encoding_s, len(values))
 
         submitted = time.monotonic()
-        await self._run(encoded, work.jobs, here=quick and self._runs_on_event_loop)
+        await self._run(encoded, work.jobs)
         first_run, tokens, results = math.inf, 0, {}
         for graph, job in work.jobs.items():
             first_run, tokens, results[graph] = min(first_run, job.started), tokens + job.tokens, iter(job.results)
@@ -137,7 +145,7 @@ class Pipeline:
         if few and not (large or self._task.may_block):
             predictions = [decode(index) for index in range(len(values))]
         else:
-            await self._workers.map(decode_and_count, len(values), large, predictions := [])
+            await self._threads.map(decode_and_count, len(values), large, predictions := [])
         truncated = [index for index, each in enumerate(encoded) if each.truncated]
         timings = Timings(submitted - started, first_run - submitted, finished - first_run)
         size_bytes = memory.size_bytes - held_before
@@ -146,11 +154,14 @@ class Pipeline:
     def _encode(self, value: Any, index: int, parameters: Parameters, memory: Reservation) -> Encoded:
         try:
             encoded = self._task.encode(value, parameters)
-            size_bytes = sum(map(self._queues[encoded.graph].sizes.held_bytes, encoded.rows))
+            size_bytes = self._held_bytes(encoded)
         except RequestError as error:
             raise at_input(index, error) from None
         memory.grow(size_bytes)
         return encoded
+
+    def _held_bytes(self, encoded: Encoded) -> int:
+        return sum(map(self._queues[encoded.graph].sizes.held_bytes, encoded.rows))
 
     async def _run_steps(
         self, step: Encoded, outputs: list[Tensors], parameters: Parameters, memory: Reservation, work: Work
@@ -158,32 +169,28 @@ class Pipeline:
         """The rest of an input that runs in steps, holding one at a time. Returns the last step and its outputs."""
         counted_bytes = 0
         while step.unfinished:
-            step = await self._workers.call(partial(self._task.follow, finite(outputs), step, parameters))
-            size_bytes = sum(map(self._queues[step.graph].sizes.held_bytes, step.rows))
+            step = await self._threads.call(partial(self._task.follow, finite(outputs), step, parameters))
+            size_bytes = self._held_bytes(step)
             memory.grow(max(size_bytes - counted_bytes, 0))
             counted_bytes, outputs, work.jobs = max(size_bytes, counted_bytes), [], {}
             if step.rows:
-                await self._run([step], work.jobs, here=False)
+                await self._run([step], work.jobs)
                 outputs = work.jobs[step.graph].results
         return step, outputs
 
-    async def _run(self, encoded: list[Encoded], jobs: dict[str, Job], here: bool) -> None:
+    async def _run(self, encoded: list[Encoded], jobs: dict[str, Job]) -> None:
         """Fills `jobs` with a finished one for each graph that had rows."""
         rows: dict[str, list[Tensors]] = {}
         for each in encoded:
             rows.setdefault(each.graph, []).extend(each.rows)
         try:
             for graph in rows:
-                jobs[graph] = self._queues[graph].submit(rows[graph], wake=not here)
-            if here:
-                await asyncio.sleep(0)  # the requests that arrived with this one join its batch
-            for graph, job in jobs.items():
-                if here and not job.done():
-                    self._queues[graph].batcher.run_here()
-                await job.wait()
+                jobs[graph] = self._queues[graph].submit(rows[graph])
+            for graph in jobs:
+                await jobs[graph].wait()
         except BaseException as error:
             for name, job in jobs.items():
-                self._queues[name].batcher.abandon(job)
+                self._queues[name].abandon(job)
             if not isinstance(error, RowError):
                 raise
             owners = [index for index, each in enumerate(encoded) if each.graph == graph for _ in each.rows]

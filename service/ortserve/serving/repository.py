@@ -3,7 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import chain, repeat
 
@@ -26,6 +27,7 @@ from ortserve.serving.loader import Loader
 from ortserve.serving.memory import MemoryBudget
 from ortserve.serving.metrics import Metrics
 from ortserve.serving.served_model import ServedModel
+from ortserve.serving.shares import Share
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +37,22 @@ _REOPEN_AFTER_S = (1, 2, 4, 8, 15)
 
 class Repository:
     def __init__(
-        self, entries: Sequence[ModelEntry], settings: Settings, children: Callable[[], Children] | None = None
+        self,
+        entries: Sequence[ModelEntry],
+        settings: Settings,
+        children: Callable[[], Children] | None = None,
+        used_memory: Share | None = None,
     ) -> None:
         # Replaced, never edited, so that readers need no lock.
         self.models = {entry.name: ServedModel(entry) for entry in entries}
-        self.settings, self.memory = settings, MemoryBudget(settings.max_queue_bytes)
+        self.settings, self.memory = settings, MemoryBudget(settings.max_queue_bytes, used_memory)
         self.metrics = Metrics(self.memory)
         self.draining = False
         self.broken = False  # a model that is not optional failed to load at the start
-        self._first_loads = set(self.models)
+        self.first_loads = set(self.models)  # the models of the start that have yet to be ready or to fail
+        # With worker processes: holds a new deployment open in each of them while it takes over; and their faults.
+        self.introducing: Callable[[Deployment, LoadJob], AbstractContextManager[None]] = lambda *_: nullcontext()
+        self.worker_faults: Callable[[], Iterable[str | None]] = list
         self._on_change: Callable[[], None] = lambda: None
         self._loader = Loader(settings, self.metrics, children)
         self._lock = threading.RLock()  # for changing `models` and any of them
@@ -52,7 +61,7 @@ class Repository:
     @property
     def settled(self) -> bool:
         """Whether the models that were there at the start have had their first load."""
-        return not self._first_loads
+        return not self.first_loads
 
     @property
     def why_not_ready(self) -> str | None:
@@ -66,7 +75,8 @@ class Repository:
     @property
     def fault(self) -> str | None:
         """A failed device, or a thread that is stuck or dead."""
-        return next(filter(None, (each.pipeline.fault for each in self.deployments())), None)
+        faults = chain((each.pipeline.fault for each in self.deployments()), self.worker_faults())
+        return next(filter(None, faults), None)
 
     @property
     def default_name(self) -> str | None:
@@ -146,7 +156,7 @@ class Repository:
             job.entry = read() if read else job.entry
             self._require_one_default(job.entry)
             unused = deployment = self._loader.load(job)
-            with self._lock:
+            with self.introducing(deployment, job), self._lock:
                 job.require_wanted()
                 self._require_one_default(job.entry)
                 deployment.pipeline.device.on_failure = partial(self._start_reopening, model)
@@ -171,7 +181,7 @@ class Repository:
             raise ConfigError(f"only one model can have `default: true`, and {self.default_name} has")
 
     def _note_settled(self, name: str) -> None:
-        self._first_loads.discard(name)
+        self.first_loads.discard(name)
         self._on_change()
 
     def _note_failure(self, model: ServedModel, job: LoadJob, error: Exception) -> None:

@@ -25,6 +25,7 @@ class RowSizes:
             for axis, size in enumerate(each.shape)
         )
         self._spec, self._growth, self._max_run_bytes, self._max_shapes = spec, growth, max_run_bytes, max_shapes
+        self.copies = 1  # that are held of each row and of its outputs
         self._fixed_bytes, self._token_bytes = _ARRAY_BYTES * (len(spec.inputs) + len(spec.outputs)), 0
         for output in spec.outputs:
             size = math.prod(map(abs, output.shape)) * np.dtype(output.dtype).itemsize
@@ -57,7 +58,7 @@ class RowSizes:
                     f"{self._max_run_bytes}; send a smaller one"
                 )
             size += self._growth.output_bytes(row)
-        return size
+        return size * self.copies
 
     def most_rows(self, row: Tensors) -> int | None:
         """In a batch of such rows, if their size limits that."""

@@ -1,5 +1,6 @@
 """Pooling, dense layers and normalisation are part of the graph."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ class Embedding(Task[PromptParameters]):
     parameters = PromptParameters
     view = View(form="text", result="vector")
     capabilities = frozenset({Capability.EMBED})
+    encodes_together = True
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         super().__init__(interface, folder, limits)
@@ -25,6 +27,9 @@ class Embedding(Task[PromptParameters]):
 
     def encode(self, value: Any, parameters: PromptParameters) -> Encoded:
         return self._encoder.encode(require_text(value), prompt_name=parameters.prompt_name)
+
+    def encode_together(self, values: Sequence[Any], parameters: PromptParameters) -> list[Encoded]:
+        return self._encoder.encode_each(list(map(require_text, values)), parameters.prompt_name)
 
     def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: PromptParameters) -> Any:
         return outputs[0]["embedding"]

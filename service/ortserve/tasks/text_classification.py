@@ -6,6 +6,7 @@ several go through a softmax, also where sentence-transformers' `predict` would 
 same.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ class TextClassificationParameters(ZeroShotParameters, PromptParameters):
 class TextClassification(Task[TextClassificationParameters]):
     parameters = TextClassificationParameters
     view = View(form="text-pair", result="ranking")
+    encodes_together = True
     signature = Signature(
         (column("text"), column("text_pair")), RANKING_OUTPUTS, gives="objects", optional=frozenset({"text_pair"})
     )
@@ -67,6 +69,11 @@ class TextClassification(Task[TextClassificationParameters]):
         return self._encoder.encode(
             text, pair if self._is_cross_encoder else pair or None, prompt_name=parameters.prompt_name
         )
+
+    def encode_together(self, values: Sequence[Any], parameters: TextClassificationParameters) -> list[Encoded]:
+        if parameters.candidate_labels or set(map(type, values)) != {str}:
+            return super().encode_together(values, parameters)
+        return self._encoder.encode_each(values, parameters.prompt_name)
 
     def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: TextClassificationParameters) -> Any:
         if encoded.notes is Capability.RERANK:  # also for a model that asks for raw scores: clients expect 0 to 1

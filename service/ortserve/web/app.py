@@ -28,7 +28,8 @@ _ERRORS = "ortserve.errors"  # in a request's scope: the `ErrorFormat` of its pr
 class App:
     """The ASGI application."""
 
-    def __init__(self, service: Service, protocols: Sequence[Protocol]) -> None:
+    def __init__(self, service: Service, protocols: Sequence[Protocol], forward: ASGIApp | None = None) -> None:
+        """A worker process gives `forward`, which takes all but predictions to the server's `answer_other`."""
         pages = ("/docs", "/docs/", "/openapi.json", "/console/", "")
         self._service, self._root_path = service, service.settings.root_path
         self._protocols = [*protocols, Protocol("Console", OWN_ERRORS, routes=console_routes(), open_paths=pages)]
@@ -41,7 +42,8 @@ class App:
         self._owners = [(compile_path(path)[0], protocol) for protocol in self._protocols for path in _paths(protocol)]
         prefixes = {prefix: protocol for protocol in protocols for prefix in protocol.prefixes}
         self._owners += [(re.compile(re.escape(each)), prefixes[each]) for each in sorted(prefixes, key=len)[::-1]]
-        self._other_routes: ASGIApp = self._behind_proxy(self._fastapi())
+        self._other_routes: ASGIApp = forward or self.answer_other
+        self._fastapi: ASGIApp = forward or self._behind_proxy(self._fastapi_app())
         if service.settings.logs_requests:  # nothing else about a prediction depends on who sent it
             self._predictions = [(pattern, self._behind_proxy(route)) for pattern, route in self._predictions]
 
@@ -55,7 +57,7 @@ class App:
             and (route := self._prediction_route(scope, path))
         ):
             return await route(scope, receive, send)
-        errors, is_open = self._error_format(path), self.is_open(path)
+        is_open = self.is_open(path)
         try:
             if scope["state"][OVER_LIMIT] and not (is_open and ("/health/" in path or path == "/metrics")):
                 raise OverloadedError(
@@ -64,11 +66,16 @@ class App:
             if not is_open:
                 self._service.authorize(dict(reversed(scope["headers"])).get(b"authorization", b""))
         except RequestError as error:
-            return await errors.reply(error)(scope, receive, send)
+            return await self._error_format(path).reply(error)(scope, receive, send)
+        return await self._other_routes(scope, receive, send)
+
+    async def answer_other(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Any request but a prediction, once it has passed the checks above."""
+        path, errors = scope["path"], self._error_format(scope["path"])
         # uvicorn still sees the HEAD in its own scope, and leaves the body out.
         method = "GET" if scope["method"] == "HEAD" else scope["method"]
         place = {"root_path": self._root_path, "path": self._root_path + path}
-        return await self._other_routes({**scope, **place, "method": method, _ERRORS: errors}, receive, send)
+        await self._fastapi({**scope, **place, "method": method, _ERRORS: errors}, receive, send)
 
     def is_open(self, path: str) -> bool:
         return any(
@@ -102,7 +109,7 @@ class App:
         path = path.removesuffix("/")
         return next((protocol.errors for pattern, protocol in self._owners if pattern.match(path)), OWN_ERRORS)
 
-    def _fastapi(self) -> ASGIApp:
+    def _fastapi_app(self) -> ASGIApp:
         app = FastAPIOffline(
             title="ortserve",
             summary="PyTorch models on ONNX Runtime.",

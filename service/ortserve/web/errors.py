@@ -32,14 +32,11 @@ class Reply:
     content_type: bytes = b"application/json"
     headers: list[tuple[bytes, bytes]] = field(default_factory=list)
 
-    def head(self, *more: tuple[bytes, bytes]) -> dict[str, Any]:
-        headers = [
-            (b"content-length", b"%d" % len(self.body)),
-            (b"content-type", self.content_type),
-            *self.headers,
-            *more,
-        ]
-        return {"type": "http.response.start", "status": self.status, "headers": headers}
+    def all_headers(self) -> list[tuple[bytes, bytes]]:
+        return [(b"content-length", b"%d" % len(self.body)), (b"content-type", self.content_type), *self.headers]
+
+    def head(self) -> dict[str, Any]:
+        return {"type": "http.response.start", "status": self.status, "headers": self.all_headers()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send(self.head())

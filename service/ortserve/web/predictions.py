@@ -9,12 +9,12 @@ from starlette.types import Receive, Scope, Send
 
 from ortserve.serving.memory import Reservation
 from ortserve.serving.service import RequestContext, Service
-from ortserve.serving.workers import in_thread
+from ortserve.serving.threads import in_thread
 from ortserve.web.errors import ErrorFormat, Reply
 from ortserve.web.json_arrays import dumps, pieces
 from ortserve.web.protocol import Endpoint, HttpRequest
 from ortserve.web.upload import receive_body
-from ortserve.web.uvicorn_internals import WAITING
+from ortserve.web.uvicorn_internals import WAITING, idle_cycle, send_at_once
 
 _CLIENT_GONE = 499  # nginx's convention; only metrics and logs see it
 _QUICK_RESULT_BYTES = 2**20  # of its inputs and outputs
@@ -43,10 +43,15 @@ class PredictionRoute:
                 reply, failure = self._errors.reply(error), error
             waiting.discard(task)
             self._service.finish(context, reply.status, failure)
-            await send(reply.head((b"x-request-id", context.request_id.encode())))
+            reply.headers.append((b"x-request-id", context.request_id.encode()))
+            if not (cycle := idle_cycle(send)):
+                await send(reply.head())
         finally:
             context.memory.release()  # what the socket cannot take at once, the connection counts
-        await send({"type": "http.response.body", "body": reply.body})
+        if cycle:
+            send_at_once(cycle, reply)
+        else:
+            await send({"type": "http.response.body", "body": reply.body})
 
     async def _predict(self, request: HttpRequest, receive: Receive, context: RequestContext) -> Reply:
         service, endpoint, headers = self._service, self._endpoint, request.headers

@@ -2,7 +2,6 @@
 
 import math
 import socket
-from collections.abc import Sequence
 from contextlib import suppress
 
 import uvicorn
@@ -11,24 +10,22 @@ from starlette.types import ASGIApp
 
 from ortserve.errors import ConfigError
 from ortserve.serving.service import Service
-from ortserve.web.app import App
-from ortserve.web.protocol import Protocol
+from ortserve.serving.shares import Share
 from ortserve.web.uvicorn_internals import DrainingServer, guarded_protocol
 
 _EXPOSED_HEADERS = ("X-Request-ID", "Retry-After", "Server-Timing", "Inference-Header-Content-Length")
 _KEEP_ALIVE_S = 75  # longer than proxies keep theirs, or they would reuse a connection just as we close it
 
 
-def http_server(service: Service, protocols: Sequence[Protocol]) -> DrainingServer:
+def http_server(service: Service, app: ASGIApp, connections: Share | None = None) -> DrainingServer:
     settings = service.settings
-    app: ASGIApp = App(service, protocols)
     if settings.cors_origin:
         app = CORSMiddleware(
             app, settings.cors_origin, ("GET", "HEAD", "POST"), ("*",), expose_headers=_EXPOSED_HEADERS
         )
     config = uvicorn.Config(
         app,
-        http=guarded_protocol(settings, service.memory),
+        http=guarded_protocol(settings, service.memory, connections or Share()),
         ws="none",
         lifespan="off",
         log_config=None,

@@ -9,7 +9,8 @@ from starlette.types import Receive
 from ortserve.config.server import Settings
 from ortserve.errors import MalformedBodyError, TooLargeError, UnsupportedBodyError, quoted
 from ortserve.serving.memory import Reservation
-from ortserve.serving.workers import in_thread
+from ortserve.serving.threads import in_thread
+from ortserve.web.uvicorn_internals import whole_body
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _INFLATED_AT_ONCE = 2**20
@@ -22,6 +23,9 @@ async def receive_body(
     if encoding not in (b"identity", b"gzip", b"x-gzip", b"deflate"):
         raise UnsupportedBodyError(f"Content-Encoding may be gzip or deflate, not {quoted(encoding.decode('latin-1'))}")
     _require_size(declared := int(headers.get(b"content-length", 0)), settings)
+    if encoding == b"identity" and declared and (whole := whole_body(receive)):
+        memory.grow(declared)
+        return whole
     memory.require_possible(declared)
     chunks, size, more = [], 0, True
     while more:

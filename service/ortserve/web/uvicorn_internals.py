@@ -14,12 +14,15 @@ from typing import Any, cast
 import httptools
 import orjson
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from starlette.types import Receive, Send
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from ortserve.config.server import Settings
 from ortserve.errors import RequestError
 from ortserve.serving.memory import MemoryBudget, Reservation
-from ortserve.web.errors import OWN_ERRORS
+from ortserve.serving.shares import Share
+from ortserve.web.acceptor import Acceptor
+from ortserve.web.errors import OWN_ERRORS, Reply
 
 WAITING = "waiting"  # in a request's state: a set, whose tasks are cancelled when the connection is lost
 OVER_LIMIT = "over_limit"  # in a request's state: its connection is one too many, and may only ask for health
@@ -45,38 +48,60 @@ class DrainingServer(uvicorn.Server):
     def stop(self) -> None:
         self.should_exit = True
 
+    async def serve_from(self, acceptor: Acceptor) -> None:
+        """For a worker process, whose `acceptor` decides which connections are its own."""
 
-def guarded_protocol(settings: Settings, memory: MemoryBudget) -> type[asyncio.Protocol]:
-    return type("Connection", (_Connection,), {"settings": settings, "memory": memory})
+        def new_connection() -> asyncio.Protocol:
+            protocol: Any = self.config.http_protocol_class
+            return cast(asyncio.Protocol, protocol(self.config, self.server_state, self.lifespan.state))
+
+        self.lifespan = self.config.lifespan_class(self.config)
+        await self.startup([])
+        self.servers.append(cast(asyncio.Server, acceptor))
+        acceptor.start(new_connection, self.config.ssl)
+        await self.main_loop()
+        await self.shutdown()
 
 
-class _OneWrite:
-    """A transport that sends a reply's head together with its body: one system call and one packet, not two."""
+def guarded_protocol(settings: Settings, memory: MemoryBudget, connections: Share) -> type[asyncio.Protocol]:
+    return type("Connection", (_Connection,), {"settings": settings, "memory": memory, "count": connections})
 
-    __slots__ = ("_head", "_transport")
 
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
-        self._head: bytes | None = None
+def whole_body(receive: Receive) -> bytes | None:
+    """A body that has arrived in full, as most have by the time that they are asked for."""
+    cycle = getattr(receive, "__self__", None)
+    if type(cycle) is not RequestResponseCycle or cycle.more_body or cycle.disconnected:
+        return None
+    body, cycle.body = bytes(cycle.body), bytearray()
+    return body
 
-    def write(self, data: bytes) -> None:
-        if self._head is None:
-            self._head = data
-        else:
-            self._transport.writelines((self._head, data))
-            self._head = b""
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
+def idle_cycle(send: Send) -> RequestResponseCycle | None:
+    """For `send_at_once`. None if a middleware wants to see the reply, or the connection cannot take it now."""
+    cycle = getattr(send, "__self__", None)
+    is_idle = type(cycle) is RequestResponseCycle and not (cycle.flow.write_paused or cycle.disconnected)
+    return cycle if is_idle else None
+
+
+def send_at_once(cycle: RequestResponseCycle, reply: Reply) -> None:
+    """In one system call and one packet, not two. Unlike uvicorn, it trusts the headers to hold no line breaks."""
+    lines = [STATUS_LINE[reply.status], *map(b"%s: %s\r\n".__mod__, cycle.default_headers + reply.all_headers())]
+    lines.append(b"\r\n" if cycle.keep_alive else b"connection: close\r\n\r\n")
+    cycle.response_started = cycle.response_complete = True
+    cycle.transport.writelines((b"".join(lines), reply.body))
+    if not cycle.keep_alive:
+        cycle.transport.close()
+    cycle.on_response()
 
 
 class _Connection(HttpToolsProtocol):
     settings: Settings
     memory: MemoryBudget
+    count: Share  # of connections
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        extra = len(self.connections) - self.settings.max_connections
+        extra = self.count.set(len(self.connections)) - self.settings.max_connections
         self.app_state = {WAITING: set(), OVER_LIMIT: extra > 0}
         self._in_message = self._in_head = False
         self.url = b""
@@ -92,6 +117,7 @@ class _Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self.count.set(len(self.connections))
         self._stop_timer()
         self._stop_sending()
         self._hold_unread(0)
@@ -173,8 +199,6 @@ class _Connection(HttpToolsProtocol):
             # Closing on a client that is still sending would reset the connection, and lose an early refusal.
             self._closes, self.cycle.keep_alive = not self.cycle.keep_alive or self.app_state[OVER_LIMIT], True
             self.headers = _DISCARDED  # uvicorn adds a chunked body's trailers to it
-            if self.scope["method"] == "POST" and not self.expect_100_continue:  # so a body follows each head
-                self.cycle.transport = cast(asyncio.Transport, _OneWrite(self.transport))
 
     def on_message_complete(self) -> None:
         if self.parser.should_upgrade():

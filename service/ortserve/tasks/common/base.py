@@ -80,6 +80,7 @@ class Task(ABC, Generic[P]):
     capabilities: frozenset[Capability] = frozenset()
     takes_files = False
     may_block = False  # even a small input may take long, so it never runs on the event loop
+    encodes_together = False  # `encode_together` is much quicker than `encode` for each input
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         self.interface, self.limits = interface, limits
@@ -99,6 +100,10 @@ class Task(ABC, Generic[P]):
     @abstractmethod
     def encode(self, value: Any, parameters: P) -> Encoded:
         """Raises `InvalidInputError`."""
+
+    def encode_together(self, values: Sequence[Any], parameters: P) -> list[Encoded]:
+        """The same as `encode` for each. The inputs are small, and may come from different requests."""
+        return [self.encode(value, parameters) for value in values]
 
     def follow(self, outputs: list[Tensors], encoded: Encoded, parameters: P) -> Encoded:
         """For an input that runs in steps. Only the last step's outputs reach `decode`, so keep the rest in `notes`."""

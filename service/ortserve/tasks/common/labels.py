@@ -1,5 +1,6 @@
 """Logits to labels and scores, as transformers' pipelines do it."""
 
+import math
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -11,6 +12,7 @@ from ortserve.tasks.common.base import Parameters
 from ortserve.tasks.common.signature import column
 
 RANKING_OUTPUTS = (column("label", size=-1), column("score", "float32", -1))
+_FEW_LABELS = 32  # NumPy takes longer to start on so few than Python takes to finish
 
 
 class RankingParameters(Parameters):
@@ -22,6 +24,12 @@ class Labels(BaseModel):
     activation: Literal["softmax", "sigmoid", "none"]
 
     def rank(self, logits: NDArray[Any], top_k: Annotated[int, WHOLE]) -> list[dict[str, Any]]:
+        if self.activation == "softmax" and len(logits) <= _FEW_LABELS:
+            values = logits.tolist()
+            top = max(values)
+            powers = [math.exp(value - top) for value in values]
+            total, order = sum(powers), sorted(range(len(powers)), key=powers.__getitem__, reverse=True)
+            return [{"label": self.labels[index], "score": powers[index] / total} for index in order[:top_k]]
         scores = logits.astype(np.float64)
         if self.activation == "softmax":
             scores = softmax(scores)

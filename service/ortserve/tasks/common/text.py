@@ -19,11 +19,12 @@ from ortserve.tasks.common.prompts import ChatTemplate, Prompt
 TOKENIZER_FILE = "tokenizer.json"
 PROMPT_LENGTH = "prompt_length"  # an input of graphs that leave the prompt out of pooling
 
+_ENCODING_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 _CHARS_PER_TOKEN = 8  # twice the usual
 _MOST_CHARS_PER_TOKEN = 32
 _SPARE_TOKENS = 32
 
-# Its thread pool would compete with the model for cores, to tokenise one text at a time.
+# Its thread pool would compete with the model for cores, to tokenise a few texts at a time.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
@@ -76,6 +77,17 @@ class TextEncoder:
             encoded.rows[0][PROMPT_LENGTH] = np.array(prompt.tokens, np.int64)
         return encoded
 
+    def encode_each(self, texts: Sequence[str], prompt_name: str | None = None) -> list[Encoded]:
+        """The same as `encode` for each, with one call to the tokenizer for all the ordinary ones."""
+        prompt, longest = self._prompt(prompt_name), min(_CHARS_PER_TOKEN * self.max_length, self._max_chars)
+        if prompt.template or self._takes_prompt_length or max(map(len, texts)) >= longest:
+            return [self.encode(text, prompt_name=prompt_name) for text in texts]
+        encodings, most = self.tokenizer.encode_batch_fast([prompt.text + text for text in texts]), self.max_length
+        return [
+            Encoded([self.row(encoding)]) if 0 < len(encoding) <= most else self.encode(text, prompt_name=prompt_name)
+            for text, encoding in zip(texts, encodings, strict=True)
+        ]
+
     def encode_beside_each(self, text: str, others: Sequence[str]) -> Encoded:
         """A row for the text paired with each of the others. Only the text is cut."""
         self._require_size(text, None)
@@ -109,9 +121,7 @@ class TextEncoder:
         return encoding
 
     def row(self, encoding: Encoding) -> Tensors:
-        columns = np.array([encoding.ids, encoding.attention_mask, encoding.type_ids], dtype=np.int64)
-        row = {"input_ids": columns[0], "attention_mask": columns[1], "token_type_ids": columns[2]}
-        return {name: row[name] for name in self._names}
+        return {name: np.array(getattr(encoding, _ENCODING_FIELDS[name]), np.int64) for name in self._names}
 
     def _prompt(self, name: str | None) -> Prompt:
         prompts = self._settings.prompts

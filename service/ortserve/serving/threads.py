@@ -28,11 +28,12 @@ async def in_thread(pool: ThreadPoolExecutor | None, function: Callable[..., Val
         work.clear()
 
 
-class Workers:
+class EncodingThreads:
     """Large inputs have threads of their own, since even one of them can take a second."""
 
-    def __init__(self, has_hooks: bool) -> None:
-        cores = usable_cores()
+    def __init__(self, has_hooks: bool, processes: int = 1) -> None:
+        """`processes` says how many divide the cores between them."""
+        cores = math.ceil(usable_cores() / processes)
         self._pools = {
             False: ThreadPoolExecutor(max(cores, _HOOK_THREADS), "encode")
             if has_hooks

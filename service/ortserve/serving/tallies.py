@@ -1,0 +1,75 @@
+"""The metrics that change for each request or row. These are cheaper than Prometheus's own, and can be merged."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client.metrics_core import CounterMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+REQUEST, ENCODE, QUEUE = "request_seconds", "encode_seconds", "queue_seconds"
+_MEANINGS = {
+    REQUEST: "From a request's arrival to its response.",
+    ENCODE: "Validating and encoding a request's inputs.",
+    QUEUE: "A row's wait for a stream.",
+}
+
+Series = tuple[str, str, int | None]  # the histogram, the model, and a request's status
+
+
+class Tally:
+    """Durations, counted by bucket. Only one thread at a time may change it."""
+
+    def __init__(self) -> None:
+        self.counts, self.seconds = [0] * (len(SECONDS) + 1), 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(SECONDS, seconds)] += 1
+        self.seconds += seconds
+
+    def add(self, other: "Tally") -> "Tally":
+        self.counts = [own + more for own, more in zip(self.counts, other.counts, strict=True)]
+        self.seconds += other.seconds
+        return self
+
+
+class Tallies(Collector):
+    def __init__(self) -> None:
+        self.by_series: defaultdict[Series, Tally] = defaultdict(Tally)
+
+    def take(self) -> dict[Series, Tally]:
+        """What was counted since the last call, for another process to `merge`."""
+        taken = {}
+        for series, tally in self.by_series.copy().items():
+            if any(tally.counts):
+                taken[series] = Tally().add(tally)
+                tally.counts, tally.seconds = Tally().counts, 0.0
+        return taken
+
+    def merge(self, tallies: dict[Series, Tally]) -> None:
+        for series, tally in tallies.items():
+            self.by_series[series].add(tally)
+
+    def forget(self, model: str) -> None:
+        for series in self.by_series.copy():
+            if series[1] == model:
+                self.by_series.pop(series, None)
+
+    def collect(self) -> Iterator[Metric]:
+        meaning = "Prediction requests, by HTTP status."
+        requests = CounterMetricFamily("ortserve_requests", meaning, labels=["model", "status"])
+        totals: dict[str, defaultdict[str, Tally]] = {name: defaultdict(Tally) for name in _MEANINGS}
+        for (histogram, model, status), tally in self.by_series.copy().items():
+            totals[histogram][model].add(tally)
+            if status:
+                requests.add_metric([model, str(status)], sum(tally.counts))
+        yield requests
+        bounds = [*map(floatToGoString, SECONDS), "+Inf"]
+        for name, by_model in totals.items():
+            family = HistogramMetricFamily(f"ortserve_{name}", _MEANINGS[name], labels=["model"])
+            for model, tally in by_model.items():
+                family.add_metric([model], list(zip(bounds, accumulate(tally.counts), strict=True)), tally.seconds)
+            yield family

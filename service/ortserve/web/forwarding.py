@@ -1,0 +1,52 @@
+"""Carries a request that is no prediction from a worker to the server's own process, which alone has the answer."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ortserve.web.protocol import QUICK_BODY_BYTES
+
+_MOST_AT_ONCE = 16  # each answer is held whole, and the largest are the files of /docs
+
+Routes = ASGIApp
+
+
+class Forwarded(NamedTuple):
+    scope: dict[str, Any]
+    body: bytes  # cut a little past the most that any of these routes takes
+
+
+def forwarding(ask: Callable[[Forwarded], Awaitable[list[Message]]]) -> Routes:
+    """For the worker."""
+    turns = asyncio.Semaphore(_MOST_AT_ONCE)
+
+    async def forward(scope: Scope, receive: Receive, send: Send) -> None:
+        body, more = b"", scope["method"] == "POST"
+        while more and len(body) <= QUICK_BODY_BYTES:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                return
+            body, more = body + message["body"], message["more_body"]
+        async with turns:
+            messages = await ask(Forwarded({**scope, "state": {}}, body))
+        for message in messages:
+            await send(message)
+
+    return forward
+
+
+async def answer_forwarded(routes: Routes, request: Forwarded) -> list[Message]:
+    """For the server."""
+    received: asyncio.Queue[Message] = asyncio.Queue()
+    sent: list[Message] = []
+
+    async def send(message: Message) -> None:
+        sent.append(message)
+
+    received.put_nowait({"type": "http.request", "body": request.body, "more_body": False})
+    with suppress(Exception):  # Starlette raises an error again after its handler has logged and answered it
+        await routes(request.scope, received.get, send)
+    return sent

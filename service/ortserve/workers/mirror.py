@@ -1,0 +1,140 @@
+"""A worker's end of the link: it keeps the worker's repository like the server's."""
+
+import asyncio
+import os
+import socket
+import tempfile
+import threading
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from ortserve.errors import OrtserveError, first_line
+from ortserve.runtime.memory import release_unused_memory
+from ortserve.serving.deployment import Deployment
+from ortserve.serving.device_watch import DeviceWatch
+from ortserve.serving.metrics import Backlog
+from ortserve.serving.repository import Repository
+from ortserve.serving.served_model import ServedModel
+from ortserve.tasks import load_task
+from ortserve.tasks.common.base import Task
+from ortserve.web.forwarding import Forwarded
+from ortserve.workers.board import Board
+from ortserve.workers.channel import Channel, PackedRow
+from ortserve.workers.messages import TICK_S, Blueprint, QueueCost, QueueId, Report, ServerState
+from ortserve.workers.remote_queue import RemoteQueue
+
+
+class Mirror:
+    """The methods that start with `on_` are the server's calls."""
+
+    def __init__(self, repository: Repository, board: Board) -> None:
+        self._repository, self._board, self._settings = repository, board, repository.settings
+        self._deployments: dict[int, Deployment] = {}
+        self._queues: dict[QueueId, RemoteQueue] = {}
+        self._wanted: frozenset[int] = frozenset()
+        self._answers: dict[int, asyncio.Future[Any]] = {}
+        self._questions, self._has_state = count(), asyncio.Event()
+        self.handle_exit: Callable[[int, None], None] = lambda number, frame: None
+
+    async def connect(self, connection: socket.socket) -> None:
+        """Returns once this worker can answer for every model that the server has."""
+        self._loop = asyncio.get_running_loop()
+        self._channel = Channel(self, on_lost=lambda: os._exit(1))  # the server was killed
+        await self._loop.create_unix_connection(lambda: self._channel, sock=connection)
+        self._tick()
+        await self._has_state.wait()
+
+    async def ask(self, request: Forwarded) -> Any:
+        answer = self._answers[number := next(self._questions)] = self._loop.create_future()
+        self._channel.send("request", number, request)
+        try:
+            return await answer
+        finally:
+            del self._answers[number]
+
+    def on_answer(self, number: int, messages: Any) -> None:
+        if (answer := self._answers.get(number)) and not answer.done():
+            answer.set_result(messages)
+
+    def on_open(self, key: int, blueprint: Blueprint) -> None:
+        def load() -> None:
+            try:
+                self._loop.call_soon_threadsafe(self._add, key, blueprint, self._load_task(blueprint))
+            except BaseException as error:  # also a hooks.py that calls sys.exit
+                self._channel.send("opened", key, str(error) if isinstance(error, OrtserveError) else first_line(error))
+
+        self._wanted |= {key}
+        threading.Thread(target=load, name="load", daemon=True).start()
+
+    def on_state(self, state: ServerState) -> None:
+        models = {}
+        for name, (entry, key, stage, device_failure) in state.models.items():
+            models[name] = model = ServedModel(entry, None if key is None else self._deployments[key], stage=stage)
+            if model.deployment:
+                model.deployment.pipeline.device.failure = device_failure
+        self._repository.models, self._repository.first_loads = models, set(state.first_loads)
+        self._wanted = state.keys
+        self._has_state.set()
+
+    def on_cost(self, queue: QueueId, cost: QueueCost) -> None:
+        if queue in self._queues:
+            self._queues[queue].note_cost(cost)
+
+    def on_progress(self, queue: QueueId, number: int, work: int) -> None:
+        if queue in self._queues:
+            self._queues[queue].note_progress(number, work)
+
+    def on_results(self, queue: QueueId, number: int, started: float, results: list[PackedRow]) -> None:
+        if queue in self._queues:
+            self._queues[queue].note_results(number, started, results)
+
+    def on_failure(self, queue: QueueId, number: int, index: int, cause: Exception) -> None:
+        if queue in self._queues:
+            self._queues[queue].note_failure(number, index, cause)
+
+    def on_report(self, token: int | None = None) -> None:
+        repository, seconds = self._repository, {}
+        for deployment in self._deployments.values():
+            deployment.pipeline.admission.publish()
+        for deployment in repository.deployments():
+            seconds[deployment.id.model] = deployment.pipeline.admission.queued_seconds
+        backlog = Backlog(dict(repository.memory.by_model.copy()), seconds)
+        self._channel.send("report", Report(repository.metrics.tallies.take(), backlog, repository.fault), token)
+
+    def on_exit(self, signal_number: int) -> None:
+        self.handle_exit(signal_number, None)
+
+    def _load_task(self, blueprint: Blueprint) -> Task[Any]:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in blueprint.files.items():
+                Path(folder, name).write_bytes(content)
+            return load_task(blueprint.built.bundle.manifest, Path(folder), self._settings)
+
+    def _add(self, key: int, blueprint: Blueprint, task: Task[Any]) -> None:
+        queues = {
+            graph: RemoteQueue(self._channel, (key, graph), task.interface.graphs[graph], *facts)
+            for graph, facts in blueprint.queues.items()
+        }
+        self._queues |= {(key, graph): queue for graph, queue in queues.items()}
+        metrics, shares = self._repository.metrics, self._board.queue(key)
+        self._deployments[key] = Deployment(
+            blueprint.name, blueprint.built, task, queues, DeviceWatch(), self._settings, metrics, shares
+        )
+        self._channel.send("opened", key, None)
+
+    def _tick(self) -> None:
+        self._loop.call_later(TICK_S, self._tick)
+        self.on_report()
+        if unused := [key for key, each in self._deployments.items() if key not in self._wanted and not each.users]:
+            for key in unused:
+                self._release(key)
+            threading.Thread(target=release_unused_memory, daemon=True).start()
+
+    def _release(self, key: int) -> None:
+        deployment = self._deployments.pop(key)
+        deployment.pipeline.close(0)
+        for graph in deployment.queues:
+            del self._queues[key, graph]
+        self._channel.send("released", key)

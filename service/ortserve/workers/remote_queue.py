@@ -1,0 +1,74 @@
+"""In a worker, a queue that is really in the server's own process."""
+
+from collections.abc import Sequence
+from itertools import count
+
+from ortserve.batching.batcher import Item, Job, RowError
+from ortserve.batching.queue import Limits
+from ortserve.bundle.manifest import GraphSpec
+from ortserve.runtime.session import Tensors
+from ortserve.serving.row_sizes import RowSizes
+from ortserve.workers.channel import Channel, PackedRow, packed, unpacked
+from ortserve.workers.messages import QueueCost, QueueId
+
+_job_numbers = count()
+
+
+class RemoteQueue:
+    """Use it from the event loop. `work` counts this worker's rows alone."""
+
+    depth = 0  # only the server's metrics ask
+
+    def __init__(
+        self, channel: Channel, identity: QueueId, spec: GraphSpec, sizes: RowSizes, limits: Limits, cost: QueueCost
+    ) -> None:
+        self._channel, self._id, self._spec, self.sizes, self.limits = channel, identity, spec, sizes, limits
+        self.sizes.copies = 2  # one in each process
+        self._jobs: dict[int, Job] = {}
+        self._numbers: dict[Job, int] = {}
+        self.work = 0
+        self.note_cost(cost)
+
+    def submit(self, rows: Sequence[Tensors]) -> Job:
+        job = Job([Item(None, self._spec.length_of(row)) for row in rows])
+        number = self._numbers[job] = next(_job_numbers)
+        self._jobs[number] = job
+        self.work += job.work
+        self._channel.send("submit", self._id, number, list(map(packed, rows)))
+        return job
+
+    def abandon(self, job: Job) -> None:
+        if (number := self._numbers.get(job)) is not None:
+            self._channel.send("abandon", number)
+            self._end(number)
+
+    def fault(self, stuck_s: float) -> None:
+        """The server watches its own streams."""
+
+    def close(self, timeout_s: float | None) -> bool:
+        return True
+
+    def note_cost(self, cost: QueueCost) -> None:
+        self.token_seconds, self.row_seconds, self.streams = cost
+
+    def note_progress(self, number: int, work: int) -> None:
+        if job := self._jobs.get(number):
+            self.work -= job.work - work
+            job.work = work
+
+    def note_results(self, number: int, started: float, results: list[PackedRow]) -> None:
+        if job := self._jobs.get(number):
+            job.started, job.results = started, list(map(unpacked, results))
+            self._end(number)
+
+    def note_failure(self, number: int, index: int, cause: Exception) -> None:
+        if job := self._jobs.get(number):
+            job.error = RowError(index)
+            job.error.__cause__ = cause
+            self._end(number)
+
+    def _end(self, number: int) -> None:
+        del self._numbers[job := self._jobs.pop(number)]
+        self.work -= job.work
+        job.work = 0
+        job.end()
