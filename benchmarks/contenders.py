@@ -44,8 +44,9 @@ class Contender:
         return first["embedding"] if isinstance(first, dict) else first
 
 
-def ortserve(source: object, precision: str = "fp32") -> Contender:
-    command = [sys.executable, "-m", "ortserve", "serve", source, "--precision", precision, "--port"]
+def ortserve(source: object, precision: str = "fp32", workers: object = "auto") -> Contender:
+    command = [sys.executable, "-m", "ortserve", "serve", source, "--precision", precision]
+    command += ["--workers", workers, "--port"]
     return Contender(f"ortserve {precision}", "", lambda port: [*command, port], exact=precision == "fp32")
 
 

@@ -1,11 +1,8 @@
-"""`make bench-scenarios`: a tiny model under wrk, long texts among short ones, large requests, overload, a tensor."""
+"""`make bench-scenarios`: tiny models under wrk, long texts among short ones, large requests, overload, a tensor."""
 
 import argparse
 import json
 import re
-import shutil
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -18,19 +15,19 @@ import tritonclient.http as triton
 
 from benchmarks import contenders
 from benchmarks.flood import run_flood
+from benchmarks.front import DIGIT, request_cost, two_workers
 from benchmarks.load import http_request, run_load
 from benchmarks.process import Running, running
 from benchmarks.workloads import MODELS, read_texts
+from benchmarks.wrk import run_wrk
 
 _RUNS = 3
 
 
 def digits(texts: list[str]) -> None:
     """HTTP is the cost here, so the load comes from wrk, which is cheaper than a Python client."""
-    if not shutil.which("wrk"):
-        sys.exit("this needs wrk, as in `apt install wrk` or `brew install wrk`")
     folder = contenders.ROOT / "models/digits"
-    body = json.dumps({"inputs": [[number % 17 for number in range(64)]]})
+    body = DIGIT
     request = http_request("/predict", body.encode())
     with (
         running(contenders.plain("tensor", folder).command, request) as plain,
@@ -38,7 +35,7 @@ def digits(texts: list[str]) -> None:
     ):
         answers = [_client(server).post("/predict", json=json.loads(body)).json() for server in (plain, ours)]
         np.testing.assert_allclose(*(answer["predictions"] for answer in answers), atol=1e-4)
-        rates = [[_wrk(server, body) for server in (plain, ours)] for _ in range(_RUNS)]
+        rates = [[run_wrk(server.port, [body], 32).per_second for server in (plain, ours)] for _ in range(_RUNS)]
     theirs, mine = map(median, zip(*rates, strict=True))
     print(f"digits: FastAPI + PyTorch {theirs:.0f}/s, ortserve {mine:.0f}/s: {mine / theirs:.1f} times")
 
@@ -105,17 +102,6 @@ def binary_tensor(texts: list[str]) -> None:
     print(f"binary tensor: {whole:.2f} ms a request, {whole - 1000 * seconds / runs:.2f} ms more than the inference")
 
 
-def _wrk(server: Running, body: str) -> float:
-    with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
-        script.write(f'wrk.method = "POST"\nwrk.headers["Content-Type"] = "application/json"\nwrk.body = [=[{body}]=]')
-        script.flush()
-        command = ["wrk", "-t1", "-c32", "-d5s", "-s", script.name, f"http://127.0.0.1:{server.port}/predict"]
-        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    if "Non-2xx" in output:
-        sys.exit(output)
-    return float(re.search(r"Requests/sec: +(\S+)", output)[1])
-
-
 def _sentiment():
     return running(contenders.ortserve(MODELS["sentiment"][1]).command, _text_request("a"))
 
@@ -128,7 +114,10 @@ def _client(server: Running) -> httpx.Client:
     return httpx.Client(base_url=f"http://127.0.0.1:{server.port}", timeout=300)
 
 
-SCENARIOS = {each.__name__: each for each in (digits, long_texts, large_requests, overload, binary_tensor)}
+SCENARIOS = {
+    each.__name__: each
+    for each in (digits, request_cost, two_workers, long_texts, large_requests, overload, binary_tensor)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

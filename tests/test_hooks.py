@@ -108,7 +108,7 @@ def test_hooks_that_hang_leave_the_model_answering_fail_health_and_do_not_block_
 
 @pytest.mark.parametrize("level", ["info", "debug"])
 def test_a_500_logs_its_causes_and_a_native_crash_logs_where_it_was(misbehaving, cache, level):
-    env = {"ORTSERVE_LOG_LEVEL": level, "ORTSERVE_PROVIDER": "cpu"}
+    env = {"ORTSERVE_LOG_LEVEL": level, "ORTSERVE_PROVIDER": "cpu", "ORTSERVE_WORKERS": "1"}
     with serving(misbehaving, prepared=True, cache=cache, env=env) as server:
         assert "no name" not in error_of(server.post("m", [[617, 1, 1]]), 500)
         assert ("KeyError" in server.log, "no name for 1234" in server.log) == (True, level == "debug")

@@ -131,6 +131,6 @@ def test_sigterm_goes_unready_serves_through_the_pause_and_finishes_accepted_wor
             time.sleep(0.1)
             connection.sendall(raw_post("quick", [[1, 2, 3]]))
             assert answer_on(connection) == (200, "close")
-        assert not psutil.Process(leaving.process.pid).children()
+        assert set(psutil.Process(leaving.process.pid).children()) <= set(leaving.workers())
         assert accepted.result() == [[row] for row in rows]
         assert leaving.process.wait(60) == 0

@@ -43,11 +43,11 @@ class Job:
 
     __slots__ = ("_ended", "error", "on_end", "payloads", "remaining", "results", "started", "tokens", "work")
 
-    def __init__(self, items: Sequence[Item]) -> None:
-        self.payloads = [item.payload for item in items]
-        self.results: list[Any] = [None] * len(items)
-        self.remaining = len(items)
-        self.tokens = sum([item.length for item in items])
+    def __init__(self, payloads: Sequence[Any], tokens: int) -> None:
+        self.payloads = payloads
+        self.results: list[Any] = [None] * len(payloads)
+        self.remaining = len(payloads)
+        self.tokens = tokens
         self.work = self.tokens  # of the remaining rows
         self.started = 0.0  # when its first row left the queue
         self.error: RowError | None = None
@@ -114,7 +114,8 @@ class Batcher:
         self._run_here: Run | None = None
         self._max_wait_s = max_wait_s
         self._queue: RowQueue[_Entry] = RowQueue(lambda entry: not entry.job.done())
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self.work = 0  # the lengths of the rows that wait or run
         self._running_since: dict[int, float] = {}  # by thread
         self._idle = streams
@@ -139,31 +140,35 @@ class Batcher:
 
     def submit(self, items: Sequence[Item], wake: bool = True) -> Job:
         """Without `wake`, the caller must follow with `wake` or `run_here`."""
-        job, now = Job(items), self._clock()
-        with self._changed:
+        job, now, entries = Job([item.payload for item in items], 0), self._clock(), []
+        for index, (_, length, group, most_rows) in enumerate(items):
+            entries.append(_Entry(job, index, length, group, most_rows, now))
+            job.tokens += length
+        with self._lock:
             if self._closing:
                 raise NotReadyError("the model is shutting down")
-            self._queue.add([_Entry(job, index, *item[1:], now) for index, item in enumerate(items)])
+            self._queue.add(entries)
+            job.work = job.tokens
             self.work += job.work
             if wake:
                 self._changed.notify(len(items))
         return job
 
     def wake(self) -> None:
-        with self._changed:
+        with self._lock:
             self._changed.notify(len(self._queue))
 
     def abandon(self, job: Job) -> None:
         """For a job that has failed or is no longer wanted: frees its rows now, and runs no more of them."""
         job.end()
-        with self._changed:
+        with self._lock:
             self.work -= job.work
             job.work, job.payloads = 0, []
             self._changed.notify()  # to drop its entries
 
     def run_here(self) -> None:
         """Runs one batch in the calling thread, for a model so quick that waking a stream would take longer."""
-        with self._changed:
+        with self._lock:
             batch = self._queue.take(self._limits, sys.maxsize)
             if len(self._queue):
                 self._changed.notify(len(self._streams))
@@ -173,7 +178,7 @@ class Batcher:
 
     def close(self, timeout_s: float | None = None) -> bool:
         """Waits until every submitted row has its result, and returns whether that happened in time."""
-        with self._changed:
+        with self._lock:
             self._closing = True
             self._changed.notify_all()
         for stream in self._streams:
@@ -197,7 +202,7 @@ class Batcher:
         self._deliver(outcomes, on_stream)
 
     def _next_batch(self) -> list[_Entry]:
-        with self._changed:
+        with self._lock:
             while True:
                 first = self._queue.next_row()
                 if first is None:
@@ -220,7 +225,7 @@ class Batcher:
 
     def _outcomes(self, run: Run, batch: list[_Entry], alone: bool) -> list[tuple[_Entry, Any]]:
         """Halves a batch that fails, until the rows at fault stand alone: fewer than two runs a row at worst."""
-        with self._changed:
+        with self._lock:
             batch = [entry for entry in batch if not entry.job.done()]
             payloads = [entry.job.payloads[entry.index] for entry in batch]
         if not batch:
@@ -242,7 +247,7 @@ class Batcher:
 
     def _deliver(self, outcomes: list[tuple[_Entry, Any]], on_stream: bool) -> None:
         finished = []
-        with self._changed:
+        with self._lock:
             self._idle += on_stream
             for entry, result in outcomes:
                 if not entry.job.payloads:  # abandoned meanwhile

@@ -41,16 +41,16 @@ class Engine:
         outputs = ((alone and self._idle_runner) or self.runner).run(batch)
         results: list[Tensors] = [{} for _ in range(count)]
         for spec in self.spec.outputs:
-            array = outputs[spec.graph_name]
+            name, axis, array = spec.name, spec.length_axis, outputs[spec.graph_name]
             split = spec.batch_first and array.shape[:1] == (len(rows),)
             if not split and count > 1:
-                raise InvalidInputError(f"the output {spec.name!r} does not have the batch as its first axis")
+                raise InvalidInputError(f"the output {name!r} does not have the batch as its first axis")
             for index, result in enumerate(results):
                 own = array[index, ...] if split else array
-                if spec.length_axis is not None:
-                    own = own[_up_to(self.spec.length_of(rows[index]), spec.length_axis)]
+                if axis is not None:
+                    own = own[_up_to(self.spec.length_of(rows[index]), axis)]
                 # A view would keep the whole batch in ONNX Runtime's arena, which grows for that and never shrinks.
-                result[spec.name] = own.copy()
+                result[name] = own.copy()
         return results
 
     def _stacked(self, name: str, arrays: list[NDArray[Any]]) -> NDArray[Any]:
@@ -58,9 +58,11 @@ class Engine:
             return np.array(arrays)
         axis = self._padded[name].length_axis or 0
         shape = max([array.shape for array in arrays])  # they differ only in length
-        padded = np.full((len(arrays), *shape), self._padded[name].pad_value, arrays[0].dtype)
-        for line, array in zip(padded, arrays, strict=True):
-            line[_up_to(array.shape[axis], axis)] = array
+        padded = np.empty((len(arrays), *shape), arrays[0].dtype)
+        padded.fill(self._padded[name].pad_value)
+        by_length = padded.swapaxes(1, axis + 1)
+        for index, array in enumerate(arrays):
+            by_length[index, : array.shape[axis]] = array.swapaxes(0, axis) if axis else array
         return padded
 
 

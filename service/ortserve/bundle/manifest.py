@@ -57,7 +57,10 @@ class GraphSpec(_Record):
 
     def length_of(self, row: dict[str, Any]) -> int:
         """1 for a row that has no length."""
-        return int(row[self.sequences[0].name].shape[self.sequences[0].length_axis]) if self.sequences else 1
+        for spec in self.sequences:
+            length: int = row[spec.name].shape[spec.length_axis]
+            return length
+        return 1
 
 
 class Interface(_Record):

@@ -13,7 +13,7 @@ from ortserve.runtime.session import Tensors
 from ortserve.serving.admission import Admission, QueueShares, Work
 from ortserve.serving.calls import Call, DeploymentId, Result, Timings
 from ortserve.serving.codec import at_input, finite, prediction_bytes, read_parameters, split_inputs
-from ortserve.serving.deadline import Deadline
+from ortserve.serving.deadline import Deadline, Deadlines
 from ortserve.serving.device_watch import DeviceWatch
 from ortserve.serving.gathering import Gathering
 from ortserve.serving.graph_queue import Queue
@@ -44,7 +44,7 @@ class Pipeline:
         self.admission = Admission(settings, queues, shares)
         # Its own, so that no other model's work is ahead.
         self._threads = EncodingThreads(task.interface.hooks, processes=len(shares.all_work.parts) if shares else 1)
-        self._gathering = Gathering(task)
+        self._gathering, self._deadlines = Gathering(task), Deadlines(settings.timeout_ms)
         self._default_parameters = task.parameters()
 
     @property
@@ -75,7 +75,7 @@ class Pipeline:
         if is_large:
             admission.large.add(work)
         try:
-            with Deadline(min(call.timeout_ms or math.inf, self._settings.timeout_ms)):
+            with Deadline(call.timeout_ms or math.inf, self._deadlines):
                 return await self._answer(values, parameters, memory, work, quick, has_large_input)
         except RequestError as error:
             if isinstance(error, UnknownFormatError) and isinstance(call.inputs, bytes):  # it is the whole body

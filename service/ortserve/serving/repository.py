@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import chain, repeat
@@ -35,6 +35,20 @@ _CLOSE_S = 5  # by then no request is left, so only a stuck stream takes longer
 _REOPEN_AFTER_S = (1, 2, 4, 8, 15)
 
 
+class Followers:
+    """Other processes that answer for the same models. These are none; see ortserve.workers."""
+
+    def introducing(self, deployment: Deployment, job: LoadJob) -> AbstractContextManager[None]:
+        """Enters once they can all answer for the deployment, which then takes over."""
+        return nullcontext()
+
+    def note_change(self) -> None:
+        """From any thread."""
+
+    def faults(self) -> list[str | None]:
+        return []
+
+
 class Repository:
     def __init__(
         self,
@@ -50,9 +64,7 @@ class Repository:
         self.draining = False
         self.broken = False  # a model that is not optional failed to load at the start
         self.first_loads = set(self.models)  # the models of the start that have yet to be ready or to fail
-        # With worker processes: holds a new deployment open in each of them while it takes over; and their faults.
-        self.introducing: Callable[[Deployment, LoadJob], AbstractContextManager[None]] = lambda *_: nullcontext()
-        self.worker_faults: Callable[[], Iterable[str | None]] = list
+        self.followers = Followers()
         self._on_change: Callable[[], None] = lambda: None
         self._loader = Loader(settings, self.metrics, children)
         self._lock = threading.RLock()  # for changing `models` and any of them
@@ -75,7 +87,7 @@ class Repository:
     @property
     def fault(self) -> str | None:
         """A failed device, or a thread that is stuck or dead."""
-        faults = chain((each.pipeline.fault for each in self.deployments()), self.worker_faults())
+        faults = chain((each.pipeline.fault for each in self.deployments()), self.followers.faults())
         return next(filter(None, faults), None)
 
     @property
@@ -140,6 +152,7 @@ class Repository:
         if model.job:
             model.job.cancel()
         model.stage = "waiting"
+        self.followers.note_change()
         model.job = LoadJob(entry, progress, while_serving=while_serving, replaces=model.deployment, reopens=reopens)
         self.metrics.ready.labels(entry.name).set(model.is_working)
         return model.job
@@ -156,7 +169,7 @@ class Repository:
             job.entry = read() if read else job.entry
             self._require_one_default(job.entry)
             unused = deployment = self._loader.load(job)
-            with self.introducing(deployment, job), self._lock:
+            with self.followers.introducing(deployment, job), self._lock:
                 job.require_wanted()
                 self._require_one_default(job.entry)
                 deployment.pipeline.device.on_failure = partial(self._start_reopening, model)
@@ -182,6 +195,7 @@ class Repository:
 
     def _note_settled(self, name: str) -> None:
         self.first_loads.discard(name)
+        self.followers.note_change()
         self._on_change()
 
     def _note_failure(self, model: ServedModel, job: LoadJob, error: Exception) -> None:

@@ -5,6 +5,7 @@ import math
 import signal
 import socket
 import sys
+import time
 from collections import deque
 from collections.abc import Callable
 from http import HTTPStatus
@@ -110,6 +111,7 @@ class _Connection(HttpToolsProtocol):
         self._unread: Reservation | None = None  # for a large head, and for pipelined requests
         self._unsent: Reservation | None = None
         self._sending_timer: asyncio.TimerHandle | None = None
+        self._idle_timer: asyncio.TimerHandle | None = None
         seconds = _OVER_LIMIT_S if extra > 0 else self.settings.upload_seconds
         self._timer: asyncio.TimerHandle | None = self.loop.call_later(seconds, self._too_slow)
         if extra > _SPARE_CONNECTIONS:
@@ -120,6 +122,8 @@ class _Connection(HttpToolsProtocol):
         self.count.set(len(self.connections))
         self._stop_timer()
         self._stop_sending()
+        if self._idle_timer:
+            self._idle_timer.cancel()
         self._hold_unread(0)
         for task in self.app_state[WAITING]:
             task.cancel()
@@ -133,12 +137,26 @@ class _Connection(HttpToolsProtocol):
             self._loose_bytes += len(data)
             if self._loose_bytes - self._mixed_bytes > _MAX_HEAD_BYTES:
                 self._refuse(431, "too_large", f"the URL and headers are over the limit of {_MAX_HEAD_BYTES} bytes")
-        elif self.cycle and self.cycle.response_complete:  # a blank line, say, for which uvicorn stopped this timer
-            self.timeout_keep_alive_task = self.loop.call_later(
-                self.timeout_keep_alive, self.timeout_keep_alive_handler
-            )
         if (was_in_head and len(data) > _USUAL_HEAD_BYTES) or self._in_message or self.pipeline or self._unread:
             self._hold_unread(self._unread_bytes())
+
+    def on_response_complete(self) -> None:
+        """uvicorn's own sets a timer after each reply, and cancels it at each request."""
+        if self.transport.is_closing():
+            return
+        self.flow.resume_reading()
+        self._idle_since = time.monotonic()
+        if self.pipeline:
+            self._start_asgi_task(*self.pipeline.pop())
+        elif not self._idle_timer:
+            self._close_if_idle()
+
+    def _close_if_idle(self) -> None:
+        is_idle = self.cycle.response_complete and not self._in_message
+        left_s = self.timeout_keep_alive - (time.monotonic() - self._idle_since if is_idle else 0)
+        self._idle_timer = self.loop.call_later(left_s, self._close_if_idle) if left_s > 0 else None
+        if left_s <= 0:
+            self.transport.close()
 
     def _unread_bytes(self) -> int:
         """What the connection holds that no request has counted yet."""

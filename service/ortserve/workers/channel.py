@@ -22,23 +22,25 @@ log = logging.getLogger(__name__)
 _HEAD = struct.Struct("QQ")  # the size of the pickle, and how many large buffers follow it
 _LARGE_BYTES = 2**15  # from here, an array is sent from where it lies, and not copied into the pickle
 
-PackedRow = list[tuple[str, str, tuple[int, ...], Any]]
+PackedRow = dict[str, Any]
 
 
 def packed(row: Tensors) -> PackedRow:
-    """Pickled like this, a small array takes a quarter of the time that NumPy's own way does."""
-    return [
-        (name, kind := array.dtype.char, array.shape, array if kind == "O" else _buffer(array))
+    """Pickled like this, a small array takes a fraction of the time that NumPy's own way does."""
+    return {
+        name: (array.shape, kind, bytearray(array.tobytes()))
+        if (kind := array.dtype.char) != "O" and array.nbytes < _LARGE_BYTES
+        else array
         for name, array in row.items()
-    ]
+    }
 
 
 def unpacked(row: PackedRow) -> Tensors:
-    return {name: data if kind == "O" else np.ndarray(shape, kind, data) for name, kind, shape, data in row}
-
-
-def _buffer(array: Any) -> pickle.PickleBuffer:
-    return pickle.PickleBuffer(array if array.flags.c_contiguous else array.copy())
+    """In place."""
+    for name, array in row.items():
+        if type(array) is tuple:
+            row[name] = np.ndarray(*array)
+    return row
 
 
 class Channel(asyncio.BufferedProtocol):

@@ -10,7 +10,7 @@ from ortserve.batching.batcher import Job
 from ortserve.errors import RequestError
 from ortserve.serving.deployment import Deployment
 from ortserve.serving.graph_queue import Queue
-from ortserve.serving.metrics import Metrics
+from ortserve.serving.repository import Repository
 from ortserve.serving.service import log_failure
 from ortserve.web.forwarding import Forwarded
 from ortserve.workers.channel import Channel, PackedRow, packed, unpacked
@@ -25,9 +25,13 @@ class Link:
     """Use it from the event loop. The methods that start with `on_` are the worker's calls."""
 
     def __init__(
-        self, pid: int, metrics: Metrics, answer: Callable[[Forwarded], Awaitable[Any]], on_change: Callable[[], None]
+        self,
+        pid: int,
+        repository: Repository,
+        answer: Callable[[Forwarded], Awaitable[Any]],
+        on_change: Callable[[], None],
     ) -> None:
-        self._pid, self._metrics, self._answer, self._on_change = pid, metrics, answer, on_change
+        self._pid, self._repository, self._answer, self._on_change = pid, repository, answer, on_change
         self.channel = Channel(self, on_lost=self._abandon_all)
         self.held: dict[int, Deployment] = {}  # by key, from the call to open it until the worker has released it
         self.opened: dict[int, str | None] = {}  # by key, why that failed
@@ -104,7 +108,9 @@ class Link:
 
     def on_report(self, report: Report, token: int | None) -> None:
         self.fault, self.silent_ticks = report.fault, 0
-        self._metrics.merge(self._pid, report.tallies, report.backlog)
+        names = {"", *self._repository.models}  # a model that was removed must not come back in the metrics
+        tallies = {series: tally for series, tally in report.tallies.items() if series[1] in names}
+        self._repository.metrics.merge(self._pid, tallies, report.backlog)
         if token and (awaited := self._awaited_reports.get(token)) and not awaited.done():
             awaited.set_result(None)
 

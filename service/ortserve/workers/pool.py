@@ -36,8 +36,7 @@ class WorkerPool:
         self._loop, self._links = uvloop.new_event_loop(), dict[int, Link]()
         self._publisher = Publisher(repository, self._links, board.workers, self._loop)
         self._signal: int | None = None
-        repository.introducing = self._publisher.introducing
-        repository.worker_faults = lambda: [link.fault for link in list(self._links.values())]
+        repository.followers = self._publisher
 
     def run(self, listeners: list[socket.socket]) -> None:
         """On the main thread: on Linux, a worker is killed when the thread that started it ends."""
@@ -80,7 +79,7 @@ class WorkerPool:
     async def _run_worker(self, column: int) -> bool:
         """Until it ends. Returns whether it had started to serve."""
         ours, process = self._spawn(column)
-        link = self._links[column] = Link(process.pid, self._repository.metrics, self._answer, self._publisher.sync)
+        link = self._links[column] = Link(process.pid, self._repository, self._answer, self._publisher.sync)
         most_ticks = max(self._repository.settings.stuck_seconds, _LEAST_SILENCE_S) / TICK_S
         try:
             await link.connect(ours)

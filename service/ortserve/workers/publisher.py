@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ortserve.errors import SourceError
 from ortserve.serving.deployment import Deployment
 from ortserve.serving.load_job import LoadJob
-from ortserve.serving.repository import Repository
+from ortserve.serving.repository import Followers, Repository
 from ortserve.workers.board import MOST_DEPLOYMENTS
 from ortserve.workers.link import Link, cost_of
 from ortserve.workers.messages import Blueprint, ModelState, ServerState
@@ -26,8 +26,8 @@ class _Published(NamedTuple):
     blueprint: Blueprint
 
 
-class Publisher:
-    """`introducing` is for a loading thread, and the rest for the event loop."""
+class Publisher(Followers):
+    """The methods that it adds to `Followers` are for the event loop."""
 
     def __init__(
         self, repository: Repository, links: dict[int, Link], workers: int, loop: asyncio.AbstractEventLoop
@@ -49,7 +49,7 @@ class Publisher:
             self._published[deployment] = _Published(key, blueprint)
             self._introduced.add(deployment)
         try:
-            self._loop.call_soon_threadsafe(self.sync)
+            self.note_change()
             self._wait_until_opened(key, job)
             yield
         finally:
@@ -57,6 +57,12 @@ class Publisher:
                 self._introduced.discard(deployment)
             with suppress(TimeoutError):  # the event loop has stopped
                 asyncio.run_coroutine_threadsafe(self._sync_now(), self._loop).result(1)
+
+    def note_change(self) -> None:
+        self._loop.call_soon_threadsafe(self.sync)
+
+    def faults(self) -> list[str | None]:
+        return [link.fault for link in list(self._links.values())]
 
     def sync(self) -> None:
         self.sync_link(*self._links.values())

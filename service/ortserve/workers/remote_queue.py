@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import count
 
-from ortserve.batching.batcher import Item, Job, RowError
+from ortserve.batching.batcher import Job, RowError
 from ortserve.batching.queue import Limits
 from ortserve.bundle.manifest import GraphSpec
 from ortserve.runtime.session import Tensors
@@ -30,7 +30,7 @@ class RemoteQueue:
         self.note_cost(cost)
 
     def submit(self, rows: Sequence[Tensors]) -> Job:
-        job = Job([Item(None, self._spec.length_of(row)) for row in rows])
+        job = Job(rows, sum(map(self._spec.length_of, rows)))
         number = self._numbers[job] = next(_job_numbers)
         self._jobs[number] = job
         self.work += job.work

@@ -1,0 +1,74 @@
+"""What a request costs outside the model, and what a second worker adds. Both are scenarios."""
+
+import json
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from benchmarks import contenders
+from benchmarks.generated import save_text_model
+from benchmarks.load import http_request
+from benchmarks.process import Running, running
+from benchmarks.wrk import run_wrk
+
+DIGIT = json.dumps({"inputs": [[number % 17 for number in range(64)]]})
+_CONNECTIONS, _RUNS, _SECONDS = 128, 7, 3
+_HERE = Path(__file__).parent
+
+
+def request_cost(texts: list[str]) -> None:
+    """From CPU time, for one text a request on a tiny BERT. Each run is compared with the empty route's beside it."""
+    bodies = [json.dumps({"inputs": text}) for text in texts]
+    first = http_request("/predict", bodies[0].encode())
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        model, clock = save_text_model("tiny-bert", Path(folder, "tiny-bert"), texts), Path(folder, "clock")
+        serve = ["serve", model, "--provider", "cpu", "--workers"]
+        empty, one, two = (
+            stack.enter_context(running(lambda port, words=words: [sys.executable, *words, port], first))
+            for words in (
+                [_HERE / "peers/empty.py"],
+                ["-m", "ortserve", *serve, 1, "--port"],
+                [_HERE / "timed_model.py", clock, *serve, 2, "--port"],
+            )
+        )
+
+        def outside_the_model(server: Running) -> float:
+            return sum(server.process.cpu_times()[:2]) - np.fromfile(clock)[0]
+
+        def microseconds(server: Running, cpu_seconds) -> float:
+            before = cpu_seconds(server)
+            requests = run_wrk(server.port, bodies, _CONNECTIONS, _SECONDS).requests
+            return (cpu_seconds(server) - before) / requests * 1e6
+
+        meters = ((empty, _event_loop), (one, _event_loop), (two, outside_the_model))
+        unit, loop, owner = np.array([[microseconds(*each) for each in meters] for _ in range(_RUNS)]).T
+    print(f"an empty FastAPI route: {median(unit):.0f} µs a request")
+    print(f"  the event loop of one process: {median(loop):.0f} µs a request, {median(loop / unit):.2f} times that")
+    print(
+        f"  the queue's process behind two workers: {median(owner):.0f} µs a row, {median(owner / unit):.2f} times that"
+    )
+
+
+def two_workers(texts: list[str]) -> None:
+    first, folder = http_request("/predict", DIGIT.encode()), contenders.ROOT / "models/digits"
+    with (
+        running(contenders.ortserve(folder, workers=1).command, first) as one,
+        running(contenders.ortserve(folder, workers=2).command, first) as two,
+    ):
+        for connections in (32, _CONNECTIONS):
+            rates = [
+                [run_wrk(server.port, [DIGIT], connections, _SECONDS).per_second for server in (one, two)]
+                for _ in range(_RUNS)
+            ]
+            alone, together = np.array(rates).T
+            print(f"digits, {connections} connections: {median(alone):.0f}/s with one worker, ", end="")
+            print(f"{median(together):.0f}/s with two: {median(together / alone):.2f} times")
+
+
+def _event_loop(server: Running) -> float:
+    main = next(thread for thread in server.process.threads() if thread.id == server.process.pid)
+    return main.user_time + main.system_time
