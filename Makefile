@@ -1,12 +1,13 @@
 # EXTRA picks the ONNX Runtime wheel. The wheels overwrite each other, so each extra has its own venv.
-EXTRA ?= openvino
+# `make check-device` takes the one that this machine's GPU needs.
+EXTRA ?= $(if $(and $(filter check-device,$(MAKECMDGOALS)),$(shell command -v nvidia-smi)),cuda,openvino)
 PYTHON ?= python3
 VENV := $(if $(filter openvino,$(EXTRA)),.venv,.venv-$(EXTRA))
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --ignore tests/deploy --ignore tests/vision
 
-.PHONY: serve test test-models test-architectures test-vision test-deploy soak lint bench bench-scenarios loadtest capacity architectures install install-dev
+.PHONY: serve test test-models test-architectures test-vision test-deploy soak lint bench bench-scenarios check-device loadtest capacity architectures install install-dev
 
 serve: install
 	$(BIN)/ortserve serve models $(ARGS)
@@ -40,6 +41,9 @@ bench: install-dev .venv-vision/.installed
 
 bench-scenarios: install-dev
 	$(BIN)/python -m benchmarks.scenarios $(ARGS)
+
+check-device: install-dev
+	$(BIN)/python -m benchmarks.check_device $(ARGS)
 
 loadtest: install-dev
 	$(BIN)/locust -f loadtests/locustfile.py --headless --only-summary --users 16 --run-time 30s \

@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,9 +44,8 @@ class Contender:
         return first["embedding"] if isinstance(first, dict) else first
 
 
-def ortserve(source: object, precision: str = "fp32", workers: object = "auto") -> Contender:
-    command = [sys.executable, "-m", "ortserve", "serve", source, "--precision", precision]
-    command += ["--workers", workers, "--port"]
+def ortserve(source: object, precision: str = "fp32", flags: Sequence[object] = ()) -> Contender:
+    command = [sys.executable, "-m", "ortserve", "serve", source, "--precision", precision, *flags, "--port"]
     return Contender(f"ortserve {precision}", "", lambda port: [*command, port], exact=precision == "fp32")
 
 
@@ -69,6 +68,19 @@ def litserve(task: str, hub_id: str) -> list[Contender]:
     return [contender("LitServe + PyTorch", *each) for each in settings] + [
         contender("LitServe + ORT", *each, file) for each in settings
     ]
+
+
+def litserve_on_gpu(task: str, hub_id: str) -> list[Contender]:
+    """PyTorch in FP16. With several workers, it also gets as many processes for HTTP."""
+    python, cores = _venv("litserve") / "python", usable_cores()
+
+    def contender(batch: int, workers: int) -> Contender:
+        command = ["env", "PEER_DEVICE=cuda", python, _PEERS / "lit.py", task, hub_id, batch, workers]
+        command.append(max(cores // workers, 1))
+        setting = f"batch {batch}, workers {workers}"
+        return Contender("LitServe + PyTorch FP16", setting, lambda port: [*command, port], exact=False)
+
+    return [contender(*each) for each in ((1, 1), (8, 1), (32, 1), (8, 2), (16, 2), (4, 4), (8, 4), (4, 8))]
 
 
 def infinity(task: str, hub_id: str) -> list[Contender]:

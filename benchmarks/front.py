@@ -56,8 +56,8 @@ def request_cost(texts: list[str]) -> None:
 def two_workers(texts: list[str]) -> None:
     first, folder = http_request("/predict", DIGIT.encode()), contenders.ROOT / "models/digits"
     with (
-        running(contenders.ortserve(folder, workers=1).command, first) as one,
-        running(contenders.ortserve(folder, workers=2).command, first) as two,
+        running(contenders.ortserve(folder, flags=["--workers", 1]).command, first) as one,
+        running(contenders.ortserve(folder, flags=["--workers", 2]).command, first) as two,
     ):
         for connections in (32, _CONNECTIONS):
             rates = [

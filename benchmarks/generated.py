@@ -26,7 +26,10 @@ def save_text_model(name: str, folder: Path, texts: list[str]) -> Path:
     learner = BertWordPieceTokenizer()
     learner.train_from_iterator(texts, _VOCABULARY, min_frequency=1, show_progress=False)
     torch.manual_seed(0)
-    model_class(model_class.config_class(vocab_size=_VOCABULARY, **sizes)).save_pretrained(folder)
+    # Larger weights than usual, so that different texts get visibly different answers.
+    model_class(model_class.config_class(vocab_size=_VOCABULARY, initializer_range=0.05, **sizes)).save_pretrained(
+        folder
+    )
     transformers.BertTokenizer(vocab=learner.get_vocab(), model_max_length=512).save_pretrained(folder)
     return folder
 

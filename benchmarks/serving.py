@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=6, help="at 32 clients; fewer clients get less")
     parser.add_argument("--no-peers", action="store_true", help="measure ortserve alone")
+    parser.add_argument("--gpu", action="store_true", help="CUDA in FP16, against LitServe with PyTorch in FP16")
     parser.add_argument("--out", type=Path, default=WORK, help="a folder for the table, the chart and the raw figures")
     options = parser.parse_args()
     WORK.mkdir(exist_ok=True)
@@ -35,12 +36,15 @@ def main() -> None:
     for name in filter(MODELS.get, options.models):
         workload, source = _prepare(name, options)
         field = [contenders.ortserve(source), contenders.ortserve(source, "auto")]
+        field = [contenders.ortserve(source, "fp16", ["--provider", "cuda"])] if options.gpu else field
         limit_per_second = limit / workload.flops_per_input  # this also downloads the model
         for contender in field:
             print(f"{name}: converting and tuning for {contender}", flush=True)
             with running(contender.command, contender.request(workload.task, workload.inputs[0])):
                 pass
-        if not options.no_peers:
+        if options.gpu and not options.no_peers:
+            field += contenders.litserve_on_gpu(workload.task, workload.hub_id)
+        elif not options.no_peers:
             task, hub_id = workload.task, workload.hub_id
             field += [contenders.plain(task, hub_id), *contenders.litserve(task, hub_id)]
             field += contenders.infinity(task, hub_id)
@@ -49,7 +53,7 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "results.json").write_text(json.dumps(results, indent=1))
     tables = [report.table(name, rows) for name, rows in results.items()]
-    for name in filter(media.MODELS.get, options.models):
+    for name in [] if options.gpu else filter(media.MODELS.get, options.models):
         tables.append(media.table(name, options))
         print(tables[-1], flush=True)
     (options.out / "results.md").write_text("\n".join(tables))

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from ortserve import CUDAProviderOptions, OpenVINOProviderOptions
+from ortserve import CUDAProviderOptions, OpenVINOProviderOptions, load
 from ortserve.convert.tensor_io import run_in_place
 from ortserve.runtime.providers import PROVIDERS
 from ortserve.runtime.providers.base import Resources, Target
@@ -185,6 +185,17 @@ def test_the_torch_provider_serves_a_model_that_does_not_convert(tmp_path, cache
         assert status["execution"]["provider"] == "torch"
         assert "data-dependent" in status["skipped"][0]
         assert "batching changes" in status["verification"]["note"]
+
+
+@pytest.mark.parametrize("backend", ["CPU", pytest.param("GPU", marks=gpu)])
+@pytest.mark.usefixtures("own_cache")
+def test_the_torch_provider_runs_in_fp16(server, zoo, backend):
+    if not is_present("torch", backend):
+        pytest.skip("PyTorch is built without CUDA")
+    digits = [[(number * step) % 17 for number in range(64)] for step in (1, 3, 7)]
+    with load(zoo / "digits", provider="torch", backend=backend, precision="fp16") as model:
+        difference = np.abs(np.array(model.predict(digits)) - server.predict("digits", digits)).max()
+    assert 1e-5 < difference < 0.1
 
 
 def test_two_runtime_wheels_get_one_clear_line(tmp_path, cache):

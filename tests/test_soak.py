@@ -18,12 +18,20 @@ from tests.support.in_process import fill_cache
 from tests.support.server import running, wait_until
 from tests.test_hooks import MISBEHAVING
 
-SECONDS = float(os.environ.get("SOAK_SECONDS", 12)) / 2  # for each test
+SECONDS = float(os.environ.get("SOAK_SECONDS", 12)) / 2  # for each test, and each number of workers
 DRAIN_S = 1
 BORROWED = ("bert", "resnet", "sequence", "log", "answerer")
 QUEUE_MB, RUN_MB = 512, 64
-# By the table in docs/operating.md: bodies of 20 MB, the streams of `attention`, and two models that get long texts.
-ALLOWANCE_MB = 4 * 20 + usable_cores() * RUN_MB + 2 * 200 * max(usable_cores() // 2, 1)
+
+
+def allowance_mb(workers):
+    """By docs/operating.md: bodies of 20 MB, the streams of `attention`, and two models that get long texts."""
+    return workers * 4 * 20 + usable_cores() * RUN_MB + 2 * 200 * max(usable_cores() // 2, workers)
+
+
+@pytest.fixture(params=[1, pytest.param(2, marks=pytest.mark.slow)], ids="{} workers".format)
+def workers(request):
+    return request.param
 
 
 @pytest.fixture
@@ -61,8 +69,8 @@ def calling(*functions):
             thread.result()
 
 
-def test_no_request_is_wrong_lost_or_hung_and_memory_is_flat(server, models, cache):
-    with soaking(models, cache) as soaked:
+def test_no_request_is_wrong_lost_or_hung_and_memory_is_flat(server, models, cache, workers):
+    with soaking(models, cache, workers=workers) as soaked:
         callers, memory, end, factor = OrdinaryCallers(soaked, server), [], time.monotonic() + SECONDS, 2
         with calling(*[callers.run] * 12) as all_running:
             while (time.monotonic() < end or factor < 4) and all_running():
@@ -109,14 +117,14 @@ class Faults:
 
 
 @pytest.mark.slow
-def test_heavy_callers_and_faults_keep_memory_within_the_promise(server, models, cache):
+def test_heavy_callers_and_faults_keep_memory_within_the_promise(server, models, cache, workers):
     tiny.save_echo(models / "echo.onnx")
     tiny.save_attention(models / "attention.onnx")
     tiny.save_repeater(models / "repeat.onnx", 1_750_000)
     tiny.write_model(models / "hooked", "source: ../.hooked.onnx", hooks=MISBEHAVING)
     tiny.save_scaler(models / ".hooked.onnx")
     limits = {"max_queue_bytes": QUEUE_MB * 2**20, "max_run_bytes": RUN_MB * 2**20, "stuck_seconds": 10**6}
-    with soaking(models, cache, timeout_ms=min(SECONDS, 60) * 1000, **limits) as soaked:
+    with soaking(models, cache, timeout_ms=min(SECONDS, 60) * 1000, workers=workers, **limits) as soaked:
         ordinary, heavy, faults = OrdinaryCallers(soaked, server), HeavyCallers(soaked, server), Faults(soaked, models)
         ordinary.excuses = heavy.excuses = faults.excuses
         idle, peak, health_s, end = soaked.memory_mb(), 0, [], time.monotonic() + SECONDS
@@ -129,8 +137,8 @@ def test_heavy_callers_and_faults_keep_memory_within_the_promise(server, models,
                 peak = max(peak, soaked.memory_mb())
                 time.sleep(0.02)
         wait_until(lambda: soaked.metric("ortserve_held_bytes") == 0)
-    promise = idle + QUEUE_MB + ALLOWANCE_MB
+    promise = idle + QUEUE_MB + (allowance := allowance_mb(workers))
     print(f"\n{faults.rounds} rounds of faults; no request wrong, lost or hung: {dict(heavy.counts + ordinary.counts)}")
-    print(f"peak memory {peak:.0f} MB; the promise is {idle:.0f} idle + {QUEUE_MB} + {ALLOWANCE_MB} = {promise:.0f} MB")
+    print(f"peak memory {peak:.0f} MB; the promise is {idle:.0f} idle + {QUEUE_MB} + {allowance} = {promise:.0f} MB")
     print(f"slowest of {len(health_s)} health answers: {max(health_s):.3f} s")
     assert peak <= promise

@@ -32,7 +32,7 @@ class Network(torch.nn.Module):
 
 
 class Pipeline:
-    def __init__(self, task, hub_id, onnx_file=None, threads=None):
+    def __init__(self, task, hub_id, onnx_file=None, threads=None, device="cpu"):
         self.task, self.labels = task, transformers.AutoConfig.from_pretrained(hub_id).id2label
         if task == "image-classification":
             self.processor = AutoImageProcessor.from_pretrained(hub_id, backend="pil")
@@ -41,6 +41,9 @@ class Pipeline:
         if threads:
             torch.set_num_threads(threads)
         self.network = _session(onnx_file, threads) if onnx_file else Network(task, hub_id).eval()
+        self.device = device
+        if device != "cpu":
+            self.network = self.network.half().to(device)
 
     def encode(self, inputs):
         if self.task == "image-classification":
@@ -52,7 +55,12 @@ class Pipeline:
 
     def __call__(self, inputs):
         with torch.inference_mode():
-            rows = self.network(*self.encode(inputs))
+            tensors = self.encode(inputs)
+            if self.device == "cpu":
+                rows = self.network(*tensors)
+            else:
+                tensors = [x.to(self.device, torch.half if x.is_floating_point() else None) for x in tensors]
+                rows = self.network(*tensors).float().cpu()
         if self.task == "embedding":
             return rows.tolist()
         return [[{"label": self.labels[int(row.argmax())], "score": float(row.max())}] for row in rows]

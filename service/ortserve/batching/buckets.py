@@ -1,6 +1,7 @@
 """Static shapes: a few graphs, compiled at load, and each batch padded up to the smallest that holds it."""
 
 from collections.abc import Mapping
+from functools import lru_cache, partial
 from itertools import product
 from typing import Any
 
@@ -15,6 +16,7 @@ from ortserve.graph.guards import describe, holds
 from ortserve.runtime.session import Runner, Tensors
 
 Bucket = tuple[int, int]  # rows and tokens; 0 tokens where rows have a fixed shape
+_LENGTH_STEP = 8
 
 
 def buckets_for(spec: GraphSpec, config: BucketsConfig) -> list[Bucket]:
@@ -36,37 +38,66 @@ def bucket_shapes(spec: GraphSpec, bucket: Bucket) -> dict[str, tuple[int, ...]]
     return {each.name: (rows, *(length if size == -1 else size for size in each.shape)) for each in spec.inputs}
 
 
+def filling(spec: GraphSpec, row: Tensors, bucket: Bucket) -> Tensors:
+    """A batch of exactly that shape, from one row."""
+    return _padded(spec, {name: array[None] for name, array in shortened(spec, row, bucket[1]).items()}, bucket)
+
+
 class BucketedRunner:
-    def __init__(self, spec: GraphSpec, runners: Mapping[Bucket, Runner]) -> None:
-        self._spec, self._runners = spec, runners
+    def __init__(self, spec: GraphSpec, runners: Mapping[Bucket, Runner], otherwise: Runner | None = None) -> None:
+        """`otherwise` takes the batches that no bucket holds."""
+        self._spec, self._runners, self._otherwise = spec, runners, otherwise
         first = next(iter(runners.values()))
         self.target, self.execution = first.target, first.execution
 
     def for_stream(self) -> "BucketedRunner":
-        return BucketedRunner(self._spec, {bucket: runner.for_stream() for bucket, runner in self._runners.items()})
-
-    def warm_up(self, row: Tensors) -> None:
-        """Runs each bucket once, since some devices only compile at the first run."""
-        for bucket, runner in self._runners.items():
-            fitting = shortened(self._spec, row, bucket[1])
-            runner.run(self._padded({name: array[None] for name, array in fitting.items()}, bucket))
+        runners = {bucket: runner.for_stream() for bucket, runner in self._runners.items()}
+        return BucketedRunner(self._spec, runners, self._otherwise and self._otherwise.for_stream())
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> Tensors:
-        shape = next(iter(inputs.values())).shape
-        longest = self._spec.length_of({name: array[0] for name, array in inputs.items()})
+        count, longest = _size_of(self._spec, inputs)
         for (rows, length), runner in self._runners.items():
-            if shape[0] <= rows and (not length or longest <= length):
-                outputs = runner.run(self._padded(inputs, (rows, length)))
+            if count <= rows and (not length or longest <= length):
+                outputs = runner.run(_padded(self._spec, inputs, (rows, length)))
                 per_row = {spec.graph_name for spec in self._spec.outputs if spec.batch_first}
-                return {name: array[: shape[0]] if name in per_row else array for name, array in outputs.items()}
-        raise InvalidInputError(f"no bucket holds the shape {list(shape)}")
+                return {name: array[:count] if name in per_row else array for name, array in outputs.items()}
+        if self._otherwise:
+            return self._otherwise.run(inputs)
+        raise InvalidInputError(f"no bucket holds the shape {list(next(iter(inputs.values())).shape)}")
 
-    def _padded(self, inputs: Mapping[str, NDArray[Any]], bucket: Bucket) -> Tensors:
-        """Spare rows repeat a real one: a row of nothing but padding can make NaNs."""
-        shapes = bucket_shapes(self._spec, bucket)
-        padded = {name: array[np.arange(bucket[0]).clip(max=len(array) - 1)] for name, array in inputs.items()}
-        for spec in self._spec.sequences:
-            array = padded[spec.name]
-            widths = [(0, wanted - size) for wanted, size in zip(shapes[spec.name], array.shape, strict=True)]
-            padded[spec.name] = np.pad(array, widths, constant_values=spec.pad_value or 0)
-        return padded
+
+class RoundedRunner:
+    """Pads each batch to a multiple of 8 tokens, if the model takes that length."""
+
+    def __init__(self, spec: GraphSpec, runner: Runner) -> None:
+        self._spec, self._runner, self.target, self.execution = spec, runner, runner.target, runner.execution
+        self._rounded = lru_cache(4096)(partial(_rounded, spec))
+
+    def for_stream(self) -> "RoundedRunner":
+        return RoundedRunner(self._spec, self._runner.for_stream())
+
+    def run(self, inputs: Mapping[str, NDArray[Any]]) -> Tensors:
+        return self._runner.run(_padded(self._spec, inputs, self._rounded(*_size_of(self._spec, inputs))))
+
+
+def _rounded(spec: GraphSpec, rows: int, length: int) -> Bucket:
+    bucket = rows, length + -length % _LENGTH_STEP
+    fits = bucket[1] <= (spec.max_length or 0) and all(holds(each, bucket_shapes(spec, bucket)) for each in spec.guards)
+    return bucket if fits else (rows, length)
+
+
+def _size_of(spec: GraphSpec, batch: Mapping[str, NDArray[Any]]) -> Bucket:
+    return len(next(iter(batch.values()))), spec.length_of({name: array[0] for name, array in batch.items()})
+
+
+def _padded(spec: GraphSpec, inputs: Mapping[str, NDArray[Any]], bucket: Bucket) -> Tensors:
+    """Spare rows repeat a real one: a row of nothing but padding can make NaNs."""
+    shapes, padded = bucket_shapes(spec, bucket), dict(inputs)
+    for name, array in inputs.items():
+        if len(array) < bucket[0]:
+            padded[name] = array[np.arange(bucket[0]).clip(max=len(array) - 1)]
+    for each in spec.sequences:
+        if (array := padded[each.name]).shape != shapes[each.name]:
+            padded[each.name] = np.full(shapes[each.name], each.pad_value or 0, array.dtype)
+            padded[each.name][tuple(map(slice, array.shape))] = array
+    return padded

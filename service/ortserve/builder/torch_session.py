@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from ortserve.builder.sources import load_source
 from ortserve.builder.sources.torch_original import TorchOriginal
 from ortserve.config.source import Source
+from ortserve.runtime.capture_gate import GPU_GATE
 from ortserve.runtime.providers.base import Resources, Target
 from ortserve.runtime.session import Execution, Tensors, run_failure
 
@@ -24,7 +26,10 @@ class TorchSession:
         torch.backends.cudnn.allow_tf32 = resources.tf32
         torch.backends.mha.set_fastpath_enabled(False)  # as when the probes were made
         self._device = torch.device(target.backend.replace("GPU.", "cuda:").lower())
-        self._module = original.module.to(self._device)
+        self._gate = GPU_GATE if self._device.type != "cpu" else nullcontext()
+        self._is_half = target.precision == "fp16"
+        with self._gate:
+            self._module = (original.module.half() if self._is_half else original.module).to(self._device)
         self.target = target
         self.execution = Execution(target.provider, target.backend, target.precision, {}, 0)
 
@@ -33,8 +38,15 @@ class TorchSession:
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> Tensors:
         try:
-            with torch.no_grad():
-                outputs = self._module(**{name: torch.as_tensor(x, device=self._device) for name, x in inputs.items()})
-            return {name: tensor.numpy(force=True).copy() for name, tensor in outputs.items()}
+            with self._gate, torch.no_grad():
+                outputs = self._module(**{name: self._on_device(array) for name, array in inputs.items()})
+                return {name: self._widened(tensor).numpy(force=True).copy() for name, tensor in outputs.items()}
         except Exception as error:  # the user's own code, whose message may quote anything
             raise run_failure(error, type(error).__name__) from error
+
+    def _on_device(self, array: NDArray[Any]) -> torch.Tensor:
+        tensor = torch.as_tensor(array, device=self._device)
+        return tensor.half() if self._is_half and tensor.is_floating_point() else tensor
+
+    def _widened(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.float() if self._is_half and tensor.dtype == torch.float16 else tensor

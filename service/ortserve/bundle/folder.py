@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -53,7 +53,9 @@ class Bundle:
 class StoredGraph:
     """One graph of a bundle. Each is tuned, checked and batched on its own."""
 
-    def __init__(self, folder: Path, manifest: Manifest, name: str) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, name: str, fed: Callable[[Tensors], Tensors] = dict) -> None:
+        """`fed` changes each test input, for a graph that was rewritten to take it in another form."""
+        self._fed = fed
         self.folder, self.manifest, self.name = folder, manifest, name
         self.spec, self.file = manifest.graphs[name], graph_file(folder, name)
 
@@ -78,7 +80,7 @@ class StoredGraph:
                     )
         except (OSError, ValueError, zipfile.BadZipFile) as error:
             raise _damaged(self.folder, error) from error
-        return list(probes.values())
+        return [Probe(self._fed(probe.inputs), probe.outputs) for probe in probes.values()]
 
 
 def graph_file(folder: Path, graph: str) -> Path:

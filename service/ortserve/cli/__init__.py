@@ -21,7 +21,7 @@ Only = Annotated[list[str] | None, typer.Option("--model", help="Only this model
 Name = Annotated[str | None, typer.Option(help="The model's name, in place of its folder's. For one model.")]
 TaskOption = Annotated[str | None, typer.Option(help="The task, in place of the inferred one. For one model.")]
 Provider = Annotated[str | None, typer.Option(help="auto (default), openvino, cuda, cpu or torch.")]
-Backend = Annotated[str | None, typer.Option(help="OpenVINO's device: CPU, GPU or NPU (also VPU, MYRIAD).")]
+Backend = Annotated[str | None, typer.Option(help="The device: CPU, GPU, NPU (also VPU), or several: GPU.0,GPU.1")]
 Precision = Annotated[
     str | None, typer.Option(help="fp32, fp16, int8, or auto: the fastest inside the accuracy budget.")
 ]

@@ -43,12 +43,12 @@ def print_candidates(name: str, plan: Plan) -> None:
     def row(candidate: Candidate) -> Sequence[str]:
         setup = candidate.setup
         if setup is None:
-            return str(candidate.target), "", "", "", "", "", "", candidate.verdict
+            return str(candidate), "", "", "", "", "", "", candidate.verdict
         return (
-            str(candidate.target),
+            str(candidate),
             f"{setup.streams} x {setup.threads}",
             str(setup.limits.max_tokens),
-            f"{candidate.rows_per_second:,.0f}",
+            f"{candidate.rows_per_second:,.0f}" + (f" ({candidate.lone_ms:.2f} ms alone)" if candidate.lone_ms else ""),
             f"{candidate.memory_mb} MB",
             f"{candidate.max_error:.1e}",
             str(candidate.accuracy or ""),
@@ -65,7 +65,7 @@ def print_served(repository: Repository, url: str) -> None:
     def row(model: ServedModel) -> Sequence[str]:
         if (deployment := model.deployment) is None:
             return model.entry.name, "", "", "", f"not served: {model.error}"
-        execution, verification = deployment.main.engine.runner.execution, deployment.main.verification
+        execution, verification = deployment.execution, deployment.main.verification
         return (
             model.entry.name + (" (default)" if model.entry.config.default else ""),
             deployment.manifest.task,

@@ -10,7 +10,18 @@ from ortserve.errors import quoted
 from ortserve.runtime.providers import AUTO, PROVIDER_OF_BACKENDS, PROVIDERS
 
 
-def canonical_backend(word: Any) -> str:
+def canonical_backend(written: Any) -> str:
+    """One device, or several GPUs between commas."""
+    words = written if isinstance(written, list | tuple) else str(written).split(",")
+    names = [_device_name(word) for word in words if str(word).strip()] or [_device_name(written)]
+    if len(names) > 1 and not all(name.startswith("GPU.") for name in names):
+        raise ValueError(f"several devices must be numbered GPUs, as in GPU.0,GPU.1, not {quoted(written)}")
+    if len(set(names)) < len(names):
+        raise ValueError(f"{quoted(written)} names a device twice")
+    return ",".join(names)
+
+
+def _device_name(word: Any) -> str:
     name = str(word).strip().upper()
     if name in ("VPU", "MYRIAD"):
         return "NPU"

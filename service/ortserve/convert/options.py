@@ -112,6 +112,8 @@ def _valid_target(provider: str, backend: str, precision: str | None) -> Target:
         choice = DeviceChoice.model_validate({"provider": provider, "backend": backend, "precision": precision})
     except ValidationError as error:
         raise ValueError(explain(error)) from None
+    if "," in (choice.backend or ""):
+        raise ValueError(f"a module runs on one device, not on {choice.backend}")
     target = Target(choice.implied_provider, choice.backend or "CPU", choice.implied_precision)
     # INT8 is for the server, which has samples to judge it on.
     precisions = [each for each in PROVIDERS[target.provider].precisions(target.device_kind) if each != "int8"]

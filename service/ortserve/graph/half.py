@@ -3,6 +3,9 @@
 Matrix products and convolutions run in FP16, and so do the harmless operators between them. Everything else stays in
 FP32: softmax, normalisation, reductions, powers, division, and whatever reads an FP32 value, which keeps attention
 masks out of FP16's narrow range. The graph's inputs and outputs keep their types.
+
+`throughout` also keeps embeddings, fused attention, softmax and layer norm in FP16, so that a transformer's layers have
+no casts between them. CUDA's kernels for those add up in FP32 inside.
 """
 
 import numpy as np
@@ -15,10 +18,12 @@ _HARMLESS = {
     *("Add", "Mul", "Relu", "LeakyRelu", "Gelu", "Tanh", "Sigmoid", "MaxPool", "BatchNormalization"),
     *("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather", "Concat", "Identity"),
 }
+_ADDING_UP_IN_FLOAT = {"LayerNormalization", "Softmax"}
 _RANGE = np.finfo(np.float16)
+_MASKED = np.float32(-30_000)  # a score can be added to it without reaching minus infinity
 
 
-def to_half(model: ir.Model) -> None:
+def to_half(model: ir.Model, throughout: bool = False) -> None:
     infer_types(model)
     editor = Editor(model)
     halves: dict[ir.Value, ir.Value] = {}  # an FP32 value, and its FP16 form
@@ -34,12 +39,18 @@ def to_half(model: ir.Model) -> None:
             )
         return halves[value]
 
+    harmless = _HARMLESS | _ADDING_UP_IN_FLOAT if throughout else _HARMLESS
+    if throughout:
+        _bound_attention_masks(editor)
     for node in list(model.graph):
         floats = [value for value in node.inputs if value is not None and value.dtype == ir.DataType.FLOAT]
         variables = [value for value in floats if constant_of(value) is None]
-        follows = node.op_type in _HARMLESS and variables and computed_in_half.issuperset(variables)
+        follows = node.op_type in harmless and variables and computed_in_half.issuperset(variables)
         typed = all(value is None or value.dtype is not None for value in (*node.inputs, *node.outputs))
-        if node.domain or not (floats and typed and (node.op_type in _HEAVY or follows) and all(map(_fits, floats))):
+        wanted = (not node.domain and (node.op_type in _HEAVY or follows)) or (throughout and _starts_half(node))
+        # A layer's bias may be next to zero, and then loses nothing by vanishing.
+        fits = all(_fits(value, may_vanish=throughout and node.op_type == "Add") for value in floats)
+        if not (floats and typed and wanted and fits):
             continue
         for index, value in enumerate(node.inputs):
             if value is not None and value in floats:
@@ -59,8 +70,25 @@ def to_half(model: ir.Model) -> None:
     editor.finish()
 
 
-def _fits(value: ir.Value) -> bool:
+def _starts_half(node: ir.Node) -> bool:
+    table = constant_of(node.inputs[0]) if node.op_type == "Gather" else None
+    return node.op_type == "MultiHeadAttention" or (table is not None and table.ndim == 2)
+
+
+def _bound_attention_masks(editor: Editor) -> None:
+    """FP32's lowest number would become minus infinity, and a row that is all masked would then be NaN."""
+    bounded: dict[ir.Value, ir.Value] = {}
+    for node in list(editor.graph):
+        if node.op_type == "MultiHeadAttention" and (mask := node.inputs[5] if len(node.inputs) > 5 else None):
+            if mask not in bounded:
+                bounded[mask] = editor.add("Max", mask, _MASKED)
+                bounded[mask].type = ir.TensorType(ir.DataType.FLOAT)
+            node.replace_input_with(5, bounded[mask])
+
+
+def _fits(value: ir.Value, may_vanish: bool) -> bool:
     """Not if it is a constant that would overflow, or one so small throughout that it would vanish, as epsilons do."""
     array = constant_of(value)
     largest = 0 if array is None else np.abs(array).max(initial=0)
-    return bool(largest == 0 or _RANGE.tiny <= largest <= _RANGE.max)
+    is_vector = array is not None and array.size > 1
+    return bool(largest <= _RANGE.max and (largest == 0 or largest >= _RANGE.tiny or (may_vanish and is_vector)))

@@ -1,12 +1,17 @@
-"""Asks the NVIDIA driver which GPUs there are. ONNX Runtime lists CUDA as available on machines that have none."""
+"""Calls to the NVIDIA driver. ONNX Runtime lists CUDA as available on machines that have no GPU."""
 
 import ctypes
 import sys
+import weakref
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 NO_GPU = "the NVIDIA driver is missing or finds no GPU; it must be 580 or newer (check with nvidia-smi)"
+_PORTABLE = 1  # page-locked for every context
 
 
 @cache
@@ -34,3 +39,28 @@ def gpu_identity(number: int) -> list[str]:
     with suppress(OSError):  # the call above only gives the CUDA version that the driver supports
         facts.append(Path("/proc/driver/nvidia/version").read_text())
     return facts
+
+
+def page_locked_bytes(number: int, size: int) -> NDArray[np.uint8]:
+    """Host memory that the GPU can copy by itself. It is freed with the last array that views it."""
+    driver, address = _driver(), ctypes.c_void_p()
+    assert driver
+    if code := driver.cuCtxPushCurrent_v2(_context(number)):
+        raise MemoryError(f"CUDA error {code} on entering the context of GPU {number}")
+    code = driver.cuMemHostAlloc(ctypes.byref(address), ctypes.c_size_t(size), _PORTABLE)
+    driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+    if code or not address.value:
+        raise MemoryError(f"CUDA error {code} on locking {size} bytes")
+    memory = (ctypes.c_uint8 * size).from_address(address.value)
+    weakref.finalize(memory, driver.cuMemFreeHost, address).atexit = False
+    return np.frombuffer(memoryview(memory), np.uint8)
+
+
+@cache
+def _context(number: int) -> ctypes.c_void_p:
+    """The device's primary one, which ONNX Runtime uses too."""
+    driver, device, context = _driver(), ctypes.c_int(0), ctypes.c_void_p()
+    assert driver
+    driver.cuDeviceGet(ctypes.byref(device), number)
+    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+    return context

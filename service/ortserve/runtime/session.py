@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from ortserve.errors import ConversionError, DeviceError, OutOfMemoryError, RunError, RuntimeFailedError
 from ortserve.graph.alarm_outputs import MESSAGES
 from ortserve.runtime import alarms
+from ortserve.runtime.capture_gate import GPU_GATE
 from ortserve.runtime.ort import dlpack_object, onnxruntime, open_session
 from ortserve.runtime.providers import CPU, PROVIDERS, provider_of, require
 from ortserve.runtime.providers.base import Resources, Target
@@ -66,7 +68,8 @@ class Session:
     ) -> None:
         ort = onnxruntime()
         self.target = target = require(target)
-        provider = provider_of(target)
+        provider, self.resources = provider_of(target), resources
+        self._gate = GPU_GATE if provider.reads_cuda_memory else nullcontext()
         options = ort.SessionOptions()
         options.log_severity_level = log_level
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -77,16 +80,17 @@ class Session:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         providers = provider.configure(options, target, resources)
         try:
-            self._session = open_session(graph, options, providers)
+            with self._gate:
+                self._session = open_session(graph, options, providers)
         except Exception as error:  # ORT's exceptions share no narrower base
             problem = f"ONNX Runtime cannot load the graph on {target}: {_reason(error)}"
             raise RuntimeFailedError(problem + provider.advice) from error
         if provider.ort_name not in self._session.get_providers():
             raise DeviceError(f"ONNX Runtime could not start {target}; `ortserve devices` lists what works here")
         self.input_names = [value.name for value in self._session.get_inputs()]
-        self._fetched = [value.name for value in self._session.get_outputs()]
-        self._alarms = [name for name in self._fetched if name in MESSAGES]
-        self.output_names = [name for name in self._fetched if name not in self._alarms]
+        self.fetched_names = [value.name for value in self._session.get_outputs()]
+        self._alarms = [name for name in self.fetched_names if name in MESSAGES]
+        self.output_names = [name for name in self.fetched_names if name not in self._alarms]
         self._narrows_numbers = provider.narrows_numbers
         self.execution = self._inspect()
         if self.execution.backend != target.backend:
@@ -97,10 +101,24 @@ class Session:
         feeds = {name: inputs[name] for name in self.input_names}
         if self._narrows_numbers:
             alarms.check_inputs(feeds)
+        with self.running():
+            arrays = self._session.run(self.fetched_names, feeds)
+        return self.checked(arrays)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around anything that uses the device."""
         try:
-            outputs = dict(zip(self._fetched, self._session.run(self._fetched, feeds), strict=True))
+            with self._gate:
+                yield
+        except RunError:
+            raise
         except Exception as error:
             raise run_failure(error) from error
+
+    def checked(self, arrays: Sequence[NDArray[Any]]) -> Tensors:
+        """The outputs by name, from those of `fetched_names`. Raises if an alarm is set."""
+        outputs = dict(zip(self.fetched_names, arrays, strict=True))
         if self._alarms:
             alarms.check_outputs({name: outputs.pop(name) for name in self._alarms})
         return outputs
@@ -108,10 +126,23 @@ class Session:
     def for_stream(self) -> Runner:
         return provider_of(self.target).stream_runner(self)
 
+    def new_binding(self) -> Any:
+        return self._session.io_binding()
+
+    def run_binding(self, binding: Any) -> list[NDArray[Any]]:
+        self._session.run_with_iobinding(binding)
+        return list(binding.copy_outputs_to_cpu())
+
+    def run_uncaptured(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
+        """An ordinary run of a session that has `FastPath.REPLAY`."""
+        options = onnxruntime().RunOptions()
+        options.add_run_config_entry("gpu_graph_id", "-1")
+        return list(self._session.run(self.fetched_names, {name: inputs[name] for name in self.input_names}, options))
+
     def run_bound(self, inputs: Mapping[str, Buffer], device_type: str, device_id: int) -> list[tuple[Any, bool]]:
         """Copies only the alarms to the host. Returns each output as a DLPack object, and whether it holds booleans."""
-        binding = self._session.io_binding()  # it has state, so each call has its own
-        try:
+        binding = self.new_binding()  # it has state, so each call has its own
+        with self.running():
             for name in self.input_names:
                 buffer = inputs[name]
                 dtype = np.dtype(buffer.dtype).type
@@ -124,8 +155,6 @@ class Session:
                 binding.bind_output(name, "cpu")
             self._session.run_with_iobinding(binding)
             binding.synchronize_outputs()
-        except Exception as error:
-            raise run_failure(error) from error
         values = dict(zip(self.output_names + self._alarms, binding.get_outputs(), strict=True))
         alarms.check_outputs({name: values.pop(name).numpy() for name in self._alarms})
         return [(dlpack_object(value), value.data_type() == "tensor(bool)") for value in values.values()]

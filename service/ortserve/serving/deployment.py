@@ -1,12 +1,15 @@
 """One bundle on one target, with its queue."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ortserve.bundle.manifest import GraphSpec
 from ortserve.config.discovery import ModelEntry
 from ortserve.config.server import Settings
 from ortserve.errors import ConfigError
+from ortserve.runtime.providers.base import FastPath
+from ortserve.runtime.session import Execution
 from ortserve.serving.admission import QueueShares
 from ortserve.serving.bundles import Built
 from ortserve.serving.calls import DeploymentId
@@ -48,7 +51,15 @@ class Deployment:
     @property
     def warnings(self) -> list[str]:
         unlimited = [_NO_ROW_LIMIT for queue in self.queues.values() if not queue.sizes.is_limited]
-        return [*self.manifest.warnings, *unlimited]
+        dropped = [f"not using {backend}: {reason}" for backend, reason in self.pipeline.device.dropped.items()]
+        return [*self.manifest.warnings, *unlimited, *dropped]
+
+    @property
+    def execution(self) -> Execution:
+        """Its `backend` lists every device that is in use."""
+        runners = [engine.runner for engine in (self.main.engine, *self.main.replicas)]
+        working = [each for each in runners if each.target.backend not in self.pipeline.device.dropped] or runners
+        return replace(working[0].execution, backend=",".join(each.execution.backend for each in working))
 
     @property
     def main(self) -> CheckedEngine:
@@ -60,7 +71,7 @@ class Deployment:
         """What the user should know about it, for the log."""
         notes = list(self.manifest.notes)
         for checked in self.engines.values():
-            notes += [f"not using {each.target}: {each.verdict}" for each in checked.plan.candidates if each.rejected]
+            notes += [f"not using {each}: {each.verdict}" for each in checked.plan.candidates if each.rejected]
             notes += filter(None, [checked.verification.note])
         return notes
 
@@ -68,7 +79,8 @@ class Deployment:
 def open_deployment(
     entry: ModelEntry, built: Built, engines: Mapping[str, CheckedEngine], settings: Settings, metrics: Metrics
 ) -> Deployment:
-    task = load_task(built.bundle.manifest, built.bundle.folder, settings)
+    sends_bytes = any(FastPath.BYTES in each.plan.setup.fast_paths for each in engines.values())
+    task = load_task(built.bundle.manifest, built.bundle.folder, settings, sends_bytes)
     max_wait_s, observe = entry.config.batching.max_wait_ms / 1000, metrics.batch_observer(entry.name)
     device, queues = DeviceWatch(), {}
     for graph, checked in engines.items():

@@ -1,9 +1,12 @@
 """Decides whether the input or the device made a run fail, by running an input that is known to work."""
 
+import random
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import cycle
 
 from ortserve.batching.batcher import Run
 from ortserve.batching.engine import Engine
@@ -11,38 +14,77 @@ from ortserve.errors import DeviceFailedError, OutOfMemoryError, RunError, TooLa
 from ortserve.runtime.session import Tensors
 
 
+class _DroppedError(Exception):
+    """The run's device has failed."""
+
+
+@dataclass
+class _Lane:
+    """One stream's engine. A stream whose device was dropped takes turns on the lanes of the others."""
+
+    engine: Engine
+    backend: str
+    in_use: threading.Lock = field(default_factory=threading.Lock)
+
+
 class DeviceWatch:
-    """Of one deployment. Thread-safe."""
+    """Of one deployment, which may have several devices. Thread-safe."""
 
     def __init__(self) -> None:
-        self.failure: str | None = None  # about the known input, so it quotes no caller's
-        self.on_failure: Callable[[], None] = lambda: None  # called from a stream, perhaps from several
+        # Both are about the known input, so they quote no caller's.
+        self.dropped: dict[str, str] = {}  # by backend, why it is no longer used. Replaced, never edited
+        self.failure: str | None = None  # once none is left
+        self.on_drop: Callable[[str], None] = lambda reason: None  # these two are called from a stream
+        self.on_failure: Callable[[], None] = lambda: None
         self._gate, self._running = threading.Lock(), set[Engine]()  # each stream has its own engine
 
     def require_working(self) -> None:
         if self.failure:
             raise DeviceFailedError("the model's device has failed, and the model is being reopened; try again shortly")
 
-    def watched(self, engine: Engine, known_row: Tensors) -> Run:
-        def run(rows: Sequence[Tensors], alone: bool) -> list[Tensors]:
-            self.require_working()
-            try:
-                return self._run(engine, rows, alone)
-            except RunError:
-                if len(rows) > 1:  # the batcher halves it, which also answers one that only ran out of memory
-                    raise
-            self._check(engine, known_row, alone)
-            try:
-                return self._run(engine, rows, alone)  # the failure may have been a passing one
-            except RunError as error:
-                self._check(engine, known_row, alone)  # or the device may have failed just now
-                if isinstance(error, OutOfMemoryError):
-                    raise TooLargeError(
-                        "the device runs out of memory on this input alone; send a smaller one"
-                    ) from error
-                raise
+    def streams(self, engines: Sequence[Engine], known_row: Tensors) -> Callable[[], Run]:
+        """Each call of the result makes one stream's function, on each of the engines' devices in turn."""
+        lanes, upcoming = list[_Lane](), cycle(engines)
 
-        return run
+        def new_stream() -> Run:
+            engine = next(upcoming).for_stream()
+            lanes.append(own := _Lane(engine, engine.runner.target.backend))
+
+            def run(rows: Sequence[Tensors], alone: bool) -> list[Tensors]:
+                while True:
+                    lane = self._stand_in(own, lanes) if own.backend in self.dropped else own
+                    self.require_working()
+                    with lane.in_use, suppress(_DroppedError):
+                        return self._run_or_blame(lane, lanes, rows, alone, known_row)
+
+            return run
+
+        return new_stream
+
+    def _stand_in(self, own: _Lane, lanes: list[_Lane]) -> _Lane:
+        with self._gate:
+            if working := [lane for lane in lanes if lane.backend not in self.dropped]:
+                return random.choice([lane for lane in working if not lane.in_use.locked()] or working)
+            self.failure = self.failure or self.dropped[own.backend]
+        self.on_failure()
+        return own
+
+    def _run_or_blame(
+        self, lane: _Lane, lanes: list[_Lane], rows: Sequence[Tensors], alone: bool, known_row: Tensors
+    ) -> list[Tensors]:
+        try:
+            return self._run(lane.engine, rows, alone)
+        except RunError:
+            if len(rows) > 1:  # the batcher halves it, which also answers one that only ran out of memory
+                raise
+        self._check(lane, lanes, known_row, alone)
+        try:
+            return self._run(lane.engine, rows, alone)  # the failure may have been a passing one
+        except RunError as error:
+            self._check(lane, lanes, known_row, alone)  # or the device may have failed just now
+            if isinstance(error, OutOfMemoryError):
+                raise TooLargeError("the device runs out of memory on this input alone; send a smaller one") from error
+            raise
 
     def _run(self, engine: Engine, rows: Sequence[Tensors], alone: bool) -> list[Tensors]:
         with self._gate:
@@ -52,17 +94,22 @@ class DeviceWatch:
         finally:
             self._running.discard(engine)
 
-    def _check(self, engine: Engine, known_row: Tensors, alone: bool) -> None:
+    def _check(self, lane: _Lane, lanes: list[_Lane], known_row: Tensors, alone: bool) -> None:
         with suppress(RunError):
-            self._run(engine, [known_row], alone)
+            self._run(lane.engine, [known_row], alone)
             return
         with self._gate:  # once more, on its own: another stream's large batch may have held all the memory
             while self._running:
                 time.sleep(0.001)
+            if lane.backend in self.dropped:
+                raise _DroppedError
             try:
-                engine.run([known_row], alone)
+                lane.engine.run([known_row], alone)
                 return
             except RunError as error:
-                self.failure = f"{engine.runner.target} fails on an input that it answered before: {error.reason}"
-        self.on_failure()
-        self.require_working()
+                reason = f"{lane.engine.runner.target} fails on an input that it answered before: {error.reason}"
+            self.dropped = self.dropped | {lane.backend: reason}
+            others_work = any(each.backend not in self.dropped for each in lanes)
+        if others_work:
+            self.on_drop(reason)
+        raise _DroppedError

@@ -26,6 +26,7 @@ class CheckedEngine:
     verification: Verification
     test_row: Tensors  # typical, and known to work
     architecture_key: str = ""  # see `Tuner`
+    replicas: tuple[Engine, ...] = ()  # on the model's other devices
 
     @property
     def limits(self) -> Limits:
@@ -77,16 +78,17 @@ class GraphQueue:
     ) -> None:
         engine, setup = checked.engine, checked.plan.setup
         self._engine, self._padding, self._observe = engine, checked.verification.padding, observe
-        self.streams, self._runs_on_event_loop = setup.streams, setup.tiny and not max_wait_s
+        engines = [engine, *checked.replicas]
+        self.streams, self._runs_on_event_loop = setup.streams * len(engines), setup.tiny and not max_wait_s
         self._is_starting = False
         self.sizes, self.limits = sizes, checked.limits
         length = engine.spec.length_of(checked.test_row)
-        self._token_s = RunningRatio(1 / checked.plan.winner.rows_per_second / length)
+        self._token_s = RunningRatio(1 / checked.plan.winner.rows_per_second / len(engines) / length)
         self._row_length = RunningRatio(length)
         self._batcher = Batcher(
-            lambda: device.watched(engine.for_stream(), checked.test_row),
+            device.streams(engines, checked.test_row),
             checked.limits,
-            streams=setup.streams,
+            streams=self.streams,
             max_wait_s=max_wait_s,
             observe=self._note_batch,
             clock=clock,

@@ -14,7 +14,7 @@ from ortserve.child import Children
 from ortserve.config.device import DeviceChoice
 from ortserve.config.server import Settings
 from ortserve.config.source import Source
-from ortserve.errors import BundleError, ConversionError
+from ortserve.errors import BundleError, ConversionError, DeviceError
 from ortserve.runtime.providers import AUTO, provider_of, targets_for
 from ortserve.runtime.providers.base import Target
 from ortserve.serving.bundles import Built, BundleBuilder
@@ -22,10 +22,8 @@ from ortserve.serving.deployment import Deployment, open_deployment
 from ortserve.serving.graph_queue import CheckedEngine
 from ortserve.serving.load_job import LoadJob, Turns
 from ortserve.serving.metrics import Metrics
-from ortserve.tuning.opening import open_engine
-from ortserve.tuning.plan import Plan
+from ortserve.serving.planning import Planner
 from ortserve.tuning.tuner import Tuner
-from ortserve.tuning.verification import verify
 
 log = logging.getLogger(__name__)
 
@@ -95,20 +93,37 @@ class Loader:
         raise ConversionError("; and the fallback: ".join(job.skipped))
 
     def _load_on(self, choice: DeviceChoice, job: LoadJob) -> Deployment:
+        """Of several devices, the first that works is tuned, and the others follow its plan."""
+        dropped: dict[str, str] = {}
         # First, so that a missing device fails before a long conversion.
-        targets = targets_for(choice.implied_provider, choice.backend, choice.implied_precision)
+        usable = _usable_devices(choice, dropped, may_drop=job.while_serving)
+        while True:
+            targets = usable.pop(backend := next(iter(usable)))
+            planner = Planner(
+                job, partial(self._turns.take, job), [each[0].backend for each in usable.values()], dropped
+            )
+            try:
+                return self._load_with(planner, choice, targets)
+            except ConversionError as error:
+                job.require_wanted()
+                if not usable or isinstance(error, _UnconvertibleError):
+                    raise
+                dropped[backend] = str(error)
+
+    def _load_with(self, planner: Planner, choice: DeviceChoice, targets: list[Target]) -> Deployment:
+        job = planner.job
         source = job.entry.source(convert=not choice.runs_original)
         built = self._build(source, job)
         try:
-            engines = self._plan(built, choice, targets, job)
+            engines = self._plan(built, choice, targets, planner)
         except (ConversionError, BundleError):
             if not self._discard_if_damaged(built):
                 raise
             built = self._build(source, job)
-            engines = self._plan(built, choice, targets, job)
+            engines = self._plan(built, choice, targets, planner)
         self._turns.give_up(job)  # a user's hooks.py is imported next
         deployment = open_deployment(job.entry, built, engines, self._settings, self._metrics)
-        deployment.skipped = list(job.skipped)
+        deployment.skipped, deployment.pipeline.device.dropped = list(job.skipped), planner.dropped
         return deployment
 
     def _build(self, source: Source, job: LoadJob) -> Built:
@@ -120,44 +135,19 @@ class Loader:
             return self._builder(job).bundle_for(source, ask_hub=not source.convert)
 
     def _plan(
-        self, built: Built, choice: DeviceChoice, targets: list[Target], job: LoadJob
+        self, built: Built, choice: DeviceChoice, targets: list[Target], planner: Planner
     ) -> dict[str, CheckedEngine]:
         """The first graph picks the target, and any others follow it."""
         if choice.implied_provider == AUTO:
             targets = _able_to_take_any_input(targets, built.bundle)
         if choice.runs_original:  # loading user code changes sys.path, so that takes turns too
-            self._turns.take(job)
-        engines = {}
+            planner.take_turn()
+        config, engines = planner.job.entry.config, {}
         for name, graph in built.bundle.graphs.items():
-            tuner = Tuner(graph, targets, choice.precision == AUTO, job.entry.config, self._cache, built.source)
-            engines[name] = self._engine(tuner, job)
+            tuner = Tuner(graph, targets, choice.precision == AUTO, config, self._cache, built.source)
+            engines[name] = planner.engine(tuner)
             targets = [engines[name].plan.setup.target]
         return engines
-
-    def _engine(self, tuner: Tuner, job: LoadJob) -> CheckedEngine:
-        old = job.replaces.engines.get(tuner.graph.name) if job.replaces else None
-        if old and job.reopens and old.architecture_key == tuner.architecture_key:
-            return self._checked(tuner, old.plan, job)
-        remembered = None if job.retune else tuner.remembered()
-        if remembered and (tuner.is_settled(remembered) or job.while_serving):
-            try:
-                return self._checked(tuner, remembered, job)
-            except ConversionError as error:
-                log.warning("what the cache holds no longer works, and is made again: %s", error)
-                self._cache.drop_derived(tuner.graph.manifest.version)
-                remembered = None
-        self._turns.take(job)
-        inherits = old and old.architecture_key == tuner.architecture_key
-        plan = tuner.inherit(old.plan, job.children, job.progress) if old and inherits else None
-        plan = plan or tuner.tune(job.children, job.progress, job.retune, not job.while_serving, earlier=remembered)
-        return self._checked(tuner, plan, job)
-
-    def _checked(self, tuner: Tuner, plan: Plan, job: LoadJob) -> CheckedEngine:
-        job.progress(f"checking on {plan.setup.target}")
-        engine, probes = open_engine(tuner.graph, plan.setup, self._cache, tuner.source), tuner.graph.probes
-        verification = verify(engine, probes, plan.setup, skip_long=True)
-        verification.compared_with = tuner.graph.manifest.compared_with
-        return CheckedEngine(engine, plan, verification, probes[0].inputs, tuner.architecture_key)
 
     def _discard_if_damaged(self, built: Built) -> bool:
         """Reading every byte is too slow for each start, so it waits for a failure."""
@@ -184,6 +174,19 @@ def _offering_torch(source: Source) -> Iterator[None]:
             else ""
         )
         raise _UnconvertibleError(f"{error}{hint}") from error
+
+
+def _usable_devices(choice: DeviceChoice, dropped: dict[str, str], may_drop: bool) -> dict[str, list[Target]]:
+    """The targets of each backend. At the start a missing one is a mistake in the config, and later it has failed."""
+    backends, usable = (choice.backend or "").split(","), {}
+    for backend in backends:
+        try:
+            usable[backend] = targets_for(choice.implied_provider, backend or None, choice.implied_precision)
+        except DeviceError as error:
+            dropped[backend] = str(error)
+            if not may_drop or len(dropped) == len(backends):
+                raise
+    return usable
 
 
 def _able_to_take_any_input(targets: list[Target], bundle: Bundle) -> list[Target]:

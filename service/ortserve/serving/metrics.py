@@ -16,7 +16,7 @@ from ortserve.serving.tallies import ENCODE, QUEUE, REQUEST, SECONDS, Series, Ta
 if TYPE_CHECKING:
     from ortserve.serving.deployment import Deployment
 
-_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 
 class Backlog(NamedTuple):
@@ -79,7 +79,7 @@ class Metrics:
         self.device_failures = counter("device_failures", "Times that its device failed on an input known to work.")
         self.reloads = counter("reloads", "Loads after the start, by whether they succeeded or failed.", "outcome")
         self.load_failed = gauge("model_load_failed", "1 while the model's latest load or reload has failed.")
-        self.on_fallback = gauge("model_on_fallback", "1 if the model is not on its preferred device.")
+        self.on_fallback = gauge("model_on_fallback", "1 if the model is not on its preferred devices.")
         self.ready = gauge("model_ready", "1 once the model is checked and warm.")
         self.info = gauge("model_info", "What runs the model.", "version", "provider", "backend", "precision")
 
@@ -103,15 +103,14 @@ class Metrics:
     def announce(self, deployment: "Deployment") -> None:
         """Replaces what the gauges held of an earlier version."""
         (name, version), pipeline = deployment.id, deployment.pipeline
-        execution = deployment.main.engine.runner.execution
+        execution = deployment.execution
         self.info.remove_by_labels({"model": name})
         self.info.labels(name, version, execution.provider, execution.backend, execution.precision).set(1)
         self.queue_depth.labels(name).set_function(lambda: pipeline.queued_rows)
         self.queued_seconds.labels(name).set_function(lambda: self._queued_seconds(deployment))
         self.queued_bytes.labels(name).set_function(lambda: self._queued_bytes(name))
-        self.on_fallback.labels(name).set(bool(deployment.skipped))
+        self.on_fallback.labels(name).set(bool(deployment.skipped or pipeline.device.dropped))
         self.ready.labels(name).set(1)
-        self.load_failed.labels(name).set(0)
         self.device_failures.labels(name)
         for status in (200, 429, 500, 503, 504):  # `rate` misses the first rise of a series that starts above 0
             self.tallies.by_series[REQUEST, name, status]

@@ -173,7 +173,9 @@ class Repository:
                 job.require_wanted()
                 self._require_one_default(job.entry)
                 deployment.pipeline.device.on_failure = partial(self._start_reopening, model)
+                deployment.pipeline.device.on_drop = partial(self._note_drop, model)
                 self.metrics.announce(deployment)
+                self.metrics.load_failed.labels(name).set(0)
                 unused = model.swap(deployment)
                 model.entry, model.error, model.stage, model.job = job.entry, None, None, None
             for level, notes in ((logging.WARNING, deployment.warnings), (logging.INFO, deployment.notes)):
@@ -214,6 +216,13 @@ class Repository:
             log.error("%s failed to load: %s", name, model.error)
             self.broken |= at_start
         self._note_settled(name)
+
+    def _note_drop(self, model: ServedModel, reason: str) -> None:
+        with self._lock:
+            log.error("%s: one device is dropped, and the others serve on: %s", model.entry.name, reason)
+            if model.deployment:
+                self.metrics.device_failures.labels(model.entry.name).inc()
+                self.metrics.announce(model.deployment)
 
     def _start_reopening(self, model: ServedModel) -> None:
         with self._lock:

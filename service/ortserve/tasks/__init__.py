@@ -20,6 +20,9 @@ def task_class(name: str) -> type[Task[Any]]:
     return found
 
 
-def load_task(interface: Interface, folder: Path, limits: InputLimits | None = None) -> Task[Any]:
+def load_task(
+    interface: Interface, folder: Path, limits: InputLimits | None = None, sends_bytes: bool = False
+) -> Task[Any]:
     task = task_class(interface.task)(interface, folder, limits or InputLimits())
+    task.sends_bytes = sends_bytes
     return Hooked(task, import_hooks(folder / HOOKS_FILE)) if interface.hooks else task

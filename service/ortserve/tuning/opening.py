@@ -1,41 +1,89 @@
 """Loads a graph as a `Setup` says."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from ortserve.batching.buckets import BucketedRunner
+import numpy as np
+
+from ortserve.batching.buckets import Bucket, BucketedRunner, RoundedRunner, filling
 from ortserve.batching.engine import Engine
 from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import StoredGraph
 from ortserve.config.source import Source
 from ortserve.errors import ConversionError
+from ortserve.runtime.agreement import TOLERANCE, relative_error
 from ortserve.runtime.providers import provider_of
-from ortserve.runtime.providers.base import Resources
-from ortserve.runtime.session import Session
+from ortserve.runtime.providers.base import FastPath, Resources
+from ortserve.runtime.runners import ReplayRunner
+from ortserve.runtime.session import Runner, Session
 from ortserve.tuning.plan import Setup
 from ortserve.tuning.variants import variant
 
 
 def open_engine(graph: StoredGraph, setup: Setup, cache: Cache, source: Source | None = None) -> Engine:
-    """Only a provider that runs the original model needs the `source`."""
-    target, provider = setup.target, provider_of(setup.target)
+    """`graph` comes from `as_fed`. Only a provider that runs the original model needs the `source`."""
     resources = Resources(
-        setup.threads, setup.streams, cache.compiled_models(), setup.tf32, keeps_memory=not setup.growth
+        setup.threads,
+        setup.streams,
+        cache.compiled_models(),
+        setup.tf32,
+        keeps_memory=not setup.growth,
+        fast_paths=frozenset(setup.fast_paths) - {FastPath.REPLAY},
     )
-    if provider.runs_original:
+    if provider_of(setup.target).runs_original:
         from ortserve.builder.torch_session import TorchSession  # the one way that torch enters a server
 
         assert source
-        return Engine(graph.spec, TorchSession(source, graph.name, target, resources))
-    files = variant(graph, target, setup.buckets, cache).files
-    optimize = bool(setup.buckets) or not provider.saves_optimised
-    sessions = [Session(file, target, resources, optimize=optimize) for file in files]
-    if sessions[0].execution.provider != target.provider:
-        raise ConversionError(f"{target.provider} takes none of this model's operators")
-    if setup.buckets:
-        bucketed = BucketedRunner(graph.spec, dict(zip(setup.buckets, sessions, strict=True)))
-        bucketed.warm_up(graph.probes[0].inputs)
-        return Engine(graph.spec, bucketed)
-    if not setup.idle_threads:
-        return Engine(graph.spec, sessions[0])
-    wide = Session(files[0], target, replace(resources, threads=setup.idle_threads, streams=1), optimize=optimize)
-    return Engine(graph.spec, sessions[0], wide)
+        return Engine(graph.spec, TorchSession(source, graph.name, setup.target, resources))
+    opening = _Opening(graph, setup, cache)
+    runner = opening.runner(resources)
+    if setup.replayed:
+        return Engine(graph.spec, runner, opening.replaying(resources, runner))
+    if setup.idle_threads:
+        return Engine(graph.spec, runner, opening.runner(replace(resources, threads=setup.idle_threads, streams=1)))
+    return Engine(graph.spec, runner)
+
+
+@dataclass
+class _Opening:
+    graph: StoredGraph
+    setup: Setup
+    cache: Cache
+
+    def runner(self, resources: Resources) -> Runner:
+        spec, buckets = self.graph.spec, self.setup.buckets
+        sessions = self._sessions(buckets, resources)
+        if not buckets:
+            return RoundedRunner(spec, sessions[0]) if FastPath.ROUNDED in self.setup.fast_paths else sessions[0]
+        for bucket, session in zip(buckets, sessions, strict=True):  # some devices only compile at the first run
+            session.run(filling(spec, self.graph.probes[0].inputs, bucket))
+        return BucketedRunner(spec, dict(zip(buckets, sessions, strict=True)))
+
+    def replaying(self, resources: Resources, ordinary: Runner) -> Runner:
+        spec, buckets, runners = self.graph.spec, self.setup.replayed, dict[Bucket, Runner]()
+        sessions = self._sessions(buckets, replace(resources, fast_paths=frozenset(self.setup.fast_paths)))
+        for bucket, session in zip(buckets, sessions, strict=True):
+            example = filling(spec, self.graph.probes[0].inputs, bucket)
+            runners[bucket] = ReplayRunner(session, provider_of(session.target).memory_type, example)
+            self._require_same_answers(runners[bucket], ordinary, bucket)
+        return BucketedRunner(spec, runners, otherwise=ordinary)
+
+    def _sessions(self, buckets: Sequence[Bucket], resources: Resources) -> list[Session]:
+        target = self.setup.target
+        files = variant(self.graph, target, buckets, self.cache, self.setup.fast_paths).files
+        optimize = bool(buckets) or not provider_of(target).saves_optimised
+        sessions = [Session(file, target, resources, optimize=optimize) for file in files]
+        if sessions[0].execution.provider != target.provider:
+            raise ConversionError(f"{target.provider} takes none of this model's operators")
+        return sessions
+
+    def _require_same_answers(self, replaying: Runner, ordinary: Runner, bucket: Bucket) -> None:
+        """A recording that missed a step would keep giving its first answer, so it meets a different input."""
+        batches = [filling(self.graph.spec, probe.inputs, bucket) for probe in self.graph.probes[:2]]
+        ours, theirs = ([runner.run(batch) for batch in batches] for runner in (replaying, ordinary))
+        tolerance = TOLERANCE["fp16" if self.setup.tf32 else self.setup.target.precision]
+        for name in theirs[0]:
+            is_stale = np.array_equal(ours[0][name], ours[-1][name]) > np.array_equal(theirs[0][name], theirs[-1][name])
+            error = max(relative_error(own[name], other[name]) for own, other in zip(ours, theirs, strict=True))
+            if is_stale or error > tolerance:
+                raise ConversionError(f"a replay of {bucket[0]} rows gives another answer than an ordinary run")

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from ortserve.batching.buckets import Bucket
 from ortserve.batching.queue import Limits
-from ortserve.runtime.providers.base import Target
+from ortserve.runtime.providers.base import FastPath, Target
 from ortserve.runtime.session import Tensors
 from ortserve.tuning.accuracy import Accuracy
 
@@ -48,6 +48,8 @@ class Setup(BaseModel):
     idle_threads: int | None = None  # for a batch that has the server to itself, where that is quicker
     tiny: bool = False  # any batch is over before a stream would have woken, so the event loop runs small requests
     buckets: list[Bucket] = []
+    fast_paths: list[FastPath] = []
+    replayed: list[Bucket] = []  # the shapes that have CUDA graphs
     tf32: bool = False
     growth: Growth | None = None
     tolerance: float | None = None  # on the probes, for int8: its error there was measured when it met the budget
@@ -64,15 +66,24 @@ class Candidate(BaseModel):
     """One target at its best setup, or why it cannot be used."""
 
     target: Target
+    fast_paths: list[FastPath] = []
+    suited_paths: list[FastPath] = Field([], description="The fast paths that are worth trying on top of it.")
     setup: Setup | None = None
     rows_per_second: float = 0
+    lone_ms: float | None = None  # for one row, on an accelerator
     timings: list[Timing] = []
     memory_mb: int = 0
     max_error: float | None = None
+    batching: bool = True  # these two say which of the checks it passed
+    padding: bool = True
     accuracy: Accuracy | None = None
     rejected: bool = False
+    outdone: bool = False  # by the same target with other fast paths
     failures: int = 0  # in a row, of a kind that may pass
     verdict: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.target} with {', '.join(self.fast_paths)}" if self.fast_paths else str(self.target)
 
 
 class Plan(BaseModel):
@@ -81,4 +92,19 @@ class Plan(BaseModel):
 
     @property
     def winner(self) -> Candidate:
-        return next(candidate for candidate in self.candidates if candidate.target == self.setup.target)
+        return self._candidate(self.setup.fast_paths)
+
+    def without_fast_paths(self, reason: str) -> "Plan":
+        """The same target's plain session, which has passed its own checks."""
+        if not self.setup.fast_paths:
+            return self
+        plan = self.model_copy(deep=True)
+        failed, plain = plan.winner, plan._candidate([])
+        failed.rejected, failed.verdict = True, reason
+        plain.outdone, plain.verdict = False, "chosen: the faster one failed"
+        assert plain.setup
+        plan.setup = plain.setup
+        return plan
+
+    def _candidate(self, paths: list[FastPath]) -> Candidate:
+        return next(each for each in self.candidates if (each.target, each.fast_paths) == (self.setup.target, paths))

@@ -1,7 +1,7 @@
 """Writes a bundle's graph as one target needs it."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -13,16 +13,20 @@ from ortserve.errors import ConversionError
 from ortserve.graph.editing import fix_shapes, infer_types
 from ortserve.graph.files import save_graph
 from ortserve.graph.int8 import is_convolutional
+from ortserve.graph.pixels import take_bytes
 from ortserve.graph.pruning import prune_unread_positions
 from ortserve.runtime.offline import quantize_with_static_scales
 from ortserve.runtime.providers import provider_of
-from ortserve.runtime.providers.base import Target
+from ortserve.runtime.providers.base import FastPath, Target
 from ortserve.tuning.accuracy import calibration_count
+from ortserve.tuning.fast_paths import pixel_recipe
 
 _OLDEST_OPSET = 13  # the rewrites add operators in their form since then
 
 
-def write_variant(graph: StoredGraph, target: Target, buckets: Mapping[str, Bucket], folder: Path) -> int:
+def write_variant(
+    graph: StoredGraph, target: Target, buckets: Mapping[str, Bucket], paths: Collection[FastPath], folder: Path
+) -> int:
     """Writes the graph, and a file for each bucket. Returns how many of the evaluation inputs calibrated it."""
     model, provider, file = ir.load(graph.file), provider_of(target), folder / graph.file.name
     infer_types(model)
@@ -30,6 +34,10 @@ def write_variant(graph: StoredGraph, target: Target, buckets: Mapping[str, Buck
         prune_unread_positions(model)
     elif target.precision == "int8":
         raise ConversionError(f"int8 needs a graph of opset {_OLDEST_OPSET} or later")
+    if FastPath.BYTES in paths and (recipe := pixel_recipe(graph)):
+        take_bytes(model, graph.spec.inputs[0].name, recipe.scale, recipe.mean, recipe.std)
+    if FastPath.FUSED in paths:
+        provider.fuse(model, target)
     provider.speed_up(model, target, graph.spec.mask if graph.spec.can_be_padded and not buckets else None)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         calibrated = 0

@@ -1,7 +1,9 @@
 """Picks among targets by timing them, and remembers the result for this graph and machine."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from ortserve import __version__
 from ortserve.bundle.cache import Cache
@@ -12,14 +14,16 @@ from ortserve.config.model import ModelConfig
 from ortserve.config.source import Source
 from ortserve.errors import ConversionError, OrtserveError, StoppedError
 from ortserve.runtime.cpu import usable_cores
-from ortserve.runtime.providers.base import Target
+from ortserve.runtime.providers.base import FastPath, Target
 from ortserve.tuning.accuracy import missing_samples
+from ortserve.tuning.fast_paths import improves
 from ortserve.tuning.plan import Candidate, Plan
 from ortserve.tuning.trial import TrialRequest
 from ortserve.tuning.variants import machine_identity
 
 _MOST_FAILURES = 3  # a candidate that has failed at this many starts is not tried again
 _NEAR_TIE = 0.9  # trials this short are no more exact than that
+_PATIENCE, _LEAST_PATIENCE_S = 5, 60  # with the trial of a fast path, in times the plain one's
 
 
 @dataclass
@@ -57,14 +61,19 @@ class Tuner:
     ) -> Plan:
         """With an `earlier` plan, only the candidates that failed then are tried."""
         thorough = thorough or self.any_precision
-        known = {candidate.target: candidate for candidate in earlier.candidates} if earlier else {}
         candidates = []
         for target in self.targets:
-            if (before := known.get(target)) and not before.failures:
-                candidates.append(before)
-            else:
-                candidates.append(candidate := self._trial(target, children, progress, thorough))
-                candidate.failures += before.failures if before and candidate.failures else 0
+            before = [each for each in earlier.candidates if each.target == target] if earlier else []
+            if before and not before[0].failures:
+                candidates += before
+                continue
+            started = time.monotonic()
+            candidates.append(plain := self._trial(target, children, progress, thorough))
+            plain.failures += before[0].failures if before and plain.failures else 0
+            if not plain.rejected:
+                limit_s = _PATIENCE * (time.monotonic() - started) + _LEAST_PATIENCE_S
+                trial = partial(self._trial, target, children, progress, thorough, limit_s=limit_s)
+                candidates += _with_fast_paths(plain, trial)
         if not any(candidate.setup for candidate in candidates):  # perhaps a full disk cut a file short
             self.cache.drop_derived(self.graph.manifest.version)
         plan = choose(candidates)
@@ -74,7 +83,8 @@ class Tuner:
 
     def inherit(self, plan: Plan, children: Children, progress: Progress) -> Plan | None:
         """Checks the winner of `plan` on this bundle, and keeps its timings. None if it fails."""
-        winner = self._trial(plan.setup.target, children, progress, thorough=False, like=plan.winner)
+        setup, limit_s = plan.setup, _PATIENCE * _LEAST_PATIENCE_S if plan.setup.fast_paths else None
+        winner = self._trial(setup.target, children, progress, False, setup.fast_paths, plan.winner, limit_s)
         if winner.rejected or not winner.setup:
             return None
         return Plan(
@@ -92,13 +102,21 @@ class Tuner:
         )
 
     def _trial(
-        self, target: Target, children: Children, progress: Progress, thorough: bool, like: Candidate | None = None
+        self,
+        target: Target,
+        children: Children,
+        progress: Progress,
+        thorough: bool,
+        paths: Sequence[FastPath] = (),
+        like: Candidate | None = None,
+        limit_s: float | None = None,
     ) -> Candidate:
+        failed = Candidate(target=target, fast_paths=list(paths), rejected=True)
         # FP16 that was asked for by name may rest on the probes alone.
         judged = target.precision == "int8" or (target.precision == "fp16" and self.any_precision)
         if judged and (problem := missing_samples(self.graph, target.precision)):
-            return Candidate(target=target, rejected=True, verdict=problem)
-        progress(f"{'trying' if like else 'timing'} {target}")
+            return failed.model_copy(update={"verdict": problem})
+        progress(f"{'trying' if like else 'timing'} {failed}")
         request = TrialRequest(
             folder=self.graph.folder,
             graph=self.graph.name,
@@ -111,6 +129,8 @@ class Tuner:
             cache_dir=self.cache.root,
             source=self.source,
             like=like,
+            fast_paths=list(paths),
+            limit_s=limit_s,
         )
         try:
             arguments = {"request": request.model_dump(mode="json")}
@@ -118,14 +138,25 @@ class Tuner:
         except OrtserveError as error:
             self._interrupted |= isinstance(error, StoppedError)
             is_verdict = type(error) is ConversionError  # of our own checks, which would give the same again
-            return Candidate(target=target, rejected=True, verdict=str(error), failures=0 if is_verdict else 1)
+            return failed.model_copy(update={"verdict": str(error), "failures": 0 if is_verdict or paths else 1})
+
+
+def _with_fast_paths(plain: Candidate, trial: Callable[[list[FastPath]], Candidate]) -> list[Candidate]:
+    """Tries each on top of the best so far. All but the best in the end, which may be `plain`, are marked."""
+    best, tried = plain, []
+    for path in plain.suited_paths:
+        tried.append(candidate := trial([*best.fast_paths, path]))
+        if not candidate.rejected:
+            best, loser = (candidate, best) if improves(candidate, best) else (best, candidate)
+            loser.outdone, loser.verdict = True, "slower" if best is candidate else f"no faster for its {path}"
+    return tried
 
 
 def choose(candidates: list[Candidate]) -> Plan:
     """The fastest wins. Of those nearly as fast, FP32 comes first, and then the one that needs the least memory."""
-    working = [candidate for candidate in candidates if not candidate.rejected]
+    working = [candidate for candidate in candidates if not (candidate.rejected or candidate.outdone)]
     if not working:
-        raise ConversionError("; ".join(f"{candidate.target}: {candidate.verdict}" for candidate in candidates))
+        raise ConversionError("; ".join(f"{candidate}: {candidate.verdict}" for candidate in candidates))
     fastest = max(working, key=lambda candidate: candidate.rows_per_second)
     close = [each for each in working if each.rows_per_second >= fastest.rows_per_second * _NEAR_TIE]
     winner = min(close, key=lambda candidate: (candidate.target.precision != "fp32", candidate.memory_mb))

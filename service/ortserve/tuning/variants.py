@@ -11,7 +11,7 @@ from ortserve.bundle.folder import StoredGraph
 from ortserve.bundle.identity import digest, file_hash
 from ortserve.runtime.ort import installed_wheels
 from ortserve.runtime.providers import provider_of
-from ortserve.runtime.providers.base import Target
+from ortserve.runtime.providers.base import FastPath, Target
 
 _CALIBRATED_FILE = "calibrated.txt"
 _REWRITING_CODE = ("graph/*.py", "tuning/rewriting.py", "runtime/offline.py", "runtime/providers/*.py")
@@ -34,16 +34,25 @@ def _rewriting_code() -> list[str]:
     return [file.read_text("utf-8") for pattern in _REWRITING_CODE for file in sorted(package.glob(pattern))]
 
 
-def variant(graph: StoredGraph, target: Target, buckets: Sequence[Bucket], cache: Cache) -> Variant:
+def variant(
+    graph: StoredGraph, target: Target, buckets: Sequence[Bucket], cache: Cache, paths: Sequence[FastPath] = ()
+) -> Variant:
+    rewrites = [path for path in paths if path in (FastPath.FUSED, FastPath.BYTES)]
     named = {f"{rows}x{length}.onnx": (rows, length) for rows, length in buckets}
 
     def write(folder: Path) -> None:
         from ortserve.tuning.rewriting import write_variant  # the onnx package would slow every warm start
 
-        (folder / _CALIBRATED_FILE).write_text(str(write_variant(graph, target, named, folder)))
+        (folder / _CALIBRATED_FILE).write_text(str(write_variant(graph, target, named, rewrites, folder)))
 
     key = digest(
-        graph.name, target.provider, target.precision, buckets, file_hash(graph.file), machine_identity(target)
+        graph.name,
+        target.provider,
+        target.precision,
+        buckets,
+        rewrites,
+        file_hash(graph.file),
+        machine_identity(target),
     )
     folder = cache.derived(f"{graph.manifest.version}-{key}", write)
     files = [folder / name for name in named or [graph.file.name]]

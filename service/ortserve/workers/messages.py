@@ -37,6 +37,7 @@ class Blueprint(NamedTuple):
     name: str
     built: Built
     files: dict[str, bytes]  # the task's. By the time that a worker is replaced, those on disk may be another version's
+    sends_bytes: bool  # see `Task`
     queues: dict[str, tuple[RowSizes, Limits, QueueCost]]
 
 

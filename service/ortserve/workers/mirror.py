@@ -110,7 +110,7 @@ class Mirror:
         with tempfile.TemporaryDirectory() as folder:
             for name, content in blueprint.files.items():
                 Path(folder, name).write_bytes(content)
-            return load_task(blueprint.built.bundle.manifest, Path(folder), self._settings)
+            return load_task(blueprint.built.bundle.manifest, Path(folder), self._settings, blueprint.sends_bytes)
 
     def _add(self, key: int, blueprint: Blueprint, task: Task[Any]) -> None:
         queues = {

@@ -129,4 +129,4 @@ def _blueprint(deployment: Deployment) -> Blueprint:
         name: (folder / name).read_bytes() for name in deployment.manifest.files if not name.endswith(_GRAPH_FILES)
     }
     queues = {graph: (queue.sizes, queue.limits, cost_of(queue)) for graph, queue in deployment.queues.items()}
-    return Blueprint(deployment.id.model, deployment.built, files, queues)
+    return Blueprint(deployment.id.model, deployment.built, files, deployment.task.sends_bytes, queues)

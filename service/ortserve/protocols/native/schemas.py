@@ -94,6 +94,7 @@ class ModelStatus(BaseModel):
     prompts: dict[str, str] = Field({}, description="By name, for `prompt_name`.")
     default_prompt: str | None = Field(None, description="The name of the prompt that applies when none is named.")
     execution: Execution | None = None
+    dropped_devices: dict[str, str] = Field({}, description="Why each of the listed devices that failed is not in use.")
     skipped: list[str] = Field([], description="Why each preferred device is not in use.")
     verification: Verification | None = None
     batching: Batching | None = None

@@ -86,7 +86,8 @@ def describe(model: ServedModel) -> ModelStatus:
         max_length=max(spec.max_length or 0 for spec in manifest.graphs.values()) or None,
         prompts={name: prompt["text"] for name, prompt in manifest.settings.get("prompts", {}).items()},
         default_prompt=manifest.settings.get("default_prompt"),
-        execution=main.engine.runner.execution,
+        execution=deployment.execution,
+        dropped_devices={name: without_folders(why) for name, why in deployment.pipeline.device.dropped.items()},
         skipped=list(map(without_folders, deployment.skipped)),
         verification=main.verification,
         batching=Batching(

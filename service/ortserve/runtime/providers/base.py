@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -39,6 +40,17 @@ class Target:
         return self.device_kind == "NPU"
 
 
+class FastPath(StrEnum):
+    """Something that may be faster than the plain session. The tuner checks and times each, and may keep it."""
+
+    FUSED = "fused graph"  # attention is one operator, and FP16 stays FP16 through it and the normalisations
+    ROUNDED = "rounded lengths"  # to the multiple that the fastest attention kernel needs
+    BYTES = "uint8 images"  # normalised in the graph
+    FIXED = "fixed batch sizes"  # a session for each, since cuDNN plans a convolution again at each change of shape
+    BOUND = "bound buffers"  # see ortserve.runtime.runners
+    REPLAY = "CUDA graphs"  # likewise
+
+
 @dataclass(frozen=True)
 class Resources:
     """What a session may use."""
@@ -48,6 +60,7 @@ class Resources:
     cache_dir: Path | None = None  # for compiled models
     tf32: bool = False
     keeps_memory: bool = True  # between runs, for the next. That is faster, but it never shrinks after a large one
+    fast_paths: frozenset[FastPath] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -75,6 +88,7 @@ class Provider(ABC):
     narrows_numbers = False  # see ortserve.graph.openvino
     compiles_partitions = False  # takes a graph in pieces, and leaves the rest to the CPU provider
     reads_cuda_memory = False
+    memory_type = "cpu"  # ONNX Runtime's name for where its tensors lie
     saves_optimised = False  # see `save_graph`
     advice = ""  # ends the message about a graph that it cannot run
 
@@ -112,6 +126,15 @@ class Provider(ABC):
     def speed_up(self, model: "ir.Model", target: Target, mask: str | None) -> None:  # noqa: B027
         """The server's rewrites for speed. `mask` names the input that marks padding, if rows may be packed."""
 
+    def fuse(self, model: "ir.Model", target: Target) -> None:
+        """`FastPath.FUSED`. ONNX Runtime itself fuses the layer norms and GELUs with the additions before them."""
+        from ortserve.graph.attention import fuse_attention
+        from ortserve.graph.half import to_half
+
+        fuse_attention(model)
+        if target.precision == "fp16":
+            to_half(model, throughout=True)
+
     def packs_tokens(self, target: Target) -> bool:
         return False
 
@@ -127,10 +150,14 @@ class Provider(ABC):
 
     # Running
 
+    def fast_paths(self, target: Target) -> tuple[FastPath, ...]:
+        """In the order in which they are tried, each on top of those that were kept."""
+        return ()
+
     def layouts(self, target: Target, thorough: bool) -> list[Layout]:
-        """Those worth timing, most streams first."""
+        """Those worth timing, the likeliest first."""
         if target.device_kind != "CPU":
-            return [Layout(2, 1), Layout(1, 1)]
+            return [Layout(2, 1), *([Layout(4, 1)] if thorough else []), Layout(1, 1)]
         cores = usable_cores()
         widths = (1, 2, 4, 8, 16, cores) if thorough else (1, 4, cores)
         return list(dict.fromkeys(Layout(cores // threads, threads) for threads in widths if threads <= cores))

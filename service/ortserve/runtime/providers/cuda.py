@@ -1,11 +1,15 @@
 """NVIDIA GPUs, through onnxruntime-gpu."""
 
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
-from ortserve.runtime.nvidia import NO_GPU, gpu_count, gpu_identity
+from ortserve.runtime.nvidia import NO_GPU, gpu_count, gpu_identity, page_locked_bytes
 from ortserve.runtime.ort import onnxruntime
-from ortserve.runtime.providers.base import Device, Provider, Resources, Target
+from ortserve.runtime.providers.base import Device, FastPath, Provider, Resources, Target
+from ortserve.runtime.runners import BoundRunner
+
+if TYPE_CHECKING:
+    from ortserve.runtime.session import Runner, Session
 
 
 @cache
@@ -19,6 +23,7 @@ class CUDAProvider(Provider):
     ort_name = "CUDAExecutionProvider"
     device_kinds = ("GPU",)
     reads_cuda_memory = True
+    memory_type = "cuda"
 
     def devices(self) -> list[Device]:
         if self.ort_name not in onnxruntime().get_available_providers():
@@ -38,6 +43,14 @@ class CUDAProvider(Provider):
     def identity(self, target: Target) -> list[str]:
         return super().identity(target) + gpu_identity(target.device_number)
 
+    def fast_paths(self, target: Target) -> tuple[FastPath, ...]:
+        return tuple(FastPath)
+
+    def stream_runner(self, session: "Session") -> "Runner":
+        if FastPath.BOUND not in session.resources.fast_paths:
+            return session
+        return BoundRunner(session, partial(page_locked_bytes, session.target.device_number))
+
     def configure(self, options: Any, target: Target, resources: Resources) -> list[Any]:
         _preload_libraries()
         options.intra_op_num_threads = 1
@@ -48,4 +61,8 @@ class CUDAProvider(Provider):
             # The default, an exhaustive search, is repeated whenever the batch size changes.
             "cudnn_conv_algo_search": "HEURISTIC",
         }
+        if FastPath.FUSED in resources.fast_paths:  # or the fused layer norm would add up its squares in FP16
+            settings["enable_skip_layer_norm_strict_mode"] = "1"
+        if FastPath.REPLAY in resources.fast_paths:
+            settings["enable_cuda_graph"] = "1"
         return [(self.ort_name, settings)]

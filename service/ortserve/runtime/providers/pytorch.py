@@ -26,7 +26,7 @@ class TorchProvider(Provider):
         return [Device(self.name, "CPU"), *(gpus or [Device(self.name, "GPU", NO_GPU)])]
 
     def precisions(self, device_kind: str) -> tuple[str, ...]:
-        return ("fp32",)
+        return ("fp32", "fp16")
 
     def has_tf32(self, target: Target) -> bool:
         return target.device_kind == "GPU"

@@ -39,7 +39,7 @@ class Hooked(Task[Any]):
     signature = Signature((column("input"),), (column("output"),), takes="json")
 
     def __init__(self, task: Task[Any], hooks: ModuleType) -> None:
-        self.interface, self.limits = task.interface, task.limits
+        self.interface, self.limits, self.sends_bytes = task.interface, task.limits, task.sends_bytes
         self._task, self.parameters = task, task.parameters
         self.view = View(form="audio" if task.view.form == "audio" else "image") if task.takes_files else View()
         self._encode, self._decode = getattr(hooks, "encode", None), getattr(hooks, "decode", None)

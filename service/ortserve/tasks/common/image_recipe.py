@@ -43,6 +43,11 @@ class ImageRecipe(BaseModel):
         pixels /= std
         return pixels
 
+    def undo(self, pixels: NDArray[Any]) -> NDArray[np.uint8]:
+        """From the result of `apply` to that of `as_bytes`."""
+        mean, std = np.array([self.mean, self.std])[..., None, None]
+        return np.asarray(np.rint((pixels * std + mean) / self.scale).clip(0, 255), np.uint8)
+
     def _sized(self, image: Image.Image) -> Image.Image:
         height, width = self._resized(image.height, image.width)
         if not (height and width):

@@ -14,14 +14,15 @@ from ortserve.tasks.common.image_recipe import ImageRecipe
 
 
 class ImageTask(Task[P]):
-    takes_files = may_block = True
+    takes_files = may_block = can_send_bytes = True
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         super().__init__(interface, folder, limits)
         self.recipe, self.input_name = ImageRecipe.model_validate(interface.settings), interface.graph.inputs[0].name
 
     def encode(self, value: Any, parameters: P) -> Encoded:
-        return Encoded([{self.input_name: self.recipe.apply(open_input(value, self.limits))}])
+        prepare = self.recipe.as_bytes if self.sends_bytes else self.recipe.apply
+        return Encoded([{self.input_name: prepare(open_input(value, self.limits))}])
 
     def example(self) -> Any:
         return example_image()

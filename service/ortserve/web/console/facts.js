@@ -3,6 +3,7 @@
 import { byId, element, number, percent } from "./dom.js";
 
 const device = ({ provider, backend, precision }) => `${provider} ${backend} ${precision}`;
+const way = ({ target, fast_paths }) => device(target) + (fast_paths.length ? ` with ${fast_paths.join(", ")}` : "");
 const small = (value) => value.toExponential(1);
 
 function accuracyOf(candidate) {
@@ -12,12 +13,14 @@ function accuracyOf(candidate) {
   return `${figures.filter(Boolean).join(", ")} on ${inputs} inputs`;
 }
 
-export function showFacts({ execution, verification, batching, tuning, skipped, version }) {
-  const { streams, threads, target } = tuning.setup;
-  const winner = tuning.candidates.find((each) => device(each.target) === device(target));
+export function showFacts({ execution, verification, batching, tuning, skipped, dropped_devices, version }) {
+  const { streams, threads, fast_paths } = tuning.setup;
+  const winner = tuning.candidates.find((each) => way(each) === way(tuning.setup));
   const batches = batching.max_size === 1 ? "one row at a time" : `up to ${batching.max_size} rows`;
   const facts = [
     ["Runs on", `${device(execution)}; streams × threads: ${streams} × ${threads}`],
+    ["Fast paths", fast_paths.join(", ")],
+    ["Dropped", Object.values(dropped_devices).join("; ")],
     ["Skipped", skipped.join("; ")],
     [
       "Matches",
@@ -37,7 +40,7 @@ export function showFacts({ execution, verification, batching, tuning, skipped, 
   const rows = tuning.candidates.map((each) => {
     const figures = each.setup ? [number(each.rows_per_second), `${each.memory_mb} MB`, small(each.max_error)] : ["", "", ""];
     const verdict = [each.verdict, each.rejected ? "" : accuracyOf(each)].filter(Boolean).join("; ");
-    return row("td", [device(each.target), ...figures, verdict], each === winner ? "winner" : "");
+    return row("td", [way(each), ...figures, verdict], each === winner ? "winner" : "");
   });
   byId("tuner").replaceChildren(element("table", {}, row("th", ["Candidate", "Rows/s", "Memory", "Error", "Verdict"]), ...rows));
 }

@@ -1,0 +1,42 @@
+"""Keeps all other use of a GPU away while a CUDA graph is captured.
+
+ONNX Runtime captures in CUDA's global mode, in which an allocation or a copy on any other thread fails, and spoils the
+capture too. That thread may be serving another model.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class CaptureGate:
+    def __init__(self) -> None:
+        self._changed, self._users = threading.Condition(), 0
+        self._capturing: int | None = None  # the thread
+
+    def __enter__(self) -> None:
+        """For ordinary use, which any number of threads make at once."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._capturing in (None, threading.get_ident()))
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._changed:
+            self._users -= 1
+            self._changed.notify_all()
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._capturing is None)
+            self._capturing = threading.get_ident()
+            self._changed.wait_for(lambda: not self._users)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._capturing = None
+                self._changed.notify_all()
+
+
+GPU_GATE = CaptureGate()

@@ -1,0 +1,94 @@
+"""Ways to run a session that keep their own buffers. They work on any provider, but only a GPU gains from them."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ortserve.errors import RunError
+from ortserve.runtime.capture_gate import GPU_GATE
+from ortserve.runtime.ort import onnxruntime
+
+if TYPE_CHECKING:
+    from ortserve.runtime.session import Session, Tensors
+
+_RUNS_UNTIL_CAPTURED = 3
+
+
+class BoundRunner:
+    """One stream's. Its inputs pass through its own page-locked buffers, which a GPU reads while it computes."""
+
+    def __init__(self, session: "Session", allocate: Callable[[int], NDArray[np.uint8]]) -> None:
+        self._session, self._allocate = session, allocate
+        self.target, self.execution = session.target, session.execution
+        self._binding, self._buffers = session.new_binding(), dict[str, NDArray[np.uint8]]()
+
+    def for_stream(self) -> "BoundRunner":
+        return BoundRunner(self._session, self._allocate)
+
+    def run(self, inputs: Mapping[str, NDArray[Any]]) -> "Tensors":
+        session, binding = self._session, self._binding
+        try:
+            with session.running():
+                for name in session.input_names:
+                    staged = self._staged(name, inputs[name])
+                    binding.bind_input(name, "cpu", 0, staged.dtype.type, list(staged.shape), staged.ctypes.data)
+                for name in session.fetched_names:  # or the last run's would be written over, whatever their shapes
+                    binding.bind_output(name, "cpu")
+                arrays = session.run_binding(binding)
+        except RunError:  # only the plain way decides that an input or the device is at fault
+            return session.run(inputs)
+        return session.checked(arrays)
+
+    def _staged(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+        if name not in self._buffers or len(self._buffers[name]) < array.nbytes:
+            self._buffers[name] = self._allocate(1 << array.nbytes.bit_length())
+        staged = self._buffers[name][: array.nbytes].view(array.dtype).reshape(array.shape)
+        staged[...] = array
+        return staged
+
+
+class ReplayRunner:
+    """For a session of one fixed shape. CUDA records its kernels once, and then launches them all in one call.
+
+    A recording holds the addresses of its buffers, and belongs to the thread that made it. So the buffers are written
+    over in place, and every stream's runs go through one thread.
+    """
+
+    def __init__(self, session: "Session", device_type: str, example: Mapping[str, NDArray[Any]]) -> None:
+        self._session, self._device = session, (device_type, session.target.device_number)
+        self.target, self.execution = session.target, session.execution
+        self._thread = ThreadPoolExecutor(1, "replay")
+        self._thread.submit(self._capture, example).result()
+
+    def for_stream(self) -> "ReplayRunner":
+        return self
+
+    def run(self, inputs: Mapping[str, NDArray[Any]]) -> "Tensors":
+        return self._session.checked(self._thread.submit(self._run, inputs).result())
+
+    def _capture(self, example: Mapping[str, NDArray[Any]]) -> None:
+        session = self._session
+
+        def buffer_like(array: NDArray[Any]) -> Any:
+            return onnxruntime().OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype.type, *self._device)
+
+        with GPU_GATE.capturing(), session.running():
+            self._binding = session.new_binding()
+            self._inputs = {name: buffer_like(example[name]) for name in session.input_names}
+            self._outputs = list(map(buffer_like, session.run_uncaptured(example)))
+            for name, buffer in self._inputs.items():
+                self._binding.bind_ortvalue_input(name, buffer)
+            for name, buffer in zip(session.fetched_names, self._outputs, strict=True):
+                self._binding.bind_ortvalue_output(name, buffer)
+            for _ in range(_RUNS_UNTIL_CAPTURED):
+                self._run(example)
+
+    def _run(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
+        with self._session.running():
+            for name, buffer in self._inputs.items():
+                buffer.update_inplace(np.ascontiguousarray(inputs[name]))
+            self._binding.synchronize_inputs()  # a copy from ordinary memory may return before it has arrived
+            return [array.copy() for array in self._session.run_binding(self._binding)]
