@@ -130,9 +130,9 @@ def _benchmark(folder: Path, inputs: list[str], expected: list, target: Target, 
             paths, streams = ", ".join(each["fast_paths"]) or "none", (each["setup"] or {}).get("streams", "")
             figures = f"{each['rows_per_second']:.0f} | {each['lone_ms'] or ''} | {each['max_error'] or 0:.1e}"
             yield f"| {paths} | {streams} | {figures} | {' '.join(each['verdict'].split())} |"
-        yield "\n| Clients | Requests/s | p50, ms | p99, ms | Difference from PyTorch |\n| --- | --- | --- | --- | --- |"
+        yield "\n| Clients | Requests/s | p50, ms | p99, ms | Error |\n| --- | --- | --- | --- | --- |"
         for clients in _CLIENTS:
-            load = run_load(server.port, requests, clients, seconds, warm_up_s=0)
+            load = run_load(server.port, requests, clients, seconds, warm_up_s=1)
             pairs = [(ours.prediction(body), expected[at]) for at, body in load.answers.items() if at < _COMPARED]
             if not pairs:
                 raise RuntimeError(f"{clients} clients got no answer in {seconds:g} s; try ARGS='--seconds 10'")

@@ -1,4 +1,4 @@
-"""LitServe: `lit.py TASK HUB_ID BATCH WORKERS THREADS PORT [ONNX_FILE]`. With PEER_DEVICE=cuda, PyTorch runs in FP16."""
+"""LitServe: `lit.py TASK HUB_ID BATCH WORKERS THREADS PORT [ONNX_FILE]`. PEER_DEVICE=cuda runs it in FP16."""
 
 import os
 import sys
