@@ -29,6 +29,7 @@ def held_batcher(limits, streams=1):
     model = HeldModel()
     batcher = Batcher(lambda: model, limits, streams=streams)
     batcher.submit([Item("first", group="own")])
+    batcher.wake()
     assert model.entered.wait(10)
     return model, batcher
 
@@ -112,7 +113,7 @@ def test_rows_run_in_the_callers_thread_and_streams_take_the_rest():
         return [threading.current_thread()] * len(payloads)
 
     with closing(Batcher(lambda: run, Limits(2, 2), streams=1)) as batcher:
-        job = batcher.submit([Item(number) for number in range(5)], wake=False)
+        job = batcher.submit([Item(number) for number in range(5)])
         batcher.run_here()
         asyncio.run(job.wait())
         assert job.results[-1] is not threading.current_thread()

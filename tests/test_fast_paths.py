@@ -4,6 +4,8 @@ import asyncio
 import ctypes
 import gc
 import threading
+import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -15,24 +17,25 @@ from PIL import Image
 
 from ortserve.batching.buckets import BucketedRunner
 from ortserve.batching.queue import Limits
+from ortserve.child import Children
 from ortserve.config.device import DeviceChoice
-from ortserve.errors import DeviceFailedError, InvalidInputError
+from ortserve.errors import DeviceFailedError, InvalidInputError, OrtserveError
+from ortserve.graph.capturing import replace_gather_nd
 from ortserve.graph.editing import infer_types
 from ortserve.protocols.native.status import describe
 from ortserve.runtime import nvidia
 from ortserve.runtime.capture_gate import CaptureGate
 from ortserve.runtime.providers import PROVIDERS, cuda
 from ortserve.runtime.providers.base import FastPath, Resources, Target
-from ortserve.runtime.runners import ReplayRunner
+from ortserve.runtime.runners import ReplayRunner, StagedRunner
 from ortserve.runtime.session import Session
 from ortserve.serving.calls import Call
-from ortserve.tuning import trial, tuner
+from ortserve.tuning import tuner
 from ortserve.tuning.fast_paths import improves
-from ortserve.tuning.plan import Candidate, Setup
+from ortserve.tuning.plan import Candidate, Plan, Setup
 from tests.support import tiny
 from tests.support.fakes import until
-from tests.support.faulty_device import DEAD
-from tests.support.in_process import NoChildren
+from tests.support.faulty_device import DEAD, OUT_OF_MEMORY
 from tests.support.simulated_cuda import simulate_cuda
 from tests.test_device_faults import failure
 from tests.test_devices import scores
@@ -42,8 +45,8 @@ from tests.test_rewrites import run
 
 pytestmark = pytest.mark.anyio
 
-TEXT_PATHS = [FastPath.FUSED, FastPath.ROUNDED, FastPath.BOUND, FastPath.REPLAY]
-IMAGE_PATHS = [FastPath.BYTES, FastPath.FIXED, FastPath.BOUND, FastPath.REPLAY]
+TEXT_PATHS = [FastPath.FUSED, FastPath.ROUNDED, FastPath.STAGED, FastPath.REPLAY]
+IMAGE_PATHS = [FastPath.BYTES, FastPath.FIXED, FastPath.STAGED, FastPath.REPLAY]
 TEXTS = [*tiny.TEXTS, *("good " * count for count in (6, 29, 31, 100))]
 PHOTOS = [saved(Image.fromarray(each)) for each in np.random.default_rng(0).integers(0, 256, (6, 40, 50, 3), np.uint8)]
 
@@ -149,7 +152,7 @@ async def test_a_fast_path_that_is_wrong_or_fails_loses(on_cuda, server, monkeyp
     monkeypatch.setattr(ReplayRunner, "run", stale)
     monkeypatch.setattr(PROVIDERS["cuda"], "fuse", crashing)
     with on_cuda("bert") as service:
-        assert status(service).tuning.setup.fast_paths == [FastPath.ROUNDED, FastPath.BOUND]
+        assert status(service).tuning.setup.fast_paths == [FastPath.ROUNDED, FastPath.STAGED]
         rejected = [each.verdict for each in status(service).tuning.candidates if each.rejected]
         assert (DEAD in rejected[0], "another answer" in rejected[1]) == (True, True)
         await assert_right(service, server, "bert", TEXTS)
@@ -160,22 +163,67 @@ async def test_a_fast_path_that_won_and_then_fails_to_open_does_not_stop_the_sta
     with on_cuda("resnet") as service:
         assert status(service).tuning.setup.fast_paths == IMAGE_PATHS
 
-    def refuse(*arguments):
-        raise failure(DEAD)
+    def refuse(runner, session, *arguments):
+        sessions.append(weakref.ref(session))
+        raise OSError("no space left on the device")
 
+    def note_sessions(plan, reason, real=Plan.without_fast_paths):
+        still_open.extend(each() for each in sessions)
+        return real(plan, reason)
+
+    sessions, still_open = [], []
+    monkeypatch.setattr(Plan, "without_fast_paths", note_sessions)
     monkeypatch.setattr(ReplayRunner, "__init__", refuse)
     with on_cuda("resnet") as service:
         assert status(service).tuning.setup.fast_paths == []
+        assert still_open == [None]
         assert not isinstance(service.repository.find("m").deployment.main.engine.runner, BucketedRunner)
         await assert_right(service, server, "resnet", PHOTOS)
 
 
+@pytest.mark.slow
+def test_the_trial_of_a_fast_path_is_ended_at_its_time_limit(server, cache, tmp_path):
+    folder = cache / "bundles" / server.status("bert")["version"]
+    unset = dict.fromkeys(("max_size", "buckets", "source", "like"))
+    request = {"folder": str(folder), "graph": "model", "target": {"provider": "cpu"}, "cache_dir": str(tmp_path)}
+    request |= unset | {"thorough": True, "tf32": False, "accuracy": {}, "limit_s": 0.2}
+    with pytest.raises(OrtserveError, match="passed its time limit"):
+        Children(log_output=True).call("ortserve.tuning.trial:trial", {"request": request}, print)
+
+
 @pytest.mark.usefixtures("simulated")
-def test_the_trial_of_each_fast_path_has_a_time_limit(on_cuda, monkeypatch):
-    limits = []
-    monkeypatch.setattr(trial.faulthandler, "dump_traceback_later", lambda seconds, exit, file: limits.append(exit))
-    with on_cuda("double", children=NoChildren) as service:
-        assert limits == [True] * len(status(service).tuning.setup.fast_paths) == [True, True]
+async def test_streams_that_share_a_buffer_by_mistake_lose(on_cuda, monkeypatch):
+    def shared(runner, inputs):
+        latest[shape := inputs["x"].shape] = inputs
+        time.sleep(0.005)
+        return runner._session.run(latest[shape])
+
+    latest = {}
+    monkeypatch.setattr(StagedRunner, "run", shared)
+    with on_cuda("double") as service:
+        assert "change each other's answers" in verdicts(service)["cuda GPU.0 fp32 with page-locked buffers"]
+
+
+@pytest.mark.usefixtures("simulated")
+async def test_a_device_with_little_memory_gets_smaller_batches(on_cuda, monkeypatch):
+    def cramped(session, inputs, real_run=Session.run):
+        if len(inputs["x"]) > 4:
+            raise failure(OUT_OF_MEMORY)
+        return real_run(session, inputs)
+
+    monkeypatch.setattr(Session, "run", cramped)
+    with on_cuda("double") as service:
+        assert (await doubled(service), status(service).batching.max_size <= 4) == (True, True)
+
+
+def test_a_graph_to_be_recorded_has_no_gather_nd(tmp_path):
+    graph = "g (float[A, B, C] x, int64[N, M, 3] i) => (float[N, M] y) { y = GatherND(x, i) }"
+    model, random = ir.load(tiny.save_onnx(tmp_path / "m.onnx", graph)), np.random.default_rng(0)
+    inputs = {"x": random.random((2, 3, 4), np.float32), "i": random.integers((-2, -3, -4), (2, 3, 4), (5, 6, 3))}
+    expected = run(model, **inputs)
+    replace_gather_nd(model)
+    assert "GatherND" not in {node.op_type for node in model.graph}
+    np.testing.assert_array_equal(run(model, **inputs), expected)
 
 
 @pytest.mark.parametrize(
@@ -197,13 +245,12 @@ def test_a_fast_path_must_gain_something_and_cost_nothing(rate, lone_ms, padding
 
 
 @pytest.mark.usefixtures("either_cuda")
-def test_bound_runners_take_changing_shapes_from_two_streams_and_keep_the_alarms(tmp_path):
+def test_staged_runners_take_changing_shapes_from_two_streams_and_keep_the_alarms(tmp_path):
     graph = "g (int64[N, L] i) => (float[N, L] y) <float[3] t = {5, 7, 9}> { g = Gather(t, i)  y = Neg(g) }"
     model, target = ir.load(tiny.save_onnx(tmp_path / "m.onnx", graph)), Target("cuda", "GPU")
     PROVIDERS["cuda"].make_safe(model, target)
     ir.save(model, tmp_path / "m.onnx")
-    session = Session(tmp_path / "m.onnx", target, Resources(1, fast_paths=frozenset({FastPath.BOUND})))
-    session.run = None  # so that a fall back to the plain way shows
+    session = Session(tmp_path / "m.onnx", target, Resources(1, fast_paths=frozenset({FastPath.STAGED})))
 
     def stream(seed):
         runner, random = session.for_stream(), np.random.default_rng(seed)
@@ -213,7 +260,6 @@ def test_bound_runners_take_changing_shapes_from_two_streams_and_keep_the_alarms
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(stream, range(2))) == [True, True]
-    del session.run
     with pytest.raises(InvalidInputError):
         session.for_stream().run({"i": np.array([[3]])})
 
@@ -276,6 +322,12 @@ def test_a_capture_waits_for_runs_and_holds_new_ones_back():
             later.result(0.1)
         go.set()
     assert order == ["capture", "later run"]
+
+
+def test_a_capture_gives_up_on_a_run_that_hangs(monkeypatch):
+    monkeypatch.setattr("ortserve.runtime.capture_gate._PATIENCE_S", 0.001)
+    with (gate := CaptureGate()), pytest.raises(OrtserveError, match="kept the GPU busy"), gate.capturing():
+        pass
 
 
 @pytest.fixture

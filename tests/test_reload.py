@@ -79,6 +79,7 @@ def test_a_model_is_added_edited_broken_mended_and_removed(watching, folder):
     shutil.rmtree(model)
     wait_until(lambda: '"scale"' not in watching.http.get("/metrics").text)
     error_of(watching.post("scale", ROW), 404)
+    watching.wait_for_log("scale: removed", 10)
 
 
 def test_a_config_map_that_swaps_its_link(watching, folder):

@@ -29,7 +29,7 @@ def service_for(folder, cache, wait=True, children=None, **flags):
     entries = settings.selection([str(folder)]).entries()
     with closing(Repository(entries, settings, children or NoChildren)) as repository:
         repository.start_loading(lambda: None)
-        wait_until(lambda: repository.settled or not wait)
+        wait_until(lambda: repository.settled or not wait, 600)
         yield Service(repository)
 
 

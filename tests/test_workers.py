@@ -5,14 +5,16 @@ import os
 import re
 import signal
 import socket
+import ssl
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import httpx
 import numpy as np
 import psutil
 import pytest
+import trustme
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -132,6 +134,7 @@ def test_limits_and_the_queue_are_shared_and_connections_are_spread(folder, cach
         wait_until(lambda: server.metric("ortserve_queue_depth", model="spin"))
         assert "max_queue_seconds" in error_of(second.post("/predict/spin", json=body), 429)
         error_of(long.result(), 504)
+        assert second.post("/predict/spin", json={"inputs": [[1]] * 20}).status_code == 200
         wait_until(lambda: server.metric("ortserve_queued_work_seconds") + server.metric("ortserve_held_bytes") == 0)
 
         for _ in range(24):
@@ -188,6 +191,46 @@ def test_a_reload_reaches_every_worker_and_a_drain_finishes_their_requests(folde
         assert [each.result().status_code for each in accepted] == [200, 200]
         assert (server.process.wait(60), [each.is_running() for each in workers]) == (0, [False, False])
         assert "ERROR" not in server.log
+
+
+def test_a_stop_amid_new_connections_is_quick_and_one_sigint_for_each_process_loses_no_request(folder, cache):
+    with with_workers(folder, cache) as server, ExitStack() as stack, ThreadPoolExecutor(1) as pool:
+        accepted = pool.submit(server.predict, "hooked", 1)
+        wait_until(lambda: server.metric("ortserve_queued_bytes", model="hooked"))
+        pids = [server.process.pid, *(each.pid for each in server.workers())]
+        with suppress(ConnectionError):
+            for number in range(1000):
+                stack.enter_context(server.send(b""))
+                for pid in pids if number == 50 else []:
+                    os.kill(pid, signal.SIGINT)
+        assert (accepted.result()[0]["sum"], server.process.wait(20)) == (9, 0)
+
+
+def test_a_suspended_worker_neither_fills_the_queue_nor_holds_up_a_forced_exit(folder, cache):
+    with with_workers(folder, cache, max_queue_seconds=0.2) as server, ExitStack() as stack:
+        (pid, stopped), (_, server.http) = client_for_each(server, stack).items()
+        server.predict("spin", [[100_000]] * 4)
+        pool = stack.enter_context(ThreadPoolExecutor(1))
+        pool.submit(stopped.post, "/predict/spin", json={"inputs": [[100_000]] * 30})
+        wait_until(lambda: server.metric("ortserve_queue_depth", model="spin"))
+        os.kill(pid, signal.SIGSTOP)
+        wait_until(lambda: server.post("spin", [[1]] * 20).status_code == 200, 20)
+        server.process.terminate()
+        time.sleep(0.2)
+        server.process.send_signal(signal.SIGINT)
+        server.process.wait(10)
+
+
+def test_a_new_worker_has_the_certificate_of_the_start(folder, cache):
+    authority, client = trustme.CA(), ssl.create_default_context()
+    authority.configure_trust(client)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := folder / "tls.pem")
+    flags = ["--provider", "cpu", "--workers", 2, "--ssl-certfile", pem, "--model", "scale"]
+    with serving(folder, *flags, prepared=True, cache=cache, verify=client) as server:
+        pem.unlink()
+        for worker in server.workers():
+            worker.kill()
+        assert server.predict("scale", ROW) == [[2, 4, 6]]
 
 
 def test_a_model_that_a_worker_cannot_load_is_not_served(folder, cache):

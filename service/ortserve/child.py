@@ -78,6 +78,7 @@ class Children:
         code = process.returncode
         ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         hint = "; the machine may have run out of memory" if code == -9 else ""
+        ending = ending.replace("was killed by SIGALRM", "passed its time limit")
         kind = errors.StoppedError if -code in (signal.SIGINT, signal.SIGTERM, 9) else errors.OrtserveError
         raise kind(f"the child process {ending}{hint}")
 
@@ -104,6 +105,12 @@ def end_with_parent() -> None:
     """On Linux, has this process killed when the thread that started it ends, however that comes about."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def end_after(seconds: float) -> None:
+    """For a child: has the system end it then, even if it is stuck in a driver. Windows has no such timer."""
+    if sys.platform != "win32":
+        signal.setitimer(signal.ITIMER_REAL, seconds)
 
 
 def _log_lines(stream: Iterable[str]) -> None:

@@ -138,8 +138,8 @@ class Batcher:
             return f"a batch has run for longer than stuck_seconds ({stuck_s:g})"
         return None
 
-    def submit(self, items: Sequence[Item], wake: bool = True) -> Job:
-        """Without `wake`, the caller must follow with `wake` or `run_here`."""
+    def submit(self, items: Sequence[Item]) -> Job:
+        """The caller must follow with `wake` or `run_here`."""
         job, now, entries = Job([item.payload for item in items], 0), self._clock(), []
         for index, (_, length, group, most_rows) in enumerate(items):
             entries.append(_Entry(job, index, length, group, most_rows, now))
@@ -150,8 +150,6 @@ class Batcher:
             self._queue.add(entries)
             job.work = job.tokens
             self.work += job.work
-            if wake:
-                self._changed.notify(len(items))
         return job
 
     def wake(self) -> None:

@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 from ortserve.batching.engine import shortened
 from ortserve.bundle.manifest import GraphSpec
 from ortserve.config.model import BucketsConfig
-from ortserve.errors import ConversionError, InvalidInputError
+from ortserve.errors import ConversionError, InvalidInputError, RunError
 from ortserve.graph.guards import describe, holds
 from ortserve.runtime.session import Runner, Tensors
 
 Bucket = tuple[int, int]  # rows and tokens; 0 tokens where rows have a fixed shape
-_LENGTH_STEP = 8
 
 
 def buckets_for(spec: GraphSpec, config: BucketsConfig) -> list[Bucket]:
@@ -45,7 +44,7 @@ def filling(spec: GraphSpec, row: Tensors, bucket: Bucket) -> Tensors:
 
 class BucketedRunner:
     def __init__(self, spec: GraphSpec, runners: Mapping[Bucket, Runner], otherwise: Runner | None = None) -> None:
-        """`otherwise` takes the batches that no bucket holds."""
+        """`otherwise` takes the batches that no bucket holds, and those on which a bucket fails."""
         self._spec, self._runners, self._otherwise = spec, runners, otherwise
         first = next(iter(runners.values()))
         self.target, self.execution = first.target, first.execution
@@ -58,7 +57,12 @@ class BucketedRunner:
         count, longest = _size_of(self._spec, inputs)
         for (rows, length), runner in self._runners.items():
             if count <= rows and (not length or longest <= length):
-                outputs = runner.run(_padded(self._spec, inputs, (rows, length)))
+                try:
+                    outputs = runner.run(_padded(self._spec, inputs, (rows, length)))
+                except RunError:
+                    if self._otherwise:  # only that decides whether the input or the device is at fault
+                        break
+                    raise
                 per_row = {spec.graph_name for spec in self._spec.outputs if spec.batch_first}
                 return {name: array[:count] if name in per_row else array for name, array in outputs.items()}
         if self._otherwise:
@@ -67,11 +71,11 @@ class BucketedRunner:
 
 
 class RoundedRunner:
-    """Pads each batch to a multiple of 8 tokens, if the model takes that length."""
+    """Pads each batch to a multiple of 8 tokens in FP16, or 16 in FP32, if the model takes that length."""
 
     def __init__(self, spec: GraphSpec, runner: Runner) -> None:
         self._spec, self._runner, self.target, self.execution = spec, runner, runner.target, runner.execution
-        self._rounded = lru_cache(4096)(partial(_rounded, spec))
+        self._rounded = lru_cache(4096)(partial(_rounded, spec, 8 if self.target.precision == "fp16" else 16))
 
     def for_stream(self) -> "RoundedRunner":
         return RoundedRunner(self._spec, self._runner.for_stream())
@@ -80,8 +84,8 @@ class RoundedRunner:
         return self._runner.run(_padded(self._spec, inputs, self._rounded(*_size_of(self._spec, inputs))))
 
 
-def _rounded(spec: GraphSpec, rows: int, length: int) -> Bucket:
-    bucket = rows, length + -length % _LENGTH_STEP
+def _rounded(spec: GraphSpec, step: int, rows: int, length: int) -> Bucket:
+    bucket = rows, length + -length % step
     fits = bucket[1] <= (spec.max_length or 0) and all(holds(each, bucket_shapes(spec, bucket)) for each in spec.guards)
     return bucket if fits else (rows, length)
 

@@ -1,6 +1,7 @@
 """A worker process. The server starts it; see ortserve.workers."""
 
 import asyncio
+import logging
 import os
 import pickle
 import signal
@@ -32,11 +33,12 @@ async def _work(start: Start) -> None:
     prepare_to_serve(service.memory)
     mirror = Mirror(service.repository, board)
     server = http_server(service, App(service, all_protocols(service), forwarding(mirror.ask)), board.connections())
-    mirror.handle_exit = lambda number, frame: os._exit(0)  # until it has something to finish
-    await mirror.connect(socket.socket(fileno=start.channel))
-    mirror.handle_exit = server.handle_exit
-    for number in (signal.SIGINT, signal.SIGTERM):  # systemd sends them to every process of a service
-        signal.signal(number, server.handle_exit)
+    signal.signal(signal.SIGTERM, server.handle_exit)  # systemd sends it to every process of a service
+
+    def on_exit(drains: bool) -> None:
+        return server.handle_exit(signal.SIGTERM, None) if drains else server.stop()
+
+    await mirror.connect(socket.socket(fileno=start.channel), on_exit)
     listener = socket.socket(fileno=start.listener)
     await server.serve_from(Acceptor(listener, board.connections(), board.arriving_connections()))
     mirror.on_report()
@@ -47,6 +49,11 @@ async def _work(start: Start) -> None:
 
 if __name__ == "__main__":
     end_with_parent()
+    signal.signal(signal.SIGINT, lambda number, frame: None)  # the server gets it too, and decides what it means
     given: Start = pickle.load(sys.stdin.buffer)
     configure_logging(given.settings)
-    uvloop.run(_work(given))
+    try:
+        uvloop.run(_work(given))
+    except Exception:
+        logging.getLogger("ortserve").exception("a worker failed")
+        os._exit(1)

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from ortserve.graph.editing import Editor, constant_of, only_reader, producer_of, same_size
 
 _BY_HEAD = [0, 2, 1, 3]
 _BY_HEAD_TRANSPOSED = [0, 2, 3, 1]
+_MASK = 5  # among the fused operator's inputs
 
 
 def fuse_attention(model: ir.Model) -> None:
@@ -16,6 +18,19 @@ def fuse_attention(model: ir.Model) -> None:
     for softmax in editor.nodes("Softmax"):
         if softmax.attributes.get_int("axis", -1) in (-1, 3) and softmax.outputs[0].dtype == ir.DataType.FLOAT:
             _fuse(editor, softmax)
+    editor.finish()
+
+
+def bound_attention_masks(model: ir.Model, lowest: float) -> None:
+    """FP32's lowest number would overflow to minus infinity, and a row that is all masked would then be NaN."""
+    editor, bounded = Editor(model), dict[ir.Value, ir.Value]()
+    for node in list(model.graph):
+        mask = node.inputs[_MASK] if node.op_type == "MultiHeadAttention" and len(node.inputs) > _MASK else None
+        if mask is not None:
+            if mask not in bounded:
+                bounded[mask] = editor.add("Max", mask, np.float32(lowest))
+                bounded[mask].type = ir.TensorType(ir.DataType.FLOAT)
+            node.replace_input_with(_MASK, bounded[mask])
     editor.finish()
 
 

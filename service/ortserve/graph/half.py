@@ -20,7 +20,6 @@ _HARMLESS = {
 }
 _ADDING_UP_IN_FLOAT = {"LayerNormalization", "Softmax"}
 _RANGE = np.finfo(np.float16)
-_MASKED = np.float32(-30_000)  # a score can be added to it without reaching minus infinity
 
 
 def to_half(model: ir.Model, throughout: bool = False) -> None:
@@ -40,8 +39,6 @@ def to_half(model: ir.Model, throughout: bool = False) -> None:
         return halves[value]
 
     harmless = _HARMLESS | _ADDING_UP_IN_FLOAT if throughout else _HARMLESS
-    if throughout:
-        _bound_attention_masks(editor)
     for node in list(model.graph):
         floats = [value for value in node.inputs if value is not None and value.dtype == ir.DataType.FLOAT]
         variables = [value for value in floats if constant_of(value) is None]
@@ -73,17 +70,6 @@ def to_half(model: ir.Model, throughout: bool = False) -> None:
 def _starts_half(node: ir.Node) -> bool:
     table = constant_of(node.inputs[0]) if node.op_type == "Gather" else None
     return node.op_type == "MultiHeadAttention" or (table is not None and table.ndim == 2)
-
-
-def _bound_attention_masks(editor: Editor) -> None:
-    """FP32's lowest number would become minus infinity, and a row that is all masked would then be NaN."""
-    bounded: dict[ir.Value, ir.Value] = {}
-    for node in list(editor.graph):
-        if node.op_type == "MultiHeadAttention" and (mask := node.inputs[5] if len(node.inputs) > 5 else None):
-            if mask not in bounded:
-                bounded[mask] = editor.add("Max", mask, _MASKED)
-                bounded[mask].type = ir.TensorType(ir.DataType.FLOAT)
-            node.replace_input_with(5, bounded[mask])
 
 
 def _fits(value: ir.Value, may_vanish: bool) -> bool:

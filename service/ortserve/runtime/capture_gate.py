@@ -5,8 +5,13 @@ capture too. That thread may be serving another model.
 """
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from ortserve.errors import RuntimeFailedError
+
+_PATIENCE_S, _TRIES = 0.5, 20  # while it waits, other models wait too
 
 
 class CaptureGate:
@@ -27,16 +32,25 @@ class CaptureGate:
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: self._capturing is None)
-            self._capturing = threading.get_ident()
-            self._changed.wait_for(lambda: not self._users)
+        for _ in range(_TRIES):
+            with self._changed:
+                self._changed.wait_for(lambda: self._capturing is None)
+                self._capturing = threading.get_ident()
+                if self._changed.wait_for(lambda: not self._users, _PATIENCE_S):
+                    break
+            self._open()
+            time.sleep(_PATIENCE_S)
+        else:
+            raise RuntimeFailedError("another model kept the GPU busy, so no CUDA graph could be recorded")
         try:
             yield
         finally:
-            with self._changed:
-                self._capturing = None
-                self._changed.notify_all()
+            self._open()
+
+    def _open(self) -> None:
+        with self._changed:
+            self._capturing = None
+            self._changed.notify_all()
 
 
 GPU_GATE = CaptureGate()

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from ortserve.runtime.capture_gate import GPU_GATE
+
 NO_GPU = "the NVIDIA driver is missing or finds no GPU; it must be 580 or newer (check with nvidia-smi)"
 _PORTABLE = 1  # page-locked for every context
 
@@ -45,10 +47,11 @@ def page_locked_bytes(number: int, size: int) -> NDArray[np.uint8]:
     """Host memory that the GPU can copy by itself. It is freed with the last array that views it."""
     driver, address = _driver(), ctypes.c_void_p()
     assert driver
-    if code := driver.cuCtxPushCurrent_v2(_context(number)):
-        raise MemoryError(f"CUDA error {code} on entering the context of GPU {number}")
-    code = driver.cuMemHostAlloc(ctypes.byref(address), ctypes.c_size_t(size), _PORTABLE)
-    driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+    with GPU_GATE:
+        if code := driver.cuCtxPushCurrent_v2(_context(number)):
+            raise MemoryError(f"CUDA error {code} on entering the context of GPU {number}")
+        code = driver.cuMemHostAlloc(ctypes.byref(address), ctypes.c_size_t(size), _PORTABLE)
+        driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
     if code or not address.value:
         raise MemoryError(f"CUDA error {code} on locking {size} bytes")
     memory = (ctypes.c_uint8 * size).from_address(address.value)

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ortserve.errors import RunError
 from ortserve.runtime.capture_gate import GPU_GATE
 from ortserve.runtime.ort import onnxruntime
 
@@ -17,30 +17,24 @@ if TYPE_CHECKING:
 _RUNS_UNTIL_CAPTURED = 3
 
 
-class BoundRunner:
-    """One stream's. Its inputs pass through its own page-locked buffers, which a GPU reads while it computes."""
+class StagedRunner:
+    """One stream's. Its inputs pass through its own page-locked buffers, which a GPU reads while it computes.
+
+    They are not bound with IOBinding, which copies on one CUDA stream and may then run on another without waiting.
+    """
 
     def __init__(self, session: "Session", allocate: Callable[[int], NDArray[np.uint8]]) -> None:
         self._session, self._allocate = session, allocate
         self.target, self.execution = session.target, session.execution
-        self._binding, self._buffers = session.new_binding(), dict[str, NDArray[np.uint8]]()
+        self._buffers: dict[str, NDArray[np.uint8]] = {}
 
-    def for_stream(self) -> "BoundRunner":
-        return BoundRunner(self._session, self._allocate)
+    def for_stream(self) -> "StagedRunner":
+        return StagedRunner(self._session, self._allocate)
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> "Tensors":
-        session, binding = self._session, self._binding
-        try:
-            with session.running():
-                for name in session.input_names:
-                    staged = self._staged(name, inputs[name])
-                    binding.bind_input(name, "cpu", 0, staged.dtype.type, list(staged.shape), staged.ctypes.data)
-                for name in session.fetched_names:  # or the last run's would be written over, whatever their shapes
-                    binding.bind_output(name, "cpu")
-                arrays = session.run_binding(binding)
-        except RunError:  # only the plain way decides that an input or the device is at fault
-            return session.run(inputs)
-        return session.checked(arrays)
+        with suppress(MemoryError):  # then they go as they are
+            inputs = {name: self._staged(name, inputs[name]) for name in self._session.input_names}
+        return self._session.run(inputs)
 
     def _staged(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
         if name not in self._buffers or len(self._buffers[name]) < array.nbytes:
@@ -75,7 +69,7 @@ class ReplayRunner:
         def buffer_like(array: NDArray[Any]) -> Any:
             return onnxruntime().OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype.type, *self._device)
 
-        with GPU_GATE.capturing(), session.running():
+        with session.running():
             self._binding = session.new_binding()
             self._inputs = {name: buffer_like(example[name]) for name in session.input_names}
             self._outputs = list(map(buffer_like, session.run_uncaptured(example)))
@@ -83,6 +77,7 @@ class ReplayRunner:
                 self._binding.bind_ortvalue_input(name, buffer)
             for name, buffer in zip(session.fetched_names, self._outputs, strict=True):
                 self._binding.bind_ortvalue_output(name, buffer)
+        with GPU_GATE.capturing():
             for _ in range(_RUNS_UNTIL_CAPTURED):
                 self._run(example)
 
@@ -90,5 +85,4 @@ class ReplayRunner:
         with self._session.running():
             for name, buffer in self._inputs.items():
                 buffer.update_inplace(np.ascontiguousarray(inputs[name]))
-            self._binding.synchronize_inputs()  # a copy from ordinary memory may return before it has arrived
             return [array.copy() for array in self._session.run_binding(self._binding)]

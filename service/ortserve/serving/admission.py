@@ -12,6 +12,8 @@ from ortserve.serving.graph_queue import Queue
 from ortserve.serving.running_ratio import RunningRatio
 from ortserve.serving.shares import Share
 
+_NOTABLE_S = 0.001
+
 
 @dataclass(slots=True, eq=False)
 class Work:
@@ -59,6 +61,11 @@ class Admission:
             raise OverloadedError(
                 f"the queue is full (max_queue_seconds is {most_s:g}); try again later", max(math.ceil(wait_s), 1)
             )
+
+    def note_change(self, is_large: bool) -> None:
+        """A request was accepted or has ended. Other workers hear of a small, quick one with the next."""
+        if self._shares and (is_large or self._input_seconds > _NOTABLE_S):
+            self.publish()
 
     def publish(self) -> float:
         """Tells any other workers what this one has left. Returns the seconds that a small request would wait."""

@@ -55,7 +55,7 @@ class Gathering:
         for parameters, group in groupby(requests, lambda each: each.parameters):
             alike, started, encoded = list(group), time.monotonic(), None
             values = [value for each in alike for value in each.values]
-            with suppress(Exception):
+            with suppress(BaseException):  # a panic in the tokenizer is no Exception
                 encoded = iter(self._task.encode_together(values, parameters))
             input_s = (time.monotonic() - started) / len(values)
             for each in alike:

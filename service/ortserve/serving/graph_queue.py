@@ -113,7 +113,7 @@ class GraphQueue:
     def submit(self, rows: Sequence[Tensors]) -> Job:
         """Idle streams are woken once the event loop has queued everything that arrived with these rows."""
         items = [self._engine.item(row, self._padding, self.sizes.most_rows(row)) for row in rows]
-        job = self._batcher.submit(items, wake=False)
+        job = self._batcher.submit(items)
         if not self._is_starting:
             self._is_starting = True
             asyncio.get_running_loop().call_soon(self._start)

@@ -118,7 +118,7 @@ class Metrics:
     def forget(self, model: str) -> None:
         self.tallies.forget(model)
         for metric in vars(self).values():
-            if isinstance(metric, Counter | Gauge | Histogram):
+            if isinstance(metric, Counter | Gauge | Histogram) and metric is not self.worker_deaths:
                 metric.remove_by_labels({"model": model})
 
     def encoding_observer(self, model: str) -> Callable[[float], None]:

@@ -85,6 +85,7 @@ class Pipeline:
             raise
         finally:
             admission.large.discard(work)
+            admission.note_change(is_large)
 
     def close(self, timeout_s: float | None = None) -> bool:
         """Returns whether its threads ended in time."""
@@ -98,6 +99,7 @@ class Pipeline:
         started, held_before = time.monotonic(), memory.size_bytes
         encoded: list[Encoded] = []
         self.admission.unencoded_inputs += len(values)
+        self.admission.note_change(work in self.admission.large)
         try:
             if not quick:
                 encoding_s = await self._threads.map(

@@ -1,17 +1,18 @@
 """From a bundle to checked engines: finds each graph's plan, and opens it on each of the model's devices."""
 
+import gc
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from ortserve.batching.engine import Engine
-from ortserve.errors import ConversionError, InvalidInputError
+from ortserve.errors import ConversionError, InvalidInputError, OrtserveError, first_line
 from ortserve.runtime.providers.base import FastPath, Target
 from ortserve.serving.graph_queue import CheckedEngine
 from ortserve.serving.load_job import LoadJob
 from ortserve.tuning.fast_paths import as_fed
 from ortserve.tuning.opening import open_engine
-from ortserve.tuning.plan import Plan, Setup
+from ortserve.tuning.plan import Candidate, Plan, Setup
 from ortserve.tuning.tuner import Tuner
 from ortserve.tuning.verification import Verification, verify
 
@@ -56,12 +57,10 @@ class Planner:
         return self._checked(tuner, plan)
 
     def _checked(self, tuner: Tuner, plan: Plan) -> CheckedEngine:
-        try:
-            engine, verification = self._opened(tuner, plan.setup)
-        except _FAILURES as error:
-            if not plan.setup.fast_paths:
-                raise
-            return self._checked(tuner, plan.without_fast_paths(str(error)))
+        opened = self._opened_or_excused(tuner, plan.setup, plan.winner, is_tuned=True)
+        if isinstance(opened, str):
+            return self._checked(tuner, plan.without_fast_paths(opened))
+        engine, verification = opened
         test_row = as_fed(tuner.graph, plan.setup.fast_paths).probes[0].inputs
         return CheckedEngine(engine, plan, verification, test_row, tuner.architecture_key)
 
@@ -69,19 +68,35 @@ class Planner:
         """The devices take the same batches, so the checks of each must allow what the queue does."""
         setup = checked.plan.setup
         target: Target = replace(setup.target, backend=backend)
-        try:
-            engine, its = self._opened(tuner, setup.model_copy(update={"target": target}), is_tuned=False)
-        except _FAILURES:
-            if not setup.fast_paths:
-                raise
+        opened = self._opened_or_excused(tuner, setup.model_copy(update={"target": target}), checked.plan.winner, False)
+        if isinstance(opened, str):
             same_rows = [path for path in setup.fast_paths if path is FastPath.BYTES]
             changes = {"target": target, "fast_paths": same_rows, "limits": setup.limits}
-            plain = checked.plan.without_fast_paths("").setup.model_copy(update=changes)
-            engine, its = self._opened(tuner, plain, is_tuned=False)
+            plain = checked.plan.without_fast_paths(opened).setup.model_copy(update=changes)
+            opened = self._opened(tuner, plain, is_tuned=False)
+        engine, its = opened
         strictest = min(checked.verification, its, key=lambda each: (each.batching, each.padding))
         return replace(checked, verification=strictest, replicas=(*checked.replicas, engine))
 
-    def _opened(self, tuner: Tuner, setup: Setup, is_tuned: bool = True) -> tuple[Engine, Verification]:
+    def _opened_or_excused(
+        self, tuner: Tuner, setup: Setup, tried: Candidate, is_tuned: bool
+    ) -> tuple[Engine, Verification] | str:
+        """For a setup with fast paths, any failure is only a reason to take the plain one."""
+        if not setup.fast_paths:
+            return self._opened(tuner, setup, is_tuned)
+        try:
+            engine, verification = self._opened(tuner, setup, is_tuned)
+            if (verification.batching, verification.padding) >= (tried.batching, tried.padding):
+                return engine, verification
+            reason = str(verification.note)
+            del engine
+        except Exception as error:
+            self.job.require_wanted()
+            reason = str(error) if isinstance(error, OrtserveError) else first_line(error)
+        gc.collect()  # the plain session may need the memory that those held
+        return reason
+
+    def _opened(self, tuner: Tuner, setup: Setup, is_tuned: bool) -> tuple[Engine, Verification]:
         self.job.progress(f"checking on {setup.target}")
         graph = as_fed(tuner.graph, setup.fast_paths)
         engine = open_engine(graph, setup, tuner.cache, tuner.source)

@@ -33,7 +33,7 @@ def suited_paths(graph: StoredGraph, plain: Setup, pads: bool) -> list[FastPath]
         FastPath.ROUNDED: pads and "Softmax" in operators and not plain.buckets,
         FastPath.BYTES: pixel_recipe(graph) is not None,
         FastPath.FIXED: can_be_fixed and has_fixed_rows and "Conv" in operators and not spec.fixed_batch,
-        FastPath.BOUND: not has_strings,
+        FastPath.STAGED: not has_strings,
         FastPath.REPLAY: can_be_fixed and not has_strings and not operators & {"If", "Loop", "Scan", "NonZero"},
     }
     return [path for path in offered if suits[path]]

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from ortserve.batching.buckets import Bucket, bucket_shapes
 from ortserve.bundle.folder import StoredGraph
 from ortserve.errors import ConversionError
+from ortserve.graph.capturing import replace_gather_nd
 from ortserve.graph.editing import fix_shapes, infer_types
 from ortserve.graph.files import save_graph
 from ortserve.graph.int8 import is_convolutional
@@ -47,6 +48,8 @@ def write_variant(
         elif target.precision == "int8":
             provider.quantize_matrices(model)
         provider.make_safe(model, target)
+        if FastPath.REPLAY in paths:
+            replace_gather_nd(model)
         if buckets:
             save_graph(model, file)
         else:

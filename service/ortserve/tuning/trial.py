@@ -3,9 +3,9 @@
 Each runs in its own process: that gives a true figure for memory, and a crash costs one candidate.
 """
 
-import faulthandler
 import math
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,10 @@ from ortserve.batching.engine import Engine
 from ortserve.batching.queue import Limits
 from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import Bundle
-from ortserve.child import Progress
+from ortserve.child import Progress, end_after
 from ortserve.config.model import AccuracyConfig, BucketsConfig
 from ortserve.config.source import Source
+from ortserve.errors import OutOfMemoryError, RuntimeFailedError
 from ortserve.graph.guards import holds
 from ortserve.runtime.agreement import TOLERANCE
 from ortserve.runtime.cpu import usable_cores
@@ -32,7 +33,7 @@ from ortserve.tuning.opening import open_engine
 from ortserve.tuning.plan import Candidate, Setup, Timing
 from ortserve.tuning.timing import Stopwatch
 from ortserve.tuning.variants import variant
-from ortserve.tuning.verification import verify
+from ortserve.tuning.verification import require_independent_streams, verify
 
 WINDOW_S = {False: 0.3, True: 0.7}  # for timing one setting, by whether the trial is thorough
 _LONGEST_BATCH_S = 0.25  # larger batches add more delay than they gain
@@ -66,11 +67,8 @@ class TrialRequest(BaseModel):
 def trial(request: dict[str, Any], progress: Progress) -> Any:
     asked = TrialRequest.model_validate(request)
     if asked.limit_s:
-        faulthandler.dump_traceback_later(asked.limit_s, exit=True, file=2)
-    try:
-        return _Trial(asked).run().model_dump()
-    finally:
-        faulthandler.cancel_dump_traceback_later()
+        end_after(asked.limit_s)
+    return _Trial(asked).run().model_dump()
 
 
 class _Trial:
@@ -94,7 +92,7 @@ class _Trial:
         candidate = asked.like or Candidate(target=target, fast_paths=asked.fast_paths, setup=setup)
         candidate.max_error = verification.max_error
         if target.precision != "fp32" and graph.evaluation:
-            calibrated = variant(graph, target, setup.buckets, self._cache, setup.fast_paths).calibrated
+            calibrated = target.precision == "int8" and variant(graph, target, setup.buckets, self._cache).calibrated
             candidate.accuracy = measure(engine.for_stream(), graph.manifest.task, graph.evaluation[calibrated:])
             if shortfall := candidate.accuracy.shortfall(asked.accuracy):
                 candidate.rejected, candidate.verdict = True, shortfall
@@ -116,16 +114,15 @@ class _Trial:
         candidate.lone_ms = None if self._on_cpu else round(self._stopwatch.lone_ms(engine), 4)
         release_unused_memory()
         candidate.memory_mb = psutil.Process().memory_info().rss >> 20
+        if asked.fast_paths:
+            require_independent_streams(engine, graph.probes, setup, best.rows)
+        del engine
         for streams, threads in [] if candidate.rejected else self._layouts[1:]:
             other = setup.model_copy(update={"streams": streams, "threads": threads})
-            del engine
-            engine = open_engine(graph, other, self._cache, asked.source)
-            timing = self._time(engine, other, best.rows)
-            if (
-                timing.rows_per_second * (1 / _WORTH_FEWER_STREAMS if self._on_cpu else _NEAR_TIE)
-                > best.rows_per_second
-            ):
-                best = timing
+            with suppress(OutOfMemoryError, RuntimeFailedError):  # more streams may not fit
+                timing = self._time(open_engine(graph, other, self._cache, asked.source), other, best.rows)
+                worth = _WORTH_FEWER_STREAMS if self._on_cpu else 1 / _NEAR_TIE
+                best = timing if timing.rows_per_second > best.rows_per_second * worth else best
         self._settle(setup, best)
         candidate.rows_per_second, candidate.timings = best.rows_per_second, self._timings
         return candidate
@@ -186,7 +183,10 @@ class _Trial:
             if larger <= rows * 1.25 and larger < most_rows:
                 break
             rows = larger
-            timing = self._time(engine, setup, rows)
+            try:
+                timing = self._time(engine, setup, rows)
+            except OutOfMemoryError:
+                break
             if timing.rows_per_second > best.rows_per_second:
                 best, misses = timing, 0
             else:

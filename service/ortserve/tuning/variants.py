@@ -1,6 +1,6 @@
 """A bundle's graph as each target needs it, kept in the cache so that a warm start rewrites nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from ortserve.runtime.providers import provider_of
 from ortserve.runtime.providers.base import FastPath, Target
 
 _CALIBRATED_FILE = "calibrated.txt"
+_REWRITING_PATHS = frozenset({FastPath.FUSED, FastPath.BYTES, FastPath.REPLAY})
 _REWRITING_CODE = ("graph/*.py", "tuning/rewriting.py", "runtime/offline.py", "runtime/providers/*.py")
 
 
@@ -35,9 +36,9 @@ def _rewriting_code() -> list[str]:
 
 
 def variant(
-    graph: StoredGraph, target: Target, buckets: Sequence[Bucket], cache: Cache, paths: Sequence[FastPath] = ()
+    graph: StoredGraph, target: Target, buckets: Sequence[Bucket], cache: Cache, paths: Collection[FastPath] = ()
 ) -> Variant:
-    rewrites = [path for path in paths if path in (FastPath.FUSED, FastPath.BYTES)]
+    rewrites = sorted(_REWRITING_PATHS.intersection(paths))
     named = {f"{rows}x{length}.onnx": (rows, length) for rows, length in buckets}
 
     def write(folder: Path) -> None:

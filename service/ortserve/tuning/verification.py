@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import combinations, cycle, islice
@@ -21,6 +22,7 @@ from ortserve.tuning.plan import Setup
 # Between runs on one device only rounding differs, so a leak between rows has less room to hide in.
 _NEIGHBOUR_TOLERANCE = {"fp32": 1e-4, "int8": 1e-4, "fp16": TOLERANCE["fp16"]}
 _MOST_PAIRS = 15
+_CONCURRENT_RUNS = 8
 _LOUDNESS = (3, 1000, -1000)
 _LONG_TEXT = 256  # tokens
 
@@ -75,6 +77,21 @@ def verify(engine: Engine, probes: Sequence[Probe], setup: Setup, skip_long: boo
         padding=not padding_problem,
         note=note,
     )
+
+
+def require_independent_streams(engine: Engine, probes: Sequence[Probe], setup: Setup, rows: int) -> None:
+    """Two streams run different batches at once, and must get what each got on its own."""
+    batches = [[probe.inputs] * rows for probe in probes[:2]]
+    expected = [Probe({}, engine.for_stream().run(batch)[-1]) for batch in batches]
+
+    def largest_error(first: int) -> float:
+        own, turns = engine.for_stream(), [(first + turn) % len(batches) for turn in range(_CONCURRENT_RUNS)]
+        return _error(engine.spec, [own.run(batches[at])[-1] for at in turns], [expected[at] for at in turns])
+
+    with ThreadPoolExecutor(2) as pool:
+        error = max(pool.map(largest_error, range(2)))
+    if error > _NEIGHBOUR_TOLERANCE["fp16" if setup.tf32 else setup.target.precision]:
+        raise ConversionError(f"streams that run at once change each other's answers (relative error {error:.2g})")
 
 
 @dataclass

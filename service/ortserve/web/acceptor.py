@@ -9,6 +9,7 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from ortserve.serving.shares import Share
 
@@ -25,7 +26,7 @@ class Acceptor:
         self._resuming: asyncio.TimerHandle | None = None
         listener.setblocking(False)
 
-    def start(self, new_connection: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None) -> None:
+    def start(self, new_connection: Callable[[], Any], tls: ssl.SSLContext | None) -> None:
         self._loop, self._new_connection, self._tls = asyncio.get_running_loop(), new_connection, tls
         self._arriving.set(0)
         self._loop.add_reader(self._listener, self._accept)
@@ -68,6 +69,8 @@ class Acceptor:
     async def _set_up(self, connection: socket.socket) -> None:
         try:
             with suppress(OSError):  # the client has left, or failed the TLS handshake
-                await self._loop.connect_accepted_socket(self._new_connection, connection, ssl=self._tls)
+                _, made = await self._loop.connect_accepted_socket(self._new_connection, connection, ssl=self._tls)
+                if self._listener.fileno() < 0:  # too late for the server to have asked it to finish
+                    made.shutdown()
         finally:
             self._arriving.add(-1)

@@ -22,6 +22,7 @@ from ortserve.web.predictions import PredictionRoute
 from ortserve.web.protocol import Protocol
 from ortserve.web.uvicorn_internals import OVER_LIMIT
 
+_DOCS_FILES = "/docs/files"
 _ERRORS = "ortserve.errors"  # in a request's scope: the `ErrorFormat` of its protocol
 
 
@@ -42,8 +43,7 @@ class App:
         self._owners = [(compile_path(path)[0], protocol) for protocol in self._protocols for path in _paths(protocol)]
         prefixes = {prefix: protocol for protocol in protocols for prefix in protocol.prefixes}
         self._owners += [(re.compile(re.escape(each)), prefixes[each]) for each in sorted(prefixes, key=len)[::-1]]
-        self._other_routes: ASGIApp = forward or self.answer_other
-        self._fastapi: ASGIApp = forward or self._behind_proxy(self._fastapi_app())
+        self._forward, self._fastapi = forward, self._behind_proxy(self._fastapi_app())
         if service.settings.logs_requests:  # nothing else about a prediction depends on who sent it
             self._predictions = [(pattern, self._behind_proxy(route)) for pattern, route in self._predictions]
 
@@ -67,7 +67,11 @@ class App:
                 self._service.authorize(dict(reversed(scope["headers"])).get(b"authorization", b""))
         except RequestError as error:
             return await self._error_format(path).reply(error)(scope, receive, send)
-        return await self._other_routes(scope, receive, send)
+        needs_no_server = path.startswith(f"{_DOCS_FILES}/") or (
+            scope["method"] == "POST" and not self._is_route(path.removesuffix("/"))
+        )
+        answer = self._forward if self._forward and not needs_no_server else self.answer_other
+        return await answer(scope, receive, send)
 
     async def answer_other(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Any request but a prediction, once it has passed the checks above."""
@@ -89,12 +93,14 @@ class App:
 
     def _below_root(self, path: str) -> str:
         """Some proxies take their prefix off, and some do not."""
-        is_route = any(pattern.fullmatch(path) for pattern, _ in self._owners)
         return (
             path.removeprefix(self._root_path)
-            if f"{path}/".startswith(f"{self._root_path}/") and not is_route
+            if f"{path}/".startswith(f"{self._root_path}/") and not self._is_route(path)
             else path
         )
+
+    def _is_route(self, path: str) -> bool:
+        return any(pattern.fullmatch(path) for pattern, _ in self._owners)
 
     def _prediction_route(self, scope: Scope, path: str) -> ASGIApp | None:
         path = path.removesuffix("/")
@@ -116,7 +122,7 @@ class App:
             version=__version__,
             servers=[{"url": self._root_path}] if self._root_path else None,
             redoc_url=None,
-            static_url="/docs/files",
+            static_url=_DOCS_FILES,
             swagger_ui_parameters={"validatorUrl": None},
         )
         for protocol in self._protocols:

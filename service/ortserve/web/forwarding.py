@@ -9,9 +9,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ortserve.web.protocol import QUICK_BODY_BYTES
 
-_MOST_AT_ONCE = 16  # each answer is held whole, and the largest are the files of /docs
+_MOST_AT_ONCE = 16  # each answer is held whole
 
-Routes = ASGIApp
+Routes = ASGIApp  # for the packages that do not import Starlette
 
 
 class Forwarded(NamedTuple):
@@ -49,4 +49,5 @@ async def answer_forwarded(routes: Routes, request: Forwarded) -> list[Message]:
     received.put_nowait({"type": "http.request", "body": request.body, "more_body": False})
     with suppress(Exception):  # Starlette raises an error again after its handler has logged and answered it
         await routes(request.scope, received.get, send)
-    return sent
+    # In one piece, so that the connection counts all that a slow reader makes the worker hold.
+    return [*sent[:1], {"type": "http.response.body", "body": b"".join(each["body"] for each in sent[1:])}]

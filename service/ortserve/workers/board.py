@@ -39,6 +39,10 @@ class Board:
         self._table[:, column] = 0
         self._table[_ARRIVING, column] = math.inf
 
+    def clear_queues(self, column: int) -> None:
+        """For a worker that does not respond, whose figures would stay as they are while its work gets done."""
+        self._table[_FIRST_QUEUE:, column] = 0
+
     def memory(self) -> Share:
         return self._share(_MEMORY, self.workers + 1)
 

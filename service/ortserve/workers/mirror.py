@@ -6,6 +6,7 @@ import socket
 import tempfile
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -36,11 +37,10 @@ class Mirror:
         self._wanted: frozenset[int] = frozenset()
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._questions, self._has_state = count(), asyncio.Event()
-        self.handle_exit: Callable[[int, None], None] = lambda number, frame: None
 
-    async def connect(self, connection: socket.socket) -> None:
+    async def connect(self, connection: socket.socket, on_exit: Callable[[bool], None]) -> None:
         """Returns once this worker can answer for every model that the server has."""
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._on_exit = asyncio.get_running_loop(), on_exit
         self._channel = Channel(self, on_lost=lambda: os._exit(1))  # the server was killed
         await self._loop.create_unix_connection(lambda: self._channel, sock=connection)
         self._tick()
@@ -103,14 +103,18 @@ class Mirror:
         backlog = Backlog(dict(repository.memory.by_model.copy()), seconds)
         self._channel.send("report", Report(repository.metrics.tallies.take(), backlog, repository.fault), token)
 
-    def on_exit(self, signal_number: int) -> None:
-        self.handle_exit(signal_number, None)
+    def on_exit(self, drains: bool) -> None:
+        self._on_exit(drains)
 
     def _load_task(self, blueprint: Blueprint) -> Task[Any]:
+        bundle = blueprint.built.bundle
+        with suppress(OSError):
+            if all((bundle.folder / name).read_bytes() == content for name, content in blueprint.files.items()):
+                return load_task(bundle.manifest, bundle.folder, self._settings, blueprint.sends_bytes)
         with tempfile.TemporaryDirectory() as folder:
             for name, content in blueprint.files.items():
                 Path(folder, name).write_bytes(content)
-            return load_task(blueprint.built.bundle.manifest, Path(folder), self._settings, blueprint.sends_bytes)
+            return load_task(bundle.manifest, Path(folder), self._settings, blueprint.sends_bytes)
 
     def _add(self, key: int, blueprint: Blueprint, task: Task[Any]) -> None:
         queues = {

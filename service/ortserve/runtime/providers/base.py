@@ -47,7 +47,7 @@ class FastPath(StrEnum):
     ROUNDED = "rounded lengths"  # to the multiple that the fastest attention kernel needs
     BYTES = "uint8 images"  # normalised in the graph
     FIXED = "fixed batch sizes"  # a session for each, since cuDNN plans a convolution again at each change of shape
-    BOUND = "bound buffers"  # see ortserve.runtime.runners
+    STAGED = "page-locked buffers"  # see ortserve.runtime.runners
     REPLAY = "CUDA graphs"  # likewise
 
 
@@ -128,10 +128,12 @@ class Provider(ABC):
 
     def fuse(self, model: "ir.Model", target: Target) -> None:
         """`FastPath.FUSED`. ONNX Runtime itself fuses the layer norms and GELUs with the additions before them."""
-        from ortserve.graph.attention import fuse_attention
+        from ortserve.graph.attention import bound_attention_masks, fuse_attention
         from ortserve.graph.half import to_half
 
         fuse_attention(model)
+        # A score can be added to the first without reaching minus infinity. CUDA's kernel scales the second up.
+        bound_attention_masks(model, -30_000 if target.precision == "fp16" else -1e30)
         if target.precision == "fp16":
             to_half(model, throughout=True)
 

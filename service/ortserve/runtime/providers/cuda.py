@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ortserve.runtime.nvidia import NO_GPU, gpu_count, gpu_identity, page_locked_bytes
 from ortserve.runtime.ort import onnxruntime
 from ortserve.runtime.providers.base import Device, FastPath, Provider, Resources, Target
-from ortserve.runtime.runners import BoundRunner
+from ortserve.runtime.runners import StagedRunner
 
 if TYPE_CHECKING:
     from ortserve.runtime.session import Runner, Session
@@ -47,9 +47,9 @@ class CUDAProvider(Provider):
         return tuple(FastPath)
 
     def stream_runner(self, session: "Session") -> "Runner":
-        if FastPath.BOUND not in session.resources.fast_paths:
+        if FastPath.STAGED not in session.resources.fast_paths:
             return session
-        return BoundRunner(session, partial(page_locked_bytes, session.target.device_number))
+        return StagedRunner(session, partial(page_locked_bytes, session.target.device_number))
 
     def configure(self, options: Any, target: Target, resources: Resources) -> list[Any]:
         _preload_libraries()
