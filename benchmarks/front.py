@@ -39,18 +39,20 @@ def request_cost(texts: list[str]) -> None:
         def outside_the_model(server: Running) -> float:
             return sum(server.process.cpu_times()[:2]) - np.fromfile(clock)[0]
 
-        def microseconds(server: Running, cpu_seconds) -> float:
+        def microseconds(server: Running, cpu_seconds, connections: int) -> float:
             before = cpu_seconds(server)
-            requests = run_wrk(server.port, bodies, _CONNECTIONS, _SECONDS).requests
+            requests = run_wrk(server.port, bodies, connections, _SECONDS).requests
             return (cpu_seconds(server) - before) / requests * 1e6
 
-        meters = ((empty, _event_loop), (one, _event_loop), (two, outside_the_model))
-        unit, loop, owner = np.array([[microseconds(*each) for each in meters] for _ in range(_RUNS)]).T
-    print(f"an empty FastAPI route: {median(unit):.0f} µs a request")
-    print(f"  the event loop of one process: {median(loop):.0f} µs a request, {median(loop / unit):.2f} times that")
-    print(
-        f"  the queue's process behind two workers: {median(owner):.0f} µs a row, {median(owner / unit):.2f} times that"
-    )
+        meters = {
+            "an empty FastAPI route": (empty, _event_loop, _CONNECTIONS),
+            "the event loop of one process": (one, _event_loop, _CONNECTIONS),
+            "the queue's process behind two workers": (two, outside_the_model, _CONNECTIONS),
+            "the same with 1,024 connections, and so fuller batches": (two, outside_the_model, 1024),
+        }
+        costs = np.array([[microseconds(*each) for each in meters.values()] for _ in range(_RUNS)]).T
+    for name, cost in zip(meters, costs, strict=True):
+        print(f"{name}: {median(cost):.0f} µs a request, {median(cost / costs[0]):.2f} times the empty route")
 
 
 def two_workers(texts: list[str]) -> None:

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 from ortserve.batching.queue import Limits, RowQueue
@@ -43,7 +42,7 @@ class Job:
 
     __slots__ = ("_ended", "error", "on_end", "payloads", "remaining", "results", "started", "tokens", "work")
 
-    def __init__(self, payloads: Sequence[Any], tokens: int) -> None:
+    def __init__(self, payloads: Sequence[Any], tokens: int, on_end: "Callable[[Job], object] | None" = None) -> None:
         self.payloads = payloads
         self.results: list[Any] = [None] * len(payloads)
         self.remaining = len(payloads)
@@ -52,7 +51,7 @@ class Job:
         self.started = 0.0  # when its first row left the queue
         self.error: RowError | None = None
         self._ended = False
-        self.on_end: Callable[[], object] | None = None  # called from any thread
+        self.on_end = on_end  # called once, from any thread
 
     def done(self) -> bool:
         return self._ended
@@ -61,23 +60,23 @@ class Job:
         self._ended = True
         if on_end := self.on_end:
             self.on_end = None
-            on_end()
+            on_end(self)
 
     async def wait(self) -> None:
         """Raises `RowError`. A `concurrent.futures.Future` would cost a tenth of a small model's request."""
         if not self._ended:
-            ended = asyncio.get_running_loop().create_future()
-            self.on_end = partial(_resolve_from, threading.get_ident(), ended)
+            ended, thread = asyncio.get_running_loop().create_future(), threading.get_ident()
+            self.on_end = lambda _: resolve_from_any_thread(thread, ended)
             if not self._ended:  # a stream may have ended it before it could see `on_end`
                 await ended
         if self.error:
             raise self.error
 
 
-def _resolve_from(loop_thread: int, future: "asyncio.Future[None]") -> None:
+def resolve_from_any_thread(loop_thread: int, future: "asyncio.Future[None]") -> None:
     if threading.get_ident() != loop_thread:
         with suppress(RuntimeError):  # the event loop has closed
-            future.get_loop().call_soon_threadsafe(_resolve_from, loop_thread, future)
+            future.get_loop().call_soon_threadsafe(resolve_from_any_thread, loop_thread, future)
     elif not future.done():
         future.set_result(None)
 
@@ -138,9 +137,9 @@ class Batcher:
             return f"a batch has run for longer than stuck_seconds ({stuck_s:g})"
         return None
 
-    def submit(self, items: Sequence[Item]) -> Job:
+    def submit(self, items: Sequence[Item], on_end: Callable[[Job], object] | None = None) -> Job:
         """The caller must follow with `wake` or `run_here`."""
-        job, now, entries = Job([item.payload for item in items], 0), self._clock(), []
+        job, now, entries = Job([item.payload for item in items], 0, on_end), self._clock(), []
         for index, (_, length, group, most_rows) in enumerate(items):
             entries.append(_Entry(job, index, length, group, most_rows, now))
             job.tokens += length

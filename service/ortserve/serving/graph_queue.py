@@ -58,6 +58,11 @@ class Queue(Protocol):
     def submit(self, rows: Sequence[Tensors]) -> Job:
         """On the event loop."""
 
+    def add(self, rows: Sequence[Tensors], on_end: Callable[[Job], object]) -> Job:
+        """From any thread, which must follow with `wake`."""
+
+    def wake(self) -> None: ...
+
     def abandon(self, job: Job) -> None: ...
 
     def fault(self, stuck_s: float) -> str | None: ...
@@ -112,12 +117,18 @@ class GraphQueue:
 
     def submit(self, rows: Sequence[Tensors]) -> Job:
         """Idle streams are woken once the event loop has queued everything that arrived with these rows."""
-        items = [self._engine.item(row, self._padding, self.sizes.most_rows(row)) for row in rows]
-        job = self._batcher.submit(items)
+        job = self.add(rows)
         if not self._is_starting:
             self._is_starting = True
             asyncio.get_running_loop().call_soon(self._start)
         return job
+
+    def add(self, rows: Sequence[Tensors], on_end: Callable[[Job], object] | None = None) -> Job:
+        items = [self._engine.item(row, self._padding, self.sizes.most_rows(row)) for row in rows]
+        return self._batcher.submit(items, on_end)
+
+    def wake(self) -> None:
+        self._batcher.wake()
 
     def abandon(self, job: Job) -> None:
         self._batcher.abandon(job)

@@ -15,9 +15,9 @@ from ortserve.serving.calls import Call, DeploymentId, Result, Timings
 from ortserve.serving.codec import at_input, finite, prediction_bytes, read_parameters, split_inputs
 from ortserve.serving.deadline import Deadline, Deadlines
 from ortserve.serving.device_watch import DeviceWatch
-from ortserve.serving.gathering import Gathering
 from ortserve.serving.graph_queue import Queue
 from ortserve.serving.memory import Reservation
+from ortserve.serving.small_calls import SmallCall, SmallCalls
 from ortserve.serving.threads import EncodingThreads
 from ortserve.tasks.common.base import Encoded, Parameters, Task
 
@@ -44,7 +44,8 @@ class Pipeline:
         self.admission = Admission(settings, queues, shares)
         # Its own, so that no other model's work is ahead.
         self._threads = EncodingThreads(task.interface.hooks, processes=len(shares.all_work.parts) if shares else 1)
-        self._gathering, self._deadlines = Gathering(task), Deadlines(settings.timeout_ms)
+        self._small_calls = SmallCalls(task, next(iter(queues.values())), self.admission, observe_encoding)
+        self._deadlines = Deadlines(settings.timeout_ms)
         self._default_parameters = task.parameters()
 
     @property
@@ -76,6 +77,16 @@ class Pipeline:
             admission.large.add(work)
         try:
             with Deadline(call.timeout_ms or math.inf, self._deadlines):
+                if quick and task.encodes_together:
+                    started, held_before = time.monotonic(), memory.size_bytes
+                    small = self._small_calls.begin(values, parameters, memory)
+                    try:
+                        await small.ended
+                    finally:
+                        if small.predictions is None:
+                            self._small_calls.drop(small)
+                    if small.predictions is not None:
+                        return self._result_of(small, started, memory.size_bytes - held_before)
                 return await self._answer(values, parameters, memory, work, quick, has_large_input)
         except RequestError as error:
             if isinstance(error, UnknownFormatError) and isinstance(call.inputs, bytes):  # it is the whole body
@@ -89,9 +100,17 @@ class Pipeline:
 
     def close(self, timeout_s: float | None = None) -> bool:
         """Returns whether its threads ended in time."""
-        self._gathering.close()
+        self._small_calls.close()
         ended = [self._threads.close(timeout_s), *(queue.close(timeout_s) for queue in self._queues.values())]
         return all(ended)
+
+    def _result_of(self, call: SmallCall, started: float, size_bytes: int) -> Result:
+        assert call.job
+        assert call.predictions is not None
+        truncated, first_run = [index for index, each in enumerate(call.encoded) if each.truncated], call.job.started
+        timings = Timings(call.submitted - started, first_run - call.submitted, call.finished - first_run)
+        signature = self._task.signature
+        return Result(self._identity, signature, call.predictions, truncated, call.job.tokens, size_bytes, timings)
 
     async def _answer(
         self, values: Sequence[Any], parameters: Parameters, memory: Reservation, work: Work, quick: bool, large: bool
@@ -105,9 +124,6 @@ class Pipeline:
                 encoding_s = await self._threads.map(
                     lambda index: self._encode(values[index], index, parameters, memory), len(values), large, encoded
                 )
-            elif self._task.encodes_together and (outcome := await self._gathering.encode(values, parameters)):
-                encoded, encoding_s = outcome
-                memory.grow(sum(map(self._held_bytes, encoded)))
             else:
                 encoded += [self._encode(values[index], index, parameters, memory) for index in range(len(values))]
                 encoding_s = time.monotonic() - started

@@ -3,7 +3,6 @@
 import asyncio
 import socket
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any
 
 from ortserve.batching.batcher import Job
@@ -87,7 +86,7 @@ class Link:
         queue = self.held[queue_id[0]].queues[queue_id[1]]
         job = queue.submit(list(map(unpacked, rows)))
         self._jobs[number] = queue_id, queue, job
-        job.on_end = partial(self._send_outcome, number)
+        job.on_end = lambda _: self._send_outcome(number)
         if job.done():  # a stream may have ended it before it could see `on_end`
             self._send_outcome(number)
 

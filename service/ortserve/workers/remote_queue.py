@@ -1,6 +1,7 @@
 """In a worker, a queue that is really in the server's own process."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from itertools import count
 
 from ortserve.batching.batcher import Job, RowError
@@ -15,7 +16,7 @@ _job_numbers = count()
 
 
 class RemoteQueue:
-    """Use it from the event loop. `work` counts this worker's rows alone."""
+    """All but `add` is for the event loop. `work` counts this worker's rows alone."""
 
     depth = 0  # only the server's metrics ask
 
@@ -26,16 +27,23 @@ class RemoteQueue:
         self.sizes.copies = 2  # one in each process
         self._jobs: dict[int, Job] = {}
         self._numbers: dict[Job, int] = {}
-        self.work = 0
+        self.work, self._counting = 0, threading.Lock()
         self.note_cost(cost)
 
-    def submit(self, rows: Sequence[Tensors]) -> Job:
-        job = Job(rows, sum(map(self._spec.length_of, rows)))
+    def add(self, rows: Sequence[Tensors], on_end: Callable[[Job], object] | None = None) -> Job:
+        job = Job(rows, sum(map(self._spec.length_of, rows)), on_end)
         number = self._numbers[job] = next(_job_numbers)
         self._jobs[number] = job
-        self.work += job.work
+        with self._counting:
+            self.work += job.work
         self._channel.send("submit", self._id, number, list(map(packed, rows)))
         return job
+
+    def submit(self, rows: Sequence[Tensors]) -> Job:
+        return self.add(rows)
+
+    def wake(self) -> None:
+        """The server does that."""
 
     def abandon(self, job: Job) -> None:
         if (number := self._numbers.get(job)) is not None:
@@ -53,8 +61,7 @@ class RemoteQueue:
 
     def note_progress(self, number: int, work: int) -> None:
         if job := self._jobs.get(number):
-            self.work -= job.work - work
-            job.work = work
+            self._set_work(job, work)
 
     def note_results(self, number: int, started: float, results: list[PackedRow]) -> None:
         if job := self._jobs.get(number):
@@ -69,6 +76,10 @@ class RemoteQueue:
 
     def _end(self, number: int) -> None:
         del self._numbers[job := self._jobs.pop(number)]
-        self.work -= job.work
-        job.work = 0
+        self._set_work(job, 0)
         job.end()
+
+    def _set_work(self, job: Job, work: int) -> None:
+        with self._counting:
+            self.work -= job.work - work
+        job.work = work

@@ -82,7 +82,7 @@ class Task(ABC, Generic[P]):
     may_block = False  # even a small input may take long, so it never runs on the event loop
     can_send_bytes = False  # its first graph takes an image, which it normalises by an `ImageRecipe`
     sends_bytes = False  # the graph was rewritten to do that itself
-    encodes_together = False  # `encode_together` is much quicker than `encode` for each input
+    encodes_together = False  # `encode_together` is much quicker than `encode`. It has one graph, and no steps
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         self.interface, self.limits = interface, limits
