@@ -4,18 +4,38 @@ import faulthandler
 import gc
 import sys
 import threading
+import time
 
-from ortserve.runtime.memory import return_large_blocks_at_once
+from ortserve.runtime.memory import return_large_blocks_at_once, trim_heap
 from ortserve.serving.memory import MemoryBudget
 
 _SWITCH_S = 0.0005  # beside a thread that runs Python, the event loop waits this long for the GIL, for every event
-# More than a few hundred waiting requests hold. At Python's 700, looking them over costs a seventh of each request.
-_OBJECTS_BETWEEN_COLLECTIONS = 30_000
+_LOOK_EVERY_S, _LINGER_S = 0.1, 1
+_BUSY_SHARE = 1 / 8  # of the memory for requests
+# Objects between garbage collections. The second is more than a few hundred waiting requests hold.
+_USUAL_THRESHOLD, _SMALL_REQUESTS_THRESHOLD = gc.get_threshold()[0], 30_000
 
 
 def prepare_to_serve(memory: MemoryBudget) -> None:
     faulthandler.enable()  # a crash in native code then logs where each thread was
     return_large_blocks_at_once()
     sys.setswitchinterval(_SWITCH_S)
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    threading.Thread(target=memory.keep_heap_trimmed, name="trim", daemon=True).start()
+    threading.Thread(target=_keep_memory_tidy, args=(memory,), name="trim", daemon=True).start()
+
+
+def _keep_memory_tidy(memory: MemoryBudget) -> None:
+    """glibc keeps freed small blocks, so a burst of large ones would come on top of a past burst.
+
+    Python's usual collections cost a seventh of each small request, but rarer ones would let large garbage pile up.
+    """
+    trim_until, collect_until, growths = 0.0, 0.0, 0
+    while True:
+        now = time.monotonic()
+        if memory.used_bytes > memory.limit_bytes * _BUSY_SHARE:
+            trim_until = now + _LINGER_S
+        if memory.large_growths != growths:
+            collect_until, growths = now + _LINGER_S, memory.large_growths
+        gc.set_threshold(_USUAL_THRESHOLD if now < collect_until else _SMALL_REQUESTS_THRESHOLD)
+        if now < trim_until:
+            trim_heap()
+        time.sleep(_LOOK_EVERY_S)

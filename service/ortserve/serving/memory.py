@@ -1,17 +1,13 @@
 """One bound on the memory that requests hold, from the first byte of a body to the last byte of its reply."""
 
 import threading
-import time
 from collections import defaultdict
 
 from ortserve.errors import OverloadedError, TooLargeError
-from ortserve.runtime.memory import trim_heap
 from ortserve.serving.shares import Share
 
 _SMALL_REQUEST_BYTES = 2**17
 _SHARE_FOR_LARGE_REQUESTS = 7 / 8  # so that they cannot shut out the small ones
-_BUSY_SHARE = 1 / 8
-_TRIM_EVERY_S, _TRIM_AFTER_BUSY_S = 0.1, 1
 
 
 class MemoryBudget:
@@ -20,22 +16,13 @@ class MemoryBudget:
     def __init__(self, limit_bytes: int, used: Share | None = None) -> None:
         self.limit_bytes, self.used = limit_bytes, used or Share()
         self.by_model: defaultdict[str, int] = defaultdict(int)  # under "" until a request's model is known
+        self.large_growths = 0  # how often a request that is not small has taken more
         self.lock = threading.Lock()
 
     @property
     def used_bytes(self) -> int:
         """By all of the server's processes. `by_model` is this one's alone."""
         return int(self.used.total)
-
-    def keep_heap_trimmed(self) -> None:
-        """Never returns. glibc keeps freed small blocks, so a burst of large ones would come on top of a past burst."""
-        until = 0.0
-        while True:
-            time.sleep(_TRIM_EVERY_S)
-            if self.used_bytes > self.limit_bytes * _BUSY_SHARE:
-                until = time.monotonic() + _TRIM_AFTER_BUSY_S
-            if time.monotonic() < until:
-                trim_heap()
 
 
 class Reservation:
@@ -60,6 +47,8 @@ class Reservation:
                     f"the queue is full (max_queue_bytes is {budget.limit_bytes}); try again later", 1
                 )
             self.size_bytes += more_bytes
+            if self.size_bytes > _SMALL_REQUEST_BYTES:
+                budget.large_growths += 1
             budget.by_model[self._model] += more_bytes
 
     def require_possible(self, more_bytes: int) -> None:
