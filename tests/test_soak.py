@@ -38,7 +38,9 @@ def workers(request):
 def models(server, cache, tmp_path):
     folder = tmp_path / "models"
     for name in BORROWED:
-        tiny.write_model(folder / name, f"source: {cache}/bundles/{server.status(name)['version']}")
+        source = f"source: {cache}/bundles/{server.status(name)['version']}"
+        # Left to the tests' hasty tuning, a batch would need anything from a few to hundreds of megabytes.
+        tiny.write_model(folder / name, f"{source}\nbatching: {{max_size: 8}}")
     tiny.write_model(tiny.save_scaler(folder / "scale/m.onnx", 2).parent, "source: m.onnx")
     return folder
 
