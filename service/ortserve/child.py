@@ -78,7 +78,7 @@ class Children:
         code = process.returncode
         ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         hint = "; the machine may have run out of memory" if code == -9 else ""
-        ending = ending.replace("was killed by SIGALRM", "passed its time limit")
+        ending = "passed its time limit" if code < 0 and -code == signal.SIGALRM else ending
         kind = errors.StoppedError if -code in (signal.SIGINT, signal.SIGTERM, 9) else errors.OrtserveError
         raise kind(f"the child process {ending}{hint}")
 

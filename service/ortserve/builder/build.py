@@ -10,18 +10,35 @@ from typing import Any
 from ortserve.builder import samples
 from ortserve.builder.end_to_end import compare_with_reference
 from ortserve.builder.files_read import files_read
-from ortserve.builder.graphs import original_outputs, record_probes, write_graph
+from ortserve.builder.graphs import broken_guard, original_outputs, record_probes, write_graph
 from ortserve.builder.hooks import copy_hooks, example_rows, try_decoding
+from ortserve.builder.recording import record_evaluation
 from ortserve.builder.sources import load_source
-from ortserve.bundle.folder import StoredGraph, write_manifest
+from ortserve.builder.sources.original import SourceGraph
+from ortserve.bundle.folder import (
+    EVALUATION_FILE,
+    USUAL_TEXTS,
+    USUAL_TEXTS_FILE,
+    Probe,
+    StoredGraph,
+    write_manifest,
+    write_rows,
+)
 from ortserve.bundle.identity import Origin, bundle_version
-from ortserve.bundle.manifest import MAIN_GRAPH, Manifest
+from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec, Manifest
 from ortserve.child import Progress
 from ortserve.config.source import Source
+from ortserve.runtime.cpu import usable_cores
 
 
-def build(source: dict[str, Any], name: str, recipe: str, commit: str | None, out: str, progress: Progress) -> Any:
-    """Fills the new folder `out` from a local `source`, which users know as `name`. Returns its `Origin`."""
+def build(
+    source: dict[str, Any], name: str, recipe: str, commit: str | None, out: str, evaluate: bool, progress: Progress
+) -> Any:
+    """Fills the new folder `out` from a local `source`, which users know as `name`. Returns its `Origin`.
+
+    Only with `evaluate` is the bundle sure to hold what a lower precision is judged on.
+    """
+    _share_the_cores()
     local, folder = Source.model_validate(source), Path(out)
     folder.mkdir()
     tempfile.tempdir = str(folder.parent)  # the server removes this, even if we are killed
@@ -43,10 +60,14 @@ def build(source: dict[str, Any], name: str, recipe: str, commit: str | None, ou
     specs = {
         key: write_graph(key, graph, probes[key], folder, local.convert, progress) for key, graph in graphs.items()
     }
+    evaluate = local.convert and (evaluate or bool(loaded.judge))
+    for key, graph in graphs.items():
+        _write_evaluation(key, graph, specs[key], folder, evaluate, progress)
     manifest = Manifest(
         **dict(interface) | {"graphs": specs},
         version=version,
         source=name,
+        has_evaluation=evaluate,
         notes=loaded.notes,
         warnings=loaded.warnings,
     )
@@ -65,3 +86,24 @@ def build(source: dict[str, Any], name: str, recipe: str, commit: str | None, ou
         try_decoding(manifest, folder, lambda key, row: original_outputs(graphs[key], specs[key], row))
     write_manifest(folder, manifest)
     return origin.model_dump()
+
+
+def _share_the_cores() -> None:
+    """Call before PyTorch is imported.
+
+    It ignores a container's CPU limit, and its threads wait for each other by spinning. On cores that are limited or
+    shared, that makes it many times slower.
+    """
+    os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+def _write_evaluation(
+    name: str, graph: SourceGraph, spec: GraphSpec, folder: Path, evaluate: bool, progress: Progress
+) -> None:
+    if spec.max_length:  # tokenizing is quick, and shows a bad line of `samples` at any precision
+        graph = replace(graph, evaluation=(rows := list(graph.evaluation)))
+        usual = [Probe(row, {}) for row in rows[:USUAL_TEXTS] if not broken_guard(spec.guards, row, spec)]
+        write_rows(folder, name, USUAL_TEXTS_FILE, usual)
+    if evaluate:
+        write_rows(folder, name, EVALUATION_FILE, record_evaluation(graph, spec, progress))

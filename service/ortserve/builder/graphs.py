@@ -1,4 +1,4 @@
-"""Converts one graph of a model, and records the original's answers to check it against."""
+"""Converts one graph of a model, and records the probes to check it against."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,11 +8,11 @@ import onnx_ir as ir
 
 from ortserve.builder import samples
 from ortserve.builder.sources.original import SourceGraph, WrittenGraph
-from ortserve.bundle.folder import Probe, graph_file, write_probes
+from ortserve.bundle.folder import PROBES_FILE, Probe, graph_file, write_rows
 from ortserve.bundle.manifest import GraphSpec, OutputSpec
 from ortserve.child import Progress
 from ortserve.errors import ConversionError, SourceError, first_line
-from ortserve.graph.guards import describe, holds
+from ortserve.graph.guards import Guard, describe, holds
 from ortserve.graph.rows import summarises_the_batch
 from ortserve.runtime.session import Tensors
 
@@ -29,8 +29,8 @@ def write_graph(
         progress("converting to ONNX")
         written = graph.original.write_graph(file, batches)
     served = []
-    for probe, batch in zip(probes, batches, strict=True):
-        if (broken := _broken_guard(written, batch)) is None:
+    for probe in probes:
+        if (broken := broken_guard(written.guards, probe.inputs, graph.spec)) is None:
             served.append(probe)
         elif graph.spec.raw_inputs:
             progress(f"warning: the graph only holds where {broken}; other shapes will be refused")
@@ -39,12 +39,7 @@ def write_graph(
 
     batch_first = _batch_first_outputs(graph, served[0])
     served = [_without_batch_axis(probe, batch_first) for probe in served]
-    evaluation = []
-    if convert:
-        progress("recording the original's answers")
-        rows = [row for row in graph.evaluation if not _broken_guard(written, _batch([row], graph))]
-        evaluation = [_without_batch_axis(_probe(row, graph), batch_first) for row in rows]
-    write_probes(folder, name, served, evaluation)
+    write_rows(folder, name, PROBES_FILE, served)
     outputs = tuple(
         _output_spec(output, graph_name, output in batch_first, graph, served)
         for output, graph_name in written.output_names.items()
@@ -78,9 +73,9 @@ def _output_spec(name: str, graph_name: str, batch_first: bool, graph: SourceGra
     )
 
 
-def _broken_guard(written: WrittenGraph, batch: Tensors) -> str | None:
-    shapes = {name: array.shape for name, array in batch.items()}
-    return next((describe(guard) for guard in written.guards if not holds(guard, shapes)), None)
+def broken_guard(guards: Sequence[Guard], row: Tensors, spec: GraphSpec) -> str | None:
+    shapes = {name: (spec.fixed_batch or 1, *array.shape) for name, array in row.items()}
+    return next((describe(guard) for guard in guards if not holds(guard, shapes)), None)
 
 
 def _without_batch_axis(probe: Probe, batch_first: set[str]) -> Probe:

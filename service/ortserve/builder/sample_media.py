@@ -3,6 +3,7 @@
 import io
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -74,9 +75,17 @@ def opened_samples(folder: Path | None, read: Callable[[bytes], Opened], kind: s
         raise SourceError(f"samples: {folder} must be a folder with {kind} in it")
 
 
-def accuracy_on_class_folders(folder: Path, labels: Sequence[str], answers: Sequence[Probe]) -> Finding | None:
-    """`answers` are the model's for `sample_images(folder)`. None unless its subfolders are named after labels."""
+def class_folder_judge(
+    folder: Path | None, labels: Sequence[str]
+) -> Callable[[Sequence[Probe]], Finding | None] | None:
+    """Judges the model's answers for `sample_images(folder)`. None unless its subfolders are named after labels."""
     numbers = {_plain(name): number for number, label in enumerate(labels) for name in (label.split(",")[0], label)}
+    if folder and any(_plain(each.name) in numbers for each in folder.rglob("*") if each.is_dir()):
+        return partial(_accuracy_on_class_folders, folder, numbers)
+    return None
+
+
+def _accuracy_on_class_folders(folder: Path, numbers: dict[str, int], answers: Sequence[Probe]) -> Finding | None:
     right: defaultdict[int, list[bool]] = defaultdict(list)
     for (file, _), answer in zip(opened_samples(folder, open_upright_rgb, "images"), answers, strict=False):
         if (number := numbers.get(_plain(file.parent.name))) is not None:

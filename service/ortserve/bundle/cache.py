@@ -154,7 +154,8 @@ def _move_whole(built: Path, folder: Path) -> None:
         with file.open("r+b") as stream:
             os.fsync(stream.fileno())
     folder.parent.mkdir(exist_ok=True)
-    shutil.rmtree(folder, ignore_errors=True)
+    with suppress(FileNotFoundError):  # it goes with the workspace; removing it here would leave readers a longer gap
+        folder.rename(built.with_name("replaced"))
     built.rename(folder)
 
 

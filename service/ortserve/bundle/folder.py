@@ -17,8 +17,9 @@ from ortserve.config.source import MANIFEST_FILE
 from ortserve.errors import BundleError, first_line
 from ortserve.runtime.session import Tensors
 
-_PROBES_FILE = "probes.npz"
-_EVALUATION_FILE = "evaluation.npz"
+PROBES_FILE = "probes.npz"
+EVALUATION_FILE = "evaluation.npz"
+USUAL_TEXTS_FILE, USUAL_TEXTS = "usual_texts.npz", 32
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,23 @@ class StoredGraph:
 
     @cached_property
     def probes(self) -> list[Probe]:
-        return self._read(_PROBES_FILE)
+        return self._read(PROBES_FILE)
 
     @cached_property
     def evaluation(self) -> list[Probe]:
         """Many more, in random order, to judge a lower precision on. Empty for images and tensors without `samples`."""
-        return self._read(_EVALUATION_FILE) if (self.folder / _file_of(self.name, _EVALUATION_FILE)).exists() else []
+        return self._read(EVALUATION_FILE) if self._has(EVALUATION_FILE) else []
+
+    @cached_property
+    def usual_texts(self) -> list[Tensors]:
+        """A few real rows of a text graph, to time it on. Older bundles have them only among their `evaluation`."""
+        if not self.spec.max_length:
+            return []
+        rows = self._read(USUAL_TEXTS_FILE) if self._has(USUAL_TEXTS_FILE) else self.evaluation[:USUAL_TEXTS]
+        return [row.inputs for row in rows]
+
+    def _has(self, file: str) -> bool:
+        return (self.folder / _file_of(self.name, file)).exists()
 
     def _read(self, file: str) -> list[Probe]:
         probes: dict[str, Probe] = {}
@@ -87,16 +99,15 @@ def graph_file(folder: Path, graph: str) -> Path:
     return folder / f"{graph}.onnx"
 
 
-def write_probes(folder: Path, graph: str, probes: Sequence[Probe], evaluation: Sequence[Probe]) -> None:
-    for file, rows in ((_PROBES_FILE, probes), (_EVALUATION_FILE, evaluation)):
-        arrays: dict[str, Any] = {}
-        for number, probe in enumerate(rows):
-            arrays |= {f"{number}/inputs/{name}": array for name, array in probe.inputs.items()}
-            arrays |= {f"{number}/outputs/{name}": array for name, array in probe.outputs.items()}
-        if arrays:
-            # Strings are objects to ONNX Runtime, and NumPy would pickle those.
-            plain: dict[str, Any] = {key: x.astype(str) if x.dtype == object else x for key, x in arrays.items()}
-            np.savez(folder / _file_of(graph, file), **plain)
+def write_rows(folder: Path, graph: str, file: str, rows: Sequence[Probe]) -> None:
+    arrays: dict[str, Any] = {}
+    for number, probe in enumerate(rows):
+        arrays |= {f"{number}/inputs/{name}": array for name, array in probe.inputs.items()}
+        arrays |= {f"{number}/outputs/{name}": array for name, array in probe.outputs.items()}
+    if arrays:
+        # Strings are objects to ONNX Runtime, and NumPy would pickle those.
+        plain: dict[str, Any] = {key: x.astype(str) if x.dtype == object else x for key, x in arrays.items()}
+        np.savez(folder / _file_of(graph, file), **plain)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

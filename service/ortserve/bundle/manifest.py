@@ -82,6 +82,7 @@ class Manifest(Interface):
     version: str
     source: str
     compared_with: str | None = None  # the reference library's call, where the task has one
+    has_evaluation: bool = True  # false if it was built for FP32 alone, and recording that was skipped
     notes: tuple[str, ...] = ()  # what the build wants the user to know; logged at each start
     warnings: tuple[str, ...] = ()  # the same, where answers may be worse than the user expects
     files: dict[str, int] = {}  # sizes in bytes

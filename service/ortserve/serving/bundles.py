@@ -25,6 +25,7 @@ class BundleBuilder:
     children: Children
     progress: Progress
     take_turn: Callable[[], None]  # called before a conversion
+    evaluate: bool  # whether the bundle must hold what a lower precision is judged on
     low_priority: bool = False
 
     def bundle_for(self, source: Source, ask_hub: bool) -> Built:
@@ -38,21 +39,27 @@ class BundleBuilder:
             recipe = recipe_key(source)
         except OSError as error:
             raise SourceError(f"cannot read the model's files: {error}") from error
-        if not (ask_hub and source.kind == "hub") and (bundle := self.cache.find(source, recipe)):
-            return Built(bundle, source, self._other_files(source, recipe))
-        local, origin = self._download(source) if source.kind == "hub" else (source, None)
+        known = None if ask_hub and source.kind == "hub" else self.cache.find(source, recipe)
+        if known and self._suffices(known):
+            return Built(known, source, self._other_files(source, recipe))
+        commit = self._origin(recipe).commit if known else None  # a change of precision must not change the weights
+        local, origin = self._download(source, commit) if source.kind == "hub" else (source, None)
         self.take_turn()
         with self.cache.workspace(recipe) as workspace:
             # Another process may have built it while we waited for the lock.
-            if (bundle := self.cache.find(source, recipe, origin)) is None:
+            if not ((bundle := self.cache.find(source, recipe, origin)) and self._suffices(bundle)):
                 origin = self._convert(source, local, recipe, origin, workspace / "bundle")
                 bundle = self.cache.publish(workspace / "bundle")
             if origin:
                 self.cache.write("origins", recipe, origin)
         return Built(bundle, local, self._other_files(source, recipe))
 
-    def _download(self, source: Source) -> tuple[Source, Origin]:
-        arguments = {"hub_id": source.location, "revision": source.revision, "with_code": source.trust_remote_code}
+    def _suffices(self, bundle: Bundle) -> bool:
+        return bundle.manifest.has_evaluation or not self.evaluate
+
+    def _download(self, source: Source, commit: str | None) -> tuple[Source, Origin]:
+        revision = commit or source.revision
+        arguments = {"hub_id": source.location, "revision": revision, "with_code": source.trust_remote_code}
         download = self.children.call("ortserve.builder.hub:download", arguments, self.progress)
         local = source.model_copy(update={"kind": "folder", "location": download["folder"]})
         return local, Origin(commit=download["commit"])
@@ -64,6 +71,7 @@ class BundleBuilder:
             "recipe": recipe,
             "commit": downloaded and downloaded.commit,
             "out": str(out),
+            "evaluate": self.evaluate,
         }
         built = self.children.call("ortserve.builder.build:build", arguments, self.progress, self.low_priority)
         origin = Origin.model_validate(built)
@@ -73,5 +81,7 @@ class BundleBuilder:
         return origin
 
     def _other_files(self, source: Source, recipe: str) -> FileStamps:
-        origin = self.cache.read("origins", recipe, Origin) or Origin()
-        return stamp_files(source.path.parent / name for name in origin.files)
+        return stamp_files(source.path.parent / name for name in self._origin(recipe).files)
+
+    def _origin(self, recipe: str) -> Origin:
+        return self.cache.read("origins", recipe, Origin) or Origin()

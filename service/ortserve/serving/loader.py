@@ -58,13 +58,17 @@ class Loader:
             thread.join(_CLOSE_S / len(threads))
         return not any(thread.is_alive() for thread in threads)
 
+    def let_go_first(self, job: LoadJob) -> None:
+        """Before any load has started: others convert only after this one, even if it has to download first."""
+        self._turns.take(job)
+
     def load(self, job: LoadJob) -> Deployment:
         """On the first of the config's devices that works."""
         return self._run(job, self._load, discard=lambda deployment: deployment.pipeline.close(0))
 
     def bundle(self, job: LoadJob) -> Bundle:
         """The bundle alone. Unlike `load`, this asks the hub whether a hub source has a newer commit."""
-        return self._run(job, lambda job: self._builder(job).bundle_for(job.entry.source(), ask_hub=True).bundle)
+        return self._run(job, lambda job: self._builder(job, True).bundle_for(job.entry.source(), ask_hub=True).bundle)
 
     def _run(self, job: LoadJob, work: Callable[[LoadJob], Value], discard: Callable[[Value], object] = id) -> Value:
         with self._lock:
@@ -131,8 +135,10 @@ class Loader:
         old = job.replaces.built if job.replaces and job.reopens else None
         if old and old.source.convert == source.convert and old.bundle.folder.exists():
             return old
+        choices = job.entry.config.device_choices(self._settings.device)
+        evaluate = source.convert and any(each.implied_precision != "fp32" for each in choices)
         with _offering_torch(source):
-            return self._builder(job).bundle_for(source, ask_hub=not source.convert)
+            return self._builder(job, evaluate).bundle_for(source, ask_hub=not source.convert)
 
     def _plan(
         self, built: Built, choice: DeviceChoice, targets: list[Target], planner: Planner
@@ -159,8 +165,9 @@ class Loader:
         self._cache.drop(built.bundle.manifest.version)
         return True
 
-    def _builder(self, job: LoadJob) -> BundleBuilder:
-        return BundleBuilder(self._cache, job.children, job.progress, lambda: self._turns.take(job), job.while_serving)
+    def _builder(self, job: LoadJob, evaluate: bool) -> BundleBuilder:
+        take_turn = partial(self._turns.take, job)
+        return BundleBuilder(self._cache, job.children, job.progress, take_turn, evaluate, job.while_serving)
 
 
 @contextmanager

@@ -96,8 +96,7 @@ class Repository:
 
     def deployments(self) -> list[Deployment]:
         """Those that answer now, the default model's first."""
-        models = sorted(self.models.values(), key=lambda model: not model.entry.config.default)
-        return [deployment for model in models if (deployment := model.deployment)]
+        return [deployment for model in self._default_first() if (deployment := model.deployment)]
 
     def find(self, name: str | None) -> ServedModel:
         models = self.models
@@ -114,8 +113,11 @@ class Repository:
     def start_loading(self, on_change: Callable[[], None]) -> None:
         """`on_change` is called, from a loading thread, each time a model becomes ready or fails."""
         self._on_change = on_change
-        for model in self.models.values():
-            _in_background(self._load, model, self._new_job(model, model.entry, while_serving=False))
+        for model in self._default_first():
+            job = self._new_job(model, model.entry, while_serving=False)
+            if model.entry.config.default:
+                self._loader.let_go_first(job)
+            _in_background(self._load, model, job)
 
     def start_reload(self, name: str, read: Callable[[], ModelEntry]) -> threading.Thread:
         """Adds or replaces a model, and cancels any load of it that is in progress."""
@@ -141,6 +143,9 @@ class Repository:
         self._closing.set()
         ended = [self._loader.close(), *(each.pipeline.close(_CLOSE_S) for each in self.deployments())]
         return all(ended) and not self._left_threads_behind
+
+    def _default_first(self) -> list[ServedModel]:
+        return sorted(self.models.values(), key=lambda model: not model.entry.config.default)
 
     def _new_job(
         self, model: ServedModel, entry: ModelEntry, while_serving: bool = True, reopens: bool = False

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ortserve.builder.sample_media import accuracy_on_class_folders, as_png, probe_images, sample_images
+from ortserve.builder.sample_media import as_png, class_folder_judge, probe_images, sample_images
 from ortserve.builder.sources.original import Case, LoadedModel, Reference, SourceGraph
 from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec
 from ortserve.config.own_images import CLASSIFIES_IMAGES, ImageConfig
@@ -48,7 +48,7 @@ def with_image_task(loaded: LoadedModel, source: Source, image: ImageConfig) -> 
         graphs={MAIN_GRAPH: SourceGraph(raw.original, spec, rows, evaluation)},
         settings=recipe.model_dump() | (labels.model_dump() if labels else {}),
         reference=reference if find_spec("torchvision") else None,
-        judge=partial(accuracy_on_class_folders, source.samples, labels.labels) if source.samples and labels else None,
+        judge=class_folder_judge(source.samples, labels.labels) if labels else None,
     )
 
 

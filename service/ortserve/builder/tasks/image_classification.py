@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 
-from ortserve.builder.sample_media import accuracy_on_class_folders
+from ortserve.builder.sample_media import class_folder_judge
 from ortserve.builder.sources.onnx_checkpoint import original_of
 from ortserve.builder.sources.original import LoadedModel, Reference
 from ortserve.builder.sources.pretrained import Checkpoint, labels_of, load_pretrained, open_pipeline
@@ -41,7 +41,7 @@ def load(source: Source, folder: Path) -> LoadedModel:
         {MAIN_GRAPH: images.graph(original_of(model, "logits"))},
         images.recipe.model_dump() | labels.model_dump(),
         reference=Reference(name, partial(open_reference, source, labels), images.cases()),
-        judge=partial(accuracy_on_class_folders, source.samples, labels.labels) if source.samples else None,
+        judge=class_folder_judge(source.samples, labels.labels),
     )
 
 
