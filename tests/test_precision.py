@@ -34,14 +34,14 @@ def write(folder, network, config, rows=ROWS):
 
 
 @pytest.fixture(scope="module")
-def precise(server, cache, tmp_path_factory):
+def precise(zoo, cache, tmp_path_factory):
     folder = tmp_path_factory.mktemp("precision")
     write(folder / "dense", DENSE, f"precision: int8\n{LENIENT}")
     write(folder / "strict", DENSE, "precision: INT8\naccuracy: {same_label: 0, cosine: 1}")
     write(folder / "few", DENSE, "precision: int8", ROWS[:199])
     write(folder / "auto", DENSE, "precision: auto\nbatching: {max_size: 2}", ROWS[:199])
     write(folder / "conv", CONVOLUTION, f"precision: int8\n{LENIENT}", ROWS.reshape(-1, 2, 4, 4))
-    bert = f"{cache}/bundles/{server.status('bert')['version']}"
+    bert = zoo / "bert"
     tiny.write_model(folder / "text", f"source: {bert}\nprovider: cpu\nprecision: int8\n{LENIENT}")
     with serving(folder, prepared=True, cache=cache) as running:
         yield running

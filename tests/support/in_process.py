@@ -10,6 +10,7 @@ from unittest import mock
 from ortserve.child import Children
 from ortserve.config.server import Settings
 from ortserve.errors import OrtserveError
+from ortserve.runtime import contention
 from ortserve.serving.load_job import LoadJob
 from ortserve.serving.loader import Loader
 from ortserve.tuning import trial
@@ -22,6 +23,7 @@ class NoChildren(Children):
             mock.patch.object(sys, "path", list(sys.path)),
             mock.patch.object(tempfile, "tempdir", tempfile.gettempdir()),
             mock.patch.dict(trial.WINDOW_S, {False: 0.002, True: 0.002}),
+            mock.patch.object(contention, "machine_is_busy", return_value=False),  # with the other tests
             mock.patch.object(trial, "end_after"),  # its time limit would end the tests
             mock.patch.object(trial, "release_unused_memory"),  # half a second, beside PyTorch's objects
         ):

@@ -23,7 +23,7 @@ TaskOption = Annotated[str | None, typer.Option(help="The task, in place of the 
 Provider = Annotated[str | None, typer.Option(help="auto (default), openvino, cuda, cpu or torch.")]
 Backend = Annotated[str | None, typer.Option(help="The device: CPU, GPU, NPU (also VPU), or several: GPU.0,GPU.1")]
 Precision = Annotated[
-    str | None, typer.Option(help="fp32, fp16, int8, or auto: the fastest inside the accuracy budget.")
+    str | None, typer.Option(help="fp32, fp16, bf16, int8, or auto: the fastest inside the accuracy budget.")
 ]
 
 

@@ -31,7 +31,7 @@ def _device_name(word: Any) -> str:
 
 
 ProviderName = Annotated[str, one_of(lambda: [AUTO, *PROVIDERS]), LOWER]
-Precision = Annotated[Literal["fp32", "fp16", "int8", "auto"], LOWER]
+Precision = Annotated[Literal["fp32", "fp16", "bf16", "int8", "auto"], LOWER]
 Backend = Annotated[str, BeforeValidator(canonical_backend)]
 
 

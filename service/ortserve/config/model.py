@@ -58,6 +58,7 @@ class BatchingConfig(Section):
 class AccuracyConfig(Section):
     same_label: float = Field(0.99, ge=0, le=1)
     cosine: float = Field(0.99, ge=0, le=1)
+    max_score_error: float | None = Field(None, gt=0, allow_inf_nan=False)
 
 
 class BucketsConfig(Section):

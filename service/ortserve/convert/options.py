@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from ortserve.config.device import DeviceChoice
 from ortserve.config.fields import explain
+from ortserve.runtime.agreement import JUDGED
 from ortserve.runtime.providers import PROVIDERS
 from ortserve.runtime.providers.base import Target
 
@@ -115,8 +116,8 @@ def _valid_target(provider: str, backend: str, precision: str | None) -> Target:
     if "," in (choice.backend or ""):
         raise ValueError(f"a module runs on one device, not on {choice.backend}")
     target = Target(choice.implied_provider, choice.backend or "CPU", choice.implied_precision)
-    # INT8 is for the server, which has samples to judge it on.
-    precisions = [each for each in PROVIDERS[target.provider].precisions(target.device_kind) if each != "int8"]
+    # INT8 and BF16 are for the server, which has samples to judge them on.
+    precisions = [each for each in PROVIDERS[target.provider].precisions(target.device_kind) if each not in JUDGED]
     if target.precision not in precisions:
         raise ValueError(f"{provider} {backend} runs {' or '.join(precisions).upper()}, not {precision}")
     return target

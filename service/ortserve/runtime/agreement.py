@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 # Limits on `relative_error`. FP32's is far above rounding (1e-6 to 1e-4), and below what bfloat16 or TF32 would cause.
 TOLERANCE = {"fp32": 1e-3, "fp16": 5e-2}
+JUDGED = ("int8", "bf16")  # too coarse for such a limit: the accuracy budget judges them, on samples
 
 _SMALLEST_SCALE = 1e-2
 _MASK_VALUE = 1e9

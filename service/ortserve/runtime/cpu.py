@@ -23,6 +23,11 @@ def processor_identity() -> list[str]:
     return [platform.machine(), *sorted(set(facts))]
 
 
+def has_bfloat16() -> bool:
+    """Whether the processor multiplies bfloat16 itself. Emulating that is slower than FP32."""
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(" ".join(processor_identity()).split())
+
+
 def _quotas(root: Path) -> Iterator[float]:
     """The quota, in cores, of this process's cgroup and of each one above it."""
     for line in _text(root / "proc/self/cgroup").splitlines():

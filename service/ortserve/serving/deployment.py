@@ -72,6 +72,10 @@ class Deployment:
         notes = list(self.manifest.notes)
         for checked in self.engines.values():
             notes += [f"not using {each}: {each.verdict}" for each in checked.plan.candidates if each.rejected]
+            if second := checked.plan.setup.second_pass:
+                notes.append(f"about {second.expected_share:.0%} of rows are close calls, and run again in fp32")
+            if checked.plan.winner.busy:
+                notes.append("it was timed while the machine was busy, and is timed again at the next idle start")
             notes += filter(None, [checked.verification.note])
         return notes
 
@@ -82,11 +86,12 @@ def open_deployment(
     sends_bytes = any(FastPath.BYTES in each.plan.setup.fast_paths for each in engines.values())
     task = load_task(built.bundle.manifest, built.bundle.folder, settings, sends_bytes)
     max_wait_s, observe = entry.config.batching.max_wait_ms / 1000, metrics.batch_observer(entry.name)
+    observe_second_pass = metrics.second_pass_observer(entry.name)
     device, queues = DeviceWatch(), {}
     for graph, checked in engines.items():
         spec = checked.engine.spec
         sizes = RowSizes(spec, checked.plan.setup.growth, settings.max_run_bytes, _max_shapes(entry, spec))
-        queues[graph] = GraphQueue(checked, sizes, device, max_wait_s, observe)
+        queues[graph] = GraphQueue(checked, sizes, device, max_wait_s, observe, observe_second_pass=observe_second_pass)
     deployment = Deployment(entry.name, built, task, queues, device, settings, metrics)
     deployment.engines = engines
     return deployment

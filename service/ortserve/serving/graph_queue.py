@@ -9,6 +9,7 @@ from typing import Protocol
 from ortserve.batching.batcher import Batcher, BatchReport, Job
 from ortserve.batching.engine import Engine
 from ortserve.batching.queue import Limits
+from ortserve.batching.second_pass import SecondOpinion, TwoPassEngine
 from ortserve.runtime.session import Tensors
 from ortserve.serving.device_watch import DeviceWatch
 from ortserve.serving.row_sizes import RowSizes
@@ -27,6 +28,7 @@ class CheckedEngine:
     test_row: Tensors  # typical, and known to work
     architecture_key: str = ""  # see `Tuner`
     replicas: tuple[Engine, ...] = ()  # on the model's other devices
+    second: SecondOpinion | None = None  # only on a CPU, which has no replicas
 
     @property
     def limits(self) -> Limits:
@@ -80,10 +82,14 @@ class GraphQueue:
         max_wait_s: float,
         observe: Callable[[BatchReport], None],
         clock: Callable[[], float] = time.monotonic,
+        observe_second_pass: Callable[[int, int], None] = lambda again, rows: None,
     ) -> None:
         engine, setup = checked.engine, checked.plan.setup
         self._engine, self._padding, self._observe = engine, checked.verification.padding, observe
-        engines = [engine, *checked.replicas]
+        engines = [
+            TwoPassEngine(engine, checked.second, observe_second_pass) if checked.second else engine,
+            *checked.replicas,
+        ]
         self.streams, self._runs_on_event_loop = setup.streams * len(engines), setup.tiny and not max_wait_s
         self._is_starting = False
         self.sizes, self.limits = sizes, checked.limits

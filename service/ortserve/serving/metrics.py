@@ -11,6 +11,7 @@ from prometheus_client.metrics_core import Metric
 
 from ortserve.batching.batcher import BatchReport
 from ortserve.serving.memory import MemoryBudget
+from ortserve.serving.running_ratio import RunningRatio
 from ortserve.serving.tallies import ENCODE, QUEUE, REQUEST, SECONDS, Series, Tallies, Tally
 
 if TYPE_CHECKING:
@@ -68,6 +69,8 @@ class Metrics:
         self.batch_size = histogram("batch_size", "Rows in a batch.", _ROWS)
         self.tokens = counter("batch_tokens", "Tokens run, padding included; a row that is not text counts as one.")
         self.padding = counter("padding_tokens", "Tokens run that were only padding.")
+        self.second_pass_rows = counter("second_pass_rows", "Rows that ran again in FP32.")
+        self.second_pass_share = gauge("second_pass_share", "The share of recent rows that ran again in FP32.")
         self.queue_depth = gauge("queue_depth", "Rows waiting for a stream.")
         self.queued_seconds = gauge("queued_work_seconds", "How long the accepted work will take, as measured.")
         self.queued_bytes = gauge("queued_bytes", "Memory that accepted requests hold.")
@@ -111,6 +114,8 @@ class Metrics:
         self.queued_bytes.labels(name).set_function(lambda: self._queued_bytes(name))
         self.on_fallback.labels(name).set(bool(deployment.skipped or pipeline.device.dropped))
         self.ready.labels(name).set(1)
+        second_pass = deployment.main.plan.setup.second_pass
+        self.second_pass_share.labels(name).set(second_pass.expected_share if second_pass else 0)
         self.device_failures.labels(name)
         for status in (200, 429, 500, 503, 504):  # `rate` misses the first rise of a series that starts above 0
             self.tallies.by_series[REQUEST, name, status]
@@ -138,6 +143,17 @@ class Metrics:
             padded = len(report.lengths) * max(report.lengths)
             tokens.inc(padded)
             padding.inc(padded - sum(report.lengths))
+
+        return observe
+
+    def second_pass_observer(self, model: str) -> Callable[[int, int], None]:
+        count, gauge = self.second_pass_rows.labels(model), self.second_pass_share.labels(model)
+        share = RunningRatio(0, kept=0.999)
+
+        def observe(again: int, rows: int) -> None:
+            count.inc(again)
+            share.add(again, rows)
+            gauge.set(share.value)
 
         return observe
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from ortserve.batching.engine import Engine
+from ortserve.batching.second_pass import SecondOpinion
 from ortserve.errors import ConversionError, InvalidInputError, OrtserveError, first_line
 from ortserve.runtime.providers.base import FastPath, Target
 from ortserve.serving.graph_queue import CheckedEngine
@@ -13,6 +14,7 @@ from ortserve.serving.load_job import LoadJob
 from ortserve.tuning.fast_paths import as_fed
 from ortserve.tuning.opening import open_engine
 from ortserve.tuning.plan import Candidate, Plan, Setup
+from ortserve.tuning.second_pass import doubt_rule
 from ortserve.tuning.tuner import Tuner
 from ortserve.tuning.verification import Verification, verify
 
@@ -44,7 +46,7 @@ class Planner:
         if old and is_alike and job.reopens:
             return self._checked(tuner, old.plan.without_fast_paths("its device failed while it was in use"))
         remembered = None if job.retune else tuner.remembered()
-        if remembered and (tuner.is_settled(remembered) or job.while_serving):
+        if remembered and (job.while_serving or tuner.is_settled(remembered)):
             try:
                 return self._checked(tuner, remembered)
             except ConversionError as error:
@@ -62,7 +64,14 @@ class Planner:
             return self._checked(tuner, plan.without_fast_paths(opened))
         engine, verification = opened
         test_row = as_fed(tuner.graph, plan.setup.fast_paths).probes[0].inputs
-        return CheckedEngine(engine, plan, verification, test_row, tuner.architecture_key)
+        checked = CheckedEngine(engine, plan, verification, test_row, tuner.architecture_key)
+        if not plan.setup.second_pass:
+            return checked
+        exact, its = self._opened(tuner, plan.setup.in_fp32(), is_tuned=True)
+        if its.allows < verification.allows:
+            verification = verification.model_copy(update=its.model_dump(include={"batching", "padding", "note"}))
+        second = SecondOpinion(exact, doubt_rule(tuner.graph.manifest, plan.setup.second_pass.threshold))
+        return replace(checked, verification=verification, second=second)
 
     def _with_replica(self, checked: CheckedEngine, tuner: Tuner, backend: str) -> CheckedEngine:
         """The devices take the same batches, so the checks of each must allow what the queue does."""
@@ -75,7 +84,7 @@ class Planner:
             plain = checked.plan.without_fast_paths(opened).setup.model_copy(update=changes)
             opened = self._opened(tuner, plain, is_tuned=False)
         engine, its = opened
-        strictest = min(checked.verification, its, key=lambda each: (each.batching, each.padding))
+        strictest = min(checked.verification, its, key=lambda each: each.allows)
         return replace(checked, verification=strictest, replicas=(*checked.replicas, engine))
 
     def _opened_or_excused(
@@ -86,7 +95,7 @@ class Planner:
             return self._opened(tuner, setup, is_tuned)
         try:
             engine, verification = self._opened(tuner, setup, is_tuned)
-            if (verification.batching, verification.padding) >= (tried.batching, tried.padding):
+            if verification.allows >= (tried.batching, tried.padding):
                 return engine, verification
             reason = str(verification.note)
             del engine

@@ -1,7 +1,5 @@
 """A cost per unit that follows recent measurements."""
 
-_KEPT = 0.95  # of the past, at each measurement
-
 
 class RunningRatio:
     """Of two sums that both forget, so that one small batch does not weigh as much as a large one.
@@ -9,9 +7,11 @@ class RunningRatio:
     Any thread may add to it; losing a measurement to a race is harmless.
     """
 
-    def __init__(self, first_guess: float) -> None:
+    def __init__(self, first_guess: float, kept: float = 0.95) -> None:
+        """`kept` is the share of the past that each measurement leaves."""
+        self._kept = kept
         self.value, self._above, self._below = first_guess, 0.0, 0.0
 
     def add(self, above: float, below: float) -> None:
-        self._above, self._below = self._above * _KEPT + above, self._below * _KEPT + below
+        self._above, self._below = self._above * self._kept + above, self._below * self._kept + below
         self.value = self._above / self._below

@@ -7,9 +7,10 @@ from typing import Any
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.agreement import Agreement, OutputPairs, mean_cosine
+from ortserve.tasks.common.agreement import Agreement, OutputPairs, cosines
 from ortserve.tasks.common.base import Capability, Encoded, Task, View
 from ortserve.tasks.common.prompts import PromptParameters
+from ortserve.tasks.common.scoring import VECTOR, Scoring
 from ortserve.tasks.common.signature import Signature, column
 from ortserve.tasks.common.text import TextEncoder, require_text
 
@@ -39,7 +40,11 @@ class Embedding(Task[PromptParameters]):
 
     @staticmethod
     def agreement(pairs: OutputPairs) -> Agreement:
-        return Agreement(cosine=mean_cosine(pairs))
+        return Agreement(cosine=cosines(pairs))
+
+    @staticmethod
+    def scoring(interface: Interface) -> Scoring:
+        return VECTOR
 
 
 TASK = Embedding

@@ -10,7 +10,8 @@ from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError, TooLargeError
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.base import Encoded, Task, View
-from ortserve.tasks.common.labels import RankingParameters, softmax
+from ortserve.tasks.common.labels import RankingParameters
+from ortserve.tasks.common.scoring import softmax
 from ortserve.tasks.common.signature import Signature, column
 from ortserve.tasks.common.text import TextEncoder, require_text
 

@@ -7,9 +7,10 @@ from typing import Any
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.agreement import Agreement, OutputPairs, mean_cosine
+from ortserve.tasks.common.agreement import Agreement, OutputPairs, cosines
 from ortserve.tasks.common.base import Encoded, Parameters, View
 from ortserve.tasks.common.image_task import ImageTask, only_output
+from ortserve.tasks.common.scoring import VECTOR, Scoring
 from ortserve.tasks.common.signature import Signature, column
 
 
@@ -26,7 +27,11 @@ class ImageEmbedding(ImageTask[Parameters]):
 
     @staticmethod
     def agreement(pairs: OutputPairs) -> Agreement:
-        return Agreement(cosine=mean_cosine(pairs))
+        return Agreement(cosine=cosines(pairs))
+
+    @staticmethod
+    def scoring(interface: Interface) -> Scoring:
+        return VECTOR
 
 
 TASK = ImageEmbedding

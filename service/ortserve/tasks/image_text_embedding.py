@@ -15,12 +15,13 @@ from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError, quoted
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.agreement import Agreement, OutputPairs, mean_cosine
+from ortserve.tasks.common.agreement import Agreement, OutputPairs, cosines
 from ortserve.tasks.common.base import Capability, Encoded, View
 from ortserve.tasks.common.image import example_image, is_image
 from ortserve.tasks.common.image_task import ImageTask
-from ortserve.tasks.common.labels import RANKING_OUTPUTS, sigmoid, softmax
+from ortserve.tasks.common.labels import RANKING_OUTPUTS
 from ortserve.tasks.common.large_work import begin_large_work
+from ortserve.tasks.common.scoring import VECTOR, Scoring, sigmoid, softmax
 from ortserve.tasks.common.signature import Signature, column
 from ortserve.tasks.common.text import TextEncoder, require_text
 from ortserve.tasks.common.zero_shot import ZeroShotParameters
@@ -100,7 +101,11 @@ class ImageTextEmbedding(ImageTask[ZeroShotParameters]):
 
     @staticmethod
     def agreement(pairs: OutputPairs) -> Agreement:
-        return Agreement(cosine=mean_cosine(pairs))
+        return Agreement(cosine=cosines(pairs))
+
+    @staticmethod
+    def scoring(interface: Interface) -> Scoring:
+        return VECTOR
 
     def _known(self, parameters: ZeroShotParameters) -> list[NDArray[Any] | None]:
         with self._lock:

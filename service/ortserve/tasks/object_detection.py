@@ -17,14 +17,16 @@ from ortserve.tasks.common.agreement import Agreement, OutputPairs, difference
 from ortserve.tasks.common.base import Encoded, Parameters, View
 from ortserve.tasks.common.image import open_input
 from ortserve.tasks.common.image_task import ImageTask
+from ortserve.tasks.common.scoring import Scoring
 from ortserve.tasks.common.signature import Signature, column
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_USUAL = 0.5  # threshold
 _SURE, _DOUBTFUL, _SAME_BOX = 0.6, 0.4, 0.8  # two scores around the usual threshold, and an intersection over union
 
 
 class DetectionParameters(Parameters):
-    threshold: float = Field(0.5, ge=0, le=1, description="Only objects with a higher score are returned.")
+    threshold: float = Field(_USUAL, ge=0, le=1, description="Only objects with a higher score are returned.")
 
 
 class ObjectDetection(ImageTask[DetectionParameters]):
@@ -75,7 +77,14 @@ class ObjectDetection(ImageTask[DetectionParameters]):
     @staticmethod
     def agreement(pairs: OutputPairs) -> Agreement:
         """An image counts if each run finds every object that the other is sure of."""
-        return Agreement(float(np.mean([_finds_all(*pair) and _finds_all(*pair[::-1]) for pair in pairs])))
+        return Agreement([_finds_all(*pair) and _finds_all(*pair[::-1]) for pair in pairs])
+
+    @staticmethod
+    def scoring(interface: Interface) -> Scoring:
+        """Queries may swap places, so each label's scores are compared in order of size."""
+        return Scoring(
+            lambda objects: np.sort(objects[:, 4:], 0), lambda objects: float(np.abs(objects[:, 4:] - _USUAL).min())
+        )
 
 
 def _corners(objects: NDArray[Any]) -> NDArray[Any]:

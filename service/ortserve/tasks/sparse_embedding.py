@@ -8,9 +8,10 @@ import numpy as np
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.agreement import Agreement, OutputPairs, difference, mean_cosine
+from ortserve.tasks.common.agreement import Agreement, OutputPairs, cosines, difference
 from ortserve.tasks.common.base import Encoded, Task, View
 from ortserve.tasks.common.prompts import PromptParameters
+from ortserve.tasks.common.scoring import VECTOR, Scoring
 from ortserve.tasks.common.signature import Signature, column
 from ortserve.tasks.common.text import TextEncoder, require_text
 
@@ -41,7 +42,11 @@ class SparseEmbedding(Task[PromptParameters]):
 
     @staticmethod
     def agreement(pairs: OutputPairs) -> Agreement:
-        return Agreement(cosine=mean_cosine(pairs))
+        return Agreement(cosine=cosines(pairs))
+
+    @staticmethod
+    def scoring(interface: Interface) -> Scoring:
+        return VECTOR
 
     def difference(self, ours: Any, theirs: Any) -> str | None:
         """A value that is nearly zero may be listed by only one of the two."""

@@ -48,10 +48,10 @@ class SpeechRecognition(AudioTask[Parameters]):
 
     @staticmethod
     def agreement(pairs: OutputPairs) -> Agreement:
-        """The share of recordings with the same transcript. The commonest token is taken for the blank."""
+        """Whether each recording has the same transcript. The commonest token is taken for the blank."""
         blank = np.bincount(np.concatenate([theirs.argmax(-1) for _, theirs in pairs])).argmax()
         written = [[[x for x in _without_repeats(side.argmax(-1)) if x != blank] for side in pair] for pair in pairs]
-        return Agreement(float(np.mean([ours == theirs for ours, theirs in written])))
+        return Agreement([ours == theirs for ours, theirs in written])
 
 
 def _without_repeats(tokens: NDArray[Any]) -> list[int]:

@@ -11,9 +11,10 @@ from ortserve.bundle.manifest import Interface, TensorSpec
 from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError, quoted
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.agreement import Agreement, OutputPairs, mean_cosine, same_labels
+from ortserve.tasks.common.agreement import Agreement, OutputPairs, cosines, same_labels
 from ortserve.tasks.common.arrays import checked_array
 from ortserve.tasks.common.base import Encoded, Parameters, Task, json_type
+from ortserve.tasks.common.scoring import Scoring, top_two_gap
 from ortserve.tasks.common.signature import BYTES, Signature
 
 _QUICK_ARRAY_BYTES = 2**21  # an array of the right type needs only a look
@@ -65,7 +66,11 @@ class Tensor(Task[Parameters]):
     @staticmethod
     def agreement(pairs: OutputPairs) -> Agreement:
         """A vector may be logits, so its largest value must stay in its place too."""
-        return Agreement(same_labels(pairs) if pairs[0][1].ndim == 1 else None, mean_cosine(pairs))
+        return Agreement(same_labels(pairs) if pairs[0][1].ndim == 1 else None, cosines(pairs))
+
+    @staticmethod
+    def scoring(interface: Interface) -> Scoring:
+        return Scoring(np.asarray, lambda output: top_two_gap(output) if output.ndim == 1 else np.inf)
 
     def _names(self) -> list[str]:
         return [spec.name for spec in self._specs]

@@ -17,7 +17,8 @@ from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.base import Encoded, Parameters, Task, View
-from ortserve.tasks.common.labels import Labels, softmax
+from ortserve.tasks.common.labels import Labels
+from ortserve.tasks.common.scoring import softmax
 from ortserve.tasks.common.signature import Signature, column
 from ortserve.tasks.common.text import TextEncoder, Window, positions_by_text, require_text, windows
 from ortserve.tasks.common.words import whole_characters, words_of_tokens

@@ -1,19 +1,24 @@
 """The accuracy budget: judges a lower precision in the task's own terms, against the original model."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from ortserve.batching.engine import Engine
 from ortserve.bundle.folder import Probe, StoredGraph
+from ortserve.bundle.manifest import Interface
 from ortserve.config.model import AccuracyConfig
 from ortserve.errors import ConversionError
+from ortserve.runtime.session import Tensors
 from ortserve.tasks import task_class
-from ortserve.tasks.common.agreement import Agreement
+from ortserve.tasks.common.agreement import Agreement, OutputPairs
+from ortserve.tasks.common.scoring import Scoring
 
 MIN_HELD_OUT = 200
 _CALIBRATION = range(8, 65)
+_NOT_A_SCORE = 1e30  # the error of a score that is not a number. JSON has no infinity
 _SAME_SCORE = 0.05  # of the range of a model's scores
 
 
@@ -21,21 +26,29 @@ class Accuracy(BaseModel):
     inputs: int
     same_label: float | None = None  # the share of inputs
     cosine: float | None = None  # the mean
+    max_score_error: float | None = None  # the largest change in any score
 
     def __str__(self) -> str:
         figures = [] if self.same_label is None else [f"the same label on {self.same_label:.1%}"]
         figures += [] if self.cosine is None else [f"mean cosine {self.cosine:.4f}"]
-        return f"{' and '.join(figures)} of {self.inputs} inputs"
+        error = "" if self.max_score_error is None else f", with scores within {self.max_score_error:.2g}"
+        return f"{' and '.join(figures)} of {self.inputs} inputs{error}"
 
     def shortfall(self, budget: AccuracyConfig) -> str | None:
         if self.same_label is not None and not self.same_label >= budget.same_label:
             return f"outside the accuracy budget: {self}, and accuracy.same_label is {budget.same_label:g}"
         if self.cosine is not None and not self.cosine >= budget.cosine:
             return f"outside the accuracy budget: {self}, and accuracy.cosine is {budget.cosine:g}"
+        if budget.max_score_error and (self.max_score_error or 0) > budget.max_score_error:
+            return f"outside the accuracy budget: {self}, and accuracy.max_score_error is {budget.max_score_error:g}"
         return None
 
 
 def missing_samples(graph: StoredGraph, precision: str, needed: int = MIN_HELD_OUT) -> str | None:
+    if not graph.manifest.has_evaluation:
+        return (
+            f"judging {precision} needs the original's answers, which this bundle lacks; use `ortserve build`"
+        )
     count = len(graph.evaluation)
     return (
         f"judging {precision} needs at least {needed} different `samples`, and there are {count}"
@@ -50,22 +63,43 @@ def calibration_count(graph: StoredGraph) -> int:
     return min(len(graph.evaluation) - MIN_HELD_OUT, _CALIBRATION[-1])
 
 
-def measure(engine: Engine, task: str, held_out: Sequence[Probe]) -> Accuracy:
-    """Of several outputs, the worst counts."""
-    results = [engine.run([probe.inputs], alone=True)[0] for probe in held_out]
-    figures = []
-    for name in held_out[0].outputs:
-        pairs = [(result[name], probe.outputs[name]) for result, probe in zip(results, held_out, strict=True)]
-        if any(ours.shape != theirs.shape for ours, theirs in pairs) or pairs[0][1].dtype.kind != "f":
-            figures.append(Agreement(same_label=float(np.mean([np.array_equal(*pair) for pair in pairs]))))
-        elif all(theirs.size == 1 for _, theirs in pairs):  # one score has no top label, and its cosine is its sign
-            scores, expected = np.array(pairs, np.float64).reshape(-1, 2).T
-            close = np.abs(scores - expected) <= _SAME_SCORE * np.ptp(expected)
-            figures.append(Agreement(same_label=float(close.mean())))
-        else:
-            figures.append(task_class(task).agreement(pairs))
-    return Accuracy(
-        inputs=len(held_out),
-        same_label=min((each.same_label for each in figures if each.same_label is not None), default=None),
-        cosine=min((each.cosine for each in figures if each.cosine is not None), default=None),
-    )
+class Comparison:
+    """Of `results` with the original's answers for the `held_out` inputs. Of several outputs, the worst counts."""
+
+    def __init__(self, interface: Interface, results: Sequence[Tensors], held_out: Sequence[Probe]) -> None:
+        scoring = task_class(interface.task).scoring(interface)
+        by_output = [
+            [(result[name], probe.outputs[name]) for result, probe in zip(results, held_out, strict=True)]
+            for name in held_out[0].outputs
+        ]
+        agreements = [_agreement(interface.task, pairs) for pairs in by_output]
+        labels = [each.same_label for each in agreements if each.same_label]
+        # These two are for each input.
+        self.has_same_labels = np.all([[True] * len(results), *labels], axis=0)
+        self.score_errors = np.max([[_score_error(scoring, *pair) for pair in pairs] for pairs in by_output], axis=0)
+        self.accuracy = Accuracy(
+            inputs=len(held_out),
+            same_label=min((each.count(True) / len(each) for each in labels), default=None),
+            cosine=min((float(np.mean(each.cosine)) for each in agreements if each.cosine), default=None),
+            max_score_error=self.score_errors.max(),
+        )
+
+
+def _agreement(task: str, pairs: OutputPairs) -> Agreement:
+    if any(ours.shape != theirs.shape for ours, theirs in pairs) or pairs[0][1].dtype.kind != "f":
+        return Agreement(same_label=[np.array_equal(*pair) for pair in pairs])
+    if all(theirs.size == 1 for _, theirs in pairs):  # one score has no top label, and its cosine is its sign
+        scores, expected = np.array(pairs, np.float64).reshape(-1, 2).T
+        return Agreement(same_label=(np.abs(scores - expected) <= _SAME_SCORE * np.ptp(expected)).tolist())
+    return task_class(task).agreement(pairs)
+
+
+def _score_error(scoring: Scoring, ours: NDArray[Any], theirs: NDArray[Any]) -> float:
+    if theirs.dtype.kind != "f" or np.array_equal(ours, theirs):
+        return 0
+    if ours.shape != theirs.shape:
+        return _NOT_A_SCORE
+    with np.errstate(invalid="ignore"):
+        scores, expected = scoring.scores(ours), scoring.scores(theirs)
+        errors = np.where(scores == expected, 0, np.abs(scores - expected))  # equal infinities are no error
+    return float(np.fmin(errors.max(), _NOT_A_SCORE))

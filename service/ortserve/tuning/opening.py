@@ -81,7 +81,7 @@ class _Opening:
         """A recording that missed a step would keep giving its first answer, so it meets a different input."""
         batches = [filling(self.graph.spec, probe.inputs, bucket) for probe in self.graph.probes[:2]]
         ours, theirs = ([runner.run(batch) for batch in batches] for runner in (replaying, ordinary))
-        tolerance = TOLERANCE["fp16" if self.setup.tf32 else self.setup.target.precision]
+        tolerance = TOLERANCE[self.setup.rounds_like]
         for name in theirs[0]:
             is_stale = np.array_equal(ours[0][name], ours[-1][name]) > np.array_equal(theirs[0][name], theirs[-1][name])
             error = max(relative_error(own[name], other[name]) for own, other in zip(ours, theirs, strict=True))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from pydantic import BaseModel, Field
@@ -40,6 +41,11 @@ class Growth(BaseModel):
         return int(sum([power.at(scales) for power in powers]))
 
 
+class SecondPass(BaseModel):
+    threshold: float = Field(description="A row whose margin is below this runs again in FP32.")
+    expected_share: float = Field(description="Of the rows that it was tuned on, those that ran again.")
+
+
 class Setup(BaseModel):
     target: Target
     streams: int
@@ -52,7 +58,20 @@ class Setup(BaseModel):
     replayed: list[Bucket] = []  # the shapes that have CUDA graphs
     tf32: bool = False
     growth: Growth | None = None
-    tolerance: float | None = None  # on the probes, for int8: its error there was measured when it met the budget
+    tolerance: float | None = (
+        None  # on the probes, for int8 and bf16: measured there when it met the budget
+    )
+    second_pass: SecondPass | None = None
+
+    @property
+    def rounds_like(self) -> str:
+        """The precision whose tolerances apply. TF32 has as many digits as FP16."""
+        return "fp16" if self.tf32 else self.target.precision
+
+    def in_fp32(self) -> "Setup":
+        """What its second pass runs on."""
+        target = replace(self.target, precision="fp32")
+        return self.model_copy(update={"target": target, "tolerance": None, "second_pass": None})
 
 
 class Timing(BaseModel):
@@ -78,12 +97,18 @@ class Candidate(BaseModel):
     padding: bool = True
     accuracy: Accuracy | None = None
     rejected: bool = False
-    outdone: bool = False  # by the same target with other fast paths
+    outdone: bool = False  # by the same target with other fast paths, or with a second pass
+    busy: bool = Field(False, description="Whether it was timed while the machine was busy with other work.")
     failures: int = 0  # in a row, of a kind that may pass
     verdict: str = ""
 
     def __str__(self) -> str:
-        return f"{self.target} with {', '.join(self.fast_paths)}" if self.fast_paths else str(self.target)
+        extras = [*self.fast_paths, *["a second pass"] * self.has_second_pass]
+        return f"{self.target} with {', '.join(extras)}" if extras else str(self.target)
+
+    @property
+    def has_second_pass(self) -> bool:
+        return bool(self.setup and self.setup.second_pass)
 
 
 class Plan(BaseModel):
@@ -92,19 +117,20 @@ class Plan(BaseModel):
 
     @property
     def winner(self) -> Candidate:
-        return self._candidate(self.setup.fast_paths)
+        return self._candidate(self.setup.fast_paths, bool(self.setup.second_pass))
 
     def without_fast_paths(self, reason: str) -> "Plan":
         """The same target's plain session, which has passed its own checks."""
         if not self.setup.fast_paths:
             return self
         plan = self.model_copy(deep=True)
-        failed, plain = plan.winner, plan._candidate([])
+        failed, plain = plan.winner, plan._candidate([], False)
         failed.rejected, failed.verdict = True, reason
         plain.outdone, plain.verdict = False, "chosen: the faster one failed"
         assert plain.setup
         plan.setup = plain.setup
         return plan
 
-    def _candidate(self, paths: list[FastPath]) -> Candidate:
-        return next(each for each in self.candidates if (each.target, each.fast_paths) == (self.setup.target, paths))
+    def _candidate(self, paths: list[FastPath], second_pass: bool) -> Candidate:
+        wanted = self.setup.target, paths, second_pass
+        return next(each for each in self.candidates if (each.target, each.fast_paths, each.has_second_pass) == wanted)

@@ -6,6 +6,7 @@ Each runs in its own process: that gives a true figure for memory, and a crash c
 import math
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,28 +23,28 @@ from ortserve.config.model import AccuracyConfig, BucketsConfig
 from ortserve.config.source import Source
 from ortserve.errors import OutOfMemoryError, RuntimeFailedError
 from ortserve.graph.guards import holds
-from ortserve.runtime.agreement import TOLERANCE
+from ortserve.runtime.agreement import JUDGED, TOLERANCE
 from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.memory import release_unused_memory
 from ortserve.runtime.providers import provider_of
 from ortserve.runtime.providers.base import FastPath, Target
-from ortserve.tuning.accuracy import measure
+from ortserve.tuning.accuracy import Accuracy
 from ortserve.tuning.fast_paths import FIXED_BATCHES, as_fed, small_buckets, suited_paths
 from ortserve.tuning.opening import open_engine
 from ortserve.tuning.plan import Candidate, Setup, Timing
+from ortserve.tuning.second_pass import Judge
+from ortserve.tuning.sizing import NEAR_TIE, best_for_texts, grown
 from ortserve.tuning.timing import Stopwatch
 from ortserve.tuning.variants import variant
-from ortserve.tuning.verification import require_independent_streams, verify
+from ortserve.tuning.verification import Verification, require_independent_streams, verify
 
 WINDOW_S = {False: 0.3, True: 0.7}  # for timing one setting, by whether the trial is thorough
-_LONGEST_BATCH_S = 0.25  # larger batches add more delay than they gain
+_MOST_SECOND_PASSES = 0.5  # of rows. With more, FP32 alone is about as fast
 # Streams suffer less than one thread pool from sharing cores with the web server, which a trial does not see.
 _WORTH_FEWER_STREAMS = 1.15
 _WORTH_ALL_CORES_S = 0.001  # a quicker row is done before other threads have woken
 _TINY_S = 0.002  # for a full batch
 _MOST_ROWS, _MOST_ACCELERATOR_ROWS = 256, 1024
-# In service, smaller batches of texts pay more for bookkeeping than a trial sees, and larger ones more for padding.
-_USUAL_TEXTS, _NEAR_TIE = 8, 0.95
 _PADDING = {False: 0.15, True: 0.3}  # the most in a batch, by whether only attention pays for it
 _ACCELERATOR_PADDING = 0.5  # there, one more batch costs more than a longer one
 
@@ -65,10 +66,11 @@ class TrialRequest(BaseModel):
 
 
 def trial(request: dict[str, Any], progress: Progress) -> Any:
+    """Returns its candidate, and then the same with a second pass, if that is wanted."""
     asked = TrialRequest.model_validate(request)
     if asked.limit_s:
         end_after(asked.limit_s)
-    return _Trial(asked).run().model_dump()
+    return [candidate.model_dump() for candidate in _Trial(asked).run()]
 
 
 class _Trial:
@@ -78,53 +80,79 @@ class _Trial:
         self._provider, self._on_cpu = provider_of(asked.target), asked.target.device_kind == "CPU"
         self._layouts = self._provider.layouts(asked.target, asked.thorough)
         self._row = self._graph.probes[0].inputs
-        self._stopwatch, self._growth = Stopwatch(self._row, 0, WINDOW_S[asked.thorough]), 2 if asked.thorough else 3
+        self._stopwatch = Stopwatch(self._row, WINDOW_S[asked.thorough])
         self._timings: list[Timing] = []
 
-    def run(self) -> Candidate:
+    def run(self) -> list[Candidate]:
         asked, graph, target = self._asked, self._graph, self._asked.target
         setup = asked.like.setup if asked.like and asked.like.setup else self._first_setup()
-        setup.tolerance = math.inf if target.precision == "int8" else None  # the accuracy budget judges it, below
-        engine = open_engine(graph, setup, self._cache, asked.source)
+        setup.tolerance = math.inf if target.precision in JUDGED else None  # the accuracy budget judges it, below
+        engine = self._open(setup)
         verification = verify(engine, graph.probes, setup)
         if setup.tolerance:
             setup.tolerance = 2 * verification.max_error + TOLERANCE["fp32"]
         candidate = asked.like or Candidate(target=target, fast_paths=asked.fast_paths, setup=setup)
         candidate.max_error = verification.max_error
+        judge = None
         if target.precision != "fp32" and graph.evaluation:
             calibrated = target.precision == "int8" and variant(graph, target, setup.buckets, self._cache).calibrated
-            candidate.accuracy = measure(engine.for_stream(), graph.manifest.task, graph.evaluation[calibrated:])
-            if shortfall := candidate.accuracy.shortfall(asked.accuracy):
-                candidate.rejected, candidate.verdict = True, shortfall
+            judge = Judge(engine.for_stream(), graph.manifest, graph.evaluation[calibrated:], asked.accuracy)
+            self._grade(candidate, judge.accuracy)
+        wants_second_pass = bool(judge and target.precision in JUDGED and judge.wants_second_pass)
         if asked.like:
-            return candidate
+            if judge and setup.second_pass:
+                setup.second_pass = judge.second_pass()
+                self._grade(candidate, judge.accuracy_with(self._open(setup.in_fp32())))
+            else:
+                candidate.rejected |= wants_second_pass
+            return [candidate]
 
-        if verification.padding and not setup.buckets:
-            packs = self._provider.packs_tokens(target)
-            self._stopwatch.padding = _PADDING[packs] if self._on_cpu else _ACCELERATOR_PADDING
         if not asked.fast_paths:
             candidate.suited_paths = suited_paths(graph, setup, verification.padding)
         candidate.batching, candidate.padding = verification.batching, verification.padding
-        most_rows = self._most_rows(setup)
-        best = self._best_batch_size(engine, setup, most_rows if verification.batching else 1)
-        # The budget is in tokens, so short texts make larger batches. A size from the config is not second-guessed.
-        length = graph.spec.length_of(self._row)
-        budget = (most_rows if asked.max_size and length == 1 else best.rows) * length
-        setup.limits = Limits(most_rows, budget, max(self._stopwatch.padding, _PADDING[False]))
+        best = self._best_batch_size(engine, setup, verification)
         candidate.lone_ms = None if self._on_cpu else round(self._stopwatch.lone_ms(engine), 4)
-        release_unused_memory()
-        candidate.memory_mb = psutil.Process().memory_info().rss >> 20
+        candidate.memory_mb = _memory_mb()
         if asked.fast_paths:
             require_independent_streams(engine, graph.probes, setup, best.rows)
         del engine
-        for streams, threads in [] if candidate.rejected else self._layouts[1:]:
-            other = setup.model_copy(update={"streams": streams, "threads": threads})
-            with suppress(OutOfMemoryError, RuntimeFailedError):  # more streams may not fit
-                timing = self._time(open_engine(graph, other, self._cache, asked.source), other, best.rows)
-                worth = _WORTH_FEWER_STREAMS if self._on_cpu else 1 / _NEAR_TIE
-                best = timing if timing.rows_per_second > best.rows_per_second * worth else best
+        if wants_second_pass or not candidate.rejected:
+            best = self._best_layout(setup, best)
         self._settle(setup, best)
-        candidate.rows_per_second, candidate.timings = best.rows_per_second, self._timings
+        candidate.rows_per_second, candidate.timings = best.rows_per_second, list(self._timings)
+        candidates = [candidate]
+        if judge and wants_second_pass:
+            candidates.append(self._with_second_pass(candidate, setup, judge, best.rows))
+        for each in candidates:
+            each.busy = self._stopwatch.was_busy
+        return candidates
+
+    def _open(self, setup: Setup) -> Engine:
+        return open_engine(self._graph, setup, self._cache, self._asked.source)
+
+    def _grade(self, candidate: Candidate, accuracy: Accuracy) -> None:
+        shortfall = accuracy.shortfall(self._asked.accuracy)
+        candidate.accuracy, candidate.rejected = accuracy, bool(shortfall)
+        candidate.verdict = shortfall or candidate.verdict
+
+    def _with_second_pass(self, plain: Candidate, setup: Setup, judge: Judge, rows: int) -> Candidate:
+        second = judge.second_pass()
+        setup = setup.model_copy(update={"second_pass": second, "tiny": False})
+        candidate = plain.model_copy(update={"setup": setup, "accuracy": None, "rejected": True, "rows_per_second": 0})
+        if (share := second.expected_share) > _MOST_SECOND_PASSES:
+            candidate.verdict = f"to stay inside the accuracy budget, {share:.0%} of rows would run again in fp32"
+            return candidate
+        before_mb, exact = _memory_mb(), self._open(setup.in_fp32())
+        verify(exact, self._graph.probes, setup.in_fp32())
+        self._grade(candidate, judge.accuracy_with(exact.for_stream()))
+        candidate.memory_mb += _memory_mb() - before_mb
+        exact_rate = self._time(exact, setup, max(round(rows * share), 1)).rows_per_second
+        candidate.rows_per_second = round(1 / (1 / plain.rows_per_second + share / exact_rate), 2)
+        if not (candidate.rejected or plain.rejected):
+            plain.outdone, plain.verdict = (
+                True,
+                "inside the accuracy budget, but too narrowly for new inputs",
+            )
         return candidate
 
     def _first_setup(self) -> Setup:
@@ -174,34 +202,52 @@ class _Trial:
                 return size - 1
         return wanted
 
-    def _best_batch_size(self, engine: Engine, setup: Setup, most_rows: int) -> Timing:
-        best = self._time(engine, setup, 1)
-        rows, misses = 1, 0
-        # Timings this short are noisy, so one size that gains nothing does not end the search.
-        while rows < most_rows and misses < 2:
-            larger = min(rows * self._growth, most_rows, int(best.rows_per_second * _LONGEST_BATCH_S / setup.streams))
-            if larger <= rows * 1.25 and larger < most_rows:
+    def _best_batch_size(self, engine: Engine, setup: Setup, verification: Verification) -> Timing:
+        """Sets the limits of `setup`."""
+        asked, watch, most_rows = self._asked, self._stopwatch, self._most_rows(setup)
+        if verification.padding and not setup.buckets:
+            watch.padding = (
+                _PADDING[self._provider.packs_tokens(asked.target)] if self._on_cpu else _ACCELERATOR_PADDING
+            )
+            watch.texts, watch.most_rows = self._graph.usual_texts, most_rows
+        time = partial(self._time, engine, setup)
+        search = time, time(1), most_rows if verification.batching else 1, 2 if asked.thorough else 3
+        if self._on_cpu and watch.padding:
+            best = best_for_texts(*search)
+        else:
+            best = max(timings := grown(*search), key=lambda each: each.rows_per_second)
+            if not self._on_cpu:  # the smallest that is about as fast: a larger one only adds delay
+                best = next(each for each in timings if each.rows_per_second >= best.rows_per_second * NEAR_TIE)
+        # The budget is in tokens, so short texts make larger batches. A size from the config is not second-guessed.
+        length = self._graph.spec.length_of(self._row)
+        budget = (most_rows if asked.max_size and length == 1 else best.rows) * length
+        setup.limits = Limits(most_rows, budget, max(watch.padding, _PADDING[False]))
+        return best
+
+    def _best_layout(self, setup: Setup, best: Timing) -> Timing:
+        worth = _WORTH_FEWER_STREAMS if self._on_cpu else 1 / NEAR_TIE
+        for streams, threads in self._layouts[1:]:
+            if self._on_cpu and self._stopwatch.was_busy:  # CPU time does not show how long threads wait for each other
                 break
-            rows = larger
-            try:
-                timing = self._time(engine, setup, rows)
-            except OutOfMemoryError:
-                break
-            if timing.rows_per_second > best.rows_per_second:
-                best, misses = timing, 0
-            else:
-                misses += 1
-        ties = [each for each in self._timings if each.rows_per_second >= best.rows_per_second * _NEAR_TIE]
-        if not self._on_cpu:
-            return ties[0]  # the smallest: a larger one only adds delay
-        if not self._stopwatch.padding:
-            return best
-        return min(ties, key=lambda each: abs(math.log(each.rows / _USUAL_TEXTS)))
+            other = setup.model_copy(update={"streams": streams, "threads": threads})
+            with suppress(OutOfMemoryError, RuntimeFailedError):  # more streams may not fit
+                timing = self._time(self._open(other), other, best.rows)
+                is_comparable = not (self._on_cpu and self._stopwatch.was_busy)
+                best = timing if is_comparable and timing.rows_per_second > best.rows_per_second * worth else best
+        return best
 
     def _time(self, engine: Engine, setup: Setup, rows: int) -> Timing:
-        watch = self._stopwatch
-        rate = (watch.quickest_rate if self._on_cpu else watch.sustained_rate)(engine, setup.streams, rows)
-        self._timings.append(
-            Timing(streams=setup.streams, threads=setup.threads, rows=rows, rows_per_second=round(rate, 2))
+        watch, streams = self._stopwatch, setup.streams
+        row_s = self._timings[0].streams / self._timings[0].rows_per_second if self._timings else 0
+        rate = (
+            watch.quickest_rate(engine, streams, rows, row_s)
+            if self._on_cpu
+            else watch.sustained_rate(engine, streams, rows)
         )
+        self._timings.append(Timing(streams=streams, threads=setup.threads, rows=rows, rows_per_second=round(rate, 2)))
         return self._timings[-1]
+
+
+def _memory_mb() -> int:
+    release_unused_memory()
+    return int(psutil.Process().memory_info().rss >> 20)

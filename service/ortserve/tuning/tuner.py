@@ -13,6 +13,8 @@ from ortserve.child import Children, Progress
 from ortserve.config.model import ModelConfig
 from ortserve.config.source import Source
 from ortserve.errors import ConversionError, OrtserveError, StoppedError
+from ortserve.runtime import contention
+from ortserve.runtime.agreement import JUDGED
 from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.providers.base import FastPath, Target
 from ortserve.tuning.accuracy import missing_samples
@@ -42,7 +44,10 @@ class Tuner:
     @staticmethod
     def is_settled(plan: Plan) -> bool:
         """False if one of its candidates deserves another try."""
-        return not any(0 < candidate.failures < _MOST_FAILURES for candidate in plan.candidates)
+        if any(0 < candidate.failures < _MOST_FAILURES for candidate in plan.candidates):
+            return False
+        # On a machine that is always busy, timing again would slow every start and give nothing better.
+        return not any(candidate.busy for candidate in plan.candidates) or contention.machine_is_busy()
 
     @property
     def architecture_key(self) -> str:
@@ -59,16 +64,17 @@ class Tuner:
     def tune(
         self, children: Children, progress: Progress, thorough: bool, remember: bool, earlier: Plan | None = None
     ) -> Plan:
-        """With an `earlier` plan, only the candidates that failed then are tried."""
+        """With an `earlier` plan, only the candidates that failed then, or were timed on a busy machine, are tried."""
         thorough = thorough or self.any_precision
         candidates = []
         for target in self.targets:
             before = [each for each in earlier.candidates if each.target == target] if earlier else []
-            if before and not before[0].failures:
+            if before and not (before[0].failures or any(each.busy for each in before)):
                 candidates += before
                 continue
             started = time.monotonic()
-            candidates.append(plain := self._trial(target, children, progress, thorough))
+            candidates += (tried := self._trial(target, children, progress, thorough))
+            plain = tried[0]
             plain.failures += before[0].failures if before and plain.failures else 0
             if not plain.rejected:
                 limit_s = _PATIENCE * (time.monotonic() - started) + _LEAST_PATIENCE_S
@@ -84,7 +90,7 @@ class Tuner:
     def inherit(self, plan: Plan, children: Children, progress: Progress) -> Plan | None:
         """Checks the winner of `plan` on this bundle, and keeps its timings. None if it fails."""
         setup, limit_s = plan.setup, _PATIENCE * _LEAST_PATIENCE_S if plan.setup.fast_paths else None
-        winner = self._trial(setup.target, children, progress, False, setup.fast_paths, plan.winner, limit_s)
+        (winner,) = self._trial(setup.target, children, progress, False, setup.fast_paths, plan.winner, limit_s)
         if winner.rejected or not winner.setup:
             return None
         return Plan(
@@ -110,12 +116,12 @@ class Tuner:
         paths: Sequence[FastPath] = (),
         like: Candidate | None = None,
         limit_s: float | None = None,
-    ) -> Candidate:
+    ) -> list[Candidate]:
         failed = Candidate(target=target, fast_paths=list(paths), rejected=True)
         # FP16 that was asked for by name may rest on the probes alone.
-        judged = target.precision == "int8" or (target.precision == "fp16" and self.any_precision)
+        judged = target.precision in JUDGED or (target.precision == "fp16" and self.any_precision)
         if judged and (problem := missing_samples(self.graph, target.precision)):
-            return failed.model_copy(update={"verdict": problem})
+            return [failed.model_copy(update={"verdict": problem})]
         progress(f"{'trying' if like else 'timing'} {failed}")
         request = TrialRequest(
             folder=self.graph.folder,
@@ -134,18 +140,20 @@ class Tuner:
         )
         try:
             arguments = {"request": request.model_dump(mode="json")}
-            return Candidate.model_validate(children.call("ortserve.tuning.trial:trial", arguments, progress))
+            return list(
+                map(Candidate.model_validate, children.call("ortserve.tuning.trial:trial", arguments, progress))
+            )
         except OrtserveError as error:
             self._interrupted |= isinstance(error, StoppedError)
             is_verdict = type(error) is ConversionError  # of our own checks, which would give the same again
-            return failed.model_copy(update={"verdict": str(error), "failures": 0 if is_verdict or paths else 1})
+            return [failed.model_copy(update={"verdict": str(error), "failures": 0 if is_verdict or paths else 1})]
 
 
-def _with_fast_paths(plain: Candidate, trial: Callable[[list[FastPath]], Candidate]) -> list[Candidate]:
+def _with_fast_paths(plain: Candidate, trial: Callable[[list[FastPath]], list[Candidate]]) -> list[Candidate]:
     """Tries each on top of the best so far. All but the best in the end, which may be `plain`, are marked."""
     best, tried = plain, []
     for path in plain.suited_paths:
-        tried.append(candidate := trial([*best.fast_paths, path]))
+        tried.append(candidate := trial([*best.fast_paths, path])[0])
         if not candidate.rejected:
             best, loser = (candidate, best) if improves(candidate, best) else (best, candidate)
             loser.outdone, loser.verdict = True, "slower" if best is candidate else f"no faster for its {path}"

@@ -20,7 +20,7 @@ from ortserve.runtime.session import Tensors
 from ortserve.tuning.plan import Setup
 
 # Between runs on one device only rounding differs, so a leak between rows has less room to hide in.
-_NEIGHBOUR_TOLERANCE = {"fp32": 1e-4, "int8": 1e-4, "fp16": TOLERANCE["fp16"]}
+_NEIGHBOUR_TOLERANCE = {"fp32": 1e-4, "int8": 1e-4, "fp16": TOLERANCE["fp16"], "bf16": 2e-2}
 _MOST_PAIRS = 15
 _CONCURRENT_RUNS = 8
 _LOUDNESS = (3, 1000, -1000)
@@ -36,6 +36,11 @@ class Verification(BaseModel):
     batching: bool
     padding: bool
     note: str | None = None  # why batching or padding is off
+
+    @property
+    def allows(self) -> tuple[bool, bool]:
+        """The more it allows, the greater."""
+        return self.batching, self.padding
 
 
 def verify(engine: Engine, probes: Sequence[Probe], setup: Setup, skip_long: bool = False) -> Verification:
@@ -53,13 +58,12 @@ def verify(engine: Engine, probes: Sequence[Probe], setup: Setup, skip_long: boo
         kind = RuntimeFailedError if isinstance(error, RunError) else ConversionError
         raise kind(f"on {target}, unlike in {reference}, {error}") from error
     error_alone = _error(engine.spec, [probe.outputs for probe in alone], probes)
-    precision = "fp16" if setup.tf32 else target.precision  # TF32 has as many digits
-    tolerance = setup.tolerance or TOLERANCE[precision]
+    tolerance = setup.tolerance or TOLERANCE[setup.rounds_like]
     if error_alone > tolerance or math.isinf(error_alone):
         raise ConversionError(
             f"on {target} the model differs from {reference}: relative error {error_alone:.2g}, limit {tolerance:g}"
         )
-    neighbours = _NeighbourCheck(engine, alone, setup.limits, _NEIGHBOUR_TOLERANCE[precision])
+    neighbours = _NeighbourCheck(engine, alone, setup.limits, _NEIGHBOUR_TOLERANCE[setup.rounds_like])
     batching_problem = neighbours.batching_problem()
     padding_problem = batching_problem or neighbours.padding_problem()
     varies = any(-1 in spec.shape for spec in engine.spec.inputs)
@@ -90,7 +94,7 @@ def require_independent_streams(engine: Engine, probes: Sequence[Probe], setup: 
 
     with ThreadPoolExecutor(2) as pool:
         error = max(pool.map(largest_error, range(2)))
-    if error > _NEIGHBOUR_TOLERANCE["fp16" if setup.tf32 else setup.target.precision]:
+    if error > _NEIGHBOUR_TOLERANCE[setup.rounds_like]:
         raise ConversionError(f"streams that run at once change each other's answers (relative error {error:.2g})")
 
 

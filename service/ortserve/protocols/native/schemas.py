@@ -10,7 +10,7 @@ from ortserve.runtime.session import Execution
 from ortserve.serving.calls import TIMEOUT_MS
 from ortserve.tasks import task_class
 from ortserve.tasks.common.base import View
-from ortserve.tuning.plan import Plan
+from ortserve.tuning.plan import Plan, SecondPass
 from ortserve.tuning.verification import Verification
 
 
@@ -98,6 +98,7 @@ class ModelStatus(BaseModel):
     skipped: list[str] = Field([], description="Why each preferred device is not in use.")
     verification: Verification | None = None
     batching: Batching | None = None
+    second_pass: SecondPass | None = Field(None, description="Set if close calls run again in FP32.")
     tuning: Plan | None = None
 
 

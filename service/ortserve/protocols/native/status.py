@@ -96,5 +96,6 @@ def describe(model: ServedModel) -> ModelStatus:
             max_wait_ms=entry.config.batching.max_wait_ms,
             padding=main.verification.padding,
         ),
+        second_pass=main.plan.setup.second_pass,
         tuning=main.plan,
     )

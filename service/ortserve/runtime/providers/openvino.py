@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ortserve.graph.alarm_outputs import USE_CPU
+from ortserve.runtime.cpu import has_bfloat16
 from ortserve.runtime.ort import PLUGIN_WHEEL, installed_wheels, onnxruntime, openvino_device_ids
 from ortserve.runtime.providers.base import Device, Provider, Resources, Target
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 _ORT_NAME = "OpenVINOExecutionProvider"
 _PRECISIONS = {"CPU": ("fp32", "int8"), "GPU": ("fp32", "fp16"), "NPU": ("fp16",)}
+_HINTS = {"fp16": "f16", "bf16": "bf16"}
 _FIXES = {
     "CPU": "the onnxruntime-ep-openvino plugin lists Intel CPUs only; install the [openvino] extra for other CPUs",
     "GPU": "OpenVINO finds no Intel GPU; install intel-opencl-icd, and give this user or container /dev/dri",
@@ -61,7 +63,7 @@ class OpenVINOProvider(Provider):
         ]
 
     def precisions(self, device_kind: str) -> tuple[str, ...]:
-        return _PRECISIONS[device_kind]
+        return _PRECISIONS[device_kind] + (("bf16",) if device_kind == "CPU" and has_bfloat16() else ())
 
     def default_precision(self, device_kind: str) -> str:
         return "fp32" if device_kind == "CPU" else "fp16"
@@ -74,7 +76,7 @@ class OpenVINOProvider(Provider):
         from ortserve.graph.alarms import guard_integer_division, watch_indices
         from ortserve.graph.openvino import guard_for_openvino, remove_unused_inputs
 
-        guard_for_openvino(model, floats_are_half=target.precision == "fp16")
+        guard_for_openvino(model, floats_are_half=target.precision in _HINTS)
         guard_integer_division(model)
         watch_indices(model)
         remove_unused_inputs(model)
@@ -108,7 +110,7 @@ def _accelerator_identity() -> list[str]:
 
 def _properties(target: Target, resources: Resources) -> dict[str, str]:
     # Without the hint, a CPU that has bfloat16 uses it and says nothing.
-    properties = {"INFERENCE_PRECISION_HINT": "f16" if target.precision == "fp16" else "f32"}
+    properties = {"INFERENCE_PRECISION_HINT": _HINTS.get(target.precision, "f32")}
     if target.device_kind != "NPU":
         properties["NUM_STREAMS"] = str(resources.streams)
     if target.device_kind == "CPU":

@@ -16,18 +16,19 @@ OutputPairs = Sequence[tuple[NDArray[Any], NDArray[Any]]]  # for each input, our
 
 
 class Agreement(NamedTuple):
-    same_label: float | None = None  # the share of inputs
-    cosine: float | None = None  # the mean
+    """For each input. A task leaves out the measure that means nothing to it."""
+
+    same_label: list[bool] | None = None
+    cosine: list[float] | None = None
 
 
-def same_labels(pairs: OutputPairs) -> float:
-    """The share of inputs that have the same top label; on every token, if each token has one."""
-    same = [np.isfinite(ours).all() and np.array_equal(ours.argmax(-1), theirs.argmax(-1)) for ours, theirs in pairs]
-    return same.count(True) / len(same)
+def same_labels(pairs: OutputPairs) -> list[bool]:
+    """Whether each input has the same top label; on every token, if each token has one."""
+    return [bool(np.isfinite(ours).all()) and np.array_equal(ours.argmax(-1), its.argmax(-1)) for ours, its in pairs]
 
 
-def mean_cosine(pairs: OutputPairs) -> float:
-    return float(np.mean([cosine(*pair) for pair in pairs]))
+def cosines(pairs: OutputPairs) -> list[float]:
+    return [cosine(*pair) for pair in pairs]
 
 
 def cosine(ours: NDArray[Any], theirs: NDArray[Any]) -> float:

@@ -14,6 +14,7 @@ from ortserve.bundle.manifest import MAIN_GRAPH, Interface
 from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.agreement import Agreement, OutputPairs, difference, ranking_difference, same_labels
+from ortserve.tasks.common.scoring import BY_ACTIVATION, Scoring
 from ortserve.tasks.common.signature import Signature
 
 # Below this many characters or numbers, handing a request to a thread costs more than encoding it.
@@ -123,6 +124,10 @@ class Task(ABC, Generic[P]):
     def agreement(pairs: OutputPairs) -> Agreement:
         """How well two runs agree on one output, in the terms that matter to this task's users."""
         return Agreement(same_label=same_labels(pairs))
+
+    @staticmethod
+    def scoring(interface: Interface) -> Scoring:
+        return BY_ACTIVATION[interface.settings.get("activation", "softmax")]
 
     def difference(self, ours: Any, theirs: Any) -> str | None:
         """How a prediction differs from the reference library's, if it does. The build asks this."""

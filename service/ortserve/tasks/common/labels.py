@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from ortserve.config.fields import WHOLE
 from ortserve.tasks.common.base import Parameters
+from ortserve.tasks.common.scoring import sigmoid, softmax
 from ortserve.tasks.common.signature import column
 
 RANKING_OUTPUTS = (column("label", size=-1), column("score", "float32", -1))
@@ -37,15 +38,3 @@ class Labels(BaseModel):
             scores = sigmoid(scores)
         best = np.argsort(-scores, kind="stable")[:top_k]
         return [{"label": self.labels[index], "score": float(scores[index])} for index in best]
-
-
-def softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
-    """Over the last axis."""
-    powers: NDArray[np.float64] = np.exp(logits - logits.max(-1, keepdims=True), dtype=np.float64)
-    powers /= powers.sum(-1, keepdims=True)
-    return powers
-
-
-def sigmoid(logits: NDArray[Any]) -> NDArray[np.float64]:
-    probabilities: NDArray[np.float64] = np.exp(-np.logaddexp(0, -logits))
-    return probabilities

@@ -1,0 +1,34 @@
+"""Runs the rows that a lower precision is unsure of once more, in FP32."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ortserve.batching.engine import Engine
+from ortserve.runtime.session import Tensors
+
+
+class SecondOpinion(NamedTuple):
+    engine: Engine
+    is_needed: Callable[[Tensors], bool]  # by one row's outputs, so that its answer does not depend on its batch
+
+
+class TwoPassEngine(Engine):
+    """Both passes are one `run`, so whatever times a batch, as admission does, counts them both."""
+
+    def __init__(self, first: Engine, second: SecondOpinion, observe: Callable[[int, int], None]) -> None:
+        """`observe` gets how many of a batch's rows ran again, and how many it had."""
+        super().__init__(first.spec, first.runner)
+        self._first, self._second, self._observe = first, second, observe
+
+    def for_stream(self) -> Engine:
+        second = self._second._replace(engine=self._second.engine.for_stream())
+        return TwoPassEngine(self._first.for_stream(), second, self._observe)
+
+    def run(self, rows: Sequence[Tensors], alone: bool = False) -> list[Tensors]:
+        results = self._first.run(rows, alone)
+        if doubtful := [index for index, result in enumerate(results) if self._second.is_needed(result)]:
+            exact = self._second.engine.run([rows[index] for index in doubtful], alone)
+            for index, result in zip(doubtful, exact, strict=True):
+                results[index] = result
+        self._observe(len(doubtful), len(rows))
+        return results

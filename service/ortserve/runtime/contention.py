@@ -1,0 +1,25 @@
+"""Whether other work is competing for this process's cores."""
+
+import hashlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from ortserve.runtime.cpu import usable_cores
+
+_SPIN_S = 0.04  # several of the scheduler's time slices
+_IDLE_SHARE = 0.85  # of the wall time, which a thread gets as CPU time if nothing competes
+
+
+def machine_is_busy() -> bool:
+    """Spins a thread on each core. A passing disturbance does not count, so a bad result must come twice."""
+    cores = usable_cores()
+    with ThreadPoolExecutor(cores) as pool:
+        return all(sum(pool.map(_cpu_share, range(cores))) / cores < _IDLE_SHARE for _ in range(2))
+
+
+def _cpu_share(_: int) -> float:
+    block = bytes(2**21)
+    started, cpu_started = time.perf_counter(), time.thread_time()
+    while (wall_s := time.perf_counter() - started) < _SPIN_S:
+        hashlib.sha512(block)  # which lets go of the GIL
+    return (time.thread_time() - cpu_started) / wall_s
