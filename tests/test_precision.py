@@ -7,10 +7,14 @@ import onnx
 import pytest
 
 from ortserve.batching.queue import Limits
+from ortserve.errors import DeviceError
+from ortserve.runtime.cpu import has_bfloat16
+from ortserve.runtime.providers import openvino, targets_for
 from ortserve.runtime.providers.base import Target
 from ortserve.tuning.plan import Candidate, Setup
 from ortserve.tuning.tuner import choose
 from tests.support import tiny
+from tests.support.devices import is_present
 from tests.support.server import serving
 
 RANDOM = np.random.default_rng(0)
@@ -20,29 +24,34 @@ CONVOLUTION = (
     RANDOM.random((4, 2, 4, 4), np.float32),
 )
 ROWS = RANDOM.random((240, 32)).round(3)
+MANY_ROWS, NEW_ROWS = RANDOM.standard_normal((2, 1000, 32)).round(3)
+HAS_BF16 = is_present("openvino", "CPU") and has_bfloat16()
 LENIENT = "accuracy: {same_label: 0.8, cosine: 0.9}"
 
 
-def write(folder, network, config, rows=ROWS):
+def write(folder, network, config, rows=ROWS, provider="cpu"):
     graph, weights = network
     file = tiny.save_onnx(folder / "m.onnx", graph)
     model = onnx.load(file)
     model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
     onnx.save(model, file)
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows.tolist())))
-    tiny.write_model(folder, f"source: m.onnx\nsamples: rows.jsonl\noptional: true\nprovider: cpu\n{config}")
+    tiny.write_model(folder, f"source: m.onnx\nsamples: rows.jsonl\noptional: true\nprovider: {provider}\n{config}")
 
 
 @pytest.fixture(scope="module")
-def precise(zoo, cache, tmp_path_factory):
+def precise(server, zoo, cache, tmp_path_factory):
     folder = tmp_path_factory.mktemp("precision")
     write(folder / "dense", DENSE, f"precision: int8\n{LENIENT}")
     write(folder / "strict", DENSE, "precision: INT8\naccuracy: {same_label: 0, cosine: 1}")
     write(folder / "few", DENSE, "precision: int8", ROWS[:199])
     write(folder / "auto", DENSE, "precision: auto\nbatching: {max_size: 2}", ROWS[:199])
     write(folder / "conv", CONVOLUTION, f"precision: int8\n{LENIENT}", ROWS.reshape(-1, 2, 4, 4))
-    bert = zoo / "bert"
-    tiny.write_model(folder / "text", f"source: {bert}\nprovider: cpu\nprecision: int8\n{LENIENT}")
+    write(folder / "unsure", DENSE, "precision: int8\naccuracy: {same_label: 0.998}", MANY_ROWS)
+    write(folder / "hopeless", DENSE, "precision: int8\naccuracy: {max_score_error: 0.001}")
+    if HAS_BF16:
+        write(folder / "bf16", CONVOLUTION, f"precision: BF16\n{LENIENT}", ROWS.reshape(-1, 2, 4, 4), "openvino")
+    tiny.write_model(folder / "text", f"source: {zoo / 'bert'}\nprovider: cpu\nprecision: int8\n{LENIENT}")
     with serving(folder, prepared=True, cache=cache) as running:
         yield running
 
@@ -80,6 +89,44 @@ def test_a_named_precision_that_misses_the_budget_fails_to_load_with_the_figures
     assert "mean cosine" in precise.status("strict")["error"]
     assert "accuracy.cosine is 1" in precise.status("strict")["error"]
     assert "at least 200 different `samples`, and there are 199" in precise.status("few")["error"]
+
+
+def test_close_calls_run_again_in_fp32_whatever_their_batch_and_are_counted(precise):
+    status, exact = precise.status("unsure"), NEW_ROWS @ DENSE[1]
+    plain, with_second_pass = status["tuning"]["candidates"]
+    assert plain["accuracy"]["same_label"] < 0.998 <= with_second_pass["accuracy"]["same_label"]
+    assert with_second_pass["rows_per_second"] < plain["rows_per_second"]
+    answers = np.array(precise.predict("unsure", NEW_ROWS.tolist()))
+    assert (answers.argmax(1) == exact.argmax(1)).mean() >= 0.998
+
+    ran_again, gaps = np.abs(answers - exact).max(1) < 1e-4, np.diff(np.sort(answers)[:, -2:]).ravel()
+    assert gaps[~ran_again].min() >= status["second_pass"]["threshold"] > 0
+    assert ran_again.mean() == pytest.approx(status["second_pass"]["expected_share"], abs=0.02)
+    assert precise.metric("ortserve_second_pass_rows_total", model="unsure") == ran_again.sum() > 0
+    assert precise.metric("ortserve_second_pass_share", model="unsure") == pytest.approx(ran_again.mean(), abs=0.01)
+    for index in (ran_again.argmax(), ran_again.argmin()):
+        assert precise.predict("unsure", [NEW_ROWS[index].tolist()])[0] == pytest.approx(answers[index], abs=1e-5)
+
+
+def test_a_score_limit_that_most_rows_would_need_a_second_pass_for_fails_to_load(precise):
+    assert "accuracy.max_score_error is 0.001" in precise.status("hopeless")["error"]
+    assert "100% of rows would run again in fp32" in precise.status("hopeless")["error"]
+
+
+@pytest.mark.skipif(not HAS_BF16, reason="needs OpenVINO and a processor with bfloat16")
+def test_bf16_really_rounds_and_is_judged(precise):
+    precision, (candidate, *_) = chosen(precise, "bf16")
+    assert (precision, candidate["accuracy"]["inputs"]) == ("bf16", 240)
+    answers = np.array(precise.predict("bf16", ROWS[:8].reshape(-1, 2, 4, 4).tolist()))
+    assert 1e-3 < np.abs(answers - ROWS[:8] @ CONVOLUTION[1].reshape(4, 32).T).max() < 0.2
+
+
+@pytest.mark.openvino
+def test_bf16_is_not_offered_where_the_processor_lacks_it(monkeypatch):
+    monkeypatch.setattr(openvino, "has_bfloat16", lambda: False)
+    assert [target.precision for target in targets_for("openvino", None, "auto")] == ["fp32", "int8"]
+    with pytest.raises(DeviceError, match="does not run bf16, only fp32 or int8"):
+        targets_for("openvino", None, "bf16")
 
 
 def test_auto_without_enough_samples_stays_at_fp32_and_says_so(precise):

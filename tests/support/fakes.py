@@ -9,6 +9,7 @@ import numpy as np
 
 from ortserve.batching.engine import Engine
 from ortserve.batching.queue import Limits
+from ortserve.batching.second_pass import SecondOpinion
 from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec, InputSpec, Interface, OutputSpec
 from ortserve.config.server import Settings
 from ortserve.runtime.providers import CPU
@@ -53,13 +54,14 @@ class FakeRunner:
 
 
 class FakeModel:
-    def __init__(self, runner, hooks, max_rows, settings):
+    def __init__(self, runner, hooks, max_rows, runs_again, settings):
         setup = Setup(target=CPU, streams=1, threads=1, limits=Limits(max_rows, max_rows))
         plan = Plan(setup=setup, candidates=[Candidate(target=CPU, setup=setup, rows_per_second=1000)])
         passed = Verification(reference="", probes=1, max_error=0, tolerance=0, batching=True, padding=False)
-        checked = CheckedEngine(Engine(SPEC, runner), plan, passed, {"x": np.ones(1, np.float32)})
+        second = runs_again and SecondOpinion(Engine(SPEC, runner), runs_again)
+        checked = CheckedEngine(Engine(SPEC, runner), plan, passed, {"x": np.ones(1, np.float32)}, second=second)
         device, sizes = DeviceWatch(), RowSizes(SPEC, None, settings.max_run_bytes, {})
-        queue = GraphQueue(checked, sizes, device, 0, lambda report: None, clock=lambda: runner.now)
+        self.queue = queue = GraphQueue(checked, sizes, device, 0, lambda report: None, clock=lambda: runner.now)
         task = load_task(Interface(task="tensor", graphs={MAIN_GRAPH: SPEC}, hooks=bool(hooks)), hooks or Path())
         self.pipeline = Pipeline(DeploymentId("m", "1"), task, {MAIN_GRAPH: queue}, device, settings, id)
         self.runner, self.memory = runner, MemoryBudget(settings.max_queue_bytes)
@@ -82,9 +84,9 @@ class FakeModel:
 
 
 @contextmanager
-def fake_model(row_s=0.001, hooks=None, max_rows=4, **settings):
+def fake_model(row_s=0.001, hooks=None, max_rows=4, runs_again=None, **settings):
     """`hooks` is a folder with a hooks.py."""
-    model = FakeModel(FakeRunner(row_s), hooks, max_rows, Settings(**settings))
+    model = FakeModel(FakeRunner(row_s), hooks, max_rows, runs_again, Settings(**settings))
     try:
         yield model
     finally:

@@ -46,9 +46,7 @@ class Accuracy(BaseModel):
 
 def missing_samples(graph: StoredGraph, precision: str, needed: int = MIN_HELD_OUT) -> str | None:
     if not graph.manifest.has_evaluation:
-        return (
-            f"judging {precision} needs the original's answers, which this bundle lacks; use `ortserve build`"
-        )
+        return f"judging {precision} needs the original's answers, which this bundle lacks; use `ortserve build`"
     count = len(graph.evaluation)
     return (
         f"judging {precision} needs at least {needed} different `samples`, and there are {count}"

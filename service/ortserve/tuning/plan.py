@@ -58,9 +58,7 @@ class Setup(BaseModel):
     replayed: list[Bucket] = []  # the shapes that have CUDA graphs
     tf32: bool = False
     growth: Growth | None = None
-    tolerance: float | None = (
-        None  # on the probes, for int8 and bf16: measured there when it met the budget
-    )
+    tolerance: float | None = None  # on the probes, for int8 and bf16: measured there when it met the budget
     second_pass: SecondPass | None = None
 
     @property
