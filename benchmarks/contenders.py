@@ -21,6 +21,7 @@ class Contender:
     setting: str
     command: Callable[[int], list]
     exact: bool = True
+    is_yardstick: bool = True  # false for a peer that gives up accuracy unchecked: it is shown, but no ratio is to it
 
     def __str__(self) -> str:
         return f"{self.family}, {self.setting}" if self.setting else self.family
@@ -58,16 +59,18 @@ def litserve(task: str, hub_id: str) -> list[Contender]:
     python, cores, file = _venv("litserve") / "python", usable_cores(), WORK / f"litserve-{task}.onnx"
     if not file.exists():
         _run(python, _PEERS / "pipeline.py", task, hub_id, file)
+    if not (int8_file := file.with_suffix(".int8.onnx")).exists():
+        _run(python, _PEERS / "quantize.py", file, int8_file)
 
     def contender(family: str, batch: int, workers: int, *onnx_file: Path) -> Contender:
         command = [python, _PEERS / "lit.py", task, hub_id, batch, workers, cores // workers]
-        return Contender(family, f"batch {batch}, workers {workers}", lambda port: [*command, port, *onnx_file])
+        setting, exact = f"batch {batch}, workers {workers}", int8_file not in onnx_file
+        return Contender(family, setting, lambda port: [*command, port, *onnx_file], exact, is_yardstick=exact)
 
     many = min(cores, 8)  # each worker holds a copy of the model
     settings = dict.fromkeys([(1, 1), (8, 1), (1, many), (4, many), (16, many)])
-    return [contender("LitServe + PyTorch", *each) for each in settings] + [
-        contender("LitServe + ORT", *each, file) for each in settings
-    ]
+    families = {"LitServe + PyTorch": [], "LitServe + ORT": [file], "LitServe + ORT INT8": [int8_file]}
+    return [contender(family, *each, *files) for family, files in families.items() for each in settings]
 
 
 def litserve_on_gpu(task: str, hub_id: str) -> list[Contender]:

@@ -11,16 +11,17 @@ _COLOURS = {"ortserve": "#0b5cd5", "FastAPI": "#777777", "LitServe": "#c2571a", 
 
 
 def table(name: str, rows: list[dict]) -> str:
-    """In Markdown. The ratio is to the best peer at the most clients."""
-    best = max((row["loads"][-1]["per_second"] for row in rows if row["is_peer"]), default=None)
+    """In Markdown. The ratio is to the best peer at the most clients, other than those in INT8."""
+    best = max((row["loads"][-1]["per_second"] for row in rows if row["is_yardstick"]), default=None)
     counts = [f"{load['clients']} client{'s' * (load['clients'] > 1)}" for load in rows[0]["loads"]]
-    lines = [[TITLES[name], *counts, "Ratio", "Of the limit", "MB", "Start, s"]]
+    lines = [[TITLES[name], *counts, "Ratio", "Agreement", "Of the limit", "MB", "Start, s"]]
     lines.append(["---"] * len(lines[0]))
     for row in rows:
         loads = [f"{each['per_second']:.0f} ({each['p50_ms']:.1f}, {each['p99_ms']:.0f})" for each in row["loads"]]
         ratio = f"{row['loads'][-1]['per_second'] / best:.2f}" if best else ""
         costs = [f"{row['share_of_limit']:.0%}", f"{row['memory_mb']:.0f}", f"{row['start_s']:.1f}"]
-        lines.append([row["server"], *loads, ratio, *costs])
+        agreement = format(row["agreement"], ".4f" if name == "embeddings" else ".1%")
+        lines.append([row["server"], *loads, ratio, agreement, *costs])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
@@ -32,7 +33,7 @@ def draw(results: dict[str, list[dict]], file: Path) -> None:
             (legend[family],) = axes.plot(
                 [load["per_second"] for load in row["loads"]],
                 [load["p50_ms"] for load in row["loads"]],
-                "o--" if family.endswith(("auto", "+ ORT")) else "o-",
+                "o:" if family.endswith("INT8") else "o--" if family.endswith(("auto", "+ ORT")) else "o-",
                 color=_COLOURS[family.split()[0]],
                 linewidth=1.2 if row["is_peer"] else 2.2,
                 markersize=4,

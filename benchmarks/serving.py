@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
@@ -15,7 +16,7 @@ from benchmarks.workloads import MODELS, Workload, as_jpeg, crops, image_inputs,
 
 CLIENTS = (1, 8, 32)
 _OFFLINE = {"HF_HUB_OFFLINE": "1"}
-_IMAGE_SAMPLES = 264
+_IMAGE_SAMPLES, _FEWEST_SERVED = 264, 100
 _DISTURBED = 0.08  # a measurement that lost more of the CPU to the host is made again, once
 
 
@@ -67,9 +68,15 @@ def _prepare(name: str, options: argparse.Namespace) -> tuple[Workload, object]:
     if name != "images":
         return Workload(name, read_texts(options.texts)), MODELS[name][1]
     photos, folder = read_photos(options.images), WORK / "images"
-    (folder / "samples").mkdir(parents=True, exist_ok=True)
-    for number, crop in enumerate(crops(photos, _IMAGE_SAMPLES)):
-        (folder / f"samples/{number}.jpg").write_bytes(as_jpeg(crop))
+    if len(photos) >= _IMAGE_SAMPLES + _FEWEST_SERVED:
+        samples, photos = photos[:_IMAGE_SAMPLES], photos[_IMAGE_SAMPLES:]
+    else:
+        print(f"{name}: there are too few photos to keep some apart, so ortserve is tuned on crops of those it serves")
+        samples = crops(photos, _IMAGE_SAMPLES)
+    shutil.rmtree(folder, ignore_errors=True)
+    (folder / "samples").mkdir(parents=True)
+    for number, sample in enumerate(samples):
+        (folder / f"samples/{number}.jpg").write_bytes(as_jpeg(sample))
     (folder / "model.yaml").write_text(f"source: {MODELS[name][1]}\nsamples: samples\n")
     return Workload(name, image_inputs(photos)), folder
 
@@ -88,7 +95,7 @@ def _finalists(workload: Workload, field: list[Contender], seconds: float) -> di
         print(f"{workload.name}: {contender}: {busy[contender]:.0f}/s, alone {lone[contender]:.1f} ms", flush=True)
     families = dict.fromkeys(contender.family for contender in field)
     chosen = [max((each for each in field if each.family == family), key=busy.get) for family in families]
-    chosen += sorted((each for each in field if each.is_peer), key=lone.get)[:1]
+    chosen += sorted((each for each in field if each.is_peer and each.is_yardstick), key=lone.get)[:1]
     return {contender: costs[contender] for contender in chosen}
 
 
@@ -108,10 +115,10 @@ def _measure(workload: Workload, finalists: dict, options: argparse.Namespace, l
                     seconds = options.seconds if clients == CLIENTS[-1] else options.seconds / 3
                     runs.append(_load(workload, contender, server, clients, seconds))
                 server.pause()
-    return [_row(each, loads[each], limit_per_second) | costs for each, costs in finalists.items()]
+    return [_row(workload, each, loads[each], limit_per_second) | costs for each, costs in finalists.items()]
 
 
-def _row(contender: Contender, loads: dict[int, list[Load]], limit_per_second: float) -> dict:
+def _row(workload: Workload, contender: Contender, loads: dict[int, list[Load]], limit_per_second: float) -> dict:
     figures = [
         {
             "clients": clients,
@@ -123,10 +130,13 @@ def _row(contender: Contender, loads: dict[int, list[Load]], limit_per_second: f
         }
         for clients, runs in loads.items()
     ]
+    answers = {index: body for runs in loads.values() for run in runs for index, body in run.answers.items()}
     return {
         "server": str(contender),
         "family": contender.family,
         "is_peer": contender.is_peer,
+        "is_yardstick": contender.is_peer and contender.is_yardstick,
+        "agreement": workload.agreement(_predictions(contender, answers)),
         "loads": figures,
         "share_of_limit": figures[-1]["per_second"] / limit_per_second,
     }
@@ -144,9 +154,13 @@ def _load(
     load = run_load(server.port, requests, clients, seconds, warm_up_s)
     if load.stolen > _DISTURBED:
         load = min(load, run_load(server.port, requests, clients, seconds, warm_up_s), key=lambda each: each.stolen)
-    predictions = {index: contender.prediction(body) for index, body in load.answers.items()}
-    workload.check(str(contender), predictions, contender.exact)
+    if contender.is_yardstick:
+        workload.check(str(contender), _predictions(contender, load.answers), contender.exact)
     return load
+
+
+def _predictions(contender: Contender, answers: dict[int, bytes]) -> dict[int, list]:
+    return {index: contender.prediction(body) for index, body in answers.items()}
 
 
 if __name__ == "__main__":

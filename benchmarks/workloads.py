@@ -49,16 +49,25 @@ class Workload:
 
     def check(self, server: str, predictions: dict[int, list], exact: bool) -> None:
         """Ends the benchmark on wrong answers. INT8 gets a little more than its budget, for a small sample's sake."""
-        pairs = [(prediction, self._reference[0][index]) for index, prediction in predictions.items()]
+        pairs, agreement = self._pairs(predictions), self.agreement(predictions)
         if self.task == "embedding":
-            cosines = [np.dot(*pair) for pair in pairs]
-            right = min(cosines) > 0.9999 if exact else np.mean(cosines) > 0.99
+            right = min(np.dot(*pair) for pair in pairs) > 0.9999 if exact else agreement > 0.99
+        elif exact:
+            right = agreement == 1 and all(abs(ours[0]["score"] - theirs[0]["score"]) < 1e-3 for ours, theirs in pairs)
         else:
-            same = np.mean([ours[0]["label"] == theirs[0]["label"] for ours, theirs in pairs])
-            error = max(abs(ours[0]["score"] - theirs[0]["score"]) for ours, theirs in pairs)
-            right = same == 1 and error < 1e-3 if exact else same > 0.97
+            right = agreement > 0.97
         if not right:
             sys.exit(f"{server} does not give PyTorch's answers on {self.name}, as in {json.dumps(pairs[0])[:300]}")
+
+    def agreement(self, predictions: dict[int, list]) -> float:
+        """With PyTorch: the mean cosine of vectors, or the share of inputs with the same top label."""
+        pairs = self._pairs(predictions)
+        if self.task == "embedding":
+            return float(np.mean([np.dot(*pair) for pair in pairs]))
+        return float(np.mean([ours[0]["label"] == theirs[0]["label"] for ours, theirs in pairs]))
+
+    def _pairs(self, predictions: dict[int, list]) -> list[tuple[list, list]]:
+        return [(prediction, self._reference[0][index]) for index, prediction in predictions.items()]
 
 
 def read_texts(file: Path | None) -> list[str]:
