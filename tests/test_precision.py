@@ -72,7 +72,7 @@ def test_int8_is_near_the_original_and_deaf_to_its_neighbours(precise):
 
 
 def test_a_convolutional_net_is_judged_on_inputs_that_did_not_calibrate_it(precise):
-    precision, (candidate,) = chosen(precise, "conv")
+    precision, (candidate, *_) = chosen(precise, "conv")
     assert (precision, candidate["accuracy"]["inputs"]) == ("int8", 200)
     expected = CONVOLUTION[1].reshape(4, 32) @ ROWS[0]
     assert 1e-4 < np.abs(precise.predict("conv", [ROWS[0].reshape(2, 4, 4).tolist()])[0] - expected).max() < 0.5

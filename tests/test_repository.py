@@ -52,6 +52,21 @@ def folder(tmp_path):
     return tiny.write_model(tiny.save_scaler(tmp_path / "m/m.onnx").parent, "source: m.onnx")
 
 
+def test_the_default_model_is_converted_first(tmp_path):
+    class Noting(NoChildren):
+        def call(self, function, arguments, *rest):
+            converted.extend([arguments["name"]] if "name" in arguments else [])
+            return super().call(function, arguments, *rest)
+
+    converted = []
+    for number, name in enumerate("abcd"):
+        tiny.save_scaler(tmp_path / f"models/{name}/{name}.onnx", number + 2)
+        tiny.write_model(tmp_path / "models" / name, f"source: {name}.onnx\ndefault: {name == 'd'}")
+    with service_for(tmp_path / "models", tmp_path / "cache", children=Noting):
+        assert len(converted) == 4
+        assert converted[0].endswith("d.onnx")
+
+
 async def test_a_model_answers_only_once_it_is_loaded(folder, tmp_path):
     class Held(NoChildren):
         def call(self, *arguments, **options):

@@ -17,13 +17,15 @@ from ortserve.tuning import trial
 
 
 class NoChildren(Children):
+    machine_is_busy = False  # what the tuner is told, whatever other tests are running
+
     def call(self, function, arguments, progress, low_priority=False):
         # A build changes the first two for the rest of its process. No test depends on the quality of a timing.
         with (
             mock.patch.object(sys, "path", list(sys.path)),
             mock.patch.object(tempfile, "tempdir", tempfile.gettempdir()),
             mock.patch.dict(trial.WINDOW_S, {False: 0.002, True: 0.002}),
-            mock.patch.object(contention, "machine_is_busy", return_value=False),  # with the other tests
+            mock.patch.object(contention, "machine_is_busy", return_value=self.machine_is_busy),
             mock.patch.object(trial, "end_after"),  # its time limit would end the tests
             mock.patch.object(trial, "release_unused_memory"),  # half a second, beside PyTorch's objects
         ):

@@ -21,6 +21,7 @@ from ortserve.tuning.accuracy import Accuracy, Comparison
 from ortserve.tuning.plan import SecondPass
 
 _FOLDS = 5
+_NARROW = 0.75  # of the budget. A few hundred inputs cannot tell a precision that uses more from one that misses it
 _SPENT = 0.5  # of the budget, by a threshold on the inputs that it is fitted to. The rest is for those it has not seen
 
 
@@ -44,9 +45,8 @@ class Judge:
         """Whether it misses the budget, or has met it by luck."""
         if not self._margins.exist:
             return False
-        return (
-            bool(self.accuracy.shortfall(self._budget)) or self._margins.expected_same_label < self._budget.same_label
-        )
+        is_narrow = 1 - self._margins.expected_same_label > _NARROW * (1 - self._budget.same_label)
+        return is_narrow or bool(self.accuracy.shortfall(self._budget))
 
     def second_pass(self) -> SecondPass:
         threshold = self._margins.thresholds(self._budget).max()
