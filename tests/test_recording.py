@@ -27,7 +27,7 @@ def recorded(function, progress=id):
         sizes.append(len(inputs["x"]))
         return {"y": function(inputs["x"])}
 
-    graph = SimpleNamespace(evaluation=ROWS, original=SimpleNamespace(run=run))
+    graph = SimpleNamespace(spec=SPEC, evaluation=ROWS, original=SimpleNamespace(run=run))
     return [probe.outputs["y"].item() for probe in recording.record_evaluation(graph, SPEC, progress)], sizes
 
 
@@ -54,7 +54,7 @@ def test_fp32_records_nothing_and_a_later_lower_precision_or_build_does(tmp_path
     def records(cache, precision, build=False):
         settings, stages = Settings(cache_dir=tmp_path / cache, precision=precision), []
         job = LoadJob(settings.selection([str(tmp_path / "m")]).entries()[0], stages.append)
-        with closing(Loader(settings, NoChildren)) as loader:
+        with closing(Loader(settings, children=NoChildren)) as loader:
             loader.bundle(job) if build else loader.load(job).pipeline.close()
         return "recording the original's answers for 220 inputs" in stages
 

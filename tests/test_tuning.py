@@ -73,7 +73,7 @@ def test_a_result_from_a_busy_machine_is_kept_only_until_a_start_on_an_idle_one(
         children, stages = type("Children", (NoChildren,), {"machine_is_busy": is_busy}), []
         with (
             mock.patch.object(contention, "machine_is_busy", return_value=is_busy),
-            closing(Loader(settings, children)) as loader,
+            closing(Loader(settings, children=children)) as loader,
         ):
             deployment = loader.load(LoadJob(entry, stages.append))
             deployment.pipeline.close()
