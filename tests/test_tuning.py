@@ -27,12 +27,18 @@ def size_chosen(rate, most_rows=256):
     def time(rows):
         return Timing(streams=2, threads=1, rows=rows, rows_per_second=rate(rows))
 
-    return best_for_texts(time, time(1), most_rows, 3).rows
+    return best_for_texts(time, time(1), most_rows, thorough=False).rows
 
 
 @pytest.mark.parametrize(("peak", "expected"), [(1, 1), (8, 8), (24, 24), (72, 72), (1000, 216)])
 def test_the_batch_size_for_texts_follows_a_real_gain(peak, expected):
     assert size_chosen(lambda rows: 1e6 / (1 + abs(np.log(rows / peak)))) == expected
+
+
+def test_a_first_start_times_only_the_usual_size_of_a_slow_model():
+    timed = []
+    assert size_chosen(lambda rows: timed.append(rows) or 100 + rows) == 8
+    assert timed == [1, 8]
 
 
 def test_one_lucky_timing_does_not_move_the_batch_size():

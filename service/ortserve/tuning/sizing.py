@@ -10,16 +10,18 @@ NEAR_TIE = 0.95
 _LONGEST_BATCH_S = 0.25  # larger batches add more delay than they gain
 # In service, smaller batches of texts pay more for bookkeeping than a trial sees, and larger ones wait longer.
 _USUAL_TEXTS, _WORTH_ANOTHER_SIZE = 8, 1.08
+_LARGE_ENOUGH_S = 0.02  # a batch that takes this long has no fixed cost left to spread over more texts
+_GROWTH = {False: 3, True: 2}  # from one size to the next, by whether the search is thorough
 
 Timer = Callable[[int], Timing]  # of batches with so many rows
 
 
-def grown(time: Timer, single: Timing, most_rows: int, growth: int) -> list[Timing]:
+def grown(time: Timer, single: Timing, most_rows: int, thorough: bool) -> list[Timing]:
     """Timings of ever larger batches, for as long as those gain anything."""
     timings, best, misses = [single], single, 0
     # Timings this short are noisy, so one size that gains nothing does not end the search.
     while (rows := timings[-1].rows) < most_rows and misses < 2:
-        larger = min(rows * growth, most_rows, _most_rows_in_time(best))
+        larger = min(rows * _GROWTH[thorough], most_rows, _most_rows_in_time(best))
         if larger <= rows * 1.25 and larger < most_rows:
             break
         try:
@@ -30,11 +32,13 @@ def grown(time: Timer, single: Timing, most_rows: int, growth: int) -> list[Timi
     return timings
 
 
-def best_for_texts(time: Timer, single: Timing, most_rows: int, growth: int) -> Timing:
+def best_for_texts(time: Timer, single: Timing, most_rows: int, thorough: bool) -> Timing:
     """On a CPU, where a wide range of sizes is about as fast. Only a gain that shows twice moves it from the usual."""
     # A batch runs each row in about half the time that it takes alone.
     best = usual = time(max(min(_USUAL_TEXTS, most_rows, 2 * _most_rows_in_time(single)), 1))
-    for factor in (growth, 1 / growth):
+    if not thorough and usual.streams * usual.rows / usual.rows_per_second > _LARGE_ENOUGH_S:
+        return usual
+    for factor in (_GROWTH[thorough], 1 / _GROWTH[thorough]):
         while best is usual or (best.rows > usual.rows) == (factor > 1):
             rows = max(min(math.ceil(best.rows * factor), most_rows, _most_rows_in_time(best)), 1)
             if 0.8 <= rows / best.rows <= 1.25 or (rows > best.rows) != (factor > 1):

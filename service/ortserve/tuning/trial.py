@@ -211,7 +211,7 @@ class _Trial:
             )
             watch.texts, watch.most_rows = self._graph.usual_texts, most_rows
         time = partial(self._time, engine, setup)
-        search = time, time(1), most_rows if verification.batching else 1, 2 if asked.thorough else 3
+        search = time, time(1), most_rows if verification.batching else 1, asked.thorough
         if self._on_cpu and watch.padding:
             best = best_for_texts(*search)
         else:
@@ -229,6 +229,8 @@ class _Trial:
         for streams, threads in self._layouts[1:]:
             if self._on_cpu and self._stopwatch.was_busy:  # CPU time does not show how long threads wait for each other
                 break
+            if streams == 1 and self._on_cpu and self._stopwatch.texts and not self._asked.thorough:
+                continue  # a transformer's many small operators make one pool's threads wait for each other
             other = setup.model_copy(update={"streams": streams, "threads": threads})
             with suppress(OutOfMemoryError, RuntimeFailedError):  # more streams may not fit
                 timing = self._time(self._open(other), other, best.rows)
