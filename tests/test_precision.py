@@ -25,15 +25,24 @@ CONVOLUTION = (
 )
 ROWS = RANDOM.random((240, 32)).round(3)
 MANY_ROWS, NEW_ROWS = RANDOM.standard_normal((2, 1000, 32)).round(3)
+SCALES = np.float32([1000, 1, 1, 1])  # of the first layer's channels: one step of INT8 wipes out the small ones
+UNEVEN = (
+    """g (float[N, 2, 4, 4] x) => (float[N, 4] y) {
+        a = Conv(x, w)  b = Relu(a)  c = Conv(b, v)  d = Add(c, c)  e = Conv(d, u)  y = Flatten(e)
+    }""",
+    RANDOM.standard_normal((4, 2, 1, 1), np.float32) * SCALES[:, None, None, None],
+    RANDOM.standard_normal((4, 4, 1, 1), np.float32) / SCALES[:, None, None],
+    RANDOM.standard_normal((4, 4, 4, 4), np.float32),
+)
 HAS_BF16 = is_present("openvino", "CPU") and has_bfloat16()
 LENIENT = "accuracy: {same_label: 0.8, cosine: 0.9}"
 
 
 def write(folder, network, config, rows=ROWS, provider="cpu"):
-    graph, weights = network
+    graph, *weights = network
     file = tiny.save_onnx(folder / "m.onnx", graph)
     model = onnx.load(file)
-    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    model.graph.initializer.extend(map(onnx.numpy_helper.from_array, weights, "wvu"))
     onnx.save(model, file)
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows.tolist())))
     tiny.write_model(folder, f"source: m.onnx\nsamples: rows.jsonl\noptional: true\nprovider: {provider}\n{config}")
@@ -49,6 +58,7 @@ def precise(server, zoo, cache, tmp_path_factory):
     write(folder / "conv", CONVOLUTION, f"precision: int8\n{LENIENT}", ROWS.reshape(-1, 2, 4, 4))
     write(folder / "unsure", DENSE, "precision: int8\naccuracy: {same_label: 0.998}", MANY_ROWS)
     write(folder / "hopeless", DENSE, "precision: int8\naccuracy: {max_score_error: 0.001}")
+    write(folder / "uneven", UNEVEN, "precision: int8", MANY_ROWS.reshape(-1, 2, 4, 4))
     if HAS_BF16:
         write(folder / "bf16", CONVOLUTION, f"precision: BF16\n{LENIENT}", ROWS.reshape(-1, 2, 4, 4), "openvino")
     tiny.write_model(folder / "text", f"source: {zoo / 'bert'}\nprovider: cpu\nprecision: int8\n{LENIENT}")
@@ -76,6 +86,18 @@ def test_a_convolutional_net_is_judged_on_inputs_that_did_not_calibrate_it(preci
     assert (precision, candidate["accuracy"]["inputs"]) == ("int8", 200)
     expected = CONVOLUTION[1].reshape(4, 32) @ ROWS[0]
     assert 1e-4 < np.abs(precise.predict("conv", [ROWS[0].reshape(2, 4, 4).tolist()])[0] - expected).max() < 0.5
+
+
+def test_first_layers_that_int8_would_ruin_stay_in_fp32(precise):
+    precision, candidates = chosen(precise, "uneven")
+    assert (precision, candidates[-1]["setup"]["first_layers_in_fp32"]) == ("int8", True)
+    assert not chosen(precise, "conv")[1][0]["setup"]["first_layers_in_fp32"]
+    images, (_, first, second, last) = NEW_ROWS.reshape(-1, 2, 4, 4), UNEVEN
+    hidden = np.einsum("nchw,oc->nohw", images, first.squeeze()).clip(0)
+    exact = 2 * np.einsum("nchw,oc,kohw->nk", hidden, second.squeeze(), last)
+    answers = np.array(precise.predict("uneven", images.tolist()))
+    assert (answers.argmax(1) == exact.argmax(1)).mean() >= 0.99
+    assert np.median(np.abs(answers - exact)) > 1e-3
 
 
 def test_text_is_judged_on_built_in_texts_and_scores_the_same_in_any_batch(precise):

@@ -51,7 +51,7 @@ def served(exact, rounded, threshold):
     [
         ("image-classification", {"activation": "softmax"}, [1, 5, 4.5], 0.5),
         ("text-classification", {"activation": "sigmoid"}, [-0.25, 5], 0.25),
-        ("text-classification", {"activation": "sigmoid"}, [-2], 2),
+        ("text-classification", {"activation": "sigmoid"}, [-2], math.inf),
         ("text-classification", {"activation": "none"}, [3], math.inf),
         ("token-classification", {}, [[0, 9], [2, 1], [7, 0]], 1),
         ("object-detection", {}, [[0.5, 0.5, 0.5, 0.5, 0.9, 0.375]], 0.125),

@@ -61,7 +61,7 @@ def build(
         key: write_graph(key, graph, probes[key], folder, local.convert, progress) for key, graph in graphs.items()
     }
     evaluate = local.convert and (evaluate or bool(loaded.judge))
-    for key, graph in graphs.items():
+    for key, graph in graphs.items() if local.convert else ():
         _write_evaluation(key, graph, specs[key], folder, evaluate, progress)
     manifest = Manifest(
         **dict(interface) | {"graphs": specs},

@@ -154,8 +154,10 @@ def _move_whole(built: Path, folder: Path) -> None:
         with file.open("r+b") as stream:
             os.fsync(stream.fileno())
     folder.parent.mkdir(exist_ok=True)
-    with suppress(FileNotFoundError):  # it goes with the workspace; removing it here would leave readers a longer gap
-        folder.rename(built.with_name("replaced"))
+    try:
+        folder.rename(built.with_name("replaced"))  # which goes with the workspace, and leaves readers a shorter gap
+    except OSError:  # there is none, or it is in a layer of a container's image, from where it cannot be moved
+        shutil.rmtree(folder, ignore_errors=True)
     built.rename(folder)
 
 

@@ -7,15 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from ortserve.runtime.cpu import usable_cores
 
 _SPIN_S = 0.04  # several of the scheduler's time slices
-_SPINS = 6  # that must all be slow, so that a passing disturbance, such as writing a model to disk, does not count
 _IDLE_SHARE = 0.85  # of the wall time, which a thread gets as CPU time if nothing competes
 
 
-def machine_is_busy() -> bool:
-    """Spins a thread on each core, and compares its CPU time with the wall time."""
+def machine_is_busy(patience_s: float = 0.25) -> bool:
+    """Spins a thread on each core, and compares its CPU time with the wall time.
+
+    A disturbance that is over within `patience_s`, such as writing a model to disk, does not count.
+    """
     cores = usable_cores()
     with ThreadPoolExecutor(cores) as pool:
-        return all(sum(pool.map(_cpu_share, range(cores))) / cores < _IDLE_SHARE for _ in range(_SPINS))
+        spins = range(round(patience_s / _SPIN_S))
+        return all(sum(pool.map(_cpu_share, range(cores))) / cores < _IDLE_SHARE for _ in spins)
 
 
 def _cpu_share(_: int) -> float:

@@ -36,7 +36,7 @@ def largest_int8_weight() -> int:
     return 127 if (sums == 255 * 127 * 64).all() else 63
 
 
-def quantize_with_static_scales(graph: Path, out: Path, batches: Sequence[Tensors]) -> None:
+def quantize_with_static_scales(graph: Path, out: Path, batches: Sequence[Tensors], first_layers_in_fp32: bool) -> None:
     """INT8 for convolutional nets. Each activation's scale is fixed by `batches`, so no request affects another."""
     folded = out.with_name("folded.onnx")  # with batch norm inside the convolutions
     _save_optimised(graph, folded, onnxruntime().GraphOptimizationLevel.ORT_ENABLE_BASIC, packed=False)
@@ -49,6 +49,7 @@ def quantize_with_static_scales(graph: Path, out: Path, batches: Sequence[Tensor
             out,
             SimpleNamespace(get_next=lambda: next(upcoming, None)),
             op_types_to_quantize=["Conv", "Add", "Relu", "MaxPool"],
+            nodes_to_exclude=_first_layers(onnx.load(folded, load_external_data=False)) if first_layers_in_fp32 else [],
             per_channel=True,
             reduce_range=largest_int8_weight() < 127,
             activation_type=quantization.QuantType.QUInt8,
@@ -60,6 +61,21 @@ def quantize_with_static_scales(graph: Path, out: Path, batches: Sequence[Tensor
         raise ConversionError(f"the model cannot be quantized: {first_line(error)}") from error
     finally:
         logging.disable(logging.NOTSET)
+
+
+def _first_layers(model: onnx.ModelProto) -> list[str]:
+    """The names of the nodes in about the first tenth of a net, where channels differ most in scale.
+
+    They end where a single value carries on: a cut through a residual block loses more than no cut at all.
+    """
+    nodes = list(model.graph.node)
+    convolutions = [index for index, node in enumerate(nodes) if node.op_type == "Conv"]
+    tenth = max(len(convolutions) // 10, 1)
+    for end in convolutions[tenth : 2 * tenth + 1]:
+        made = {value for node in nodes[:end] for value in node.output}
+        if len(made.intersection(value for node in nodes[end:] for value in node.input)) == 1:
+            return [node.name for node in nodes[:end] if node.name]
+    return []
 
 
 def _save_optimised(graph: Path, out: Path, level: object, packed: bool) -> None:

@@ -18,6 +18,7 @@ from ortserve.serving.graph_queue import CheckedEngine, GraphQueue, Queue
 from ortserve.serving.metrics import Metrics
 from ortserve.serving.pipeline import Pipeline
 from ortserve.serving.row_sizes import RowSizes
+from ortserve.serving.running_ratio import RunningRatio
 from ortserve.tasks import load_task
 from ortserve.tasks.common.base import Task
 
@@ -46,6 +47,7 @@ class Deployment:
         self.engines: Mapping[str, CheckedEngine] = {}
         self.skipped: list[str] = []  # why each preferred device was not used
         self.users = 0  # requests and worker processes that have it in hand; see `ServedModel.acquire`
+        self.second_pass_share = RunningRatio(0)  # of recent rows
         self.pipeline = Pipeline(self.id, task, queues, device, settings, metrics.encoding_observer(name), shares)
 
     @property
@@ -86,14 +88,16 @@ def open_deployment(
     sends_bytes = any(FastPath.BYTES in each.plan.setup.fast_paths for each in engines.values())
     task = load_task(built.bundle.manifest, built.bundle.folder, settings, sends_bytes)
     max_wait_s, observe = entry.config.batching.max_wait_ms / 1000, metrics.batch_observer(entry.name)
-    observe_second_pass = metrics.second_pass_observer(entry.name)
+    second = next(iter(engines.values())).plan.setup.second_pass
+    share = RunningRatio(second.expected_share if second else 0, kept=0.999)
+    observe_second_pass = metrics.second_pass_observer(entry.name, share)
     device, queues = DeviceWatch(), {}
     for graph, checked in engines.items():
         spec = checked.engine.spec
         sizes = RowSizes(spec, checked.plan.setup.growth, settings.max_run_bytes, _max_shapes(entry, spec))
         queues[graph] = GraphQueue(checked, sizes, device, max_wait_s, observe, observe_second_pass=observe_second_pass)
     deployment = Deployment(entry.name, built, task, queues, device, settings, metrics)
-    deployment.engines = engines
+    deployment.engines, deployment.second_pass_share = engines, share
     return deployment
 
 

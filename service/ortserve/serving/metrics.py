@@ -114,8 +114,7 @@ class Metrics:
         self.queued_bytes.labels(name).set_function(lambda: self._queued_bytes(name))
         self.on_fallback.labels(name).set(bool(deployment.skipped or pipeline.device.dropped))
         self.ready.labels(name).set(1)
-        second_pass = deployment.main.plan.setup.second_pass
-        self.second_pass_share.labels(name).set(second_pass.expected_share if second_pass else 0)
+        self.second_pass_share.labels(name).set_function(lambda: deployment.second_pass_share.value)
         self.device_failures.labels(name)
         for status in (200, 429, 500, 503, 504):  # `rate` misses the first rise of a series that starts above 0
             self.tallies.by_series[REQUEST, name, status]
@@ -146,14 +145,12 @@ class Metrics:
 
         return observe
 
-    def second_pass_observer(self, model: str) -> Callable[[int, int], None]:
-        count, gauge = self.second_pass_rows.labels(model), self.second_pass_share.labels(model)
-        share = RunningRatio(0, kept=0.999)
+    def second_pass_observer(self, model: str, share: RunningRatio) -> Callable[[int, int], None]:
+        count = self.second_pass_rows.labels(model)
 
         def observe(again: int, rows: int) -> None:
             count.inc(again)
             share.add(again, rows)
-            gauge.set(share.value)
 
         return observe
 

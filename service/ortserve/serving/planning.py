@@ -46,7 +46,7 @@ class Planner:
         if old and is_alike and job.reopens:
             return self._checked(tuner, old.plan.without_fast_paths("its device failed while it was in use"))
         remembered = None if job.retune else tuner.remembered()
-        if remembered and (job.while_serving or tuner.is_settled(remembered)):
+        if remembered and (job.while_serving or tuner.is_settled(remembered, self.take_turn)):
             try:
                 return self._checked(tuner, remembered)
             except ConversionError as error:

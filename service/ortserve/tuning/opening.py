@@ -70,7 +70,7 @@ class _Opening:
 
     def _sessions(self, buckets: Sequence[Bucket], resources: Resources) -> list[Session]:
         target = self.setup.target
-        files = variant(self.graph, target, buckets, self.cache, resources.fast_paths).files
+        files = variant(self.graph, self.setup, buckets, self.cache, resources.fast_paths).files
         optimize = bool(buckets) or not provider_of(target).saves_optimised
         sessions = [Session(file, target, resources, optimize=optimize) for file in files]
         if sessions[0].execution.provider != target.provider:

@@ -60,6 +60,7 @@ class Setup(BaseModel):
     growth: Growth | None = None
     tolerance: float | None = None  # on the probes, for int8 and bf16: measured there when it met the budget
     second_pass: SecondPass | None = None
+    first_layers_in_fp32: bool = False  # of a convolutional net in int8
 
     @property
     def rounds_like(self) -> str:
@@ -69,7 +70,8 @@ class Setup(BaseModel):
     def in_fp32(self) -> "Setup":
         """What its second pass runs on."""
         target = replace(self.target, precision="fp32")
-        return self.model_copy(update={"target": target, "tolerance": None, "second_pass": None})
+        changes = {"target": target, "tolerance": None, "second_pass": None, "first_layers_in_fp32": False}
+        return self.model_copy(update=changes)
 
 
 class Timing(BaseModel):
@@ -101,7 +103,9 @@ class Candidate(BaseModel):
     verdict: str = ""
 
     def __str__(self) -> str:
-        extras = [*self.fast_paths, *["a second pass"] * self.has_second_pass]
+        extras: list[str] = [*self.fast_paths]
+        extras += ["FP32 first layers"] if self.setup and self.setup.first_layers_in_fp32 else []
+        extras += ["a second pass"] if self.has_second_pass else []
         return f"{self.target} with {', '.join(extras)}" if extras else str(self.target)
 
     @property

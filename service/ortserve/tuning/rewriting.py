@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass
 
 from ortserve.batching.buckets import Bucket, bucket_shapes
 from ortserve.bundle.folder import StoredGraph
@@ -18,17 +19,19 @@ from ortserve.graph.pixels import take_bytes
 from ortserve.graph.pruning import prune_unread_positions
 from ortserve.runtime.offline import quantize_with_static_scales
 from ortserve.runtime.providers import provider_of
-from ortserve.runtime.providers.base import FastPath, Target
+from ortserve.runtime.providers.base import FastPath
 from ortserve.tuning.accuracy import calibration_count
 from ortserve.tuning.fast_paths import pixel_recipe
+from ortserve.tuning.plan import Setup
 
 _OLDEST_OPSET = 13  # the rewrites add operators in their form since then
 
 
 def write_variant(
-    graph: StoredGraph, target: Target, buckets: Mapping[str, Bucket], paths: Collection[FastPath], folder: Path
+    graph: StoredGraph, setup: Setup, buckets: Mapping[str, Bucket], paths: Collection[FastPath], folder: Path
 ) -> int:
     """Writes the graph, and a file for each bucket. Returns how many of the evaluation inputs calibrated it."""
+    target = setup.target
     model, provider, file = ir.load(graph.file), provider_of(target), folder / graph.file.name
     infer_types(model)
     if model.opset_imports.get("", 0) >= _OLDEST_OPSET:
@@ -44,7 +47,7 @@ def write_variant(
         calibrated = 0
         if target.precision == "int8" and is_convolutional(model):
             calibrated = calibration_count(graph)
-            model = _calibrated(model, graph, calibrated, Path(scratch))
+            model = _calibrated(model, graph, calibrated, setup.first_layers_in_fp32, Path(scratch))
         elif target.precision == "int8":
             provider.quantize_matrices(model)
         provider.make_safe(model, target)
@@ -61,12 +64,13 @@ def write_variant(
     return calibrated
 
 
-def _calibrated(model: ir.Model, graph: StoredGraph, count: int, scratch: Path) -> ir.Model:
+def _calibrated(model: ir.Model, graph: StoredGraph, count: int, first_layers_in_fp32: bool, scratch: Path) -> ir.Model:
     copies, read = graph.spec.fixed_batch or 1, {value.name for value in model.graph.inputs}
     batches = [
         {name: np.array([row] * copies) for name, row in probe.inputs.items() if name in read}
         for probe in graph.evaluation[:count]
     ]
+    NameFixPass()(model)  # layers are left out by name
     save_graph(model, plain := scratch / "plain.onnx")
-    quantize_with_static_scales(plain, quantized := scratch / "quantized.onnx", batches)
+    quantize_with_static_scales(plain, quantized := scratch / "quantized.onnx", batches, first_layers_in_fp32)
     return ir.load(quantized)

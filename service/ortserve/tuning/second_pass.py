@@ -48,6 +48,13 @@ class Judge:
         is_narrow = 1 - self._margins.expected_same_label > _NARROW * (1 - self._budget.same_label)
         return is_narrow or bool(self.accuracy.shortfall(self._budget))
 
+    @property
+    def share_needing_fp32(self) -> float:
+        """Of rows. Without margins, it is all of them or none."""
+        if self.wants_second_pass:
+            return self.second_pass().expected_share
+        return 1 if self.accuracy.shortfall(self._budget) else 0
+
     def second_pass(self) -> SecondPass:
         threshold = self._margins.thresholds(self._budget).max()
         return SecondPass(threshold=threshold, expected_share=(self._margins.values < threshold).mean())

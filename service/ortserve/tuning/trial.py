@@ -3,7 +3,6 @@
 Each runs in its own process: that gives a true figure for memory, and a crash costs one candidate.
 """
 
-import math
 import sys
 from contextlib import suppress
 from functools import partial
@@ -21,28 +20,28 @@ from ortserve.bundle.folder import Bundle
 from ortserve.child import Progress, end_after
 from ortserve.config.model import AccuracyConfig, BucketsConfig
 from ortserve.config.source import Source
-from ortserve.errors import OutOfMemoryError, RuntimeFailedError
+from ortserve.errors import OrtserveError, OutOfMemoryError, RuntimeFailedError
 from ortserve.graph.guards import holds
-from ortserve.runtime.agreement import JUDGED, TOLERANCE
+from ortserve.runtime.agreement import JUDGED
 from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.memory import release_unused_memory
 from ortserve.runtime.providers import provider_of
 from ortserve.runtime.providers.base import FastPath, Target
 from ortserve.tuning.accuracy import Accuracy
+from ortserve.tuning.checking import Checker
 from ortserve.tuning.fast_paths import FIXED_BATCHES, as_fed, small_buckets, suited_paths
-from ortserve.tuning.opening import open_engine
-from ortserve.tuning.plan import Candidate, Setup, Timing
+from ortserve.tuning.plan import Candidate, SecondPass, Setup, Timing
 from ortserve.tuning.second_pass import Judge
 from ortserve.tuning.sizing import NEAR_TIE, best_for_texts, grown
 from ortserve.tuning.timing import Stopwatch
-from ortserve.tuning.variants import variant
-from ortserve.tuning.verification import Verification, require_independent_streams, verify
+from ortserve.tuning.verification import Verification, require_independent_streams
 
 WINDOW_S = {False: 0.3, True: 0.7}  # for timing one setting, by whether the trial is thorough
 _MOST_SECOND_PASSES = 0.5  # of rows. With more, FP32 alone is about as fast
 # Streams suffer less than one thread pool from sharing cores with the web server, which a trial does not see.
 _WORTH_FEWER_STREAMS = 1.15
 _WORTH_ALL_CORES_S = 0.001  # a quicker row is done before other threads have woken
+_LONGEST_TIMED = 256  # tokens. Every stream runs the texts at once, and attention is quadratic in time and memory
 _TINY_S = 0.002  # for a full batch
 _MOST_ROWS, _MOST_ACCELERATOR_ROWS = 256, 1024
 _PADDING = {False: 0.15, True: 0.3}  # the most in a batch, by whether only attention pays for it
@@ -70,13 +69,14 @@ def trial(request: dict[str, Any], progress: Progress) -> Any:
     asked = TrialRequest.model_validate(request)
     if asked.limit_s:
         end_after(asked.limit_s)
-    return [candidate.model_dump() for candidate in _Trial(asked).run()]
+    candidates = [_Trial(asked).inherited(asked.like)] if asked.like else _Trial(asked).run()
+    return [candidate.model_dump() for candidate in candidates]
 
 
 class _Trial:
     def __init__(self, asked: TrialRequest) -> None:
-        self._asked, self._cache = asked, Cache(asked.cache_dir)
-        self._graph = as_fed(Bundle(asked.folder).graphs[asked.graph], asked.fast_paths)
+        self._asked, self._graph = asked, as_fed(Bundle(asked.folder).graphs[asked.graph], asked.fast_paths)
+        self._checker = Checker(self._graph, Cache(asked.cache_dir), asked.source, asked.accuracy)
         self._provider, self._on_cpu = provider_of(asked.target), asked.target.device_kind == "CPU"
         self._layouts = self._provider.layouts(asked.target, asked.thorough)
         self._row = self._graph.probes[0].inputs
@@ -84,29 +84,13 @@ class _Trial:
         self._timings: list[Timing] = []
 
     def run(self) -> list[Candidate]:
-        asked, graph, target = self._asked, self._graph, self._asked.target
-        setup = asked.like.setup if asked.like and asked.like.setup else self._first_setup()
-        setup.tolerance = math.inf if target.precision in JUDGED else None  # the accuracy budget judges it, below
-        engine = self._open(setup)
-        verification = verify(engine, graph.probes, setup)
-        if setup.tolerance:
-            setup.tolerance = 2 * verification.max_error + TOLERANCE["fp32"]
-        candidate = asked.like or Candidate(target=target, fast_paths=asked.fast_paths, setup=setup)
-        candidate.max_error = verification.max_error
-        judge = None
-        if target.precision != "fp32" and graph.evaluation:
-            calibrated = target.precision == "int8" and variant(graph, target, setup.buckets, self._cache).calibrated
-            judge = Judge(engine.for_stream(), graph.manifest, graph.evaluation[calibrated:], asked.accuracy)
+        asked, graph, checker = self._asked, self._graph, self._checker
+        setup, engine, verification, judge, _ = checker.with_best_quantization(checker.checked(self._first_setup()))
+        candidate = Candidate(
+            target=asked.target, fast_paths=asked.fast_paths, setup=setup, max_error=verification.max_error
+        )
+        if judge:
             self._grade(candidate, judge.accuracy)
-        wants_second_pass = bool(judge and target.precision in JUDGED and judge.wants_second_pass)
-        if asked.like:
-            if judge and setup.second_pass:
-                setup.second_pass = judge.second_pass()
-                self._grade(candidate, judge.accuracy_with(self._open(setup.in_fp32())))
-            else:
-                candidate.rejected |= wants_second_pass
-            return [candidate]
-
         if not asked.fast_paths:
             candidate.suited_paths = suited_paths(graph, setup, verification.padding)
         candidate.batching, candidate.padding = verification.batching, verification.padding
@@ -116,43 +100,62 @@ class _Trial:
         if asked.fast_paths:
             require_independent_streams(engine, graph.probes, setup, best.rows)
         del engine
-        if wants_second_pass or not candidate.rejected:
+        second = self._wanted_second_pass(judge)
+        if second or not candidate.rejected:
             best = self._best_layout(setup, best)
         self._settle(setup, best)
         candidate.rows_per_second, candidate.timings = best.rows_per_second, list(self._timings)
         candidates = [candidate]
-        if judge and wants_second_pass:
-            candidates.append(self._with_second_pass(candidate, setup, judge, best.rows))
+        if judge and second:
+            twice = setup.model_copy(update={"second_pass": second, "tiny": False})
+            candidates.append(self._with_second_pass(candidate, twice, judge, best.rows))
         for each in candidates:
             each.busy = self._stopwatch.was_busy
         return candidates
 
-    def _open(self, setup: Setup) -> Engine:
-        return open_engine(self._graph, setup, self._cache, self._asked.source)
+    def inherited(self, candidate: Candidate) -> Candidate:
+        """Keeps its timings. It is rejected if these weights call for another choice."""
+        assert candidate.setup
+        setup, _, verification, judge, _ = self._checker.checked(candidate.setup)
+        candidate.max_error = verification.max_error
+        if judge and setup.second_pass:
+            setup.second_pass = judge.second_pass()
+            self._grade(candidate, judge.accuracy_with(self._checker.open(setup.in_fp32())))
+            candidate.rejected |= setup.second_pass.expected_share > _MOST_SECOND_PASSES
+        elif judge:
+            self._grade(candidate, judge.accuracy)
+            second = self._wanted_second_pass(judge)
+            candidate.rejected |= bool(second and second.expected_share <= _MOST_SECOND_PASSES)
+        return candidate
 
     def _grade(self, candidate: Candidate, accuracy: Accuracy) -> None:
         shortfall = accuracy.shortfall(self._asked.accuracy)
         candidate.accuracy, candidate.rejected = accuracy, bool(shortfall)
         candidate.verdict = shortfall or candidate.verdict
 
+    def _wanted_second_pass(self, judge: Judge | None) -> SecondPass | None:
+        is_wanted = judge and self._asked.target.precision in JUDGED and judge.wants_second_pass
+        return judge.second_pass() if judge and is_wanted else None
+
     def _with_second_pass(self, plain: Candidate, setup: Setup, judge: Judge, rows: int) -> Candidate:
-        second = judge.second_pass()
-        setup = setup.model_copy(update={"second_pass": second, "tiny": False})
+        assert setup.second_pass
         candidate = plain.model_copy(update={"setup": setup, "accuracy": None, "rejected": True, "rows_per_second": 0})
-        if (share := second.expected_share) > _MOST_SECOND_PASSES:
+        if (share := setup.second_pass.expected_share) > _MOST_SECOND_PASSES:
             candidate.verdict = f"to stay inside the accuracy budget, {share:.0%} of rows would run again in fp32"
             return candidate
-        before_mb, exact = _memory_mb(), self._open(setup.in_fp32())
-        verify(exact, self._graph.probes, setup.in_fp32())
-        self._grade(candidate, judge.accuracy_with(exact.for_stream()))
+        before_mb = _memory_mb()
+        try:
+            exact = self._checker.checked(setup.in_fp32()).engine
+            accuracy = judge.accuracy_with(exact.for_stream())
+            exact_rate = self._time(exact, setup, max(round(rows * share), 1)).rows_per_second
+        except OrtserveError as error:
+            candidate.verdict = str(error)
+            return candidate
+        self._grade(candidate, accuracy)
         candidate.memory_mb += _memory_mb() - before_mb
-        exact_rate = self._time(exact, setup, max(round(rows * share), 1)).rows_per_second
         candidate.rows_per_second = round(1 / (1 / plain.rows_per_second + share / exact_rate), 2)
         if not (candidate.rejected or plain.rejected):
-            plain.outdone, plain.verdict = (
-                True,
-                "inside the accuracy budget, but too narrowly for new inputs",
-            )
+            plain.outdone, plain.verdict = True, "inside the accuracy budget, but too narrowly for new inputs"
         return candidate
 
     def _first_setup(self) -> Setup:
@@ -209,7 +212,8 @@ class _Trial:
             watch.padding = (
                 _PADDING[self._provider.packs_tokens(asked.target)] if self._on_cpu else _ACCELERATOR_PADDING
             )
-            watch.texts, watch.most_rows = self._graph.usual_texts, most_rows
+            spec, watch.most_rows = self._graph.spec, most_rows
+            watch.texts = [text for text in self._graph.usual_texts if spec.length_of(text) <= _LONGEST_TIMED]
         time = partial(self._time, engine, setup)
         search = time, time(1), most_rows if verification.batching else 1, asked.thorough
         if self._on_cpu and watch.padding:
@@ -233,7 +237,7 @@ class _Trial:
                 continue  # a transformer's many small operators make one pool's threads wait for each other
             other = setup.model_copy(update={"streams": streams, "threads": threads})
             with suppress(OutOfMemoryError, RuntimeFailedError):  # more streams may not fit
-                timing = self._time(self._open(other), other, best.rows)
+                timing = self._time(self._checker.open(other), other, best.rows)
                 is_comparable = not (self._on_cpu and self._stopwatch.was_busy)
                 best = timing if is_comparable and timing.rows_per_second > best.rows_per_second * worth else best
         return best

@@ -24,6 +24,7 @@ from ortserve.tuning.trial import TrialRequest
 from ortserve.tuning.variants import machine_identity
 
 _MOST_FAILURES = 3  # a candidate that has failed at this many starts is not tried again
+_OWN_START_S = 3  # for which the server's other models and its workers may keep the cores busy
 _NEAR_TIE = 0.9  # trials this short are no more exact than that
 _PATIENCE, _LEAST_PATIENCE_S = 5, 60  # with the trial of a fast path, in times the plain one's
 
@@ -42,12 +43,15 @@ class Tuner:
         return self.cache.read("plans", self._key(), Plan)
 
     @staticmethod
-    def is_settled(plan: Plan) -> bool:
+    def is_settled(plan: Plan, take_turn: Callable[[], None]) -> bool:
         """False if one of its candidates deserves another try."""
         if any(0 < candidate.failures < _MOST_FAILURES for candidate in plan.candidates):
             return False
+        if not any(candidate.busy for candidate in plan.candidates):
+            return True
         # On a machine that is always busy, timing again would slow every start and give nothing better.
-        return not any(candidate.busy for candidate in plan.candidates) or contention.machine_is_busy()
+        take_turn()
+        return contention.machine_is_busy(_OWN_START_S)
 
     @property
     def architecture_key(self) -> str:

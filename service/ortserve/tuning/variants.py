@@ -12,6 +12,7 @@ from ortserve.bundle.identity import digest, file_hash
 from ortserve.runtime.ort import installed_wheels
 from ortserve.runtime.providers import provider_of
 from ortserve.runtime.providers.base import FastPath, Target
+from ortserve.tuning.plan import Setup
 
 _CALIBRATED_FILE = "calibrated.txt"
 _REWRITING_PATHS = frozenset({FastPath.FUSED, FastPath.BYTES, FastPath.REPLAY})
@@ -36,20 +37,21 @@ def _rewriting_code() -> list[str]:
 
 
 def variant(
-    graph: StoredGraph, target: Target, buckets: Sequence[Bucket], cache: Cache, paths: Collection[FastPath] = ()
+    graph: StoredGraph, setup: Setup, buckets: Sequence[Bucket], cache: Cache, paths: Collection[FastPath] = ()
 ) -> Variant:
-    rewrites = sorted(_REWRITING_PATHS.intersection(paths))
+    target, rewrites = setup.target, sorted(_REWRITING_PATHS.intersection(paths))
     named = {f"{rows}x{length}.onnx": (rows, length) for rows, length in buckets}
 
     def write(folder: Path) -> None:
         from ortserve.tuning.rewriting import write_variant  # the onnx package would slow every warm start
 
-        (folder / _CALIBRATED_FILE).write_text(str(write_variant(graph, target, named, rewrites, folder)))
+        (folder / _CALIBRATED_FILE).write_text(str(write_variant(graph, setup, named, rewrites, folder)))
 
     key = digest(
         graph.name,
         target.provider,
         target.precision,
+        setup.first_layers_in_fp32,
         buckets,
         rewrites,
         file_hash(graph.file),

@@ -34,8 +34,8 @@ def top_two_gap(values: NDArray[Any]) -> float:
 
 
 def _independent_labels_margin(logits: NDArray[Any]) -> float:
-    """Each label is also a yes or a no."""
-    return min(top_two_gap(logits), float(np.abs(logits).min()))
+    """Each label is also a yes or a no. A lone score, such as a reranker's, decides nothing."""
+    return math.inf if logits.size == 1 else min(top_two_gap(logits), float(np.abs(logits).min()))
 
 
 BY_ACTIVATION = {

@@ -1,0 +1,59 @@
+"""Opens a setup for a trial, checks it on the probes, and judges a lower precision against the accuracy budget."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ortserve.batching.engine import Engine
+from ortserve.bundle.cache import Cache
+from ortserve.bundle.folder import StoredGraph
+from ortserve.config.model import AccuracyConfig
+from ortserve.config.source import Source
+from ortserve.runtime.agreement import JUDGED, TOLERANCE
+from ortserve.tuning.opening import open_engine
+from ortserve.tuning.plan import Setup
+from ortserve.tuning.second_pass import Judge
+from ortserve.tuning.variants import variant
+from ortserve.tuning.verification import Verification, verify
+
+_FIRST_LAYERS_COST = 0.1  # in FP32, they cost about as much as running this share of rows again
+
+
+class Checked(NamedTuple):
+    setup: Setup
+    engine: Engine
+    verification: Verification
+    judge: Judge | None  # for a lower precision
+    is_calibrated: bool
+
+
+@dataclass
+class Checker:
+    graph: StoredGraph
+    cache: Cache
+    source: Source | None
+    budget: AccuracyConfig
+
+    def open(self, setup: Setup) -> Engine:
+        return open_engine(self.graph, setup, self.cache, self.source)
+
+    def checked(self, setup: Setup) -> Checked:
+        """Sets the tolerance of `setup`."""
+        graph, precision = self.graph, setup.target.precision
+        setup.tolerance = math.inf if precision in JUDGED else None  # the accuracy budget judges it
+        verification = verify(engine := self.open(setup), graph.probes, setup)
+        if setup.tolerance:
+            setup.tolerance = 2 * verification.max_error + TOLERANCE["fp32"]
+        if precision == "fp32" or not graph.evaluation:
+            return Checked(setup, engine, verification, None, False)
+        calibrated = precision == "int8" and variant(graph, setup, setup.buckets, self.cache).calibrated
+        judge = Judge(engine.for_stream(), graph.manifest, graph.evaluation[calibrated:], self.budget)
+        return Checked(setup, engine, verification, judge, bool(calibrated))
+
+    def with_best_quantization(self, plain: Checked) -> Checked:
+        """Leaves a convolutional net's first layers in FP32, if that saves more second passes than it costs."""
+        if not (plain.judge and plain.is_calibrated and plain.judge.share_needing_fp32 > _FIRST_LAYERS_COST):
+            return plain
+        other = self.checked(plain.setup.model_copy(update={"first_layers_in_fp32": True}))
+        assert other.judge
+        return other if other.judge.share_needing_fp32 + _FIRST_LAYERS_COST < plain.judge.share_needing_fp32 else plain
