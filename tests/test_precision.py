@@ -28,10 +28,10 @@ MANY_ROWS, NEW_ROWS = RANDOM.standard_normal((2, 1000, 32)).round(3)
 SCALES = np.float32([1000, 1, 1, 1])  # of the first layer's channels: one step of INT8 wipes out the small ones
 UNEVEN = (
     """g (float[N, 2, 4, 4] x) => (float[N, 4] y) {
-        a = Conv(x, w)  b = Relu(a)  c = Conv(b, v)  d = Add(c, c)  e = Conv(d, u)  y = Flatten(e)
+        a = Conv(x, w)  b = Relu(a)  c = Div(b, v)  d = Conv(c, u)  y = Flatten(d)
     }""",
     RANDOM.standard_normal((4, 2, 1, 1), np.float32) * SCALES[:, None, None, None],
-    RANDOM.standard_normal((4, 4, 1, 1), np.float32) / SCALES[:, None, None],
+    SCALES[:, None, None],
     RANDOM.standard_normal((4, 4, 4, 4), np.float32),
 )
 HAS_BF16 = is_present("openvino", "CPU") and has_bfloat16()
@@ -92,9 +92,9 @@ def test_first_layers_that_int8_would_ruin_stay_in_fp32(precise):
     precision, candidates = chosen(precise, "uneven")
     assert (precision, candidates[-1]["setup"]["first_layers_in_fp32"]) == ("int8", True)
     assert not chosen(precise, "conv")[1][0]["setup"]["first_layers_in_fp32"]
-    images, (_, first, second, last) = NEW_ROWS.reshape(-1, 2, 4, 4), UNEVEN
+    images, (_, first, scales, last) = NEW_ROWS.reshape(-1, 2, 4, 4), UNEVEN
     hidden = np.einsum("nchw,oc->nohw", images, first.squeeze()).clip(0)
-    exact = 2 * np.einsum("nchw,oc,kohw->nk", hidden, second.squeeze(), last)
+    exact = np.einsum("nohw,kohw->nk", hidden / scales, last)
     answers = np.array(precise.predict("uneven", images.tolist()))
     assert (answers.argmax(1) == exact.argmax(1)).mean() >= 0.99
     assert np.median(np.abs(answers - exact)) > 1e-3

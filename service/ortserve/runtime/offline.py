@@ -66,15 +66,17 @@ def quantize_with_static_scales(graph: Path, out: Path, batches: Sequence[Tensor
 def _first_layers(model: onnx.ModelProto) -> list[str]:
     """The names of the nodes in about the first tenth of a net, where channels differ most in scale.
 
-    They end where a single value carries on: a cut through a residual block loses more than no cut at all.
+    They end where a single feature map carries on: a cut through a residual block loses more than no cut at all.
     """
-    nodes = list(model.graph.node)
+    nodes, features = list(model.graph.node), set[str]()
     convolutions = [index for index, node in enumerate(nodes) if node.op_type == "Conv"]
     tenth = max(len(convolutions) // 10, 1)
-    for end in convolutions[tenth : 2 * tenth + 1]:
-        made = {value for node in nodes[:end] for value in node.output}
-        if len(made.intersection(value for node in nodes[end:] for value in node.input)) == 1:
-            return [node.name for node in nodes[:end] if node.name]
+    ends = convolutions[tenth : 2 * tenth + 1]
+    for index, node in enumerate(nodes):
+        if index in ends and len(features.intersection(value for each in nodes[index:] for value in each.input)) == 1:
+            return [each.name for each in nodes[:index] if each.name]
+        if node.op_type == "Conv" or (node.op_type != "Shape" and features.intersection(node.input)):
+            features.update(node.output)
     return []
 
 
