@@ -1,7 +1,6 @@
 """`python -m benchmarks.first_start`: how long a first start takes, and how well it tunes, beside other work or not."""
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
@@ -63,7 +62,8 @@ def _busy_processes(count: int) -> Iterator[None]:
 
 def _setup(server: Running, hub_id: str) -> str:
     model = httpx.get(f"http://127.0.0.1:{server.port}/models/{hub_id.rpartition('/')[2]}").json()
-    return json.dumps([model["execution"]["provider"], model["batching"]])
+    batching = model["batching"]
+    return f"{model['execution']['provider']}, {batching['streams']} streams, {batching['max_tokens']} tokens"
 
 
 def _rates(servers: list[Running], requests: list[bytes], runs: int, seconds: float) -> list[float]:
