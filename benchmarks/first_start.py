@@ -62,8 +62,7 @@ def _busy_processes(count: int) -> Iterator[None]:
 
 def _setup(server: Running, hub_id: str) -> str:
     model = httpx.get(f"http://127.0.0.1:{server.port}/models/{hub_id.rpartition('/')[2]}").json()
-    batching = model["batching"]
-    return f"{model['execution']['provider']}, {batching['streams']} streams, {batching['max_tokens']} tokens"
+    return f"{model['execution']['provider']}, {model['batching']['max_tokens']} tokens"
 
 
 def _rates(servers: list[Running], requests: list[bytes], runs: int, seconds: float) -> list[float]:

@@ -60,7 +60,8 @@ def build(
     specs = {
         key: write_graph(key, graph, probes[key], folder, local.convert, progress) for key, graph in graphs.items()
     }
-    evaluate = local.convert and (evaluate or bool(loaded.judge))
+    has_no_samples = not any(graph.evaluation for graph in graphs.values())  # then no later build could add anything
+    evaluate = local.convert and (evaluate or bool(loaded.judge) or has_no_samples)
     for key, graph in graphs.items() if local.convert else ():
         _write_evaluation(key, graph, specs[key], folder, evaluate, progress)
     manifest = Manifest(
