@@ -18,10 +18,12 @@ _CLIENTS = 32
 _ALONE = 200  # texts that are also sent one at a time
 
 
-def served(model: str, precision: str, texts: list[str]) -> tuple[str, list, list]:
+def served(model: str, precision: str, budget: str, texts: list[str]) -> tuple[str, list, list]:
     """What ran the model, its answers to many clients at once, and its answers to a lone client."""
     task, hub_id = MODELS[model]
-    contender = contenders.ortserve(hub_id, precision)
+    (folder := contenders.WORK / "accuracy" / model).mkdir(parents=True, exist_ok=True)
+    (folder / "model.yaml").write_text(f"source: {hub_id}\naccuracy: {{{budget}}}\n")
+    contender = contenders.ortserve(folder, precision)
     with (
         running(contender.command, contender.request(task, "a")) as server,
         httpx.Client(base_url=f"http://127.0.0.1:{server.port}", timeout=60) as client,
@@ -31,9 +33,11 @@ def served(model: str, precision: str, texts: list[str]) -> tuple[str, list, lis
         def predict(text: str) -> list:
             return client.post("/predict", json={"inputs": text}).raise_for_status().json()["predictions"][0]
 
-        execution = client.get(f"/models/{hub_id.rpartition('/')[2]}").json()["execution"]
-        name = f"ortserve {precision}: {execution['provider']}, {execution['precision']}"
-        return name, list(pool.map(predict, texts)), list(map(predict, texts[:_ALONE]))
+        answers = list(pool.map(predict, texts)), list(map(predict, texts[:_ALONE]))
+        status = client.get(f"/models/{model}").json()
+        name = f"ortserve {precision} {budget}: {status['execution']['provider']}, {status['execution']['precision']}"
+        second = status["second_pass"]
+        return name + (f", second pass for {second['expected_share']:.0%}" if second else ""), *answers
 
 
 def report(model: str, heading: str, texts: list[str], as_numbers, score) -> None:
@@ -41,8 +45,9 @@ def report(model: str, heading: str, texts: list[str], as_numbers, score) -> Non
     reference = as_numbers([pipeline([text])[0] for text in texts])
     print(f"\n| {model} | {heading} | Largest difference from PyTorch | Between alone and batched |\n{'| --- ' * 4}|")
     print(f"| PyTorch | {score(reference)} | | |")
-    for precision in ("fp32", "auto"):
-        name, *answers = served(model, precision, texts)
+    score_limit = [("auto", "max_score_error: 0.05")] if model == "sentiment" else []
+    for precision, budget in [("fp32", ""), ("auto", ""), *score_limit]:
+        name, *answers = served(model, precision, budget, texts)
         batched, alone = map(as_numbers, answers)
         errors = np.abs(batched - reference).max(), np.abs(batched[: len(alone)] - alone).max()
         print(f"| {name} | {score(batched)} | {errors[0]:.1g} | {errors[1]:.1g} |", flush=True)
