@@ -1,20 +1,25 @@
 """INT8, `precision: auto` and the accuracy budget, through a real server."""
 
 import json
+from contextlib import closing
 
 import numpy as np
 import onnx
 import pytest
 
 from ortserve.batching.queue import Limits
+from ortserve.config.server import Settings
 from ortserve.errors import DeviceError
 from ortserve.runtime.cpu import has_bfloat16
 from ortserve.runtime.providers import openvino, targets_for
 from ortserve.runtime.providers.base import Target
+from ortserve.serving.load_job import LoadJob
+from ortserve.serving.loader import Loader
 from ortserve.tuning.plan import Candidate, Setup
 from ortserve.tuning.tuner import choose
 from tests.support import tiny
 from tests.support.devices import is_present
+from tests.support.in_process import NoChildren
 from tests.support.server import serving
 
 RANDOM = np.random.default_rng(0)
@@ -128,6 +133,25 @@ def test_close_calls_run_again_in_fp32_whatever_their_batch_and_are_counted(prec
     assert precise.metric("ortserve_second_pass_share", model="unsure") == pytest.approx(ran_again.mean(), abs=0.01)
     for index in (ran_again.argmax(), ran_again.argmin()):
         assert precise.predict("unsure", [NEW_ROWS[index].tolist()])[0] == pytest.approx(answers[index], abs=1e-5)
+
+
+def test_a_reload_keeps_the_timings_and_fits_the_threshold_to_the_new_weights(tmp_path):
+    def load(factor, old=None):
+        write(
+            tmp_path / "m", (DENSE[0], DENSE[1] * factor), "precision: int8\naccuracy: {same_label: 0.998}", MANY_ROWS
+        )
+        (entry,), stages = settings.selection([str(tmp_path / "m")]).entries(), []
+        deployment = loader.load(LoadJob(entry, stages.append, while_serving=bool(old), replaces=old))
+        deployment.pipeline.close()
+        return deployment, any(stage.startswith("timing") for stage in stages)
+
+    settings = Settings(cache_dir=tmp_path / "cache")
+    with closing(Loader(settings, children=NoChildren)) as loader:
+        old, timed_first = load(1)
+        new, timed_again = load(4, old)
+    assert (timed_first, timed_again) == (True, False)
+    before, after = (each.main.plan.setup.second_pass.threshold for each in (old, new))
+    assert after == pytest.approx(4 * before, rel=0.01)
 
 
 def test_a_score_limit_that_most_rows_would_need_a_second_pass_for_fails_to_load(precise):
