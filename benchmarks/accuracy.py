@@ -50,7 +50,7 @@ def report(model: str, heading: str, texts: list[str], as_numbers, score) -> Non
         name, *answers = served(model, precision, budget, texts)
         batched, alone = map(as_numbers, answers)
         errors = np.abs(batched - reference).max(), np.abs(batched[: len(alone)] - alone).max()
-        print(f"| {name} | {score(batched)} | {errors[0]:.1g} | {errors[1]:.1g} |", flush=True)
+        print(f"| {name} | {score(batched)} | {errors[0]:.2g} | {errors[1]:.1g} |", flush=True)
 
 
 def sst2(file: Path) -> None:

@@ -36,9 +36,9 @@ def main() -> None:
     with ExitStack() as stack:
         servers, lines = [], []
         for is_shared in _BESIDE_OTHER_WORK:
-            cache = {"ORTSERVE_CACHE_DIR": stack.enter_context(tempfile.TemporaryDirectory())}
+            env = {"ORTSERVE_CACHE_DIR": stack.enter_context(tempfile.TemporaryDirectory()), "HF_HUB_OFFLINE": "1"}
             with _busy_processes(usable_cores() if is_shared else 0):
-                servers.append(server := stack.enter_context(running(contender.command, requests[0], cache)))
+                servers.append(server := stack.enter_context(running(contender.command, requests[0], env)))
             lines.append(f"{'Shared' if is_shared else 'Idle'} | {server.start_s:.1f} | {_setup(server, hub_id)}")
             print(lines[-1], flush=True)
             server.pause()
@@ -62,7 +62,8 @@ def _busy_processes(count: int) -> Iterator[None]:
 
 def _setup(server: Running, hub_id: str) -> str:
     model = httpx.get(f"http://127.0.0.1:{server.port}/models/{hub_id.rpartition('/')[2]}").json()
-    return f"{model['execution']['provider']}, {model['batching']['max_tokens']} tokens"
+    noticed = ", provisional" if any(each["busy"] for each in model["tuning"]["candidates"]) else ""
+    return f"{model['execution']['provider']}, {model['batching']['max_tokens']} tokens{noticed}"
 
 
 def _rates(servers: list[Running], requests: list[bytes], runs: int, seconds: float) -> list[float]:

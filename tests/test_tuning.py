@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, closing
 from unittest import mock
 
@@ -19,7 +20,7 @@ from ortserve.tuning.plan import Timing
 from ortserve.tuning.sizing import best_for_texts
 from ortserve.tuning.timing import Stopwatch
 from tests.support import tiny
-from tests.support.fakes import FakeRunner
+from tests.support.fakes import SPEC, FakeRunner
 from tests.support.in_process import NoChildren
 
 
@@ -70,18 +71,26 @@ def test_busy_processes_are_noticed():
         assert contention.machine_is_busy()
 
 
+def test_runs_that_waited_are_noticed_even_if_the_other_work_has_ended(monkeypatch):
+    monkeypatch.setattr(contention, "machine_is_busy", lambda: False)
+    runner, watch = FakeRunner(), Stopwatch({"x": np.ones(1, np.float32)}, 0.02)
+    runner.fail = lambda rows: time.sleep(0.01)
+    watch.quickest_rate(Engine(SPEC, runner), streams=1, rows=1)
+    assert watch.was_busy
+
+
 def test_a_result_from_a_busy_machine_is_kept_only_until_a_start_on_an_idle_one(tmp_path):
     settings = Settings(cache_dir=tmp_path / "cache", provider="cpu")
     (entry,) = settings.selection([str(tiny.save_scaler(tmp_path / "m.onnx"))]).entries()
 
-    def start(is_busy):
+    def start(is_busy, retune=False):
         """Whether it timed the model, and whether the timing in use is from a busy machine."""
         children, stages = type("Children", (NoChildren,), {"machine_is_busy": is_busy}), []
         with (
             mock.patch.object(contention, "machine_is_busy", return_value=is_busy),
             closing(Loader(settings, children=children)) as loader,
         ):
-            deployment = loader.load(LoadJob(entry, stages.append))
+            deployment = loader.load(LoadJob(entry, stages.append, retune=retune))
             deployment.pipeline.close()
         return any(stage.startswith("timing") for stage in stages), deployment.main.plan.winner.busy
 
@@ -90,3 +99,5 @@ def test_a_result_from_a_busy_machine_is_kept_only_until_a_start_on_an_idle_one(
     assert start(is_busy=False) == (True, False)
     assert start(is_busy=False) == (False, False)
     assert start(is_busy=True) == (False, False)
+    assert start(is_busy=True, retune=True) == (True, True)
+    assert start(is_busy=False) == (False, False)

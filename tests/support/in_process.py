@@ -26,6 +26,7 @@ class NoChildren(Children):
             mock.patch.object(tempfile, "tempdir", tempfile.gettempdir()),
             mock.patch.dict(trial.WINDOW_S, {False: 0.002, True: 0.002}),
             mock.patch.object(contention, "machine_is_busy", return_value=self.machine_is_busy),
+            mock.patch.object(contention, "IDLE_SHARE", 0),
             mock.patch.object(trial, "end_after"),  # its time limit would end the tests
             mock.patch.object(trial, "release_unused_memory"),  # half a second, beside PyTorch's objects
         ):

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from ortserve.runtime.cpu import usable_cores
 
 _SPIN_S = 0.04  # several of the scheduler's time slices
-_IDLE_SHARE = 0.85  # of the wall time, which a thread gets as CPU time if nothing competes
+_QUIET_SPINS = 6
+IDLE_SHARE = 0.85  # of the wall time, which a thread gets as CPU time if nothing competes
 
 
 def machine_is_busy(patience_s: float = 0.25) -> bool:
@@ -18,7 +19,17 @@ def machine_is_busy(patience_s: float = 0.25) -> bool:
     cores = usable_cores()
     with ThreadPoolExecutor(cores) as pool:
         spins = range(round(patience_s / _SPIN_S))
-        return all(sum(pool.map(_cpu_share, range(cores))) / cores < _IDLE_SHARE for _ in spins)
+        return all(sum(pool.map(_cpu_share, range(cores))) / cores < IDLE_SHARE for _ in spins)
+
+
+def becomes_idle(within_s: float) -> bool:
+    """A short lull in other work does not count."""
+    quiet = 0
+    for _ in range(round(within_s / _SPIN_S)):
+        quiet = 0 if machine_is_busy(_SPIN_S) else quiet + 1
+        if quiet == _QUIET_SPINS:
+            return True
+    return False
 
 
 def _cpu_share(_: int) -> float:

@@ -73,10 +73,12 @@ class Deployment:
         """What the user should know about it, for the log."""
         notes = list(self.manifest.notes)
         for checked in self.engines.values():
-            notes += [f"not using {each}: {each.verdict}" for each in checked.plan.candidates if each.rejected]
-            if second := checked.plan.setup.second_pass:
+            second = (setup := checked.plan.setup).second_pass
+            unused = [each for each in checked.plan.candidates if not (second and each.target == setup.target)]
+            notes += [f"not using {each}: {each.verdict}" for each in unused if each.rejected]
+            if second:
                 notes.append(f"about {second.expected_share:.0%} of rows are close calls, and run again in fp32")
-            if checked.plan.winner.busy:
+            if checked.plan.is_provisional:
                 notes.append("it was timed while the machine was busy, and is timed again at the next idle start")
             notes += filter(None, [checked.verification.note])
         return notes

@@ -9,6 +9,7 @@ from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import StoredGraph
 from ortserve.config.model import AccuracyConfig
 from ortserve.config.source import Source
+from ortserve.errors import ConversionError
 from ortserve.runtime.agreement import JUDGED, TOLERANCE
 from ortserve.tuning.opening import open_engine
 from ortserve.tuning.plan import Setup
@@ -54,6 +55,9 @@ class Checker:
         """Leaves a convolutional net's first layers in FP32, if that saves more second passes than it costs."""
         if not (plain.judge and plain.is_calibrated and plain.judge.share_needing_fp32 > _FIRST_LAYERS_COST):
             return plain
-        other = self.checked(plain.setup.model_copy(update={"first_layers_in_fp32": True}))
+        try:
+            other = self.checked(plain.setup.model_copy(update={"first_layers_in_fp32": True}))
+        except ConversionError:
+            return plain
         assert other.judge
         return other if other.judge.share_needing_fp32 + _FIRST_LAYERS_COST < plain.judge.share_needing_fp32 else plain

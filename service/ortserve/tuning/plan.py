@@ -121,6 +121,10 @@ class Plan(BaseModel):
     def winner(self) -> Candidate:
         return self._candidate(self.setup.fast_paths, bool(self.setup.second_pass))
 
+    @property
+    def is_provisional(self) -> bool:
+        return any(candidate.busy for candidate in self.candidates)
+
     def without_fast_paths(self, reason: str) -> "Plan":
         """The same target's plain session, which has passed its own checks."""
         if not self.setup.fast_paths:

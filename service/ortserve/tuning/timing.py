@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import cycle
-from statistics import median
+from statistics import fmean, median
 
 import numpy as np
 
@@ -15,10 +15,12 @@ from ortserve.batching.engine import Engine, shortened
 from ortserve.batching.queue import Limits, RowQueue
 from ortserve.runtime import contention
 from ortserve.runtime.cpu import usable_cores
+from ortserve.runtime.providers import provider_of
 from ortserve.runtime.session import Tensors
 
 _ENOUGH_BATCHES = 200
 _CLIENTS = 32
+_LONG_BATCH_S = 0.005  # shorter ones may wait for the GIL, as a PyTorch model may for anything
 _FILLINGS = (1, 0.8, 0.95, 0.6)  # of the budget: in service, a batch holds whatever was waiting
 
 
@@ -60,6 +62,9 @@ class Stopwatch:
         with ThreadPoolExecutor(streams) as pool:
             seconds, rounds = zip(*pool.map(quickest_s, range(streams)), strict=True)
         cpu_s = time.process_time() - cpu_started
+        # Work that comes in bursts may be over by now. It shows if even the quickest runs spent time waiting.
+        if min(seconds) > _LONG_BATCH_S * len(batches) and not provider_of(engine.runner.target).runs_original:
+            self.was_busy |= cpu_s / sum(rounds) < contention.IDLE_SHARE * fmean(seconds)
         if self._notice_other_work():
             return float(usable_cores() * useful * sum(rounds) / cpu_s)
         return float(sum(useful / each for each in seconds))

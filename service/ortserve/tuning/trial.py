@@ -101,7 +101,7 @@ class _Trial:
             require_independent_streams(engine, graph.probes, setup, best.rows)
         del engine
         second = self._wanted_second_pass(judge)
-        if second or not candidate.rejected:
+        if not candidate.rejected or (second and second.expected_share <= _MOST_SECOND_PASSES):
             best = self._best_layout(setup, best)
         self._settle(setup, best)
         candidate.rows_per_second, candidate.timings = best.rows_per_second, list(self._timings)

@@ -47,11 +47,11 @@ class Tuner:
         """False if one of its candidates deserves another try."""
         if any(0 < candidate.failures < _MOST_FAILURES for candidate in plan.candidates):
             return False
-        if not any(candidate.busy for candidate in plan.candidates):
+        if not plan.is_provisional:
             return True
         # On a machine that is always busy, timing again would slow every start and give nothing better.
         take_turn()
-        return contention.machine_is_busy(_OWN_START_S)
+        return not contention.becomes_idle(_OWN_START_S)
 
     @property
     def architecture_key(self) -> str:
@@ -69,7 +69,7 @@ class Tuner:
         self, children: Children, progress: Progress, thorough: bool, remember: bool, earlier: Plan | None = None
     ) -> Plan:
         """With an `earlier` plan, only the candidates that failed then, or were timed on a busy machine, are tried."""
-        thorough = thorough or self.any_precision
+        is_asked_for, thorough = thorough, thorough or self.any_precision
         candidates = []
         for target in self.targets:
             before = [each for each in earlier.candidates if each.target == target] if earlier else []
@@ -77,8 +77,11 @@ class Tuner:
                 candidates += before
                 continue
             started = time.monotonic()
-            candidates += (tried := self._trial(target, children, progress, thorough))
-            plain = tried[0]
+            plain = (tried := self._trial(target, children, progress, thorough))[0]
+            if plain.failures and before and not before[0].failures:  # a doubtful timing is better than none
+                candidates += before
+                continue
+            candidates += tried
             plain.failures += before[0].failures if before and plain.failures else 0
             if not plain.rejected:
                 limit_s = _PATIENCE * (time.monotonic() - started) + _LEAST_PATIENCE_S
@@ -87,6 +90,10 @@ class Tuner:
         if not any(candidate.setup for candidate in candidates):  # perhaps a full disk cut a file short
             self.cache.drop_derived(self.graph.manifest.version)
         plan = choose(candidates)
+        if is_asked_for and plan.is_provisional:
+            remember &= not ((old := self.remembered()) and not old.is_provisional)
+            kept = "" if remember else ", and the earlier result is kept"
+            progress(f"warning: the machine is busy with other work, so these timings are unreliable{kept}")
         if remember and not self._interrupted:
             self.cache.write("plans", self._key(), plan)
         return plan
