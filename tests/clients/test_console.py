@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support import tiny
 from tests.support.server import serving, wait_until
+from tests.test_precision import DENSE, MANY_ROWS, write
 
 MARKUP = '🙂 the <img src=x> dog\'s "$HOME" was 🙂 a bad film'
 
@@ -97,6 +98,14 @@ def test_the_default_models_facts_and_live_figures(page, server):
     figures = page.locator("#live strong")
     wait_until(lambda: server.predict("bert", "good") and figures.nth(2).inner_text() == "1")
     assert all(float(figures.nth(index).inner_text()) > 0 for index in (0, 1))
+
+
+def test_the_winner_with_a_second_pass_is_told_from_the_same_without(page, tmp_path, cache):
+    write(tmp_path / "m", DENSE, "precision: int8\naccuracy: {same_label: 0.998}", MANY_ROWS)
+    with serving(tmp_path / "m", prepared=True, cache=cache) as server:
+        page.goto(server.url)
+        expect(page.locator("#tuner .winner")).to_contain_text(re.compile("int8 with a second pass.*chosen"))
+        expect(page.locator("#facts")).to_contain_text(re.compile("rows run again in fp32.*scores within"))
 
 
 def test_the_key_and_a_prediction_by_keyboard_on_a_narrow_screen(page, tmp_path, cache):
