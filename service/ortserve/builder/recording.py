@@ -10,7 +10,6 @@ from ortserve.builder.sources.original import SourceGraph
 from ortserve.bundle.folder import Probe
 from ortserve.bundle.manifest import GraphSpec
 from ortserve.child import Progress
-from ortserve.graph.guards import holds
 from ortserve.runtime.agreement import TOLERANCE, relative_error
 from ortserve.runtime.session import Tensors
 
@@ -57,7 +56,8 @@ class _Recorder:
         self._is_checked = False
 
     def answers(self, rows: list[Tensors]) -> list[Tensors]:
-        together = self._together(rows) if self._may_batch and self._takes_the_same_path(rows) else None
+        can_batch = self._may_batch and len(rows) > 1 and self._spec.holds_for_batch(rows[0], len(rows))
+        together = self._together(rows) if can_batch else None
         if together and self._is_checked:
             return together
         alone = [original_outputs(self._graph, self._spec, row) for row in rows]
@@ -69,10 +69,6 @@ class _Recorder:
                 for name in theirs
             )
         return alone
-
-    def _takes_the_same_path(self, rows: list[Tensors]) -> bool:
-        shapes = {name: (len(rows), *array.shape) for name, array in rows[0].items()}
-        return len(rows) > 1 and all(holds(guard, shapes) for guard in self._spec.guards)
 
     def _together(self, rows: list[Tensors]) -> list[Tensors] | None:
         """None if anything is wrong. Running the rows alone then either works, or names the fault."""

@@ -5,6 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from ortserve.graph.guards import holds
+
 FORMAT = 2
 MAIN_GRAPH = "model"
 
@@ -54,6 +56,11 @@ class GraphSpec(_Record):
     @cached_property
     def can_be_padded(self) -> bool:
         return bool(self.sequences) and all(spec.pad_value is not None for spec in self.sequences)
+
+    def holds_for_batch(self, row: dict[str, Any], size: int) -> bool:
+        """Whether the model's code takes the graph's path for so many rows like `row`."""
+        shapes = {name: (size, *array.shape) for name, array in row.items()}
+        return all(holds(guard, shapes) for guard in self.guards)
 
     def length_of(self, row: dict[str, Any]) -> int:
         """1 for a row that has no length."""

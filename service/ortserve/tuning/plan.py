@@ -13,6 +13,8 @@ from ortserve.runtime.providers.base import FastPath, Target
 from ortserve.runtime.session import Tensors
 from ortserve.tuning.accuracy import Accuracy
 
+_MOST_SECOND_PASSES = 0.5  # of rows. With more, FP32 alone is about as fast
+
 
 class Power(NamedTuple):
     size_bytes: int  # for the row that was measured
@@ -44,6 +46,10 @@ class Growth(BaseModel):
 class SecondPass(BaseModel):
     threshold: float = Field(description="A row whose margin is below this runs again in FP32.")
     expected_share: float = Field(description="Of the rows that it was tuned on, those that ran again.")
+
+    @property
+    def is_worthwhile(self) -> bool:
+        return self.expected_share <= _MOST_SECOND_PASSES
 
 
 class Setup(BaseModel):
@@ -79,6 +85,10 @@ class Timing(BaseModel):
     threads: int
     rows: int  # in a batch
     rows_per_second: float
+
+    @property
+    def batch_s(self) -> float:
+        return self.streams * self.rows / self.rows_per_second
 
 
 class Candidate(BaseModel):

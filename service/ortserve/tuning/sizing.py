@@ -36,7 +36,7 @@ def best_for_texts(time: Timer, single: Timing, most_rows: int, thorough: bool) 
     """On a CPU, where a wide range of sizes is about as fast. Only a gain that shows twice moves it from the usual."""
     # A batch runs each row in about half the time that it takes alone.
     best = usual = time(max(min(_USUAL_TEXTS, most_rows, 2 * _most_rows_in_time(single)), 1))
-    if not thorough and usual.streams * usual.rows / usual.rows_per_second > _LARGE_ENOUGH_S:
+    if not thorough and usual.batch_s > _LARGE_ENOUGH_S:
         return usual
     for factor in (_GROWTH[thorough], 1 / _GROWTH[thorough]):
         while best is usual or (best.rows > usual.rows) == (factor > 1):

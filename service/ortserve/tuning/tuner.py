@@ -20,7 +20,7 @@ from ortserve.runtime.providers.base import FastPath, Target
 from ortserve.tuning.accuracy import missing_samples
 from ortserve.tuning.fast_paths import improves
 from ortserve.tuning.plan import Candidate, Plan
-from ortserve.tuning.trial import TrialRequest
+from ortserve.tuning.trial_request import TrialRequest
 from ortserve.tuning.variants import machine_identity
 
 _MOST_FAILURES = 3  # a candidate that has failed at this many starts is not tried again
