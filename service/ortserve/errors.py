@@ -13,6 +13,10 @@ class SourceError(OrtserveError):
     """A model's files cannot be fetched or loaded."""
 
 
+class StoreError(SourceError):
+    """An object store is down, or refuses a request."""
+
+
 class ConversionError(OrtserveError):
     """A model or call cannot be run on ONNX Runtime so that it gives PyTorch's answer."""
 
@@ -98,6 +102,11 @@ class NotReadyError(RequestError):
 
 class DeadlineError(RequestError):
     pass
+
+
+def message_of(error: BaseException) -> str:
+    """Ours in full, and another library's in short."""
+    return str(error) if isinstance(error, OrtserveError) else first_line(error)
 
 
 def first_line(error: BaseException, limit: int = 400) -> str:

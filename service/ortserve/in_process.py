@@ -18,13 +18,15 @@ import orjson
 
 from ortserve.config.discovery import ModelEntry, Selection
 from ortserve.config.server import Settings, load_settings
-from ortserve.errors import ConfigError, OrtserveError, SourceError
+from ortserve.errors import ConfigError, OrtserveError, SourceError, quoted
 from ortserve.serving.calls import Call, read_timeout
 from ortserve.serving.deadline import Deadline
 from ortserve.serving.deployment import Deployment
 from ortserve.serving.load_job import LoadJob
 from ortserve.serving.loader import Loader
 from ortserve.serving.memory import MemoryBudget, Reservation
+from ortserve.storage.downloads import Downloads
+from ortserve.storage.store import is_store_url
 
 log = logging.getLogger(__name__)
 
@@ -37,21 +39,34 @@ _PATH_KEYS = ("weights", "samples", "labels")
 def load(source: str | os.PathLike[str], **keys: Any) -> "Model":
     """Converts, checks and opens a model, or takes it from the cache.
 
-    `source` is what `ortserve serve` takes for one model, and the keywords are model.yaml's keys.
+    `source` is what `ortserve serve` takes for one model, and the keywords are model.yaml's keys. Of several
+    versions, it opens the one that the keyword `version` names, or else the one with the most traffic.
     """
     settings = load_settings()
-    entries = Selection([os.fspath(source)], task=settings.task).entries()
+    entries = Downloads(settings).selection(Selection([os.fspath(source)], task=settings.task)).entries()
     if len(entries) > 1:
         raise ConfigError(f"{source} holds the models {', '.join(each.name for each in entries)}; load one of them")
+    entry = _one_version(entries[0], keys.pop("version", None))
     paths = {
         key: os.path.abspath(os.path.expanduser(keys[key]))
         for key in _PATH_KEYS
-        if keys.get(key) and isinstance(keys[key], str | os.PathLike)
+        if keys.get(key) and isinstance(keys[key], str | os.PathLike) and not is_store_url(keys[key])
     }
     # Keywords beat the environment, as flags do.
-    model = Model(entries[0].with_keys(settings.device.model_dump(exclude_none=True)).with_keys(keys | paths))
+    if "versions" in keys:
+        raise ConfigError("load opens one version; name one of model.yaml's with `version`")
+    model = Model(entry.with_keys(settings.device.model_dump(exclude_none=True)).with_keys(keys | paths))
     model._opened()
     return model
+
+
+def _one_version(entry: ModelEntry, name: object) -> ModelEntry:
+    shares, versions = entry.config.traffic, entry.versions()
+    if name is not None and str(name) not in entry.config.versions:
+        raise ConfigError(
+            f"{entry.name} has no version {quoted(name)}; it has {', '.join(versions) or 'no `versions`'}"
+        )
+    return versions[max(shares, key=shares.__getitem__) if name is None else str(name)]
 
 
 class Model:
@@ -67,9 +82,9 @@ class Model:
 
     @property
     def version(self) -> str:
-        """Identifies the bundle, as `version` does in a response of the server."""
+        """As in a response of the server: its name under `versions`, or else the id of its bundle."""
         assert self._version
-        return self._version
+        return self._entry.version or self._version
 
     def predict(self, inputs: Any, **parameters: Any) -> list[Any]:
         """The list that /predict gives as `predictions`, for any number of inputs. It waits while the model is busy."""
@@ -108,7 +123,7 @@ class Model:
             if self._worker is None or self._worker.pid != os.getpid():
                 worker = _Worker(self._entry)
                 weakref.finalize(self, _stop, weakref.ref(worker))
-                if self._version not in (None, version := worker.deployment.id.version):
+                if self._version not in (None, version := worker.deployment.manifest.version):
                     worker.close()
                     raise SourceError(
                         f"{self._entry.config.source} is version {version} here, but was {self._version} when it was "

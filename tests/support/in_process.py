@@ -40,5 +40,6 @@ def fill_cache(*targets, cache, **flags):
     settings = Settings(cache_dir=cache, **flags)
     with closing(Loader(settings, children=NoChildren)) as loader:
         for entry in settings.selection(list(map(str, targets))).entries():
-            with suppress(OrtserveError):
-                loader.load(LoadJob(entry, lambda stage: None)).pipeline.close()
+            for version in entry.versions().values():
+                with suppress(OrtserveError):
+                    loader.load(LoadJob(version, lambda stage: None)).pipeline.close()

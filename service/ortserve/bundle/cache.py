@@ -4,6 +4,7 @@ bundles/<version>/        converted models
 origins/<recipe>.json     which bundle a source made last
 variants/<version>-<key>/ a bundle's graph, adapted to a target
 plans/<key>.json          the tuner's results
+downloads/<key>/          copies of what is in object stores
 compiled/                 OpenVINO's own
 loading/<start>-<id>.lock held by each load in progress
 """
@@ -30,7 +31,7 @@ from ortserve.errors import BundleError
 
 log = logging.getLogger(__name__)
 
-LOADS = "loading"
+LOADS, DOWNLOADS = "loading", "downloads"
 _SIZES_FILE = "sizes.json"
 
 Record = TypeVar("Record", bound=BaseModel)

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from pydantic import BaseModel
@@ -78,6 +78,11 @@ def _model_files(folder: Path) -> Iterator[Path]:
 def bundle_version(source: Source, recipe: str, origin: Origin) -> str:
     folder = source.path.parent
     return digest(recipe, origin.commit, _hashes(folder, (folder / name for name in origin.files)))
+
+
+def is_visible(relative: PurePath) -> bool:
+    """Whether `visible_files` would list it."""
+    return not (relative.name.startswith(".") or any(part.startswith((".", "__")) for part in relative.parent.parts))
 
 
 def visible_files(folder: Path) -> Iterator[Path]:

@@ -10,11 +10,17 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ortserve.bundle.cache import LOADS
+from ortserve.bundle.cache import DOWNLOADS, LOADS
 from ortserve.bundle.folder import Bundle
 from ortserve.errors import BundleError
 
-_KINDS = {"bundles": "bundle", "variants": "variant", "compiled": "compiled", "building": "unfinished"}
+_KINDS = {
+    "bundles": "bundle",
+    "variants": "variant",
+    "compiled": "compiled",
+    DOWNLOADS: "download",
+    "building": "unfinished",
+}
 _CLOCK_SLACK_S = 2
 
 
@@ -32,7 +38,8 @@ def list_entries(root: Path) -> Iterator[CacheEntry]:
         for path in sorted((root / folder).glob("*")):
             with suppress(FileNotFoundError):  # another process has just removed it
                 if path.suffix != ".lock":
-                    size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+                    files = [file.stat() for file in (path, *path.rglob("*")) if file.is_file()]
+                    size = sum({each.st_ino: each.st_size for each in files}.values())  # hard links count once
                     yield CacheEntry(
                         kind, path, _source(root, path), size, (time.time() - path.stat().st_mtime) / 86400
                     )
@@ -76,6 +83,8 @@ def _oldest_running_load(root: Path) -> float:
 
 
 def _source(root: Path, path: Path) -> str:
+    if path.parent.name == DOWNLOADS:
+        return ", ".join(sorted(each.name for each in path.glob("[!.]*")))
     try:
         return Bundle(root / "bundles" / path.name.partition("-")[0]).manifest.source
     except BundleError:

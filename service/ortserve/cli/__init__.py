@@ -15,7 +15,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 cache_app = typer.Typer(no_args_is_help=True, help="List and prune the cache.")
 app.add_typer(cache_app, name="cache")
 
-_TARGET_HELP = "A folder of models, a model folder, a model file or a hub id."
+_TARGET_HELP = "A folder of models, a model folder, a model file or a hub id. A folder or file may be in a store: s3://bucket/models"
 Target = Annotated[str, typer.Argument(help=_TARGET_HELP, metavar="PATH_OR_HUB_ID")]
 Only = Annotated[list[str] | None, typer.Option("--model", help="Only this model; may be repeated.")]
 Name = Annotated[str | None, typer.Option(help="The model's name, in place of its folder's. For one model.")]
@@ -57,6 +57,9 @@ def serve(
     api_key: Annotated[str | None, typer.Option(help="Require `Authorization: Bearer <key>`.")] = None,
     api_key_file: Annotated[Path | None, typer.Option(help="Read that key from a file.")] = None,
     watch: Annotated[bool | None, typer.Option(help="Reload models when their files change.")] = None,
+    allow_control: Annotated[
+        bool | None, typer.Option(help="Let requests load and unload the served folders' models. Needs an API key.")
+    ] = None,
     drain_seconds: Annotated[float | None, typer.Option(help="After SIGTERM, serve on unready. Default: 0")] = None,
     ssl_certfile: Annotated[Path | None, typer.Option(help="Serve HTTPS with this certificate.")] = None,
     ssl_keyfile: Annotated[Path | None, typer.Option(help="The certificate's private key.")] = None,
@@ -83,6 +86,7 @@ def serve(
         api_key=api_key,
         api_key_file=api_key_file,
         watch=watch,
+        allow_control=allow_control,
         drain_seconds=drain_seconds,
         ssl_certfile=ssl_certfile,
         ssl_keyfile=ssl_keyfile,
@@ -99,7 +103,9 @@ def serve(
 @app.command()
 def build(
     target: Target,
-    out: Annotated[Path | None, typer.Option(help="Also write the bundles here, for `ortserve serve DIR`.")] = None,
+    out: Annotated[
+        str | None, typer.Option(help="Also write the bundles to this folder or s3:// URL, to be served.")
+    ] = None,
     model: Only = None,
     name: Name = None,
     task: TaskOption = None,

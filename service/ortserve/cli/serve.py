@@ -13,9 +13,11 @@ from ortserve.config.discovery import Selection
 from ortserve.config.server import Settings
 from ortserve.protocols import all_protocols
 from ortserve.runtime.ort import onnxruntime
+from ortserve.serving.control import Control
 from ortserve.serving.repository import Repository
 from ortserve.serving.service import Service
 from ortserve.serving.watcher import Watcher
+from ortserve.storage.downloads import Downloads
 from ortserve.web.app import App
 from ortserve.web.server import http_server, listen
 from ortserve.workers.board import Board
@@ -29,13 +31,14 @@ _HEARTBEAT_S = 15
 
 def run_server(selection: Selection, settings: Settings) -> int:
     """Answers health checks at once, and each model as soon as it is ready. Returns the exit status."""
-    watcher = Watcher(selection) if settings.watch else None
-    entries = selection.entries(may_be_empty=settings.watch)
-    workers = worker_count(settings, entries)
+    downloads = Downloads(settings)
+    watcher = Watcher(selection, downloads) if settings.watch else None
+    entries = downloads.selection(selection).entries(may_be_empty=settings.watch or settings.allow_control)
+    workers = worker_count(settings, [version for entry in entries for version in entry.versions().values()])
     board = Board.create(workers) if workers > 1 else None
-    repository = Repository(entries, settings, used_memory=board.memory() if board else None)
+    repository = Repository(entries, settings, used_memory=board.memory() if board else None, downloads=downloads)
     onnxruntime()  # with no wheel, or two, say so once and not for each model
-    service = Service(repository)
+    service = Service(repository, Control(selection, repository) if settings.allow_control else None)
     prepare_to_serve(repository.memory)
     app = App(service, all_protocols(service))
     alone = http_server(service, app)  # with workers too, so that a bad certificate stops the start

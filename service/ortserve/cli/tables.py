@@ -62,22 +62,36 @@ def print_candidates(name: str, plan: Plan) -> None:
 
 
 def print_served(repository: Repository, url: str) -> None:
-    def row(model: ServedModel) -> Sequence[str]:
-        if (deployment := model.deployment) is None:
+    def row(model: ServedModel, deployment: Deployment | None) -> Sequence[str]:
+        if deployment is None:
             return model.entry.name, "", "", "", f"not served: {model.error}"
         execution, verification = deployment.execution, deployment.main.verification
         return (
-            model.entry.name + (" (default)" if model.entry.config.default else ""),
+            deployment.entry.title + (" (default)" if model.entry.config.default else ""),
             deployment.manifest.task,
             f"{execution.provider} {execution.backend} {execution.precision}",
             f"{verification.max_error:.1e}",
-            verification.note or "ready",
+            (verification.note or "ready") + _role(model, deployment.entry.version),
         )
 
-    _print_table(("Model", "Task", "Runs on", "Error", "State"), map(row, repository.models.values()))
+    rows = [
+        row(model, each)
+        for model in repository.models.values()
+        for each in model.routing.deployments.values() or [None]
+    ]
+    _print_table(("Model", "Task", "Runs on", "Error", "State"), rows)
     for deployment in repository.deployments()[:1]:
         key = ' -H "Authorization: Bearer $ORTSERVE_API_KEY"' if repository.settings.api_key else ""
         print(f"Try it, or open {url}\n\n  {_curl_line(deployment, url)}{key}\n", flush=True)
+
+
+def _role(model: ServedModel, version: str) -> str:
+    if not version:
+        return ""
+    shadow = model.entry.config.versions[version].shadow
+    return f"; {model.routing.traffic.get(version, 0) * 100:g}% of traffic" + (
+        f", shadows {shadow * 100:g}%" if shadow else ""
+    )
 
 
 def _curl_line(deployment: Deployment, url: str) -> str:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +14,7 @@ from ortserve.config.device import DeviceChoice
 from ortserve.config.fields import explain
 from ortserve.config.model import ModelConfig, read_model_config
 from ortserve.config.source import FILE_KINDS, HOOKS_FILE, MANIFEST_FILE, Source, resolve_source
+from ortserve.config.triton import is_triton_model, triton_versions
 from ortserve.errors import ConfigError, quoted
 
 log = logging.getLogger(__name__)
@@ -30,17 +31,28 @@ class ModelEntry:
     config: ModelConfig
     folder: Path  # what the config's paths are relative to
     has_config_file: bool = False
+    version: str = ""  # its name under `versions`, in an entry that stands for one of them
 
     @classmethod
     def unread(cls, name: str) -> "ModelEntry":
         """Stands in while a model has no config that can be read."""
         return cls(name, ModelConfig(source=name), Path())
 
+    def versions(self) -> dict[str, "ModelEntry"]:
+        """What there is to load. A model without `versions` has one, whose name is empty."""
+        config = self.config
+        return {name: replace(self, config=config.of_version(name), version=name) for name in config.all_versions}
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} {self.version}".rstrip()
+
     def with_keys(self, keys: Mapping[str, Any]) -> "ModelEntry":
         """With some of model.yaml's keys replaced, as by a flag."""
         try:
             device = DeviceChoice.model_validate({key: keys[key] for key in keys.keys() & DeviceChoice.model_fields})
-            config = self.config.model_dump() | dict(keys) | self.config.overridden_by(device).model_dump()
+            written = self.config.model_dump(exclude_unset=True)
+            config = written | dict(keys) | self.config.overridden_by(device).model_dump()
             return replace(self, config=ModelConfig.model_validate(config))
         except ValidationError as error:
             raise ConfigError(explain(error)) from error
@@ -65,6 +77,9 @@ class Selection:
     name: str | None = None  # this and `task` need there to be just one model
     task: str | None = None
 
+    def including(self, names: Iterable[str]) -> "Selection":
+        return replace(self, only=(*self.only, *names)) if self.only and not (self.name or self.task) else self
+
     def locations(self) -> dict[str, Location]:
         found = _find_models(self.targets)
         chosen = {name: location for name, location in found.items() if not self.only or name in self.only}
@@ -75,7 +90,12 @@ class Selection:
 
     def read(self, name: str, location: Location) -> ModelEntry:
         if isinstance(location, Path) and (file := _config_file(location) if location.is_dir() else location):
-            entry = ModelEntry(name, read_model_config(file), file.parent, has_config_file=True)
+            config = read_model_config(
+                file, lambda: triton_versions(file.parent) if is_triton_model(file.parent) else {}
+            )
+            entry = ModelEntry(name, config, file.parent, has_config_file=True)
+        elif isinstance(location, Path) and not _has_description(location):
+            entry = ModelEntry(name, ModelConfig.model_validate({"versions": triton_versions(location)}), location)
         else:
             entry = ModelEntry(name, ModelConfig(source=str(location)), Path.cwd())
         return entry.with_keys({"task": self.task}) if self.task else entry
@@ -108,7 +128,7 @@ def _find_models(targets: Sequence[str]) -> dict[str, Location]:
 def _check_repository(folder: Path, may_be_empty: bool) -> None:
     for child in _visible_children(folder):
         if child.is_dir() and not _is_model_folder(child):
-            log.warning("skipping %s: it has no readable model.yaml", child)
+            log.warning("skipping %s: it has no readable model.yaml, and no 1/model.onnx as for Triton", child)
     if not (may_be_empty or any(_repository(folder))):
         raise ConfigError(f"{folder} holds no model: expected a model.yaml in it, or in each of its subfolders")
 
@@ -161,7 +181,15 @@ def _one_file(folder: Path, names: Sequence[str]) -> Path | None:
     return files[0] if files else None
 
 
+def describes_a_model(file_name: str) -> bool:
+    return file_name.lower() in _CONFIG_NAMES or file_name in _SELF_DESCRIBING
+
+
+def _has_description(folder: Path) -> bool:
+    return any(describes_a_model(child.name) for child in folder.iterdir())
+
+
 def _is_model_folder(folder: Path) -> bool:
     with suppress(PermissionError):  # such as a volume's lost+found
-        return any(child.name.lower() in _CONFIG_NAMES or child.name in _SELF_DESCRIBING for child in folder.iterdir())
+        return _has_description(folder) or is_triton_model(folder)
     return False

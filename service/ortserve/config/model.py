@@ -1,14 +1,16 @@
 """model.yaml."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, ValidationError, model_validator
 
 from ortserve.config.device import DeviceChoice
 from ortserve.config.fields import LOWER, Section, explain, one_of
 from ortserve.config.own_images import ImageConfig, listed_labels
+from ortserve.config.versions import RolloutConfig, Share, named_versions, traffic_shares
 from ortserve.errors import ConfigError, quoted
 from ortserve.plugins import plugin_names
 
@@ -66,14 +68,13 @@ class BucketsConfig(Section):
     length: tuple[PositiveInt, ...] = (32, 128)
 
 
-class ModelConfig(DeviceChoice):
-    format: Annotated[int, AfterValidator(_check_format)] = FORMAT
-    source: str
+class LoadConfig(DeviceChoice):
+    """The keys that say what is loaded, and how it runs. Each version may have its own."""
+
+    source: str = ""
     task: TaskName | None = None
     revision: str = "main"
     trust_remote_code: bool = False
-    default: bool = False
-    optional: bool = False
     fallbacks: tuple[DeviceChoice, ...] = ()
     samples: str | None = None
     prompts: dict[str, str] = Field(default_factory=dict)
@@ -97,6 +98,44 @@ class ModelConfig(DeviceChoice):
         return list(choices.values())
 
 
+class VersionConfig(LoadConfig):
+    traffic: Share | None = None
+    shadow: Share = 0
+
+
+class ModelConfig(LoadConfig):
+    format: Annotated[int, AfterValidator(_check_format)] = FORMAT
+    default: bool = False
+    optional: bool = False
+    versions: Annotated[dict[str, VersionConfig], BeforeValidator(named_versions)] = Field(default_factory=dict)
+    rollout: RolloutConfig | None = None
+    allow_mixed_vectors: bool = False
+
+    @model_validator(mode="after")
+    def _check_versions(self) -> Self:
+        for name, version in self.all_versions.items():
+            if not (version.source or self.source):
+                raise ValueError(f"{f'versions.{name}.' if name else ''}source: Field required")
+        _ = self.traffic
+        return self
+
+    @property
+    def all_versions(self) -> dict[str, VersionConfig]:
+        """A model without `versions` has one, whose name is empty."""
+        return self.versions or {"": VersionConfig()}
+
+    @property
+    def traffic(self) -> dict[str, float]:
+        """The share of unpinned requests, for each version that takes any."""
+        return traffic_shares({name: version.traffic for name, version in self.all_versions.items()})
+
+    def of_version(self, name: str) -> "ModelConfig":
+        """Only what loading it needs, so it stays equal when just the traffic changes."""
+        keys, version = set(LoadConfig.model_fields), self.all_versions[name]
+        defaults, own = self.model_dump(include=keys), version.model_dump(include=keys & version.model_fields_set)
+        return ModelConfig.model_validate(defaults | own | self.overridden_by(version).model_dump())
+
+
 class _WordLoader(yaml.BaseLoader):
     """Leaves every value a string for pydantic to convert, so that `revision: 0123e45` is not read as a number."""
 
@@ -108,12 +147,15 @@ class _WordLoader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_model_config(path: Path) -> ModelConfig:
+def read_model_config(path: Path, versions_found: Callable[[], Any] = dict) -> ModelConfig:
+    """`versions_found` is asked only if the file names no source."""
     try:
         with path.open("rb") as file:
             written = yaml.load(file, _WordLoader)
         if not isinstance(written, dict):
             raise ConfigError(f"{path}: expected `key: value` lines, at least `source: <hub id or file>`")
+        if {"source", "versions"}.isdisjoint(str(key).lower() for key in written):
+            written["versions"] = versions_found()
         return ModelConfig.model_validate(written)
     except (OSError, yaml.YAMLError) as error:
         if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark and r"'\t'" in str(error.problem):

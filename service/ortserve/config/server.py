@@ -92,6 +92,8 @@ class Settings(CacheSettings, InputLimits):
     workers: Annotated[int | Literal["auto"], PlainValidator(_read_workers)] = "auto"
     watch: bool = False
     watch_seconds: Duration = 1
+    store_seconds: Duration = 3
+    allow_control: bool = False
     drain_seconds: float = Field(0, ge=0, allow_inf_nan=False)
     stuck_seconds: Duration = 120
     load_seconds: Duration = 3600
@@ -160,6 +162,10 @@ def load_settings(**flags: Any) -> Settings:
         raise ConfigError(f"{spelled('ssl_keyfile')} needs --ssl-certfile")
     if settings.api_key and settings.api_key_file:
         raise ConfigError(f"give either {spelled('api_key')} or {spelled('api_key_file')}")
+    if settings.allow_control and not (settings.api_key or settings.api_key_file):
+        raise ConfigError(
+            f"{spelled('allow_control')} needs --api-key or --api-key-file, or anyone could unload a model"
+        )
     if file := settings.api_key_file:
         try:
             key = file.read_text("utf-8-sig")

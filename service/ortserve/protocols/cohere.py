@@ -13,7 +13,7 @@ from ortserve.serving.service import Service
 from ortserve.tasks.common.base import Capability, QueryAndDocument
 from ortserve.web.errors import ErrorFormat, Reply
 from ortserve.web.json_body import parse_as, unsupported
-from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Protocol
+from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Protocol, Version
 
 
 class RerankRequest(BaseModel, strict=True, extra="forbid"):
@@ -26,6 +26,7 @@ class RerankRequest(BaseModel, strict=True, extra="forbid"):
     rank_fields: Annotated[list[str] | None, unsupported(["text"], [])] = None
     max_chunks_per_doc: Annotated[int | None, unsupported(1)] = None
     prompt_name: str | None = Field(None, description="One of the model's prompts. This field is ortserve's own.")
+    version: Version = None
     priority: int | None = Field(None, description="Ignored.")
 
 
@@ -46,7 +47,8 @@ class Rerank(Endpoint[RerankRequest]):
             if not isinstance(document.get("text"), str):
                 raise InvalidInputError(f'documents[{index}]: expected a string, or an object with a string "text"')
         pairs = [QueryAndDocument(asked.query, each["text"], asked.max_tokens_per_doc) for each in asked.documents]
-        return Call(pairs, asked.model, needs=Capability.RERANK, parameters={"prompt_name": asked.prompt_name}), asked
+        version, parameters = request.version(asked.version), {"prompt_name": asked.prompt_name}
+        return Call(pairs, asked.model, version, needs=Capability.RERANK, parameters=parameters), asked
 
     def write(self, result: Result, asked: RerankRequest, dumps: Dumps) -> Reply:
         scores = np.array(result.predictions)
@@ -56,7 +58,8 @@ class Rerank(Endpoint[RerankRequest]):
             for index in np.argsort(-scores, kind="stable")[: asked.top_n]
         ]
         warnings = [f"query or document was cut to fit, at: {result.truncated}"] if result.truncated else []
-        return Reply(dumps({"id": str(uuid.uuid4()), "results": results, "meta": {"warnings": warnings}}))
+        head = {"id": str(uuid.uuid4()), "version": result.answered_by.version}
+        return Reply(dumps(head | {"results": results, "meta": {"warnings": warnings}}))
 
 
 def protocol(service: Service) -> Protocol:

@@ -16,7 +16,7 @@ from ortserve.serving.service import Service
 from ortserve.tasks.common.base import Capability
 from ortserve.web.errors import ErrorFormat, Reply
 from ortserve.web.json_body import parse_as
-from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Protocol
+from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Protocol, Version
 
 _ERROR_TYPES = {"overloaded": "rate_limit_error"} | dict.fromkeys(
     ("not_ready", "device_failed", "deadline_passed", "internal_error"), "server_error"
@@ -31,6 +31,7 @@ class EmbeddingsRequest(BaseModel, strict=True, extra="forbid"):
         None, description="Cuts each vector, and scales it to length 1."
     )
     prompt_name: str | None = Field(None, description="One of the model's prompts. This field is ortserve's own.")
+    version: Version = None
     user: str | None = Field(None, description="Ignored.")
 
 
@@ -48,10 +49,12 @@ class Embeddings(Endpoint[EmbeddingsRequest]):
                 "vectors. In LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
             )
         parameters = asked.model_dump(include={"prompt_name"}, exclude_none=True)
-        return Call(asked.input, asked.model, needs=Capability.EMBED, parameters=parameters), asked
+        return Call(
+            asked.input, asked.model, request.version(asked.version), needs=Capability.EMBED, parameters=parameters
+        ), asked
 
     def write(self, result: Result, asked: EmbeddingsRequest, dumps: Dumps) -> Reply:
-        model = result.answered_by.model
+        model, version = result.answered_by
         if (asked.dimensions or 0) > (size := len(result.predictions[0])):
             raise InvalidInputError(f"dimensions: the model {model!r} has only {size}")
         data = [
@@ -60,7 +63,16 @@ class Embeddings(Endpoint[EmbeddingsRequest]):
         ]
         usage = {"prompt_tokens": result.tokens, "total_tokens": result.tokens}
         return Reply(
-            dumps({"object": "list", "model": model, "data": data, "usage": usage, "truncated": result.truncated})
+            dumps(
+                {
+                    "object": "list",
+                    "model": model,
+                    "version": version,
+                    "data": data,
+                    "usage": usage,
+                    "truncated": result.truncated,
+                }
+            )
         )
 
 

@@ -39,7 +39,7 @@ class Call:
 
 class DeploymentId(NamedTuple):
     model: str
-    version: str
+    version: str  # its name under `versions`, or else its bundle's id
 
 
 class Timings(NamedTuple):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ortserve.bundle.identity import FileStamps
 from ortserve.bundle.manifest import GraphSpec
 from ortserve.config.discovery import ModelEntry
 from ortserve.config.server import Settings
@@ -33,7 +34,7 @@ class Deployment:
 
     def __init__(
         self,
-        name: str,
+        entry: ModelEntry,
         built: Built,
         task: Task[Any],
         queues: Mapping[str, Queue],
@@ -43,12 +44,21 @@ class Deployment:
         shares: QueueShares | None = None,
     ) -> None:
         self.built, self.manifest, self.task, self.queues = built, built.bundle.manifest, task, queues
-        self.id = DeploymentId(name, self.manifest.version)
+        self.entry, self.id = entry, _identity(entry, built)
+        self.stamps: FileStamps | None = None  # of the files that its config names, from before they were read
         self.engines: Mapping[str, CheckedEngine] = {}
         self.skipped: list[str] = []  # why each preferred device was not used
+        self.is_reopening = False  # after its device has failed
         self.users = 0  # requests and worker processes that have it in hand; see `ServedModel.acquire`
         self.second_pass_share = RunningRatio(0)  # of recent rows
-        self.pipeline = Pipeline(self.id, task, queues, device, settings, metrics.encoding_observer(name), shares)
+        self.pipeline = Pipeline(self.id, task, queues, device, settings, metrics.encoding_observer(self.id), shares)
+
+    def answers_like(self, other: "Deployment") -> bool:
+        return (self.manifest.version, self.entry.config) == (other.manifest.version, other.entry.config)
+
+    @property
+    def is_on_fallback(self) -> bool:
+        return bool(self.skipped or self.pipeline.device.dropped)
 
     @property
     def warnings(self) -> list[str]:
@@ -89,18 +99,22 @@ def open_deployment(
 ) -> Deployment:
     sends_bytes = any(FastPath.BYTES in each.plan.setup.fast_paths for each in engines.values())
     task = load_task(built.bundle.manifest, built.bundle.folder, settings, sends_bytes)
-    max_wait_s, observe = entry.config.batching.max_wait_ms / 1000, metrics.batch_observer(entry.name)
+    max_wait_s, observe = entry.config.batching.max_wait_ms / 1000, metrics.batch_observer(_identity(entry, built))
     second = next(iter(engines.values())).plan.setup.second_pass
     share = RunningRatio(second.expected_share if second else 0, kept=0.999)
-    observe_second_pass = metrics.second_pass_observer(entry.name, share)
+    observe_second_pass = metrics.second_pass_observer(_identity(entry, built), share)
     device, queues = DeviceWatch(), {}
     for graph, checked in engines.items():
         spec = checked.engine.spec
         sizes = RowSizes(spec, checked.plan.setup.growth, settings.max_run_bytes, _max_shapes(entry, spec))
         queues[graph] = GraphQueue(checked, sizes, device, max_wait_s, observe, observe_second_pass=observe_second_pass)
-    deployment = Deployment(entry.name, built, task, queues, device, settings, metrics)
+    deployment = Deployment(entry, built, task, queues, device, settings, metrics)
     deployment.engines, deployment.second_pass_share = engines, share
     return deployment
+
+
+def _identity(entry: ModelEntry, built: Built) -> DeploymentId:
+    return DeploymentId(entry.name, entry.version or built.bundle.manifest.version)
 
 
 def _max_shapes(entry: ModelEntry, spec: GraphSpec) -> dict[str, tuple[int, ...]]:

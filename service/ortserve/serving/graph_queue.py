@@ -34,6 +34,9 @@ class CheckedEngine:
     def limits(self) -> Limits:
         return self.plan.setup.limits if self.verification.batching else Limits(1, 1)
 
+    def with_second_pass(self, observe: Callable[[int, int], None] = lambda again, rows: None) -> Engine:
+        return TwoPassEngine(self.engine, self.second, observe) if self.second else self.engine
+
 
 class Queue(Protocol):
     """What a pipeline needs of a graph's queue, which may be in another process."""
@@ -41,6 +44,7 @@ class Queue(Protocol):
     sizes: RowSizes
     limits: Limits
     streams: int
+    last_batch: float  # when it ended, by `time.monotonic`
 
     @property
     def work(self) -> int:
@@ -86,12 +90,9 @@ class GraphQueue:
     ) -> None:
         engine, setup = checked.engine, checked.plan.setup
         self._engine, self._padding, self._observe = engine, checked.verification.padding, observe
-        engines = [
-            TwoPassEngine(engine, checked.second, observe_second_pass) if checked.second else engine,
-            *checked.replicas,
-        ]
+        engines = [checked.with_second_pass(observe_second_pass), *checked.replicas]
         self.streams, self._runs_on_event_loop = setup.streams * len(engines), setup.tiny and not max_wait_s
-        self._is_starting = False
+        self._is_starting, self.last_batch = False, 0.0
         self.sizes, self.limits = sizes, checked.limits
         length = engine.spec.length_of(checked.test_row)
         self._token_s = RunningRatio(1 / checked.plan.winner.rows_per_second / len(engines) / length)
@@ -153,7 +154,7 @@ class GraphQueue:
             self._batcher.wake()
 
     def _note_batch(self, report: BatchReport) -> None:
-        tokens = sum(report.lengths)
+        tokens, self.last_batch = sum(report.lengths), time.monotonic()
         self._token_s.add(report.run_s / self.streams, tokens)
         self._row_length.add(tokens, len(report.lengths))
         self._observe(report)

@@ -39,6 +39,10 @@ class LoadJob:
         self.stage = stage
         self.on_progress(stage)
 
+    def turn_to(self, entry: ModelEntry, replaces: Deployment | None) -> None:
+        """The next version of the same model."""
+        self.entry, self.replaces, self.skipped, self.waited_s = entry, replaces, [], 0
+
     def require_wanted(self) -> None:
         if self.cancelled:
             raise StoppedError("the load was cancelled")

@@ -3,18 +3,20 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 from weakref import WeakSet
 
 from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import Bundle
+from ortserve.bundle.identity import FileStamps, named_files, stamp_files
 from ortserve.child import Children
 from ortserve.config.device import DeviceChoice
+from ortserve.config.discovery import ModelEntry
 from ortserve.config.server import Settings
 from ortserve.config.source import Source
-from ortserve.errors import BundleError, ConversionError, DeviceError
+from ortserve.errors import BundleError, ConversionError, DeviceError, OrtserveError
 from ortserve.runtime.providers import AUTO, provider_of, targets_for
 from ortserve.runtime.providers.base import Target
 from ortserve.serving.bundles import Built, BundleBuilder
@@ -23,6 +25,7 @@ from ortserve.serving.graph_queue import CheckedEngine
 from ortserve.serving.load_job import LoadJob, Turns
 from ortserve.serving.metrics import Metrics
 from ortserve.serving.planning import Planner
+from ortserve.storage.downloads import Downloads
 from ortserve.tuning.tuner import Tuner
 
 log = logging.getLogger(__name__)
@@ -40,12 +43,16 @@ class Loader:
     """Loads any number of models at once, each from its own thread."""
 
     def __init__(
-        self, settings: Settings, metrics: Metrics | None = None, children: Callable[[], Children] | None = None
+        self,
+        settings: Settings,
+        metrics: Metrics | None = None,
+        children: Callable[[], Children] | None = None,
+        downloads: Downloads | None = None,
     ) -> None:
         self._settings, self._metrics, self._cache = settings, metrics or Metrics(), Cache(settings.cache_dir)
         self._new_children = children or partial(Children, log_output=settings.log_format == "json")
         self._turns, self._jobs, self._closed = Turns(), WeakSet[LoadJob](), False
-        self._lock = threading.Lock()
+        self.downloads, self._lock = downloads or Downloads(settings), threading.Lock()
 
     def close(self) -> bool:
         """Cancels every load. Returns whether their threads have ended."""
@@ -68,7 +75,26 @@ class Loader:
 
     def bundle(self, job: LoadJob) -> Bundle:
         """The bundle alone. Unlike `load`, this asks the hub whether a hub source has a newer commit."""
-        return self._run(job, lambda job: self._builder(job, True).bundle_for(job.entry.source(), ask_hub=True).bundle)
+
+        def build(job: LoadJob) -> Bundle:
+            return self._builder(job, True).bundle_for(self.downloads.entry(job.entry).source(), ask_hub=True).bundle
+
+        return self._run(job, build)
+
+    def is_current(self, deployment: Deployment, entry: ModelEntry) -> bool:
+        """Whether loading `entry` would read the same config and files again. It contacts nobody."""
+        others = deployment.built.other_files
+        return (deployment.entry, deployment.stamps, others) == (
+            entry,
+            self._stamps(entry),
+            stamp_files(stamp[0] for stamp in others),
+        )
+
+    def _stamps(self, entry: ModelEntry) -> FileStamps | None:
+        with suppress(OrtserveError, OSError):  # its load will report that
+            source = self.downloads.entry(entry, fetch=False).source()
+            return stamp_files(named_files(source))
+        return None
 
     def _run(self, job: LoadJob, work: Callable[[LoadJob], Value], discard: Callable[[Value], object] = id) -> Value:
         with self._lock:
@@ -82,6 +108,13 @@ class Loader:
             self._turns.give_up(job)
 
     def _load(self, job: LoadJob) -> Deployment:
+        self.downloads.entry(job.entry, fetch=not job.reopens)
+        stamps = job.replaces.stamps if job.replaces and job.reopens else self._stamps(job.entry)
+        deployment = self._load_on_any(job)
+        deployment.stamps = stamps
+        return deployment
+
+    def _load_on_any(self, job: LoadJob) -> Deployment:
         choices, convertible = job.entry.config.device_choices(self._settings.device), True
         for choice in choices:
             if not (convertible or choice.runs_original):
@@ -93,7 +126,7 @@ class Loader:
                 convertible &= not isinstance(error, _UnconvertibleError)
                 job.skipped.append(str(error))
             if choice is not choices[-1]:
-                log.warning("%s: trying the next fallback, because %s", job.entry.name, job.skipped[-1])
+                log.warning("%s: trying the next fallback, because %s", job.entry.title, job.skipped[-1])
         raise ConversionError("; and the fallback: ".join(job.skipped))
 
     def _load_on(self, choice: DeviceChoice, job: LoadJob) -> Deployment:
@@ -116,7 +149,7 @@ class Loader:
 
     def _load_with(self, planner: Planner, choice: DeviceChoice, targets: list[Target]) -> Deployment:
         job = planner.job
-        source = job.entry.source(convert=not choice.runs_original)
+        source = self.downloads.entry(job.entry, fetch=False).source(convert=not choice.runs_original)
         built = self._build(source, job)
         try:
             engines = self._plan(built, choice, targets, planner)

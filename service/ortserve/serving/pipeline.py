@@ -53,6 +53,12 @@ class Pipeline:
         return sum(queue.depth for queue in self._queues.values())
 
     @property
+    def idle_seconds(self) -> float:
+        if self.admission.queued_seconds:
+            return 0
+        return time.monotonic() - max(queue.last_batch for queue in self._queues.values())
+
+    @property
     def fault(self) -> str | None:
         stuck_s = self._settings.stuck_seconds
         faults = [self._threads.fault(stuck_s), *(queue.fault(stuck_s) for queue in self._queues.values())]

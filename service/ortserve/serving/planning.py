@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from ortserve.batching.engine import Engine
 from ortserve.batching.second_pass import SecondOpinion
-from ortserve.errors import ConversionError, InvalidInputError, OrtserveError, first_line
+from ortserve.errors import ConversionError, InvalidInputError, message_of
 from ortserve.runtime.providers.base import FastPath, Target
 from ortserve.serving.graph_queue import CheckedEngine
 from ortserve.serving.load_job import LoadJob
@@ -101,7 +101,7 @@ class Planner:
             del engine
         except Exception as error:
             self.job.require_wanted()
-            reason = str(error) if isinstance(error, OrtserveError) else first_line(error)
+            reason = message_of(error)
         gc.collect()  # the plain session may need the memory that those held
         return reason
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain
 
 from ortserve.child import Children
 from ortserve.config.discovery import ModelEntry
@@ -14,10 +14,9 @@ from ortserve.config.server import Settings
 from ortserve.errors import (
     ConfigError,
     InvalidInputError,
-    OrtserveError,
     StoppedError,
     UnknownModelError,
-    first_line,
+    message_of,
     quoted,
 )
 from ortserve.runtime.memory import release_unused_memory
@@ -26,13 +25,18 @@ from ortserve.serving.load_job import LoadJob
 from ortserve.serving.loader import Loader
 from ortserve.serving.memory import MemoryBudget
 from ortserve.serving.metrics import Metrics
+from ortserve.serving.reopening import reopen
+from ortserve.serving.rollout import RolloutStoppedError
+from ortserve.serving.routing import Routing
 from ortserve.serving.served_model import ServedModel
+from ortserve.serving.shadows import Shadows
 from ortserve.serving.shares import Share
+from ortserve.serving.update import Update
+from ortserve.storage.downloads import Downloads
 
 log = logging.getLogger(__name__)
 
 _CLOSE_S = 5  # by then no request is left, so only a stuck stream takes longer
-_REOPEN_AFTER_S = (1, 2, 4, 8, 15)
 
 
 class Followers:
@@ -56,6 +60,7 @@ class Repository:
         settings: Settings,
         children: Callable[[], Children] | None = None,
         used_memory: Share | None = None,
+        downloads: Downloads | None = None,
     ) -> None:
         # Replaced, never edited, so that readers need no lock.
         self.models = {entry.name: ServedModel(entry) for entry in entries}
@@ -66,9 +71,12 @@ class Repository:
         self.first_loads = set(self.models)  # the models of the start that have yet to be ready or to fail
         self.followers = Followers()
         self._on_change: Callable[[], None] = lambda: None
-        self._loader = Loader(settings, self.metrics, children)
-        self._lock = threading.RLock()  # for changing `models` and any of them
-        self._closing, self._left_threads_behind = threading.Event(), False
+        self.requested: dict[str, bool] = {}  # whether the latest request about a model was to load it
+        self.loader = Loader(settings, self.metrics, children, downloads)
+        self.shadows = Shadows(self.all_deployments, self.metrics)
+        self.metrics.store_failures.set_function(lambda: len(self.loader.downloads.failures))
+        self.lock = threading.RLock()  # for changing `models` and any of them
+        self.closing, self._left_threads_behind = threading.Event(), False
 
     @property
     def settled(self) -> bool:
@@ -82,12 +90,14 @@ class Repository:
             return "the server is shutting down"
         if not self.settled:
             return "models are loading"
-        return self.fault if self.deployments() else "no model is served"
+        # An empty server that takes requests to load must stay where those can reach it.
+        return self.fault if self.deployments() or self.settings.allow_control else "no model is served"
 
     @property
     def fault(self) -> str | None:
         """A failed device, or a thread that is stuck or dead."""
-        faults = chain((each.pipeline.fault for each in self.deployments()), self.followers.faults())
+        essential = (each for model in self.models.values() for each in model.essential)
+        faults = chain((each.pipeline.fault for each in essential), self.followers.faults())
         return next(filter(None, faults), None)
 
     @property
@@ -95,8 +105,11 @@ class Repository:
         return next((name for name, model in self.models.items() if model.entry.config.default), None)
 
     def deployments(self) -> list[Deployment]:
-        """Those that answer now, the default model's first."""
+        """Of each model that answers now, the version with the most traffic. The default model's is first."""
         return [deployment for model in self._default_first() if (deployment := model.deployment)]
+
+    def all_deployments(self) -> list[Deployment]:
+        return [each for model in self.models.values() for each in model.routing.deployments.values()]
 
     def find(self, name: str | None) -> ServedModel:
         models = self.models
@@ -114,91 +127,106 @@ class Repository:
         """`on_change` is called, from a loading thread, each time a model becomes ready or fails."""
         self._on_change = on_change
         for model in self._default_first():
-            job = self._new_job(model, model.entry, while_serving=False)
+            job = self._new_job(model, while_serving=False)
             if model.entry.config.default:
-                self._loader.let_go_first(job)
+                self.loader.let_go_first(job)
             _in_background(self._load, model, job)
 
     def start_reload(self, name: str, read: Callable[[], ModelEntry]) -> threading.Thread:
         """Adds or replaces a model, and cancels any load of it that is in progress."""
-        with self._lock:
+        with self.lock:
             model = self.models.get(name) or ServedModel(ModelEntry.unread(name))
             self.models = self.models | {name: model}
-            return _in_background(self._reload, model, self._new_job(model, model.entry), read)
+            return _in_background(self._reload, model, self._new_job(model), read)
 
     def remove(self, name: str) -> None:
-        with self._lock:
-            model = self.models[name]
+        """Its requests in progress are still answered."""
+        with self.lock:
+            if not (model := self.models.get(name)):
+                return
             self.models = {other: each for other, each in self.models.items() if other != name}
             if model.job:
                 model.job.cancel()
+            gone = model.swap(Routing())
+            self.shadows.follow_config(model)
             self._note_settled(name)
-        _in_background(self._forget, name, model)
+        _in_background(self._forget, name, gone)
 
     def start_draining(self) -> None:
         self.draining = True
 
     def close(self) -> bool:
         """Returns whether every thread that runs a model or a user's code has ended."""
-        self._closing.set()
-        ended = [self._loader.close(), *(each.pipeline.close(_CLOSE_S) for each in self.deployments())]
+        self.closing.set()
+        ended = [self.loader.close(), self.shadows.close(_CLOSE_S)]
+        ended += [each.pipeline.close(_CLOSE_S) for each in self.all_deployments()]
         return all(ended) and not self._left_threads_behind
+
+    def require_one_default(self, entry: ModelEntry) -> None:
+        if entry.config.default and self.default_name not in (None, entry.name):
+            raise ConfigError(f"only one model can have `default: true`, and {self.default_name} has")
+
+    def route(self, model: ServedModel, entry: ModelEntry, routing: Routing) -> list[Deployment]:
+        """With the lock held. Returns the deployments that are no longer used, for `retire`."""
+        for deployment in routing.deployments.values():
+            deployment.pipeline.device.on_failure = partial(self._start_reopening, model)
+            deployment.pipeline.device.on_drop = partial(self._note_drop, model)
+        self.metrics.announce(entry.name, routing)
+        gone, model.entry = model.swap(routing), entry
+        if not any(each.pipeline.device.failure for each in routing.deployments.values()):
+            model.device_error = None
+        self.shadows.follow_config(model)
+        self.followers.note_change()
+        return gone
+
+    def retire(self, deployments: Sequence[Deployment]) -> None:
+        """Waits for their requests to end."""
+        for deployment in deployments:
+            while deployment.users:  # each has a deadline
+                time.sleep(0.02)
+            if not deployment.pipeline.close(_CLOSE_S):
+                self._left_threads_behind = True
+                log.warning("%s: version %s still has a thread at work, and is freed when that ends", *deployment.id)
+
+    def retire_later(self, deployments: Sequence[Deployment]) -> None:
+        _in_background(self.retire, deployments)
 
     def _default_first(self) -> list[ServedModel]:
         return sorted(self.models.values(), key=lambda model: not model.entry.config.default)
 
-    def _new_job(
-        self, model: ServedModel, entry: ModelEntry, while_serving: bool = True, reopens: bool = False
-    ) -> LoadJob:
+    def _new_job(self, model: ServedModel, while_serving: bool = True) -> LoadJob:
         def progress(stage: str) -> None:
             model.stage = stage
-            log.info("%s: %s", entry.name, stage)
+            log.info("%s: %s", job.entry.title, stage)
 
         if model.job:
             model.job.cancel()
-        model.stage = "waiting"
+        model.stage, model.rollout = "waiting", None
         self.followers.note_change()
-        model.job = LoadJob(entry, progress, while_serving=while_serving, replaces=model.deployment, reopens=reopens)
-        self.metrics.ready.labels(entry.name).set(model.is_working)
-        return model.job
+        job = model.job = LoadJob(model.entry, progress, while_serving=while_serving)
+        self.metrics.ready.labels(model.entry.name).set(model.is_working)
+        return job
 
     def _reload(self, model: ServedModel, job: LoadJob, read: Callable[[], ModelEntry]) -> None:
         self._load(model, job, read)
         release_unused_memory()
         if model.job is None:  # else another load has taken its place, or the model is gone
-            self.metrics.count_reload(job.entry.name, succeeded=not model.error)
+            self.metrics.count_reload(job.entry.name, succeeded=not model.load_error)
 
     def _load(self, model: ServedModel, job: LoadJob, read: Callable[[], ModelEntry] | None = None) -> None:
-        name, started, unused = job.entry.name, time.monotonic(), None
+        name = job.entry.name
         try:
-            job.entry = read() if read else job.entry
-            self._require_one_default(job.entry)
-            unused = deployment = self._loader.load(job)
-            with self.followers.introducing(deployment, job), self._lock:
-                job.require_wanted()
-                self._require_one_default(job.entry)
-                deployment.pipeline.device.on_failure = partial(self._start_reopening, model)
-                deployment.pipeline.device.on_drop = partial(self._note_drop, model)
-                self.metrics.announce(deployment)
-                self.metrics.load_failed.labels(name).set(0)
-                unused = model.swap(deployment)
-                model.entry, model.error, model.stage, model.job = job.entry, None, None, None
-            for level, notes in ((logging.WARNING, deployment.warnings), (logging.INFO, deployment.notes)):
-                for note in notes:
-                    log.log(level, "%s: %s", name, note)
-            log.info("%s: version %s is ready after %.1f s", name, deployment.id.version, time.monotonic() - started)
-            self._note_settled(name)
+            entry = job.entry = read() if read else job.entry
+            self.require_one_default(entry)
+            replaced = Update(self, model, job, entry).run()
         except Exception as error:
-            is_stopping = self._closing.is_set() or (self.draining and isinstance(error, StoppedError))
-            with self._lock:
+            is_stopping = self.closing.is_set() or (self.draining and isinstance(error, StoppedError))
+            with self.lock:
                 if model.job is job and self.models.get(name) is model and not is_stopping:
                     self._note_failure(model, job, error)
-        job.replaces = None
-        self._retire(unused)
-
-    def _require_one_default(self, entry: ModelEntry) -> None:
-        if entry.config.default and self.default_name not in (None, entry.name):
-            raise ConfigError(f"only one model can have `default: true`, and {self.default_name} has")
+        else:
+            self._note_settled(name)
+            self.retire(replaced)
 
     def _note_settled(self, name: str) -> None:
         self.first_loads.discard(name)
@@ -208,63 +236,50 @@ class Repository:
     def _note_failure(self, model: ServedModel, job: LoadJob, error: Exception) -> None:
         name, at_start = model.entry.name, not job.while_serving
         log.debug("%s failed to load", name, exc_info=error)
-        model.error = str(error) if isinstance(error, OrtserveError) else first_line(error)
+        model.load_error = (f"version {job.entry.version}: " if job.entry.version else "") + message_of(error)
         model.stage, model.job = None, None
-        self.metrics.load_failed.labels(name).set(1)
-        if job.reopens:
-            log.error("%s could not be reopened, and will be tried again: %s", name, model.error)
-        elif model.deployment:
-            log.error("%s: version %s stays, because the new one failed: %s", *model.deployment.id, model.error)
+        self.metrics.note_load(name, True, error.reason if isinstance(error, RolloutStoppedError) else None)
+        if model.deployment:
+            log.error("%s: version %s stays, because the new one failed: %s", *model.deployment.id, model.load_error)
         elif at_start and model.entry.config.optional:
-            log.warning("%s is optional, and is not served: %s", name, model.error)
+            log.warning("%s is optional, and is not served: %s", name, model.load_error)
         else:
-            log.error("%s failed to load: %s", name, model.error)
+            log.error("%s failed to load: %s", name, model.load_error)
             self.broken |= at_start
         self._note_settled(name)
 
     def _note_drop(self, model: ServedModel, reason: str) -> None:
-        with self._lock:
+        with self.lock:
             log.error("%s: one device is dropped, and the others serve on: %s", model.entry.name, reason)
             if model.deployment:
                 self.metrics.device_failures.labels(model.entry.name).inc()
-                self.metrics.announce(model.deployment)
+                self.metrics.announce(model.entry.name, model.routing)
 
     def _start_reopening(self, model: ServedModel) -> None:
-        with self._lock:
-            if (failed := model.deployment) and (failure := failed.pipeline.device.failure) and not model.is_reopening:
-                model.is_reopening, model.error = True, failure
-                log.error("%s: %s", failed.id.model, failure)
-                self.metrics.device_failures.labels(failed.id.model).inc()
-                _in_background(self._reopen, model)
+        with self.lock:
+            for name, deployment in model.routing.deployments.items():
+                if (failure := deployment.pipeline.device.failure) and not deployment.is_reopening:
+                    deployment.is_reopening, model.device_error = True, failure
+                    log.error("%s: %s", deployment.entry.title, failure)
+                    self.metrics.device_failures.labels(model.entry.name).inc()
+                    self.metrics.ready.labels(model.entry.name).set(model.is_working)
+                    self.followers.note_change()
+                    _in_background(self._reopen, model, name)
 
-    def _reopen(self, model: ServedModel) -> None:
-        """On the same device, or else on a fallback; until that works, or the model is replaced."""
-        for wait_s in chain(_REOPEN_AFTER_S, repeat(_REOPEN_AFTER_S[-1])):
-            with self._lock:
-                if self._closing.is_set() or model.is_working or not model.deployment:
-                    model.is_reopening = False
-                    break
-                job = None if model.job else self._new_job(model, model.entry, reopens=True)
-            if job:
-                self._load(model, job)
-            if not model.is_working:
-                self._closing.wait(wait_s)
+    def _reopen(self, model: ServedModel, version: str) -> None:
+        if version in (deployments := model.routing.deployments) and deployments[version].is_reopening:
+            reopen(self, model, deployments[version])
+        del deployments
         release_unused_memory()
 
-    def _forget(self, name: str, model: ServedModel) -> None:
-        self._retire(model.swap(None))
-        with self._lock:
+    def _forget(self, name: str, gone: list[Deployment]) -> None:
+        self.retire(gone)
+        gone.clear()
+        with self.lock:
             if name not in self.models:
                 self.metrics.forget(name)
         release_unused_memory()
         log.info("%s: removed", name)
-
-    def _retire(self, deployment: Deployment | None) -> None:
-        while deployment and deployment.users:  # each has a deadline
-            time.sleep(0.02)
-        if deployment and not deployment.pipeline.close(_CLOSE_S):
-            self._left_threads_behind = True
-            log.warning("%s: version %s still has a thread at work, and is freed when that ends", *deployment.id)
 
 
 def _in_background(function: Callable[..., None], *arguments: object) -> threading.Thread:

@@ -1,24 +1,43 @@
-"""A model's name, and the deployment that answers to it."""
+"""A model's name, and the versions that answer to it."""
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from ortserve.config.discovery import ModelEntry
 from ortserve.errors import NotReadyError, UnknownModelError, quoted
+from ortserve.serving.comparison import Comparison
 from ortserve.serving.deployment import Deployment
 from ortserve.serving.load_job import LoadJob
+from ortserve.serving.rollout import Rollout
+from ortserve.serving.routing import Routing
+from ortserve.serving.shadow import Listener
 
 
 @dataclass
 class ServedModel:
+    """Its collections are replaced, never edited, so that readers need no lock."""
+
     entry: ModelEntry
-    deployment: Deployment | None = None
-    error: str | None = None  # of the latest load; an earlier version may still be serving
+    routing: Routing = field(default_factory=Routing)
+    load_error: str | None = None  # of the latest load; an earlier version may still be serving
+    device_error: str | None = None  # while a version is being reopened
     stage: str | None = "waiting"  # of the load in progress
     job: LoadJob | None = None  # in progress
-    is_reopening: bool = False
+    shadows: Sequence[Listener] = ()
+    comparisons: dict[str, Comparison] = field(default_factory=dict)  # by version; they outlast their shadows
+    rollout: Rollout | None = None  # of the latest edit, if that was guarded
     _swapping: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def deployment(self) -> Deployment | None:
+        """The version with the most traffic."""
+        return self.routing.main
+
+    @property
+    def error(self) -> str | None:
+        return self.device_error or self.load_error
 
     @property
     def state(self) -> Literal["loading", "ready", "failed"]:
@@ -26,31 +45,51 @@ class ServedModel:
 
     @property
     def is_working(self) -> bool:
-        return bool(self.deployment and not self.deployment.pipeline.device.failure)
+        return bool(self.deployment) and not any(each.pipeline.device.failure for each in self.essential)
 
-    def ready(self, version: str | None = None) -> Deployment:
-        """The deployment that answers for `version`."""
-        name, deployment = self.entry.name, self.deployment
-        if not deployment and self.stage:
-            raise NotReadyError(f"the model {name!r} is still loading; try again shortly")
-        if not deployment:
-            raise NotReadyError(f"the model {name!r} failed to load; GET /models/{name} says why")
+    @property
+    def essential(self) -> list[Deployment]:
+        """All versions but those that only shadow, whose faults must not take the server out of service."""
+        routing, versions = self.routing, self.entry.config.versions
+        only_shadow = {name for name, version in versions.items() if version.shadow and name not in routing.traffic}
+        return [each for name, each in routing.deployments.items() if name not in only_shadow]
+
+    def ready(self, version: str | None = None, routing_key: bytes | None = None) -> Deployment:
+        """The deployment that answers; see `choose`."""
+        deployment = self.choose(version, routing_key)
         deployment.pipeline.device.require_working()
-        if version not in (None, deployment.id.version):
-            raise UnknownModelError(
-                f"the model {name!r} has no version {quoted(version)}; it has {deployment.id.version}"
-            )
         return deployment
 
-    def acquire(self, version: str | None = None) -> Deployment:
+    def choose(self, version: str | None = None, routing_key: bytes | None = None) -> Deployment:
+        """The pinned `version`, or else the key's, or else the one with the most traffic."""
+        name, routing = self.entry.name, self.routing
+        if not routing.main and self.stage:
+            raise NotReadyError(f"the model {name!r} is still loading; try again shortly")
+        if not routing.main:
+            raise NotReadyError(f"the model {name!r} failed to load; GET /models/{name} says why")
+        if version is None:
+            return routing.for_key(routing_key) if routing_key and len(routing.traffic) > 1 else routing.main
+        if version in routing.by_version:
+            return routing.by_version[version]
+        if version in self.entry.config.versions:
+            raise NotReadyError(f"version {version} of {name!r} is not loaded; GET /models/{name} says why")
+        served = ", ".join(routing.by_version)
+        raise UnknownModelError(f"the model {name!r} has no version {quoted(version)}; it has {served}")
+
+    def takes_numbers(self) -> bool:
+        """Whether every version does, so that a body can be read into arrays before its version is known."""
+        self.choose()  # raises unless the model is loaded
+        return all(each.task.signature.takes == "numbers" for each in self.routing.deployments.values())
+
+    def acquire(self, version: str | None, routing_key: bytes) -> Deployment:
         """On the event loop. Even if another replaces it, it stays open until the caller lowers its `users` again."""
         with self._swapping:
-            deployment = self.ready(version)
+            deployment = self.choose(version, routing_key)
             deployment.users += 1
         return deployment
 
-    def swap(self, deployment: Deployment | None) -> Deployment | None:
-        """Returns the old one, which gains no more users."""
+    def swap(self, routing: Routing) -> list[Deployment]:
+        """Returns the deployments that have gone, which gain no more users."""
         with self._swapping:
-            old, self.deployment = self.deployment, deployment
-        return old
+            old, self.routing = self.routing, routing
+        return [each for each in old.deployments.values() if each not in routing.deployments.values()]

@@ -1,6 +1,7 @@
 """What every request gets, whatever its transport: the key check, an id, a model, metrics and a log line.
 
-A transport calls `begin`, `admit`, `predict` and `finish`, in that order, from one event loop.
+A transport calls `begin`, `admit`, `predict` and `finish`, then sends its reply, and then calls `shadow`, all from one
+event loop.
 """
 
 import hmac
@@ -9,14 +10,17 @@ import random
 import re
 import time
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ortserve.errors import InvalidInputError, NotReadyError, RequestError, UnauthorizedError, UnknownModelError, quoted
 from ortserve.serving.calls import Call, Result
+from ortserve.serving.control import Control
 from ortserve.serving.deployment import Deployment
 from ortserve.serving.memory import Reservation
 from ortserve.serving.repository import Repository
 from ortserve.serving.served_model import ServedModel
+from ortserve.serving.shadow import Listener, Sample
 from ortserve.tasks.common.base import Capability
 
 log = logging.getLogger("ortserve.requests")
@@ -33,21 +37,28 @@ class RequestContext:
     memory: Reservation
     started: float
     client: tuple[str, int] | None
+    routing_key: bytes  # a random one if the caller sent none
     model: str = ""  # only ever a name from the config, since it becomes a metric's label
+    version: str = ""  # of the deployment that answered or refused it
+    for_shadows: tuple[Sequence[Listener], Sample] | None = None
 
 
 class Service:
-    def __init__(self, repository: Repository) -> None:
-        self.repository, self.settings = repository, repository.settings
+    def __init__(self, repository: Repository, control: Control | None = None) -> None:
+        self.repository, self.settings, self.control = repository, repository.settings, control
         self.memory = repository.memory
         self._key = self.settings.api_key and self.settings.api_key.get_secret_value().encode()
         self._logs_requests, self._ids = self.settings.logs_requests, random.Random()
 
-    def begin(self, request_id: str = "", client: tuple[str, int] | None = None) -> RequestContext:
+    def begin(
+        self, request_id: str = "", client: tuple[str, int] | None = None, routing_key: bytes = b""
+    ) -> RequestContext:
         """Keeps the caller's `request_id` if it is safe to log and to send back."""
         if not (request_id and _USABLE_ID.fullmatch(request_id)):
             request_id = f"{self._ids.getrandbits(64):016x}"
-        return RequestContext(request_id, Reservation(self.memory), time.perf_counter(), client)
+        return RequestContext(
+            request_id, Reservation(self.memory), time.perf_counter(), client, routing_key or self._ids.randbytes(8)
+        )
 
     def authorize(self, authorization: bytes) -> None:
         if self._key:
@@ -66,12 +77,13 @@ class Service:
         """Refuses what can be refused before the body is read. `any_model` says that a lone model would be chosen."""
         self.authorize(authorization)
         if model is not None or (any_model and len(self.repository.models) == 1):
-            self._named(context, model).ready().pipeline.admission.require_room(is_large)
+            self._require_room(context, self._named(context, model), is_large)
         context.memory.grow(_REQUEST_BYTES)
 
     async def predict(self, context: RequestContext, call: Call) -> Result:
         model = self._able(context, call.model, call.needs) if call.needs else self._named(context, call.model)
-        deployment = model.acquire(call.version)
+        deployment = model.acquire(call.version, context.routing_key)
+        context.version = version = deployment.id.version
         try:
             if call.needs and call.needs not in deployment.task.capabilities:
                 cause = (
@@ -80,30 +92,54 @@ class Service:
                     else f"is not {call.needs.value}"
                 )
                 raise InvalidInputError(f"model: {context.model!r} {cause}; {_offer(self._capable(call.needs))}")
-            return await deployment.pipeline.predict(call, context.memory)
+            result = await deployment.pipeline.predict(call, context.memory)
         finally:
             deployment.users -= 1
+        if model.shadows and (
+            shadows := [x for x in model.shadows if version in x.follows and self._ids.random() < x.share]
+        ):
+            sample = Sample(call, result.predictions, sum(result.timings), context.memory.size_bytes)
+            context.for_shadows = shadows, sample
+        return result
+
+    def shadow(self, context: RequestContext) -> None:
+        """Hands an answered request to the versions that shadow it."""
+        if context.for_shadows:
+            (shadows, sample), context.for_shadows = context.for_shadows, None
+            for shadow in shadows:
+                shadow.offer(sample)
 
     def finish(self, context: RequestContext, status: int, error: BaseException | None = None) -> None:
         """`status` is the HTTP status that the caller got, or the one that corresponds to it."""
         model, seconds = context.model, time.perf_counter() - context.started
-        self.repository.metrics.count_request(model if model in self.repository.models else "", status, seconds)
+        labels = (model, context.version) if model in self.repository.models else ("", "")
+        self.repository.metrics.count_request(*labels, status, seconds)
         if error and not isinstance(error, RequestError):
-            log_failure(error, context.request_id)
+            log_failure(error, context)
         if error:
             _drop_tracebacks(error)
         if self._logs_requests:
             fields = {
                 "request_id": context.request_id,
                 "model": model,
+                "version": context.version,
                 "status": status,
                 "ms": round(seconds * 1000, 2),
             }
             log.info(
-                "request %s for %r: %d after %.1f ms",
+                "request %s for %r, version %r: %d after %.1f ms",
                 *fields.values(),
                 extra={"fields": fields | {"client": context.client and context.client[0]}},
             )
+
+    def _require_room(self, context: RequestContext, model: ServedModel, is_large: bool) -> None:
+        """Of several versions, the body may pin any, so the choice and the refusal wait for it."""
+        deployment = model.choose()
+        if len(model.routing.deployments) == 1:
+            context.version = deployment.id.version
+            deployment.pipeline.device.require_working()
+            deployment.pipeline.admission.require_room(is_large)
+            context.version = ""
 
     def _named(self, context: RequestContext, name: str | None) -> ServedModel:
         model = self.repository.find(name)
@@ -129,13 +165,14 @@ class Service:
         return {each.id.model: each for each in self.repository.deployments() if needs in each.task.capabilities}
 
 
-def log_failure(error: BaseException, request_id: str = "") -> None:
+def log_failure(error: BaseException, context: RequestContext | None = None) -> None:
     """Messages may quote the input, so only the debug level has them."""
     if log.isEnabledFor(logging.DEBUG):
         trace = "".join(traceback.format_exception(error))
     else:
         trace = f"{_without_messages(error)}Set ORTSERVE_LOG_LEVEL=debug to log the messages, which may quote inputs."
-    fields = {"request_id": request_id}
+    request_id = context.request_id if context else ""
+    fields = {"request_id": request_id} | ({"model": context.model, "version": context.version} if context else {})
     log.error("request %s failed with %s\n%s", request_id, type(error).__name__, trace, extra={"fields": fields})
 
 

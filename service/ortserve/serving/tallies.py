@@ -17,7 +17,7 @@ _MEANINGS = {
     QUEUE: "A row's wait for a stream.",
 }
 
-Series = tuple[str, str, int | None]  # the histogram, the model, and a request's status
+Series = tuple[str, str, str, int | None]  # the histogram, the model, its version, and a request's status
 
 
 class Tally:
@@ -53,23 +53,23 @@ class Tallies(Collector):
         for series, tally in tallies.items():
             self.by_series[series].add(tally)
 
-    def forget(self, model: str) -> None:
+    def forget(self, model: str, version: str | None = None) -> None:
         for series in self.by_series.copy():
-            if series[1] == model:
+            if series[1] == model and version in (None, series[2]):
                 self.by_series.pop(series, None)
 
     def collect(self) -> Iterator[Metric]:
         meaning = "Prediction requests, by HTTP status."
-        requests = CounterMetricFamily("ortserve_requests", meaning, labels=["model", "status"])
-        totals: dict[str, defaultdict[str, Tally]] = {name: defaultdict(Tally) for name in _MEANINGS}
-        for (histogram, model, status), tally in self.by_series.copy().items():
-            totals[histogram][model].add(tally)
+        requests = CounterMetricFamily("ortserve_requests", meaning, labels=["model", "version", "status"])
+        totals: dict[str, defaultdict[tuple[str, str], Tally]] = {name: defaultdict(Tally) for name in _MEANINGS}
+        for (histogram, model, version, status), tally in self.by_series.copy().items():
+            totals[histogram][model, version].add(tally)
             if status:
-                requests.add_metric([model, str(status)], sum(tally.counts))
+                requests.add_metric([model, version, str(status)], sum(tally.counts))
         yield requests
         bounds = [*map(floatToGoString, SECONDS), "+Inf"]
-        for name, by_model in totals.items():
-            family = HistogramMetricFamily(f"ortserve_{name}", _MEANINGS[name], labels=["model"])
-            for model, tally in by_model.items():
-                family.add_metric([model], list(zip(bounds, accumulate(tally.counts), strict=True)), tally.seconds)
+        for name, by_version in totals.items():
+            family = HistogramMetricFamily(f"ortserve_{name}", _MEANINGS[name], labels=["model", "version"])
+            for labels, tally in by_version.items():
+                family.add_metric(labels, list(zip(bounds, accumulate(tally.counts), strict=True)), tally.seconds)
             yield family

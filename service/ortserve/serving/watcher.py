@@ -7,6 +7,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,8 +16,10 @@ from typing import NamedTuple
 
 from ortserve.bundle.identity import FileStamps, named_files, stamp_files, visible_files
 from ortserve.config.discovery import Location, Selection
+from ortserve.config.triton import TRITON_CONFIG
 from ortserve.errors import OrtserveError
 from ortserve.serving.repository import Repository
+from ortserve.storage.downloads import Downloads
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +37,13 @@ class _Snapshot(NamedTuple):
 
 
 class Watcher:
-    def __init__(self, selection: Selection) -> None:
+    def __init__(self, selection: Selection, downloads: Downloads) -> None:
         """Make it before the configs are first read, so that no edit falls between the two."""
         # A bare name would be read as a hub id while its folder is away.
         targets = [os.path.abspath(target) if os.path.exists(target) else target for target in selection.targets]
-        self._selection = replace(selection, targets=targets)
+        self._asked, self._downloads = replace(selection, targets=targets), downloads
+        self._selection = downloads.selection(self._asked, fetch=False)
+        downloads.refresh(self._asked)  # else the first load's own download would look like an edit
         self._applied: dict[str, _Snapshot | None] = dict(self._scan(None))
         self._before: dict[str, _Snapshot] | None = None
         self._changing_since: dict[str, float] = {}
@@ -46,7 +51,13 @@ class Watcher:
         self._stopping = threading.Event()
 
     def start(self, repository: Repository) -> None:
-        threading.Thread(target=self._watch, args=(repository,), daemon=True).start()
+        """Stores have a thread of their own, so that one which is slow holds up no edit of a local file."""
+        settings = repository.settings
+        for seconds, step in (
+            (settings.watch_seconds, partial(self.look, repository)),
+            (settings.store_seconds, partial(self._downloads.refresh, self._asked)),
+        ):
+            threading.Thread(target=self._repeat, args=(seconds, step), daemon=True).start()
 
     def stop(self) -> None:
         self._stopping.set()
@@ -67,14 +78,13 @@ class Watcher:
                 self._note_changing(name, (seen.files ^ earlier.files) | (seen.changed_others ^ earlier.changed_others))
             elif not (seen or earlier):
                 del self._applied[name]
-                if name in repository.models:
-                    repository.remove(name)
+                repository.remove(name)
 
-    def _watch(self, repository: Repository) -> None:
+    def _repeat(self, seconds: float, step: Callable[[], None]) -> None:
         complaint = ""
-        while not self._stopping.wait(repository.settings.watch_seconds):
+        while not self._stopping.wait(seconds):
             try:
-                self.look(repository)
+                step()
                 complaint = ""
             except Exception as error:  # whatever it is, the next edit may fix it
                 if str(error) != complaint:
@@ -88,7 +98,8 @@ class Watcher:
         may_be_fixed = applied and model and model.error and not model.job and is_quiet and seen.rest != applied.rest
         if may_be_fixed or not seen.same_model_as(applied):
             self._applied[name] = seen
-            repository.start_reload(name, partial(self._selection.read, name, seen.location))
+            if repository.requested.get(name, True):
+                repository.start_reload(name, partial(self._selection.read, name, seen.location))
 
     def _note_changing(self, name: str, stamps: FileStamps) -> None:
         if time.monotonic() - self._changing_since.setdefault(name, time.monotonic()) > _PATIENCE_S:
@@ -98,9 +109,9 @@ class Watcher:
 
     def _scan(self, repository: Repository | None) -> dict[str, _Snapshot]:
         snapshots = {}
-        for name, location in self._selection.locations().items():
-            deployment = model.deployment if repository and (model := repository.models.get(name)) else None
-            loaded = deployment.built.other_files if deployment else frozenset()
+        for name, location in self._selection.including(repository.requested if repository else ()).locations().items():
+            served = model.routing.deployments if repository and (model := repository.models.get(name)) else {}
+            loaded = frozenset(stamp for each in served.values() for stamp in each.built.other_files)
             changed = stamp_files(stamp[0] for stamp in loaded) ^ loaded
             named, rest = self._files(name, location)
             snapshots[name] = _Snapshot(location, stamp_files(named), changed, stamp_files(rest))
@@ -109,7 +120,10 @@ class Watcher:
     def _files(self, name: str, location: Location) -> tuple[set[Path], set[Path]]:
         path = Path(location)
         in_folder = set(visible_files(path)) if path.is_dir() else {path}
-        named = {file for file in in_folder if file.suffix.lower() in (".yaml", ".yml") and path in (file, file.parent)}
+        configs = {file for file in in_folder if file.suffix.lower() in (".yaml", ".yml") or file.name == TRITON_CONFIG}
+        named = {file for file in configs if path in (file, file.parent)}
         with suppress(OrtserveError, OSError):
-            named.update(named_files(self._selection.read(name, location).source()))
+            for version in self._selection.read(name, location).versions().values():
+                with suppress(OrtserveError, OSError):
+                    named.update(named_files(self._downloads.entry(version, fetch=False).source()))
         return named, {file for file in in_folder - named if file.suffix.lower() not in (".log", ".out")}

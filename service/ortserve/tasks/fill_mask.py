@@ -63,6 +63,9 @@ class FillMask(Task[RankingParameters]):
             return super().difference(ours, theirs)
         return next(filter(None, map(self.difference, ours, theirs)), None)
 
+    def similarity(self, ours: Any, theirs: Any) -> float:
+        return super().similarity(ours, theirs) if self._is_ranking(ours) else min(map(self.similarity, ours, theirs))
+
     def _ranking(self, row: Tensors, logits: Any, top_k: int, skip_special: bool) -> list[dict[str, Any]]:
         scores, ids, ranking = softmax(logits), row["input_ids"].copy(), []
         best = np.argpartition(-scores, min(top_k, len(scores)) - 1)[:top_k]

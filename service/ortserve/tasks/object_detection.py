@@ -13,7 +13,7 @@ from pydantic import Field
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.agreement import Agreement, OutputPairs, difference
+from ortserve.tasks.common.agreement import DIFFERENT, SAME, Agreement, OutputPairs, difference
 from ortserve.tasks.common.base import Encoded, Parameters, View
 from ortserve.tasks.common.image import open_input
 from ortserve.tasks.common.image_task import ImageTask
@@ -74,6 +74,10 @@ class ObjectDetection(ImageTask[DetectionParameters]):
                 return f"the prediction has {found}, which the reference's lacks"
         return None
 
+    def similarity(self, ours: Any, theirs: Any) -> float:
+        """The same if each has every object that the other is sure of."""
+        return SAME if _has_all_sure(ours, theirs) and _has_all_sure(theirs, ours) else DIFFERENT
+
     @staticmethod
     def agreement(pairs: OutputPairs) -> Agreement:
         """An image counts if each run finds every object that the other is sure of."""
@@ -96,13 +100,25 @@ def _is_same_object(first: dict[str, Any], second: dict[str, Any]) -> bool:
     return is_near and first["label"] == second["label"] and not difference(first["score"], second["score"])
 
 
+def _overlap(boxes: NDArray[Any], box: NDArray[Any]) -> NDArray[np.bool_]:
+    """Which of `boxes` are nearly `box`. Each is its four corners."""
+    shared = (np.minimum(boxes[:, 2:], box[2:]) - np.maximum(boxes[:, :2], box[:2])).clip(0).prod(1)
+    union = (boxes[:, 2:] - boxes[:, :2]).prod(1) + (box[2:] - box[:2]).prod() - shared
+    return np.asarray(shared >= _SAME_BOX * union)
+
+
+def _has_all_sure(found: list[dict[str, Any]], wanted: list[dict[str, Any]]) -> bool:
+    def boxes(objects: list[dict[str, Any]], label: str) -> NDArray[Any]:
+        return np.array([list(each["box"].values()) for each in objects if each["label"] == label]).reshape(-1, 4)
+
+    sure = [each for each in wanted if each["score"] > _SURE]
+    return all(_overlap(boxes(found, each["label"]), boxes([each], each["label"])[0]).any() for each in sure)
+
+
 def _finds_all(finder: NDArray[Any], other: NDArray[Any]) -> bool:
     found, wanted = _corners(finder), _corners(other)
     for query, label in np.argwhere(other[:, 4:] > _SURE):
-        sides = np.minimum(found[:, 2:], wanted[query, 2:]) - np.maximum(found[:, :2], wanted[query, :2])
-        shared = sides.clip(0).prod(1)
-        union = finder[:, 2:4].prod(1) + other[query, 2:4].prod() - shared
-        if not ((shared >= _SAME_BOX * union) & (finder[:, 4 + label] > _DOUBTFUL)).any():
+        if not (_overlap(found, wanted[query]) & (finder[:, 4 + label] > _DOUBTFUL)).any():
             return False
     return bool(np.isfinite(finder).all())
 

@@ -50,9 +50,16 @@ class SparseEmbedding(Task[PromptParameters]):
 
     def difference(self, ours: Any, theirs: Any) -> str | None:
         """A value that is nearly zero may be listed by only one of the two."""
-        first, second = ({each["index"]: each["value"] for each in listed} for listed in (ours, theirs))
-        zeros = dict.fromkeys(first | second, 0.0)
-        return difference(zeros | first, zeros | second)
+        return difference(*_on_the_same_indices(ours, theirs))
+
+    def similarity(self, ours: Any, theirs: Any) -> float:
+        return super().similarity(*_on_the_same_indices(ours, theirs))
+
+
+def _on_the_same_indices(ours: Any, theirs: Any) -> tuple[dict[int, float], dict[int, float]]:
+    first, second = ({each["index"]: each["value"] for each in listed} for listed in (ours, theirs))
+    zeros = dict.fromkeys(first | second, 0.0)
+    return zeros | first, zeros | second
 
 
 TASK = SparseEmbedding

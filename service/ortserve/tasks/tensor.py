@@ -11,7 +11,7 @@ from ortserve.bundle.manifest import Interface, TensorSpec
 from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError, quoted
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.agreement import Agreement, OutputPairs, cosines, same_labels
+from ortserve.tasks.common.agreement import DIFFERENT, Agreement, OutputPairs, cosines, same_labels
 from ortserve.tasks.common.arrays import checked_array
 from ortserve.tasks.common.base import Encoded, Parameters, Task, json_type
 from ortserve.tasks.common.scoring import Scoring, top_two_gap
@@ -71,6 +71,15 @@ class Tensor(Task[Parameters]):
     @staticmethod
     def scoring(interface: Interface) -> Scoring:
         return Scoring(np.asarray, lambda output: top_two_gap(output) if output.ndim == 1 else np.inf)
+
+    def similarity(self, ours: Any, theirs: Any) -> float:
+        if isinstance(ours, dict) and isinstance(theirs, dict) and ours.keys() == theirs.keys():
+            if all(isinstance(each, np.floating) for each in ours.values()) and self._classes:
+                return self.similarity(np.array(list(ours.values())), np.array([theirs[name] for name in ours]))
+            return min(self.similarity(ours[name], theirs[name]) for name in ours)
+        may_be_logits = isinstance(ours, np.ndarray) and ours.ndim == 1 and ours.size > 1
+        moved = may_be_logits and np.argmax(ours) != np.argmax(theirs)
+        return DIFFERENT if moved else super().similarity(ours, theirs)
 
     def _names(self) -> list[str]:
         return [spec.name for spec in self._specs]

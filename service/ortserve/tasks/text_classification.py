@@ -17,6 +17,7 @@ from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError, quoted
 from ortserve.runtime.session import Tensors
+from ortserve.tasks.common.agreement import score_similarity
 from ortserve.tasks.common.base import Capability, Encoded, QueryAndDocument, Task, View, json_type
 from ortserve.tasks.common.labels import RANKING_OUTPUTS, Labels
 from ortserve.tasks.common.prompts import PromptParameters
@@ -86,6 +87,13 @@ class TextClassification(Task[TextClassificationParameters]):
             pairs = np.stack([logits[:, 0 if self._entailment else -1], logits[:, self._entailment]], 1)
             return parameters.ranking(softmax(pairs)[:, 1])
         return parameters.ranking(softmax(logits[:, self._entailment]))
+
+    def similarity(self, ours: Any, theirs: Any) -> float:
+        if isinstance(ours, float):
+            return score_similarity(ours, theirs)
+        if len(self._labels.labels) == 1:
+            return score_similarity(ours[0]["score"], theirs[0]["score"])
+        return super().similarity(ours, theirs)
 
     def _with_each_label(self, text: str, parameters: TextClassificationParameters) -> Encoded:
         if self._entailment is None:

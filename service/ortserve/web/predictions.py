@@ -31,12 +31,18 @@ class PredictionRoute:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(reversed(scope["headers"]))  # the first of a name counts
-        context = self._service.begin(headers.get(b"x-request-id", b"").decode("latin-1"), scope["client"])
+        request_id, routing_key = (
+            headers.get(b"x-request-id", b"").decode("latin-1"),
+            headers.get(b"x-routing-key", b""),
+        )
+        context = self._service.begin(request_id, scope["client"], routing_key)
         waiting, task, failure = scope["state"][WAITING], asyncio.current_task(), None
         waiting.add(task)
         try:
             try:
-                reply = await self._predict(HttpRequest(scope, headers, context.memory), receive, context)
+                reply = await self._predict(
+                    HttpRequest(scope, headers, context.memory, context.routing_key), receive, context
+                )
             except asyncio.CancelledError:
                 reply = Reply(b"", _CLIENT_GONE)
             except Exception as error:
@@ -44,6 +50,8 @@ class PredictionRoute:
             waiting.discard(task)
             self._service.finish(context, reply.status, failure)
             reply.headers.append((b"x-request-id", context.request_id.encode()))
+            if context.version:
+                reply.headers.append((b"x-model-version", context.version.encode()))
             if not (cycle := idle_cycle(send)):
                 await send(reply.head())
         finally:
@@ -52,6 +60,7 @@ class PredictionRoute:
             send_at_once(cycle, reply)
         else:
             await send({"type": "http.response.body", "body": reply.body})
+        self._service.shadow(context)
 
     async def _predict(self, request: HttpRequest, receive: Receive, context: RequestContext) -> Reply:
         service, endpoint, headers = self._service, self._endpoint, request.headers

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 from urllib.parse import parse_qs
 
 from fastapi import APIRouter
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from starlette.types import Scope
 
+from ortserve.errors import InvalidInputError, quoted
 from ortserve.serving.calls import Call, Result
 from ortserve.serving.memory import Reservation
 from ortserve.serving.service import Service
@@ -19,6 +20,9 @@ QUICK_BODY_BYTES = 2**15  # up to here, handing a body to a thread costs more th
 
 Asked = TypeVar("Asked")
 Dumps = Callable[[Any], bytes]
+Version = Annotated[
+    str | int | None, Field(description="Pins one of the model's versions. This field is ortserve's own.")
+]
 
 
 @dataclass(slots=True)
@@ -26,6 +30,7 @@ class HttpRequest:
     scope: Scope
     headers: Mapping[bytes, bytes]  # by name, in lower case
     memory: Reservation  # to grow by what is made from the body
+    routing_key: bytes
     body: bytes = b""
 
     @property
@@ -38,6 +43,18 @@ class HttpRequest:
 
     def query(self) -> dict[str, list[Any]]:
         return parse_qs(self.scope["query_string"].decode("latin-1"), True) if self.scope["query_string"] else {}
+
+    def version(self, in_body: Any = None) -> str | None:
+        """The one that the path, the query or the body pins."""
+        if in_body is None and not self.scope["query_string"]:
+            return self.path_parameters.get("version")
+        if type(in_body) not in (str, int, type(None)):
+            raise InvalidInputError(f'version: expected a name such as "v2", not {quoted(in_body)}')
+        written = (self.path_parameters.get("version"), *self.query().get("version", ()), in_body)
+        names = sorted({str(each) for each in written if each not in (None, "")})
+        if len(names) > 1:
+            raise InvalidInputError(f"version: the request names both {quoted(names[0])} and {quoted(names[1])}")
+        return names[0] if names else None
 
 
 class Endpoint(ABC, Generic[Asked]):

@@ -13,7 +13,13 @@ from ortserve.serving.service import Service
 from ortserve.serving.shares import Share
 from ortserve.web.uvicorn_internals import DrainingServer, guarded_protocol
 
-_EXPOSED_HEADERS = ("X-Request-ID", "Retry-After", "Server-Timing", "Inference-Header-Content-Length")
+_EXPOSED_HEADERS = (
+    "X-Request-ID",
+    "X-Model-Version",
+    "Retry-After",
+    "Server-Timing",
+    "Inference-Header-Content-Length",
+)
 _KEEP_ALIVE_S = 75  # longer than proxies keep theirs, or they would reuse a connection just as we close it
 
 

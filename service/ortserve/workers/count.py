@@ -1,7 +1,7 @@
 """How many processes take requests."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 
 from ortserve.config.discovery import ModelEntry
@@ -15,11 +15,11 @@ _CORES_FOR_EACH, _BYTES_FOR_EACH = 4, 4 * 2**30
 _MOST = 8  # the process that has the queues could not keep up with more
 
 
-def worker_count(settings: Settings, entries: Sequence[ModelEntry]) -> int:
+def worker_count(settings: Settings, versions: Iterable[ModelEntry]) -> int:
     if settings.workers != "auto":
         return settings.workers
     # Each worker runs its own copy of a hooks.py, which one that keeps state or loads a large file does not expect.
-    if sys.platform != "linux" or any(map(_has_hooks, entries)):
+    if sys.platform != "linux" or any(map(_has_hooks, versions)):
         return 1
     return max(min(usable_cores() // _CORES_FOR_EACH, total_memory() // _BYTES_FOR_EACH, _MOST), 1)
 

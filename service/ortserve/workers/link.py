@@ -11,6 +11,7 @@ from ortserve.serving.deployment import Deployment
 from ortserve.serving.graph_queue import Queue
 from ortserve.serving.repository import Repository
 from ortserve.serving.service import log_failure
+from ortserve.serving.shadow import Sample
 from ortserve.web.forwarding import Forwarded
 from ortserve.workers.channel import Channel, PackedRow, packed, unpacked
 from ortserve.workers.messages import Blueprint, QueueCost, QueueId, Report, ServerState
@@ -94,6 +95,10 @@ class Link:
         if waiting := self._jobs.pop(number, None):
             waiting[1].abandon(waiting[2])
 
+    def on_sample(self, number: int, sample: Sample) -> None:
+        if shadow := self._repository.shadows.by_number.get(number):
+            shadow.offer(sample)
+
     def on_opened(self, key: int, problem: str | None) -> None:
         self.opened[key] = problem
         self._on_change()
@@ -110,6 +115,9 @@ class Link:
         names = {"", *self._repository.models}  # a model that was removed must not come back in the metrics
         tallies = {series: tally for series, tally in report.tallies.items() if series[1] in names}
         self._repository.metrics.merge(self._pid, tallies, report.backlog)
+        for number, requests in report.skipped.items():
+            if shadow := self._repository.shadows.by_number.get(number):
+                shadow.comparison.note_skipped(requests)
         if token and (awaited := self._awaited_reports.get(token)) and not awaited.done():
             awaited.set_result(None)
 

@@ -1,5 +1,6 @@
 """What the server and its workers tell each other, besides rows."""
 
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from ortserve.batching.queue import Limits
@@ -34,18 +35,26 @@ class QueueCost(NamedTuple):
 class Blueprint(NamedTuple):
     """All that a worker needs to encode and decode for one deployment."""
 
-    name: str
+    entry: ModelEntry
     built: Built
     files: dict[str, bytes]  # the task's. By the time that a worker is replaced, those on disk may be another version's
     sends_bytes: bool  # see `Task`
     queues: dict[str, tuple[RowSizes, Limits, QueueCost]]
 
 
+class ShadowState(NamedTuple):
+    number: int
+    share: float
+    follows: Collection[str]
+    has_room: bool
+
+
 class ModelState(NamedTuple):
     entry: ModelEntry
-    key: int | None  # of the deployment that answers for it
     stage: str | None
-    device_failure: str | None
+    versions: dict[str, tuple[int, str | None]]  # each one's key, and why its device has failed
+    traffic: Mapping[str, float]
+    shadows: list[ShadowState]
 
 
 class ServerState(NamedTuple):
@@ -58,3 +67,4 @@ class Report(NamedTuple):
     tallies: dict[Series, Tally]  # since the last report
     backlog: Backlog
     fault: str | None
+    skipped: dict[int, int]  # by shadow, the requests that it had no room for

@@ -5,18 +5,20 @@ import os
 import socket
 import tempfile
 import threading
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ortserve.errors import OrtserveError, first_line
+from ortserve.errors import message_of
 from ortserve.runtime.memory import release_unused_memory
 from ortserve.serving.deployment import Deployment
 from ortserve.serving.device_watch import DeviceWatch
 from ortserve.serving.metrics import Backlog
 from ortserve.serving.repository import Repository
+from ortserve.serving.routing import Routing
 from ortserve.serving.served_model import ServedModel
 from ortserve.tasks import load_task
 from ortserve.tasks.common.base import Task
@@ -25,6 +27,7 @@ from ortserve.workers.board import Board
 from ortserve.workers.channel import Channel, PackedRow
 from ortserve.workers.messages import TICK_S, Blueprint, QueueCost, QueueId, Report, ServerState
 from ortserve.workers.remote_queue import RemoteQueue
+from ortserve.workers.remote_shadow import RemoteShadow
 
 
 class Mirror:
@@ -36,6 +39,7 @@ class Mirror:
         self._queues: dict[QueueId, RemoteQueue] = {}
         self._wanted: frozenset[int] = frozenset()
         self._answers: dict[int, asyncio.Future[Any]] = {}
+        self._skipped = Counter[int]()
         self._questions, self._has_state = count(), asyncio.Event()
 
     async def connect(self, connection: socket.socket, on_exit: Callable[[bool], None]) -> None:
@@ -63,17 +67,19 @@ class Mirror:
             try:
                 self._loop.call_soon_threadsafe(self._add, key, blueprint, self._load_task(blueprint))
             except BaseException as error:  # also a hooks.py that calls sys.exit
-                self._channel.send("opened", key, str(error) if isinstance(error, OrtserveError) else first_line(error))
+                self._channel.send("opened", key, message_of(error))
 
         self._wanted |= {key}
         threading.Thread(target=load, name="load", daemon=True).start()
 
     def on_state(self, state: ServerState) -> None:
         models = {}
-        for name, (entry, key, stage, device_failure) in state.models.items():
-            models[name] = model = ServedModel(entry, None if key is None else self._deployments[key], stage=stage)
-            if model.deployment:
-                model.deployment.pipeline.device.failure = device_failure
+        for name, (entry, stage, versions, traffic, shadows) in state.models.items():
+            for key, device_failure in versions.values():
+                self._deployments[key].pipeline.device.failure = device_failure
+            routing = Routing({version: self._deployments[key] for version, (key, _) in versions.items()}, traffic)
+            listeners = [RemoteShadow(*each, self._channel, self._skipped) for each in shadows]
+            models[name] = ServedModel(entry, routing, stage=stage, shadows=listeners)
         self._repository.models, self._repository.first_loads = models, set(state.first_loads)
         self._wanted = state.keys
         self._has_state.set()
@@ -95,13 +101,15 @@ class Mirror:
             self._queues[queue].note_failure(number, index, cause)
 
     def on_report(self, token: int | None = None) -> None:
-        repository, seconds = self._repository, {}
+        repository, seconds = self._repository, defaultdict[str, float](float)
         for deployment in self._deployments.values():
             deployment.pipeline.admission.publish()
-        for deployment in repository.deployments():
-            seconds[deployment.id.model] = deployment.pipeline.admission.queued_seconds
+        for deployment in repository.all_deployments():
+            seconds[deployment.id.model] += deployment.pipeline.admission.queued_seconds
         backlog = Backlog(dict(repository.memory.by_model.copy()), seconds)
-        self._channel.send("report", Report(repository.metrics.tallies.take(), backlog, repository.fault), token)
+        report = Report(repository.metrics.tallies.take(), backlog, repository.fault, dict(self._skipped))
+        self._skipped.clear()
+        self._channel.send("report", report, token)
 
     def on_exit(self, drains: bool) -> None:
         self._on_exit(drains)
@@ -124,7 +132,7 @@ class Mirror:
         self._queues |= {(key, graph): queue for graph, queue in queues.items()}
         metrics, shares = self._repository.metrics, self._board.queue(key)
         self._deployments[key] = Deployment(
-            blueprint.name, blueprint.built, task, queues, DeviceWatch(), self._settings, metrics, shares
+            blueprint.entry, blueprint.built, task, queues, DeviceWatch(), self._settings, metrics, shares
         )
         self._channel.send("opened", key, None)
 

@@ -15,7 +15,7 @@ from ortserve.serving.load_job import LoadJob
 from ortserve.serving.repository import Followers, Repository
 from ortserve.workers.board import MOST_DEPLOYMENTS
 from ortserve.workers.link import Link, cost_of
-from ortserve.workers.messages import Blueprint, ModelState, ServerState
+from ortserve.workers.messages import Blueprint, ModelState, ServerState, ShadowState
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ class Publisher(Followers):
 
     def problem_of(self, link: Link) -> str | None:
         """Why a worker cannot answer for a model that is being served."""
-        serving = self._repository.deployments()
+        serving = self._repository.all_deployments()
         return next((problem for key, problem in link.opened.items() if problem and link.held[key] in serving), None)
 
     async def _sync_now(self) -> None:
@@ -98,12 +98,16 @@ class Publisher(Followers):
     def _state(self) -> ServerState:
         models, wanted = {}, set(self._introduced)
         for name, model in self._repository.models.items():
-            if deployment := model.deployment:
-                wanted.add(deployment)
-                key, failure = self._published[deployment].key, deployment.pipeline.device.failure
-                models[name] = ModelState(model.entry, key, model.stage, failure)
-            else:
-                models[name] = ModelState(model.entry, None, model.stage, None)
+            routing = model.routing
+            wanted.update(routing.deployments.values())
+            versions = {
+                version: (self._published[each].key, each.pipeline.device.failure)
+                for version, each in routing.deployments.items()
+            }
+            shadows = [
+                ShadowState(x.number, x.share, x.follows, x.has_room) for x in self._repository.shadows.of(model)
+            ]
+            models[name] = ModelState(model.entry, model.stage, versions, routing.traffic, shadows)
         self._published = {each: published for each, published in self._published.items() if each in wanted}
         keys = frozenset(each.key for each in self._published.values())
         return ServerState(models, frozenset(self._repository.first_loads), keys)
@@ -125,7 +129,7 @@ class Publisher(Followers):
 
 
 def _serving_keys(state: ServerState) -> list[int]:
-    return [model.key for model in state.models.values() if model.key is not None]
+    return [key for model in state.models.values() for key, _ in model.versions.values()]
 
 
 def _blueprint(deployment: Deployment) -> Blueprint:
@@ -134,4 +138,4 @@ def _blueprint(deployment: Deployment) -> Blueprint:
         name: (folder / name).read_bytes() for name in deployment.manifest.files if not name.endswith(_GRAPH_FILES)
     }
     queues = {graph: (queue.sizes, queue.limits, cost_of(queue)) for graph, queue in deployment.queues.items()}
-    return Blueprint(deployment.id.model, deployment.built, files, deployment.task.sends_bytes, queues)
+    return Blueprint(deployment.entry, deployment.built, files, deployment.task.sends_bytes, queues)

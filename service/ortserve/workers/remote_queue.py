@@ -18,7 +18,7 @@ _job_numbers = count()
 class RemoteQueue:
     """All but `add` is for the event loop. `work` counts this worker's rows alone."""
 
-    depth = 0  # only the server's metrics ask
+    depth, last_batch = 0, 0.0  # only the server's metrics and shadows ask
 
     def __init__(
         self, channel: Channel, identity: QueueId, spec: GraphSpec, sizes: RowSizes, limits: Limits, cost: QueueCost

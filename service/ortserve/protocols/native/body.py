@@ -40,9 +40,11 @@ def read_call(request: HttpRequest, settings: Settings, arrays: bool) -> Call:
         raise InvalidInputError(f'parameters: expected an object such as {{"top_k": 3}}, not {quoted(parameters)}')
     in_query = read_timeout(query.pop("timeout_ms", [None])[-1], is_text=True)
     timeout_ms = read_timeout(parameters.pop("timeout_ms", in_query))
+    query.pop("version", None)
     return Call(
         fields["inputs"],
         model,
+        request.version(fields.get("version")),
         has_files=has_files,
         parameters=parameters,
         text_parameters=query,
@@ -62,8 +64,10 @@ def _agreed_model(first: str | None, second: Any) -> str | None:
 def _request_fields(fields: Any) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise InvalidInputError('the body must be a JSON object; put the value under "inputs"')
-    for key in fields.keys() - {"inputs", "model", "parameters"}:
-        raise InvalidInputError(f'unknown field {quoted(key)}; a request has "inputs", "model" and "parameters"')
+    for key in fields.keys() - {"inputs", "model", "version", "parameters"}:
+        raise InvalidInputError(
+            f'unknown field {quoted(key)}; a request has "inputs", "model", "version" and "parameters"'
+        )
     if "inputs" not in fields:
         raise InvalidInputError('inputs: this field is required, as in {"inputs": "some text"}')
     return fields

@@ -53,6 +53,7 @@ class Predict(Endpoint[None]):
         if in_path:
             model["examples"] = {name: {"value": name} for name in examples}
         in_query = [{"name": name, "in": "query", "schema": schema} for name, schema in all_parameters().items()]
+        in_query.append({"name": "version", "in": "query", "schema": {"type": "string"}})
         bodies = {
             name: {"value": {"inputs": inputs} | ({} if in_path else {"model": name})}
             for name, inputs in examples.items()
@@ -74,7 +75,7 @@ class Predict(Endpoint[None]):
         }
 
     def _takes_numbers(self, model: str | None) -> bool:
-        return self.service.repository.find(model).ready().task.signature.takes == "numbers"
+        return self.service.repository.find(model).takes_numbers()
 
     def _examples(self) -> dict[str, Any]:
         if self.settings.api_key:  # the document needs no key, so it must not tell what a locked server serves

@@ -8,6 +8,7 @@ from ortserve.bundle.manifest import TensorSpec
 from ortserve.plugins import plugin_names
 from ortserve.runtime.session import Execution
 from ortserve.serving.calls import TIMEOUT_MS
+from ortserve.serving.rollout import RolloutReport
 from ortserve.tasks import task_class
 from ortserve.tasks.common.base import View
 from ortserve.tuning.plan import Plan, SecondPass
@@ -33,6 +34,7 @@ class PredictRequest(BaseModel):
         description="One input or a list: texts, pairs, questions or base64 files. For `tensor`, always a list."
     )
     model: str | None = None
+    version: str | int | None = Field(None, description="Pins one of the model's versions.")
     parameters: dict[str, Any] | None = Field(
         None,
         description="`timeout_ms`, and those of the model's task.",
@@ -47,7 +49,7 @@ class LabelScore(BaseModel):
 
 class PredictResponse(BaseModel):
     model: str
-    version: str = Field(description="Identifies the bundle that answered.")
+    version: str = Field(description="Its name under `versions`; for a model without them, its bundle's id.")
     predictions: list[list[LabelScore] | list[Any] | dict[str, Any] | str | float | bool | None] = Field(
         description="One per input."
     )
@@ -74,13 +76,26 @@ class Batching(BaseModel):
     padding: bool
 
 
+class VersionStatus(BaseModel):
+    bundle: str
+    source: str
+    execution: Execution
+    traffic: float = Field(description="Its share of the requests that pin no version.")
+    shadow: float = Field(description="The share of other versions' requests that it also runs.")
+    changes: list[str] = Field(description="How its labels, vector size or task differ from the main version's.")
+
+
 class ModelStatus(BaseModel):
+    """Its details are those of the version with the most traffic, unless `?version=` names another."""
+
     name: str
     state: Literal["loading", "ready", "failed"]
     default: bool
     stage: str | None = Field(None, description="What a load or reload is busy with.")
     error: str | None = Field(None, description="Why the latest load failed. An earlier version may still be ready.")
     version: str | None = None
+    versions: dict[str, VersionStatus] = Field({}, description="All that are served.")
+    rollout: RolloutReport | None = Field(None, description="Set if the latest edit was guarded.")
     source: str | None = None
     task: str | None = None
     inputs: list[TensorSpec] | None = None

@@ -8,7 +8,10 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from ortserve.errors import NotReadyError
-from ortserve.protocols.native.schemas import Batching, ErrorResponse, Health, ModelList, ModelStatus
+from ortserve.protocols.native.schemas import Batching, ErrorResponse, Health, ModelList, ModelStatus, VersionStatus
+from ortserve.serving.comparison import ComparisonReport
+from ortserve.serving.deployment import Deployment
+from ortserve.serving.differences import differences
 from ortserve.serving.repository import Repository
 from ortserve.serving.served_model import ServedModel
 from ortserve.tasks.common.base import Task
@@ -39,15 +42,21 @@ def status_routes(repository: Repository) -> APIRouter:
         return ModelList(models=list(map(describe, repository.models.values())))
 
     @router.get("/models/{model}", responses={401: {"model": ErrorResponse}, 404: {"model": ErrorResponse}})
-    def get_model(model: str) -> ModelStatus:
-        status = describe(served := repository.find(model))
-        status.example = small_example(deployment.task) if (deployment := served.deployment) else None
+    def get_model(model: str, version: str | None = None) -> ModelStatus:
+        served = repository.find(model)
+        status = describe(served, deployment := served.choose(version) if version else served.deployment)
+        status.example = small_example(deployment.task) if deployment else None
         return status
 
+    @router.get("/models/{model}/comparison", responses={401: {"model": ErrorResponse}, 404: {"model": ErrorResponse}})
+    async def get_comparison(model: str) -> dict[str, ComparisonReport]:
+        """By name, each version that has run as a shadow or in a guarded reload."""
+        return {version: each.report() for version, each in repository.find(model).comparisons.items()}
+
     @router.get("/models/{model}/example", responses={status: {"model": ErrorResponse} for status in (401, 404, 503)})
-    def get_example(model: str) -> Response:
+    def get_example(model: str, version: str | None = None) -> Response:
         """A body for /predict/{model}, however large. Its `inputs` is null if no example is known."""
-        example = repository.find(model).ready().task.example()
+        example = repository.find(model).ready(version or None).task.example()
         return Response(orjson.dumps({"inputs": example}), media_type="application/json")
 
     @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
@@ -66,8 +75,23 @@ def without_folders(message: str) -> str:
     return _FOLDERS.sub("", message)
 
 
-def describe(model: ServedModel) -> ModelStatus:
-    entry, deployment = model.entry, model.deployment
+def _versions(model: ServedModel) -> dict[str, VersionStatus]:
+    routing, configs = model.routing, model.entry.config.versions
+    return {
+        each.id.version: VersionStatus(
+            bundle=each.manifest.version,
+            source=each.manifest.source,
+            execution=each.execution,
+            traffic=routing.traffic.get(name, 0),
+            shadow=configs[name].shadow if name in configs else 0,
+            changes=[difference.message for difference in differences(routing.main or each, each)],
+        )
+        for name, each in routing.deployments.items()
+    }
+
+
+def describe(model: ServedModel, deployment: Deployment | None = None) -> ModelStatus:
+    entry, deployment = model.entry, deployment or model.deployment
     common: dict[str, Any] = {"name": entry.name, "default": entry.config.default, "stage": model.stage}
     common["error"] = model.error and without_folders(model.error)
     if deployment is None:
@@ -76,7 +100,9 @@ def describe(model: ServedModel) -> ModelStatus:
     return ModelStatus(
         **common,
         state=model.state,
-        version=manifest.version,
+        version=deployment.id.version,
+        versions=_versions(model),
+        rollout=model.rollout and model.rollout.report(),
         source=manifest.source,
         task=manifest.task,
         hooks=manifest.hooks,
@@ -93,7 +119,7 @@ def describe(model: ServedModel) -> ModelStatus:
         batching=Batching(
             max_size=min(main.limits.max_rows, main.limits.max_tokens),
             max_tokens=main.limits.max_tokens,
-            max_wait_ms=entry.config.batching.max_wait_ms,
+            max_wait_ms=deployment.entry.config.batching.max_wait_ms,
             padding=main.verification.padding,
         ),
         second_pass=main.plan.setup.second_pass,

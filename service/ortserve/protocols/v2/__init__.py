@@ -1,6 +1,7 @@
 """The Open Inference Protocol (KServe v2, Triton) over REST."""
 
 from ortserve.protocols.v2.infer import Infer
+from ortserve.protocols.v2.repository import repository_routes
 from ortserve.protocols.v2.routes import status_routes
 from ortserve.serving.service import Service
 from ortserve.web.errors import ErrorFormat
@@ -9,4 +10,5 @@ from ortserve.web.protocol import Protocol
 
 def protocol(service: Service) -> Protocol:
     errors, routes = ErrorFormat(lambda code, message: {"error": message}, 400), status_routes(service)
+    routes.routes += repository_routes(service).routes
     return Protocol("Open Inference Protocol", errors, [Infer(service)], routes, ("/v2/health/",), prefixes=("/v2",))

@@ -1,6 +1,5 @@
 """POST /v2/models/{model}/infer."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any, NamedTuple
 
@@ -11,10 +10,11 @@ from ortserve.errors import InvalidInputError, MalformedBodyError, NotReadyError
 from ortserve.protocols.v2.signatures import to_inputs, to_tensor
 from ortserve.protocols.v2.wire import InputTensor, read_tensor, write_tensor
 from ortserve.serving.calls import Call, Result
+from ortserve.serving.served_model import ServedModel
 from ortserve.tasks.common.signature import Signature
 from ortserve.web.errors import Reply
 from ortserve.web.json_body import parse_as, parse_json, unsupported
-from ortserve.web.protocol import QUICK_BODY_BYTES, Dumps, Endpoint, HttpRequest
+from ortserve.web.protocol import QUICK_BODY_BYTES, Dumps, Endpoint, HttpRequest, Version
 
 _JSON_LENGTH = b"inference-header-content-length"
 
@@ -40,6 +40,7 @@ class InferParameters(BaseModel, strict=True, extra="allow"):
 
 class InferRequest(BaseModel, strict=True):
     id: str | None = None
+    version: Version = None
     parameters: InferParameters | None = None
     inputs: list[InputTensor] = Field(max_length=1024)
     outputs: list[RequestedOutput] | None = Field(None, max_length=1024)
@@ -65,12 +66,15 @@ class Infer(Endpoint[_Asked]):
         )
 
     def read(self, request: HttpRequest) -> tuple[Call, _Asked]:
-        model, version = request.path_parameters["model"], pinned_version(request.path_parameters)
-        signature = self.service.repository.find(model).ready(version).task.signature
-        json_length = _json_length(request)
-        asked = parse_as(
-            InferRequest, request.body[:json_length], self.settings, request.memory, signature.takes == "numbers"
+        served, json_length = (
+            self.service.repository.find(model := request.path_parameters["model"]),
+            _json_length(request),
         )
+        asked = parse_as(
+            InferRequest, request.body[:json_length], self.settings, request.memory, served.takes_numbers()
+        )
+        version = pinned_version(served, request.version(asked.version))
+        signature = served.choose(version, request.routing_key).task.signature
         tensors = _tensors(asked, memoryview(request.body)[json_length:], signature, self.settings.max_inputs)
         if signature.takes != "numbers":
             request.memory.grow(2 * (len(request.body) - json_length))  # its elements, and those as text
@@ -104,10 +108,9 @@ class Infer(Endpoint[_Asked]):
         return Reply(body, content_type=b"application/octet-stream", headers=[(_JSON_LENGTH, b"%d" % len(text))])
 
 
-def pinned_version(path_parameters: Mapping[str, str]) -> str | None:
-    """Triton's clients often ask for version 1, which here is whichever is served."""
-    version = path_parameters.get("version")
-    return None if version == "1" else version
+def pinned_version(model: ServedModel, version: str | None) -> str | None:
+    """Triton's clients often ask for version 1, which for a model without `versions` is the one that is served."""
+    return None if version == "1" and not model.entry.config.versions else version
 
 
 def _json_length(request: HttpRequest) -> int:

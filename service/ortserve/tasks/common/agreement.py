@@ -11,6 +11,8 @@ from ortserve.errors import quoted
 from ortserve.runtime.agreement import relative_error
 
 _SAME_NUMBER = 1e-3
+_SAME_SCORE = 0.05
+SAME, DIFFERENT = 1.0, -1.0  # the ends of the scale of `similarity`
 
 OutputPairs = Sequence[tuple[NDArray[Any], NDArray[Any]]]  # for each input, our output and the original's
 
@@ -35,6 +37,41 @@ def cosine(ours: NDArray[Any], theirs: NDArray[Any]) -> float:
     first, second = ours.astype(np.float64).ravel(), theirs.astype(np.float64).ravel()
     norms = np.linalg.norm(first) * np.linalg.norm(second)
     return float(first @ second / norms) if 0 < norms < np.inf else float(np.array_equal(first, second))
+
+
+def similarity(first: Any, second: Any) -> float:
+    """Of two predictions in any form. Their least similar part counts, and the confidence in a part does not."""
+    if isinstance(first, dict) and isinstance(second, dict) and first.keys() == second.keys():
+        keys = [key for key in first if key != "score" or len(first) == 1]
+        return similarity([first[key] for key in keys], [second[key] for key in keys])
+    if _is_floats(first) and _is_floats(second):
+        return _similarity_of_numbers(np.asarray(first, np.float64), np.asarray(second, np.float64))
+    if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
+        return SAME if np.array_equal(first, second) else DIFFERENT
+    if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
+        return min(map(similarity, first, second), default=SAME)
+    return SAME if first == second else DIFFERENT
+
+
+def score_similarity(first: float, second: float) -> float:
+    """For the one score of a reranker or a regression head."""
+    return SAME if math.isclose(first, second, rel_tol=_SAME_SCORE, abs_tol=_SAME_SCORE) else DIFFERENT
+
+
+def _is_floats(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(isinstance(each, float | np.floating) for each in value)
+    return isinstance(value, float | np.floating) or (isinstance(value, np.ndarray) and value.dtype.kind == "f")
+
+
+def _similarity_of_numbers(first: NDArray[Any], second: NDArray[Any]) -> float:
+    """For vectors of equal length this is their cosine. Unlike that, it also falls when their lengths differ."""
+    if first.shape != second.shape:
+        return DIFFERENT
+    if first.size == 1:
+        return SAME if math.isclose(first.item(), second.item(), rel_tol=_SAME_SCORE, abs_tol=1e-6) else DIFFERENT
+    longer = max(np.vdot(first, first), np.vdot(second, second))
+    return float(1 - np.vdot(first - second, first - second) / (2 * longer)) if longer else SAME
 
 
 def difference(ours: Any, theirs: Any, place: str = "the prediction") -> str | None:

@@ -13,7 +13,14 @@ from pydantic import BaseModel, ConfigDict
 from ortserve.bundle.manifest import MAIN_GRAPH, Interface
 from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.agreement import Agreement, OutputPairs, difference, ranking_difference, same_labels
+from ortserve.tasks.common.agreement import (
+    Agreement,
+    OutputPairs,
+    difference,
+    ranking_difference,
+    same_labels,
+    similarity,
+)
 from ortserve.tasks.common.scoring import BY_ACTIVATION, Scoring
 from ortserve.tasks.common.signature import Signature
 
@@ -131,9 +138,15 @@ class Task(ABC, Generic[P]):
 
     def difference(self, ours: Any, theirs: Any) -> str | None:
         """How a prediction differs from the reference library's, if it does. The build asks this."""
+        return ranking_difference(ours, theirs) if self._is_ranking(ours) else difference(ours, theirs)
+
+    def similarity(self, ours: Any, theirs: Any) -> float:
+        """Of our prediction and another version's: 1 for the same answer, -1 for another, and a cosine for vectors."""
+        return similarity(ours[0], theirs[0]) if self._is_ranking(ours) else similarity(ours, theirs)
+
+    def _is_ranking(self, prediction: Any) -> bool:
         may_rank = self.view.result == "ranking" or self.view.takes_labels
-        is_ranking = may_rank and isinstance(ours, list) and isinstance(ours[0], dict)
-        return ranking_difference(ours, theirs) if is_ranking else difference(ours, theirs)
+        return may_rank and isinstance(prediction, list) and isinstance(prediction[0], dict)
 
 
 def json_type(value: Any) -> str:

@@ -1,0 +1,85 @@
+"""A model in Triton's layout: `<number>/model.onnx` for each version, and maybe a config.pbtxt."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import descriptor_pb2, message_factory, text_format
+
+from ortserve.errors import ConfigError
+
+TRITON_CONFIG = "config.pbtxt"
+VERSION_FOLDER = re.compile(r"0|[1-9][0-9]*")  # Triton ignores a name with a leading zero
+_MODEL_FILE = "model.onnx"
+
+# The fields of Triton's ModelConfig that decide which files answer, and how.
+_SCHEMA = """
+name: "triton.proto"
+message_type {
+  name: "Model"
+  field { name: "version_policy" number: 1 type_name: "Policy" }
+  field { name: "default_model_filename" number: 2 type: TYPE_STRING }
+  field { name: "sequence_batching" number: 3 type_name: "Empty" }
+  field { name: "input" number: 4 label: LABEL_REPEATED type_name: "Tensor" }
+  field { name: "output" number: 5 label: LABEL_REPEATED type_name: "Tensor" }
+}
+message_type {
+  name: "Policy"
+  field { name: "latest" number: 1 type_name: "Latest" }
+  field { name: "all" number: 2 type_name: "Empty" }
+  field { name: "specific" number: 3 type_name: "Specific" }
+}
+message_type { name: "Latest" field { name: "num_versions" number: 1 type: TYPE_UINT32 } }
+message_type { name: "Specific" field { name: "versions" number: 1 label: LABEL_REPEATED type: TYPE_INT64 } }
+message_type { name: "Tensor" field { name: "reshape" number: 1 type_name: "Empty" } }
+message_type { name: "Empty" }
+"""
+
+
+def is_triton_model(folder: Path) -> bool:
+    """Only one for ONNX Runtime; Triton's other backends have files that ortserve cannot run."""
+    if (folder / TRITON_CONFIG).exists():
+        return any(any(each.glob("*.onnx")) for each in _numbered(folder))
+    # A numbered folder with a config of its own is a model in a folder of models.
+    plain = [each for each in _numbered(folder) if not any(each.glob("*.yaml")) and not any(each.glob("*.json"))]
+    return any((each / _MODEL_FILE).exists() for each in plain)
+
+
+def triton_versions(folder: Path) -> dict[str, dict[str, str]]:
+    """As `versions` in model.yaml. The highest is first, so it takes the requests that name none."""
+    config = _read_config(folder / TRITON_CONFIG)
+    files = {each.name: each / (config.default_model_filename or _MODEL_FILE) for each in _numbered(folder)}
+    files = {name: file / _MODEL_FILE if file.is_dir() else file for name, file in files.items()}
+    names, policy = [name for name, file in files.items() if file.exists()], config.version_policy
+    if policy.HasField("specific"):
+        names = [name for name in names if int(name) in policy.specific.versions]
+    elif not policy.HasField("all"):
+        names = names[: policy.latest.num_versions or 1]
+    if not names:
+        raise ConfigError(f"{folder} has no version that its version_policy selects, such as 1/{_MODEL_FILE}")
+    return {name: {"source": files[name].relative_to(folder).as_posix()} for name in names}
+
+
+def _numbered(folder: Path) -> list[Path]:
+    found = [child for child in folder.iterdir() if VERSION_FOLDER.fullmatch(child.name) and child.is_dir()]
+    return sorted(found, key=lambda child: -int(child.name))
+
+
+def _read_config(file: Path) -> Any:
+    try:
+        text = file.read_text("utf-8-sig") if file.exists() else ""
+        config = text_format.Parse(text, _config_class()(), allow_unknown_field=True)
+    except (OSError, ValueError, text_format.ParseError) as error:
+        raise ConfigError(f"{file}: {error}") from error
+    if config.HasField("sequence_batching"):
+        raise ConfigError(f"{file} has sequence_batching, and ortserve keeps no state between requests")
+    if any(tensor.HasField("reshape") for tensor in (*config.input, *config.output)):
+        raise ConfigError(f"{file} has `reshape`, and ortserve uses the graph's own shapes; remove it to accept those")
+    return config
+
+
+@cache
+def _config_class() -> Any:
+    schema = text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())
+    return message_factory.GetMessages([schema])["Model"]

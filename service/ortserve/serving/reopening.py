@@ -1,0 +1,45 @@
+"""Brings a version back after its device has failed: on the same device, or else on a fallback."""
+
+import logging
+from dataclasses import replace
+from itertools import chain, repeat
+from typing import TYPE_CHECKING
+
+from ortserve.errors import message_of
+from ortserve.serving.deployment import Deployment
+from ortserve.serving.load_job import LoadJob
+from ortserve.serving.served_model import ServedModel
+
+if TYPE_CHECKING:
+    from ortserve.serving.repository import Repository
+
+log = logging.getLogger(__name__)
+
+_AGAIN_AFTER_S = (1, 2, 4, 8, 15)
+
+
+def reopen(repository: "Repository", model: ServedModel, failed: Deployment) -> None:
+    """Tries until that works, or an edit replaces the version."""
+    title = failed.entry.title
+
+    def progress(stage: str) -> None:
+        log.info("%s: %s", title, stage)
+
+    for wait_s in chain(_AGAIN_AFTER_S, repeat(_AGAIN_AFTER_S[-1])):
+        if repository.closing.is_set() or failed not in model.routing.deployments.values():
+            return
+        job, unused = LoadJob(failed.entry, progress, while_serving=True, replaces=failed, reopens=True), []
+        try:
+            unused = [deployment := repository.loader.load(job)]
+            with repository.followers.introducing(deployment, job), repository.lock:
+                if failed in (deployments := model.routing.deployments).values():
+                    routing = replace(model.routing, deployments={**deployments, failed.entry.version: deployment})
+                    unused = repository.route(model, model.entry, routing)
+                    log.info("%s: version %s is ready again", *deployment.id)
+        except Exception as error:
+            with repository.lock:
+                if failed in model.routing.deployments.values() and not repository.closing.is_set():
+                    model.device_error = message_of(error)
+                    log.error("%s could not be reopened, and will be tried again: %s", title, model.device_error)
+            repository.closing.wait(wait_s)
+        repository.retire(unused)

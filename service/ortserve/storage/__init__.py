@@ -1,0 +1,1 @@
+"""Models in object storage: S3, Google Cloud Storage and Azure."""
