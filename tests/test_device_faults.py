@@ -12,7 +12,7 @@ from tests.support.fakes import fake_model, until
 from tests.support.faulty_device import DEAD, OUT_OF_MEMORY
 from tests.support.in_process import fill_cache
 from tests.support.server import error_of, running, wait_until
-from tests.test_repository import factor, service_for
+from tests.support.service import factor, service_for
 
 pytestmark = pytest.mark.anyio
 

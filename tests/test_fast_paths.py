@@ -36,11 +36,11 @@ from ortserve.tuning.plan import Candidate, Plan, Setup
 from tests.support import tiny
 from tests.support.fakes import until
 from tests.support.faulty_device import DEAD, OUT_OF_MEMORY
+from tests.support.service import reload, service_for
 from tests.support.simulated_cuda import simulate_cuda
 from tests.test_device_faults import failure
 from tests.test_devices import scores
 from tests.test_image_task import saved
-from tests.test_repository import reload, service_for
 from tests.test_rewrites import run
 
 pytestmark = pytest.mark.anyio

@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from contextlib import closing, contextmanager
 
 import psutil
 import pytest
@@ -10,41 +9,15 @@ import pytest
 from ortserve.bundle.upkeep import prune
 from ortserve.child import Children
 from ortserve.config.discovery import Selection
-from ortserve.config.server import Settings
 from ortserve.errors import ConfigError, NotReadyError, RuntimeFailedError, UnauthorizedError, UnknownModelError
 from ortserve.serving.calls import Call
-from ortserve.serving.repository import Repository
-from ortserve.serving.service import Service
 from tests.support import tiny
 from tests.support.fakes import until
 from tests.support.in_process import NoChildren
 from tests.support.server import wait_until
+from tests.support.service import factor, reload, service_for
 
 pytestmark = pytest.mark.anyio
-
-
-@contextmanager
-def service_for(folder, cache, wait=True, children=None, **flags):
-    settings = Settings(cache_dir=cache, **{"provider": "cpu"} | flags)
-    entries = settings.selection([str(folder)]).entries()
-    with closing(Repository(entries, settings, children or NoChildren)) as repository:
-        repository.start_loading(lambda: None)
-        wait_until(lambda: repository.settled or not wait, 600)
-        yield Service(repository)
-
-
-async def factor(service, model="m", **fields):
-    context = service.begin()
-    try:
-        result = await service.predict(context, Call([[1, 1, 1]], model, **fields))
-    finally:
-        context.memory.release()
-    return result.predictions[0][0]
-
-
-def reload(service, folder):
-    service.repository.start_reload(folder.name, lambda: Selection([str(folder)]).entries()[0]).join()
-    return not service.repository.find(folder.name).error
 
 
 @pytest.fixture

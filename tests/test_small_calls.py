@@ -15,7 +15,7 @@ from ortserve.serving.calls import Call
 from ortserve.tasks import load_task
 from tests.support import tiny
 from tests.support.fakes import until
-from tests.test_repository import service_for
+from tests.support.service import service_for
 
 pytestmark = pytest.mark.anyio
 

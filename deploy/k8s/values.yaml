@@ -6,12 +6,17 @@ image:
   pullSecrets: []
 
 # Each entry is a model.yaml, such as `sentiment: {source: distilbert/distilbert-base-uncased-finetuned-sst-2-english}`.
-# With neither this nor modelsVolume, the models in the image are served.
+# Without this, modelsVolume and store.url, the models in the image are served.
 models: {}
 # A volume that holds a folder for each model, such as `persistentVolumeClaim: {claimName: models}`.
 modelsVolume: {}
-# Reload changed models inside the running pods, instead of rolling out new ones.
+store:
+  url: ""                   # a folder of models in an object store, such as s3://bucket/models
+  existingSecret: ""        # each of its keys becomes a variable, such as AWS_ACCESS_KEY_ID; also for a model's `source`
+# Reload changed models inside the running pods, instead of rolling out new ones. A model's `rollout` needs this.
 watch: false
+# Let requests load and unload models. Needs apiKey. A request reaches only one pod.
+allowControl: false
 
 # For every model; empty leaves the choice to each model.
 device:
@@ -35,6 +40,8 @@ cache:
 
 apiKey: {existingSecret: "", key: api-key}
 hubToken: {existingSecret: "", key: token}
+# For a cloud identity, in place of a store's keys: `annotations: {eks.amazonaws.com/role-arn: ...}`.
+serviceAccount: {create: false, name: "", annotations: {}}
 
 resources:
   requests: {cpu: "2", memory: 2Gi}
@@ -63,6 +70,7 @@ affinity: {}
 runtimeClassName: ""
 supplementalGroups: []      # the group that owns the device files on the nodes, for an Intel GPU or NPU
 podAnnotations: {}
+podLabels: {}
 
 service: {type: ClusterIP, port: 80}
 ingress: {enabled: false, className: "", host: "", tlsSecret: "", annotations: {}}

@@ -125,6 +125,25 @@ def test_the_key_and_a_prediction_by_keyboard_on_a_narrow_screen(page, tmp_path,
         assert "sesame" not in page.locator("body").inner_text()
 
 
+def test_versions_are_shown_with_their_traffic_and_comparison(page, tmp_path, cache):
+    for name, factor in (("old", 2), ("new", -2)):
+        tiny.save_scaler(tmp_path / f"m/{name}.onnx", factor)
+    config = "source: old.onnx\nversions: {v1: {}, v2: {source: new.onnx, shadow: 1}}"
+    with serving(tiny.write_model(tmp_path / "m", config), "--provider", "cpu", prepared=True, cache=cache) as server:
+        server.predict("m", [[0, 0, 0], [0, 0, 0], [0, 0, 0], [1, 2, 3]])
+        page.goto(server.url)
+        expect(page.locator("#comparisons td")).to_contain_text(["v2 against v1", "75.0%", "4", "0", "ms against"])
+        expect(page.locator("#served-versions td")).to_contain_text(["v1", "100.0%", "v2", "0.0%, and shadows 100.0%"])
+        answers, _, errors = (page.locator("#served-versions tr").nth(2).locator("td").nth(n) for n in (3, 4, 5))
+        wait_until(
+            lambda: (
+                server.http.post("/predict?version=v2", json={"inputs": [[1]]})
+                and errors.inner_text() not in "0\N{EN DASH}"
+            )
+        )
+        expect(answers).to_have_text("0")
+
+
 def test_docs_need_no_other_host(page, server):
     page.goto(f"{server.url}/docs")
     expect(page.get_by_text("/v1/embeddings")).to_be_visible()

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import yaml
 
-from ortserve.config.model import ModelConfig
+from ortserve.config.model import ModelConfig, read_model_config
 from tests.deploy.support import CHART, IMAGE, rendered, run, the
 from tests.support.server import wait_until
 from tests.support.zoo import ROOT
@@ -15,6 +15,10 @@ EVERYTHING = {
     "models": {"one": {"source": "a/b", "fallbacks": [{"provider": "cpu"}]}, "2.0": {"source": "c/d"}},
     "modelsVolume": {"persistentVolumeClaim": {"claimName": "models"}},
     "watch": True,
+    "allowControl": True,
+    "store": {"url": "s3://bucket/models", "existingSecret": "keys"},
+    "serviceAccount": {"create": True, "annotations": {"eks.amazonaws.com/role-arn": "arn:aws:iam::1:role/models"}},
+    "podLabels": {"azure.workload.identity/use": True},
     "cache": {"existingClaim": "cache"},
     "apiKey": {"existingSecret": "keys"},
     "hubToken": {"existingSecret": "keys"},
@@ -59,7 +63,17 @@ def test_every_option_at_once_is_valid_and_a_lax_pod_is_not(cluster):
         validate(objects)
 
 
-@pytest.mark.parametrize("setting", ["replicas=2", "autoscaling.mode=kda", "models.a.sorce=b", "image.repository="])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "replicas=2",
+        "autoscaling.mode=kda",
+        "models.a.sorce=b",
+        "image.repository=",
+        "allowControl=true",
+        "store.url=/a",
+    ],
+)
 def test_a_mistake_in_the_values_is_refused(setting):
     result = subprocess.run(["helm", "template", CHART, *IMAGE, "--set", setting], capture_output=True, text=True)
     assert result.returncode == 1
@@ -69,6 +83,32 @@ def test_a_mistake_in_the_values_is_refused(setting):
 def test_the_schema_knows_every_key_of_model_yaml():
     models = json.loads((CHART / "values.schema.json").read_text())["properties"]["models"]
     assert set(models["additionalProperties"]["propertyNames"]["enum"]) == set(ModelConfig.model_fields)
+
+
+def test_a_store_replaces_the_images_models_and_gets_its_identity():
+    objects = rendered({key: EVERYTHING[key] for key in ("store", "serviceAccount")})
+    pod, account = the("Deployment", objects)["spec"]["template"]["spec"], the("ServiceAccount", objects)["metadata"]
+    assert (pod["serviceAccountName"], account["annotations"]) == (
+        account["name"],
+        EVERYTHING["serviceAccount"]["annotations"],
+    )
+    assert pod["containers"][0]["args"] == ["serve", "s3://bucket/models"]
+    assert pod["containers"][0]["envFrom"] == [{"secretRef": {"name": "keys"}}]
+    older = rendered(dict.fromkeys(("store", "serviceAccount", "podLabels", "allowControl")))  # as with --reuse-values
+    assert "serviceAccountName" not in the("Deployment", older)["spec"]["template"]["spec"]
+
+
+def test_the_traffic_that_is_left_does_not_go_to_the_first_name_in_the_alphabet(tmp_path):
+    def traffic(**versions):
+        objects = rendered({"models": {"m": {"source": "a/b", "versions": versions}}})
+        (tmp_path / "model.yaml").write_text(the("ConfigMap", objects)["data"]["m"])
+        return read_model_config(tmp_path / "model.yaml").traffic
+
+    assert traffic(v1={}, canary={"traffic": 0.1}, a={"shadow": 1}) == {"v1": 0.9, "canary": 0.1}
+    assert traffic(v1={}, canary={"traffic": 0}) == {"v1": 1}
+    assert traffic(v1={"traffic": "70%"}, canary={"traffic": 0.3}) == {"v1": 0.7, "canary": 0.3}
+    with pytest.raises(AssertionError, match="Helm forgets their order"):
+        traffic(v1={}, a={})
 
 
 def test_install_upgrade_rollback_and_uninstall(cluster):

@@ -39,6 +39,8 @@ ALERT_CASES = {
         {'le="0.25"': "0+9x30", 'le="+Inf"': "0+9x30"},
     ),
     "OrtserveLoadFailed": ("model_load_failed", {"": "1x30"}, {"": "0x30"}),
+    "OrtserveRolloutStopped": ("rollout_stopped", {'reason="disagreement"': "1x30"}, {'reason="errors"': "1x9 stale"}),
+    "OrtserveStoreUnreachable": ("store_failures", {"": "1x30"}, {"": "0x20 1x3 0x7"}),
     "OrtserveOnFallback": ("model_on_fallback", {"": "1x30"}, {"": "0x30"}),
 }
 
@@ -47,7 +49,7 @@ ALERT_CASES = {
 def objects(tmp_path_factory):
     source = str(tiny.save_scaler(tmp_path_factory.mktemp("model") / "m.onnx"))
     values = {
-        "models": {"m": {"source": source, "batching": {"max_size": 4}}},
+        "models": {"m": {"source": source, "batching": {"max_size": 4}, "versions": {"v1": {}, "next": {"shadow": 1}}}},
         "apiKey": {"existingSecret": "keys"},
         "server": {"drainSeconds": 1},
         "extraEnv": [

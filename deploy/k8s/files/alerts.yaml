@@ -48,10 +48,26 @@ groups:
         expr: |
           max by (job, namespace, model) (ortserve_model_load_failed{job="ortserve"})
           > 0
+          unless on (job, namespace, model) ortserve_rollout_stopped{job="ortserve"}
         for: 1m
         labels: {severity: warning}
         annotations:
           summary: "The latest load or reload of {{ $labels.model }} failed. GET /models says why."
+      - alert: OrtserveRolloutStopped
+        expr: |
+          max by (job, namespace, model, reason) (ortserve_rollout_stopped{job="ortserve"})
+          > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The guard refused an edit of {{ $labels.model }} ({{ $labels.reason }}). Undo the edit: a pod that starts now would serve it."
+      - alert: OrtserveStoreUnreachable
+        expr: |
+          max by (job, namespace) (ortserve_store_failures{job="ortserve"})
+          > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job }} cannot read its object store, and serves its cached copy. The pod's log has the error."
       - alert: OrtserveOnFallback
         expr: |
           max by (job, namespace, model) (ortserve_model_on_fallback{job="ortserve"})

@@ -64,3 +64,35 @@ securityContext:
     secretKeyRef: {name: {{ quote $secret.existingSecret }}, key: {{ quote $secret.key }}}
 {{- end }}
 {{- end }}
+
+{{- define "ortserve.serviceAccount" -}}
+{{- $account := .Values.serviceAccount | default dict -}}
+{{- $account.name | default (ternary (include "ortserve.name" .) "" (eq (toString $account.create) "true")) -}}
+{{- end }}
+
+{{/*
+Takes a model's name and its values, and writes its model.yaml. There the first version takes the traffic that is left,
+but Helm sorts keys by name. So the version that has neither `traffic` nor `shadow` is written first.
+*/}}
+{{- define "ortserve.modelYaml" -}}
+{{- $model := index . 1 -}}
+{{- with omit $model "versions" }}{{ toYaml . }}{{ end }}
+{{- if $model.versions }}
+{{- $plain := list }}
+{{- $total := 0.0 }}
+{{- range $name, $version := $model.versions }}
+{{- if not (or (hasKey ($version | default dict) "traffic") (hasKey ($version | default dict) "shadow")) }}
+{{- $plain = append $plain $name }}
+{{- end }}
+{{- $share := toString (($version).traffic | default 0) }}
+{{- $total = addf $total (divf (trimSuffix "%" $share) (ternary 100 1 (hasSuffix "%" $share))) }}
+{{- end }}
+{{- if and (ne (len $plain) 1) (lt (float64 $total) 0.999999) (gt (len $model.versions) 1) }}
+{{- fail (printf "models.%s.versions: Helm forgets their order, so give every version but one a `traffic` or `shadow` key, or make `traffic` add up to 1" (index . 0)) }}
+{{- end }}
+versions:
+{{- range concat $plain (keys $model.versions | sortAlpha) | uniq }}
+  {{ quote . }}: {{ toJson (get $model.versions . | default dict) }}
+{{- end }}
+{{- end }}
+{{- end }}

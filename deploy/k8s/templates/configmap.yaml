@@ -6,6 +6,6 @@ metadata:
 data:
   {{- range $name, $model := .Values.models }}
   {{ quote $name }}: |
-    {{- toYaml $model | nindent 4 }}
+    {{- include "ortserve.modelYaml" (list $name $model) | trim | nindent 4 }}
   {{- end }}
 {{- end }}

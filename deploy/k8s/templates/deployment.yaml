@@ -1,4 +1,9 @@
 {{- $server := .Values.server -}}
+{{- /* `helm upgrade --reuse-values` leaves out the defaults of keys that an older release lacked. */ -}}
+{{- $store := .Values.store | default dict -}}
+{{- if and .Values.allowControl (not .Values.apiKey.existingSecret) }}
+{{- fail "allowControl needs apiKey.existingSecret" }}
+{{- end -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -16,10 +21,16 @@ spec:
     metadata:
       labels:
         {{- include "ortserve.labels" . | nindent 8 }}
+        {{- range $key, $value := .Values.podLabels }}
+        {{ quote $key }}: {{ quote $value }}
+        {{- end }}
       {{- $checksum := ternary dict (dict "checksum/models" (toJson .Values.models | sha256sum)) .Values.watch }}
       annotations: {{ toJson (merge $checksum .Values.podAnnotations) }}
     spec:
       {{- include "ortserve.pod" . | nindent 6 }}
+      {{- with include "ortserve.serviceAccount" . }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
       # The pause, then the slowest request that the server would still finish, then its own shutdown.
       terminationGracePeriodSeconds: {{ add $server.drainSeconds $server.uploadSeconds (div $server.timeoutMs 1000) 10 }}
       {{- with .Values.runtimeClassName }}
@@ -45,12 +56,22 @@ spec:
             {{- if .Values.models }}
             - /config
             {{- end }}
-            {{- if or .Values.modelsVolume (not .Values.models) }}
+            {{- if or .Values.modelsVolume (not (or .Values.models $store.url)) }}
             - /models
+            {{- end }}
+            {{- with $store.url }}
+            - {{ quote . }}
+            {{- end }}
+            {{- if .Values.allowControl }}
+            - --allow-control
             {{- end }}
             {{- if .Values.watch }}
             - --watch
             {{- end }}
+          {{- with $store.existingSecret }}
+          envFrom:
+            - secretRef: {name: {{ quote . }}}
+          {{- end }}
           env:
             - {name: ORTSERVE_HOST, value: "0.0.0.0"}
             - {name: ORTSERVE_PORT, value: "8000"}

@@ -38,8 +38,7 @@ def list_entries(root: Path) -> Iterator[CacheEntry]:
         for path in sorted((root / folder).glob("*")):
             with suppress(FileNotFoundError):  # another process has just removed it
                 if path.suffix != ".lock":
-                    files = [file.stat() for file in (path, *path.rglob("*")) if file.is_file()]
-                    size = sum({each.st_ino: each.st_size for each in files}.values())  # hard links count once
+                    size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
                     yield CacheEntry(
                         kind, path, _source(root, path), size, (time.time() - path.stat().st_mtime) / 86400
                     )

@@ -69,7 +69,8 @@ def _numbered(folder: Path) -> list[Path]:
 def _read_config(file: Path) -> Any:
     try:
         text = file.read_text("utf-8-sig") if file.exists() else ""
-        config = text_format.Parse(text, _config_class()(), allow_unknown_field=True)
+        # The format lets a list go without its colon, but the parser can skip an unknown field only with it.
+        config = text_format.Parse(re.sub(r"(?<=\w)(?=\s*\[)", ":", text), _config_class()(), allow_unknown_field=True)
     except (OSError, ValueError, text_format.ParseError) as error:
         raise ConfigError(f"{file}: {error}") from error
     if config.HasField("sequence_batching"):

@@ -1,8 +1,10 @@
 """The cache's copy of what one URL holds. Each model in it changes in one step, and only to a whole upload.
 
-downloads/<url's digest>/<name>      the copy
-downloads/<url's digest>/.objects/   each stored file once. The copy's files are hard links to these, so a file that
-                                     did not change is not downloaded again, and does not look edited to --watch
+downloads/<url's digest>/<name>                 the copy
+downloads/<url's digest>/.objects/<id>          a file that is downloaded, but not yet part of the copy
+downloads/<url's digest>/.objects/<id>-<time>   empty; says that the copy's file with this time is that stored file
+
+A file that did not change is linked into the next copy. So it is not downloaded again, and does not look edited.
 """
 
 import logging
@@ -59,7 +61,7 @@ class Copy:
                     self._publish(part, parts[part], scratch)
             for part in set(gone) & set(self._children(now)) - now.keys():
                 part.rename(scratch / digest("gone", part))
-            self._drop_objects_except({self._object(file) for files in now.values() for file in files.values()})
+            self._drop_objects_except({self._object(x).name for files in now.values() for x in files.values()})
         return bool(now)
 
     def _list(self) -> Parts:
@@ -80,14 +82,15 @@ class Copy:
     def _is_stale(self, part: Path, files: Files) -> bool:
         if self._incomplete.get(part) == files:
             return False
-        with suppress(OSError):
-            present = set(visible_files(part)) if part.is_dir() else {part}
-            return present != files.keys() or not all(path.samefile(self._object(files[path])) for path in files)
-        return True
+        present = set(visible_files(part)) if part.is_dir() else {part}
+        return present != files.keys() or not all(map(self._holds, files, files.values()))
+
+    def _holds(self, path: Path, file: StoredFile) -> bool:
+        return path.is_file() and self._receipt(path, file).exists()
 
     def _download(self, files: Files, scratch: Path) -> bool:
-        for file in files.values():
-            if not (kept := self._object(file)).exists():
+        for path, file in files.items():
+            if not (self._holds(path, file) or (kept := self._object(file)).exists()):
                 log.info("downloading %s (%.1f MB)", file.key, file.size / 2**20)
                 if not self._store.download(file, scratch / "part"):
                     return False
@@ -99,7 +102,8 @@ class Copy:
         new = scratch / digest("new", part)
         for path, file in files.items():
             (link := new / path.relative_to(part)).parent.mkdir(parents=True, exist_ok=True)
-            link.hardlink_to(self._object(file))
+            link.hardlink_to(path if self._holds(path, file) else self._object(file))
+            self._receipt(link, file).touch()
         if new.is_dir() and (problem := missing_part(new)):
             self._incomplete[part] = files
             sequel = "the earlier copy stays in use" if part.exists() else "it is not served"
@@ -109,10 +113,16 @@ class Copy:
         if part.is_dir() or (part.exists() and new.is_dir()):
             part.rename(scratch / digest("old", part))
         new.replace(part)
+        for file in files.values():  # ONNX refuses weights that have a second link
+            self._object(file).unlink(missing_ok=True)
 
-    def _drop_objects_except(self, wanted: set[Path]) -> None:
-        for file in set(self._root.glob(".objects/*")) - wanted:
-            file.unlink()
+    def _drop_objects_except(self, wanted: set[str]) -> None:
+        for file in self._root.glob(".objects/*"):
+            if file.name.partition("-")[0] not in wanted:
+                file.unlink()
+
+    def _receipt(self, path: Path, file: StoredFile) -> Path:
+        return Path(f"{self._object(file)}-{path.stat().st_mtime_ns}")
 
     def _object(self, file: StoredFile) -> Path:
         """An ETag follows the content, so uploading the same file again changes nothing."""

@@ -14,6 +14,12 @@ export function say(id, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
+/** `rows` are lists of cells. The one at `marked` is highlighted. */
+export function table(titles, rows, marked = -1) {
+  const row = (tag, cells, className = "") => element("tr", { className }, ...cells.map((cell) => element(tag, {}, cell)));
+  return element("table", {}, row("th", titles), ...rows.map((cells, index) => row("td", cells, index === marked ? "winner" : "")));
+}
+
 export const number = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
 export const percent = (share) => `${(share * 100).toFixed(1)}%`;
 

@@ -1,8 +1,8 @@
 // What a model runs on, how closely it matches the original, and what the tuner tried.
 
-import { byId, element, number, percent } from "./dom.js";
+import { byId, element, number, percent, table } from "./dom.js";
 
-const device = ({ provider, backend, precision }) => `${provider} ${backend} ${precision}`;
+export const device = ({ provider, backend, precision }) => `${provider} ${backend} ${precision}`;
 const small = (value) => value.toExponential(1);
 
 function way({ target, fast_paths, first_layers_in_fp32, second_pass }) {
@@ -42,11 +42,10 @@ export function showFacts({ execution, verification, batching, tuning, skipped, 
     ...facts.filter(([, text]) => text).flatMap(([term, text]) => [element("dt", {}, term), element("dd", {}, text)]),
   );
 
-  const row = (tag, cells, className = "") => element("tr", { className }, ...cells.map((cell) => element(tag, {}, cell)));
   const rows = tuning.candidates.map((each) => {
     const figures = each.setup ? [number(each.rows_per_second), `${each.memory_mb} MB`, small(each.max_error)] : ["", "", ""];
     const verdict = [each.verdict, each.rejected ? "" : accuracyOf(each)].filter(Boolean).join("; ");
-    return row("td", [way(each.setup ?? each), ...figures, verdict], each === winner ? "winner" : "");
+    return [way(each.setup ?? each), ...figures, verdict];
   });
-  byId("tuner").replaceChildren(element("table", {}, row("th", ["Candidate", "Rows/s", "Memory", "Error", "Verdict"]), ...rows));
+  byId("tuner").replaceChildren(table(["Candidate", "Rows/s", "Memory", "Error", "Verdict"], rows, tuning.candidates.indexOf(winner)));
 }

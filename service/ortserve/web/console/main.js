@@ -5,6 +5,7 @@ import { showFacts } from "./facts.js";
 import { record, showLive } from "./live.js";
 import { ask, askJson, hasKey, keepKey, modelPath } from "./server.js";
 import { offerTrial } from "./trial.js";
+import { hasVersions, showVersions } from "./versions.js";
 
 const POLL_MS = 1000;
 // What is on the page, so that a poll rebuilds nothing that has focus or typed text.
@@ -42,8 +43,14 @@ async function show() {
   say("summary", [model.task, model.source].filter(Boolean).join(" · "));
   say("state", [model.stage, model.error].filter(Boolean).join(". "));
   byId("details").hidden = !ready;
-  if (ready && hasChanged("facts", model)) showFacts(model);
+  if (ready && hasChanged("facts", { ...model, stage: null, rollout: null })) showFacts(model);
   if (ready) showLive(model.name);
+  byId("versions").hidden = !hasVersions(model);
+  if (ready && hasVersions(model)) {
+    const comparisons = await askJson(`${modelPath("models", model.name)}/comparison`);
+    if (model.name !== chosenModel()?.name) return;
+    showVersions(model, comparisons);
+  }
   if (hasChanged("form", [model.name, ready, model.task, model.hooks, model.inputs])) {
     byId("try").hidden = true;
     const example = ready && (await askJson(`${modelPath("models", model.name)}/example`).catch(() => void (shown.form = "")));

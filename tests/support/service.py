@@ -1,0 +1,46 @@
+"""A server's repository and request path in the test's own process."""
+
+from contextlib import closing, contextmanager
+
+from ortserve.config.discovery import Selection
+from ortserve.config.server import Settings
+from ortserve.serving.calls import Call
+from ortserve.serving.repository import Repository
+from ortserve.serving.service import Service
+from tests.support.in_process import NoChildren
+from tests.support.server import wait_until
+
+
+@contextmanager
+def service_for(folder, cache, wait=True, children=None, **flags):
+    settings = Settings(cache_dir=cache, **{"provider": "cpu"} | flags)
+    entries = settings.selection([str(folder)]).entries()
+    with closing(Repository(entries, settings, children or NoChildren)) as repository:
+        repository.start_loading(lambda: None)
+        wait_until(lambda: repository.settled or not wait, 600)
+        yield Service(repository)
+
+
+async def answer(service, inputs, model="m", key=b"", **fields):
+    """As a transport asks for it."""
+    context = service.begin(routing_key=key)
+    try:
+        result = await service.predict(context, Call(inputs, model, **fields))
+    finally:
+        context.memory.release()
+    service.shadow(context)
+    return result
+
+
+async def factor(service, model="m", **fields):
+    """Of a model from `tiny.save_scaler`."""
+    return (await answer(service, [[1, 1, 1]], model, **fields)).predictions[0][0]
+
+
+def start_reload(service, folder):
+    return service.repository.start_reload(folder.name, lambda: Selection([str(folder)]).entries()[0])
+
+
+def reload(service, folder):
+    start_reload(service, folder).join()
+    return not service.repository.find(folder.name).error

@@ -1,0 +1,257 @@
+"""Shadows, their comparison, and the guard on a reload."""
+
+import asyncio
+import json
+import shutil
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import transformers
+
+from ortserve.bundle.manifest import MAIN_GRAPH, Interface
+from ortserve.runtime.session import Session
+from ortserve.serving import shadow
+from ortserve.serving.calls import Call
+from ortserve.serving.spare_capacity import SpareCapacity
+from ortserve.tasks import load_task, task_class
+from tests.support import tiny
+from tests.support.fakes import SPEC, until
+from tests.support.in_process import fill_cache
+from tests.support.server import serving, wait_until
+from tests.support.service import answer, factor, reload, service_for, start_reload
+
+pytestmark = pytest.mark.anyio
+
+SHADOWED = "source: old.onnx\nversions: {v1: {}, v2: {source: new.onnx, shadow: %s}}"
+GUARDED = "source: old.onnx\nrollout: {agreement: 0.9, inputs: 10}"
+POSITIVE, NEGATIVE = [1, 2, 3], [-1, -2, -3]
+
+
+def save_absolute(path):
+    """Agrees with a scaler by 2 on positive rows only."""
+    tiny.save_onnx(path, "g (float[N, 3] x) => (float[N, 3] y) { a = Abs(x)  y = Add(a, a) }")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tiny.save_scaler(tmp_path / "m/old.onnx", 2)
+    save_absolute(tmp_path / "m/new.onnx")
+    return tiny.write_model(tmp_path / "m", SHADOWED % 1)
+
+
+async def report(service, compared, version="v2"):
+    comparison = service.repository.find("m").comparisons[version]
+    await until(lambda: comparison.compared >= compared)
+    return comparison.report()
+
+
+async def test_a_shadows_answers_are_compared_and_never_returned(folder, cache):
+    with service_for(folder, cache) as service:
+        result = await answer(service, [POSITIVE, POSITIVE, POSITIVE, NEGATIVE])
+        assert (result.answered_by.version, result.predictions[3].tolist()) == ("v1", [-2, -4, -6])
+        await answer(service, [NEGATIVE], version="v2")  # not compared with itself
+        found = await report(service, 4)
+        assert (found.compared, found.agreement, found.errors, found.against) == (4, 0.75, 0, ["v1"])
+
+        assert reload(service, tiny.write_model(folder, SHADOWED % 0.25))
+        for _ in range(200):
+            await factor(service)
+        assert 4 + 25 < (await report(service, 4 + 26)).compared < 4 + 80
+        tiny.save_scaler(folder / "new.onnx", 2.001)
+        assert reload(service, folder)
+        assert (await report(service, 0)).compared == 0
+
+
+async def test_a_shadow_that_fails_or_hangs_costs_no_request(folder, cache, monkeypatch):
+    def run(session, inputs):
+        if threading.current_thread().name.startswith("shadow"):
+            assert go.wait(30)
+            raise RuntimeError(f"cannot take {inputs}")
+        return real_run(session, inputs)
+
+    go, real_run = threading.Event(), Session.run
+    monkeypatch.setattr(Session, "run", run)
+    monkeypatch.setattr(shadow, "MOST_WAITING_BYTES", 20_000)
+    with service_for(folder, cache, max_queue_bytes=20_000) as service:
+        assert {await factor(service) for _ in range(200)} == {2}
+        assert (service.repository.why_not_ready, service.memory.used_bytes) == (None, 0)
+        skipped = (await report(service, 0)).skipped
+        assert skipped > 100
+        go.set()
+        found = await report(service, 200 - skipped)
+        assert (found.errors, found.agreement, found.last_error) == (200 - skipped, 0, "RuntimeError")
+
+
+async def test_a_shadow_does_not_run_while_real_rows_wait(folder, cache):
+    waits = "batching: {max_size: 2, max_wait_ms: 60000}\n"
+    with service_for(tiny.write_model(folder, waits + SHADOWED % 1), cache) as service:
+        model, context = service.repository.find("m"), service.begin()
+        await service.predict(context, Call([POSITIVE, POSITIVE], "m"))
+        waiting = asyncio.create_task(factor(service))
+        await until(lambda: model.deployment.pipeline.queued_rows)
+        service.shadow(context)
+        await asyncio.sleep(0.3)
+        assert model.comparisons["v2"].compared == 0
+        await asyncio.gather(waiting, factor(service))
+        assert (await report(service, 4)).agreement == 1
+
+
+def test_a_server_that_is_never_idle_gives_shadows_a_small_share_of_the_time():
+    now, pipeline = [0.0], SimpleNamespace(queued_rows=0, idle_seconds=0)
+    spare = SpareCapacity(lambda: [pipeline], lambda: now[0])
+
+    def share_of_time():
+        used = 0
+        for _ in range(1000):
+            now[0] += 1
+            if spare.is_available():
+                spare.note_use(1)
+                used += 1
+        return used / 1000
+
+    assert 0.015 < share_of_time() < 0.025
+    pipeline.queued_rows = 1
+    assert share_of_time() == 0
+    pipeline.queued_rows, pipeline.idle_seconds = 0, 1
+    assert share_of_time() == 1
+
+
+def ranking(**scores):
+    return [{"label": label, "score": score} for label, score in scores.items()]
+
+
+def box(label, score, left):
+    return {"label": label, "score": score, "box": {"xmin": left, "ymin": 0, "xmax": left + 100, "ymax": 100}}
+
+
+def sparse(*values):
+    return [{"index": index, "value": np.float32(value)} for index, value in enumerate(values) if value]
+
+
+@pytest.mark.parametrize(
+    ("task", "served", "same", "others"),
+    [
+        ("image-classification", ranking(a=0.9, b=0.1), ranking(a=0.5, c=0.4), [ranking(b=0.9, a=0.1)]),
+        ("fill-mask", [ranking(a=1), ranking(b=1)], [ranking(a=0.6), ranking(b=0.7)], [[ranking(a=1), ranking(c=1)]]),
+        ("embedding", np.array([3.0, 4]), np.array([3.1, 4]), [np.array([4.0, 3]), np.array([0.6, 0.8]), np.ones(3)]),
+        ("sparse-embedding", sparse(1, 2, 0), sparse(1, 2, 0.01), [sparse(1, 0, 2), []]),
+        ("speech-recognition", {"text": "a dog"}, {"text": "a dog"}, [{"text": "a fog"}]),
+        (
+            "question-answering",
+            {"answer": "a", "score": 1.0},
+            {"answer": "a", "score": 0.2},
+            [{"answer": "b", "score": 1.0}],
+        ),
+        ("token-classification", ranking(a=1.0, b=1.0), ranking(a=0.5, b=0.6), [ranking(a=1.0, c=1.0), ranking(a=1.0)]),
+        (
+            "object-detection",
+            [box("a", 0.9, 0), box("b", 0.51, 300)],
+            [box("a", 0.7, 3)],
+            [[box("a", 0.9, 50)], [box("b", 0.9, 0)], []],
+        ),
+    ],
+)
+def test_each_task_judges_in_its_own_terms(task, served, same, others):
+    judge = object.__new__(task_class(task))  # these need no files to compare
+    assert judge.similarity(same, served) >= 0.99
+    assert [judge.similarity(other, served) < 0.99 for other in others] == [True] * len(others)
+
+
+def test_tensors_must_keep_their_size_and_their_largest_value(tmp_path):
+    judge = load_task(Interface(task="tensor", graphs={MAIN_GRAPH: SPEC}), tmp_path)
+    for served, same, other in (
+        ([1.0, 5.0, 5.01], [1.1, 5.0, 5.02], [1.0, 5.01, 5.0]),
+        ([1.0, 2.0], [1.0, 2.1], [1.5, 3.0]),
+        ([0.001], [0.00102], [0.002]),
+        ([10_000, 2], [10_000, 2], [10_001, 2]),
+    ):
+        assert judge.similarity({"y": np.array(same)}, {"y": np.array(served)}) >= 0.99
+        assert judge.similarity({"y": np.array(other)}, {"y": np.array(served)}) < 0.99
+
+
+async def guarded(service, folder, *requests):
+    """Reloads, and sends these while the guard compares. Returns the model's error."""
+    model, loading = service.repository.find("m"), start_reload(service, folder)
+    await until(lambda: model.rollout or not loading.is_alive())
+    before = model.deployment
+    for inputs in requests:
+        assert (await answer(service, inputs)).answered_by == before.id
+    await asyncio.to_thread(loading.join, 30)
+    assert not loading.is_alive()
+    return model.error
+
+
+async def test_an_edit_takes_over_only_once_enough_live_inputs_agree(folder, cache):
+    with service_for(tiny.write_model(folder, GUARDED), cache) as service:
+        model = service.repository.find("m")
+        tiny.write_model(folder, GUARDED.replace("old", "new"))
+        error = await guarded(service, folder, [NEGATIVE] * 2, [POSITIVE] * 8)
+        assert "is 80.0% on 10 live inputs, and rollout.agreement is 90.0%" in error
+        assert (model.state, model.deployment.manifest.source) == ("ready", "old.onnx")
+        assert b'ortserve_rollout_stopped{model="m",reason="disagreement"} 1' in service.repository.metrics.render()
+
+        assert await guarded(service, folder, [NEGATIVE], [POSITIVE] * 9) is None
+        assert (model.rollout.state, model.deployment.manifest.source) == ("passed", "new.onnx")
+        assert b"ortserve_rollout_stopped{" not in service.repository.metrics.render()
+        await until(lambda: not service.repository.shadows.by_number)
+
+
+async def test_the_guard_gives_way_to_the_next_edit_and_judges_only_what_is_new(folder, cache):
+    with service_for(tiny.write_model(folder, GUARDED), cache) as service:
+        model = service.repository.find("m")
+        waiting = start_reload(service, tiny.write_model(folder, GUARDED.replace("old", "new")))
+        await until(lambda: "0 of 10 live inputs" in (model.stage or ""))
+        canary = GUARDED + "\nversions: {v1: {}, v2: {source: new.onnx, traffic: %s}}"
+        assert await guarded(service, tiny.write_model(folder, GUARDED + "\nversions: {v1: {}}")) is None
+        waiting.join(30)
+        assert (waiting.is_alive(), model.rollout, model.shadows) == (False, None, ())
+        assert "new version v2" in await guarded(service, tiny.write_model(folder, canary % 0.1), [NEGATIVE] * 10)
+        for share in (0, 1):  # moving traffic to a version that is served is the operator's own decision
+            assert await guarded(service, tiny.write_model(folder, canary % share)) is None
+        assert model.deployment.id.version == "v2"
+
+
+async def test_a_new_vector_size_is_reported_as_such(tmp_path, cache):
+    for size in (16, 8):
+        tiny.save_text_model(tmp_path / f"m/{size}", transformers.BertModel, hidden_size=size, num_hidden_layers=1)
+    config = "source: ./%d\ntask: embedding\nrollout: {inputs: 2}"
+    with service_for(folder := tiny.write_model(tmp_path / "m", config % 16), cache) as service:
+        error = await guarded(service, tiny.write_model(folder, config % 8), ["good", "bad"])
+        assert "the vector size changed from 16 to 8" in error
+        assert b'reason="vector_size_changed"} 1' in service.repository.metrics.render()
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_on_a_server_shuffled_labels_are_stopped_and_no_input_is_kept(tmp_path, cache, workers):
+    folder, labels = tmp_path / "m", {0: "bad", 1: "fair", 2: "good"}
+    tiny.save_text_model(
+        folder / "v1", transformers.BertForSequenceClassification, id2label=labels, num_hidden_layers=1
+    )
+    config = json.loads((shutil.copytree(folder / "v1", folder / "shuffled") / "config.json").read_text())
+    config["id2label"], config["label2id"] = {0: "good", 1: "bad", 2: "fair"}, None
+    (folder / "shuffled/config.json").write_text(json.dumps(config))
+    fill_cache(folder / "shuffled", cache=cache, provider="cpu")
+    text = "source: %s\nrollout: {inputs: 6}\nversions: {main: {}, twin: {source: ./v1, shadow: 1}}"
+    flags, env = ("--provider", "cpu", "--watch", "--workers", workers), {"ORTSERVE_WATCH_SECONDS": "0.1"}
+    with serving(tiny.write_model(folder, text % "./v1"), *flags, prepared=True, cache=cache, env=env) as server:
+        secret = "the zebra film"
+        expected = server.predict("m", secret, top_k=1)[0][0]["label"]
+        wait_until(lambda: server.metric("ortserve_shadow_inputs_total", version="twin", outcome="agreed"))
+        twin = server.http.get("/models/m/comparison").json()["twin"]
+        assert (twin["compared"], twin["agreement"], twin["errors"], twin["changes"]) == (1, 1, 0, [])
+        assert server.metric("ortserve_requests_total", model="m") == 1
+
+        def is_stopped():
+            assert server.predict("m", secret, top_k=1)[0][0]["label"] == expected
+            return (server.status("m")["rollout"] or {}).get("state") == "stopped" and server.status("m")["error"]
+
+        tiny.write_model(folder, text % "./shuffled")
+        error = wait_until(is_stopped)
+        assert "is 0.0% on" in error
+        assert "the labels changed: they are the same names in another order" in error
+        assert server.metric("ortserve_rollout_stopped", model="m", reason="labels_changed") == 1
+        assert server.http.get("/models/m/comparison").json()["twin"]["latency_ms"]["p50"] > 0
+        shown = [server.http.get(path).text for path in ("/models", "/models/m/comparison", "/metrics")]
+        assert "zebra" not in "".join([*shown, server.log])
