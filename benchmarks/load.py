@@ -1,6 +1,7 @@
 """A closed-loop HTTP client. It shares the cores with the server under test, so it does as little as it can."""
 
 import asyncio
+import random
 import re
 import time
 from dataclasses import dataclass, field
@@ -40,9 +41,14 @@ async def exchange(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, r
     return int(head[9:12]), await reader.readexactly(int(_CONTENT_LENGTH.findall(head)[0]))
 
 
-def run_load(port: int, requests: list[bytes], clients: int, seconds: float, warm_up_s: float = 2) -> Load:
-    """Each client sends its next request when the last is answered. Counts the answers after the warm-up."""
-    load, upcoming = Load(seconds), cycle(enumerate(requests))
+def run_load(
+    port: int, requests: list[bytes], clients: int, seconds: float, warm_up_s: float = 2, pause_s: float = 0
+) -> Load:
+    """Each client sends its next request when the last is answered, after a random pause with the mean `pause_s`.
+
+    Counts the answers after the warm-up.
+    """
+    load, upcoming, chance = Load(seconds), cycle(enumerate(requests)), random.Random(0)
 
     async def client(start: float) -> None:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
@@ -55,6 +61,8 @@ def run_load(port: int, requests: list[bytes], clients: int, seconds: float, war
                 load.latencies.append(now - sent)
                 load.inputs.append(index)
                 load.answers[index] = body
+            if pause_s:
+                await asyncio.sleep(chance.expovariate(1 / pause_s))
         writer.close()
 
     async def run_clients() -> None:

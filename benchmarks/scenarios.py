@@ -1,4 +1,4 @@
-"""`make bench-scenarios`: tiny models under wrk, long texts among short ones, large requests, overload, a tensor."""
+"""`make bench-scenarios`: tiny models under wrk, long texts among short ones, large requests, overload, and more."""
 
 import argparse
 import json
@@ -18,6 +18,7 @@ from benchmarks.flood import run_flood
 from benchmarks.front import DIGIT, request_cost, two_workers
 from benchmarks.load import http_request, run_load
 from benchmarks.process import Running, running
+from benchmarks.shadow import shadow_cost
 from benchmarks.workloads import MODELS, read_texts
 from benchmarks.wrk import run_wrk
 
@@ -116,7 +117,7 @@ def _client(server: Running) -> httpx.Client:
 
 SCENARIOS = {
     each.__name__: each
-    for each in (digits, request_cost, two_workers, long_texts, large_requests, overload, binary_tensor)
+    for each in (digits, request_cost, two_workers, long_texts, large_requests, overload, binary_tensor, shadow_cost)
 }
 
 if __name__ == "__main__":

@@ -194,7 +194,7 @@ async def test_an_edit_takes_over_only_once_enough_live_inputs_agree(folder, cac
 
         assert await guarded(service, folder, [NEGATIVE], [POSITIVE] * 9) is None
         assert (model.rollout.state, model.deployment.manifest.source) == ("passed", "new.onnx")
-        assert b"ortserve_rollout_stopped{" not in service.repository.metrics.render()
+        assert b'reason="disagreement"' not in service.repository.metrics.render()
         await until(lambda: not service.repository.shadows.by_number)
 
 

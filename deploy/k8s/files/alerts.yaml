@@ -48,7 +48,7 @@ groups:
         expr: |
           max by (job, namespace, model) (ortserve_model_load_failed{job="ortserve"})
           > 0
-          unless on (job, namespace, model) ortserve_rollout_stopped{job="ortserve"}
+          unless on (job, namespace, model) (ortserve_rollout_stopped{job="ortserve"} == 1)
         for: 1m
         labels: {severity: warning}
         annotations:

@@ -127,8 +127,7 @@ class Metrics:
     def note_load(self, model: str, failed: bool, stopped_for: str | None = None) -> None:
         self.load_failed.labels(model).set(failed)
         self.rollout_stopped.remove_by_labels({"model": model})
-        if stopped_for:
-            self.rollout_stopped.labels(model, stopped_for).set(1)
+        self.rollout_stopped.labels(model, stopped_for or "").set(bool(stopped_for))
 
     def announce(self, name: str, routing: "Routing") -> None:
         """Replaces what the gauges held of earlier versions."""
