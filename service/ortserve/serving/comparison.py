@@ -44,9 +44,9 @@ class Comparison:
         self.changes: list[Difference] = [*dict.fromkeys(x for old in against for x in differences(old, deployment))]
         self.last_error: str | None = None
         self._least_similarity, self._has_vectors = deployment.entry.config.accuracy.cosine, gives_vectors(deployment)
-        self._outcomes, self._skipped = Counter[Outcome](agreed=0, disagreed=0, failed=0), 0
+        self.skipped = self._published = 0  # the request path adds to the first, which is cheaper than a metric
+        self._outcomes = Counter[Outcome](agreed=0, disagreed=0, failed=0)
         self._similarity, self._seconds = 0.0, deque[tuple[float, float]](maxlen=_RECENT_REQUESTS)
-        self._skipped_metric = metrics.shadow_skipped.labels(*self.id)
         for outcome in self._outcomes:
             metrics.shadow_inputs.labels(*self.id, outcome)
 
@@ -66,10 +66,9 @@ class Comparison:
         self._seconds.append((seconds, served_seconds))
         self._metrics.shadow_seconds.labels(*self.id).observe(seconds)
 
-    def note_skipped(self, requests: int = 1) -> None:
-        """From any thread."""
-        self._skipped += requests
-        self._skipped_metric.inc(requests)
+    def publish_skipped(self) -> None:
+        self._metrics.shadow_skipped.labels(*self.id).inc((skipped := self.skipped) - self._published)
+        self._published = skipped
 
     def report(self) -> ComparisonReport:
         outcomes, seconds = self._outcomes.copy(), np.array(self._seconds.copy()).reshape(-1, 2)
@@ -84,7 +83,7 @@ class Comparison:
             cosine=self._similarity / answered if answered and self._has_vectors and not self.changes else None,
             latency_ms=_latency(seconds[:, 0]),
             served_latency_ms=_latency(seconds[:, 1]),
-            skipped=self._skipped,
+            skipped=self.skipped,
             changes=[each.message for each in self.changes],
         )
 

@@ -10,7 +10,6 @@ import random
 import re
 import time
 import traceback
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ortserve.errors import InvalidInputError, NotReadyError, RequestError, UnauthorizedError, UnknownModelError, quoted
@@ -40,7 +39,7 @@ class RequestContext:
     routing_key: bytes  # a random one if the caller sent none
     model: str = ""  # only ever a name from the config, since it becomes a metric's label
     version: str = ""  # of the deployment that answered or refused it
-    for_shadows: tuple[Sequence[Listener], Sample] | None = None
+    samples: tuple[tuple[Listener, Sample], ...] = ()
 
 
 class Service:
@@ -95,19 +94,16 @@ class Service:
             result = await deployment.pipeline.predict(call, context.memory)
         finally:
             deployment.users -= 1
-        if model.shadows and (
-            shadows := [x for x in model.shadows if version in x.follows and self._ids.random() < x.share]
-        ):
-            sample = Sample(call, result.predictions, sum(result.timings), context.memory.size_bytes)
-            context.for_shadows = shadows, sample
+        for shadow in model.shadows:
+            size_bytes = context.memory.size_bytes
+            if version in shadow.follows and self._ids.random() < shadow.share and shadow.accepts(size_bytes):
+                context.samples += ((shadow, Sample(call, result.predictions, sum(result.timings), size_bytes)),)
         return result
 
     def shadow(self, context: RequestContext) -> None:
         """Hands an answered request to the versions that shadow it."""
-        if context.for_shadows:
-            (shadows, sample), context.for_shadows = context.for_shadows, None
-            for shadow in shadows:
-                shadow.offer(sample)
+        for shadow, sample in context.samples:
+            shadow.add(sample)
 
     def finish(self, context: RequestContext, status: int, error: BaseException | None = None) -> None:
         """`status` is the HTTP status that the caller got, or the one that corresponds to it."""
@@ -117,6 +113,7 @@ class Service:
         if error and not isinstance(error, RequestError):
             log_failure(error, context)
         if error:
+            context.samples = ()
             _drop_tracebacks(error)
         if self._logs_requests:
             fields = {

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 MOST_WAITING_BYTES = 2**25  # apart from max_queue_bytes, so that a shadow never causes a refusal
 _LONGEST_WAIT_S = 30
-_POLL_S = 0.01
+_POLL_S = 0.05  # each look takes the GIL from the event loop
 
 _numbers = count()
 
@@ -48,7 +48,10 @@ class Listener(Protocol):
     share: float
     follows: Collection[str]  # the versions whose requests it gets
 
-    def offer(self, sample: Sample) -> None:
+    def accepts(self, size_bytes: int) -> bool:
+        """If not, the request counts as skipped."""
+
+    def add(self, sample: Sample) -> None:
         """Never waits and never fails."""
 
 
@@ -70,15 +73,18 @@ class Shadow:
         self._thread = threading.Thread(target=self._work, args=(on_end,), name="shadow", daemon=True)
         self._thread.start()
 
-    def offer(self, sample: Sample) -> None:
-        if self._closed or not self.has_room or sample.size_bytes > MOST_WAITING_BYTES:
-            return self.comparison.note_skipped()
+    def accepts(self, size_bytes: int) -> bool:
+        if self.has_room and size_bytes <= MOST_WAITING_BYTES:
+            return True
+        self.comparison.skipped += 1
+        return False
+
+    def add(self, sample: Sample) -> None:
         with self._changed:
             self._waiting.append((time.monotonic(), sample))
             self._waiting_bytes += sample.size_bytes
             self.has_room = self._waiting_bytes < MOST_WAITING_BYTES
             self._changed.notify()
-        return None
 
     def close(self, timeout_s: float = 0) -> bool:
         """Returns whether its thread has ended."""
@@ -94,9 +100,11 @@ class Shadow:
             run = SideRun(self.deployment, self._run_row)
             while True:
                 with self._changed:
-                    self._changed.wait_for(lambda: self._waiting or self._closed)
-                self._wait_for_capacity()
-                if sample := self._take(lambda arrived: True):
+                    has_work = self._changed.wait_for(lambda: self._waiting or self._closed, 1)
+                self.comparison.publish_skipped()
+                if has_work:
+                    self._wait_for_capacity()
+                if sample := has_work and self._take(lambda arrived: True):
                     self._compare(run, sample)
                 del sample  # not to be held while idle
         on_end()
@@ -113,7 +121,8 @@ class Shadow:
     def _wait_for_capacity(self) -> None:
         while True:
             while self._take(lambda arrived: time.monotonic() - arrived > _LONGEST_WAIT_S):
-                self.comparison.note_skipped()
+                self.comparison.skipped += 1
+            self.comparison.publish_skipped()
             if self._closed:
                 raise StoppedError
             if self._spare.is_available():
@@ -158,11 +167,7 @@ class Shadow:
             self._note_use()
             self._wait_for_capacity()
         self._is_first_row = False
-        return (
-            run()
-            if self.deployment.main.plan.setup.tiny or os.environ.get("NONICE")
-            else self._runner.submit(run).result()
-        )
+        return run() if self.deployment.main.plan.setup.tiny else self._runner.submit(run).result()
 
     def _note_use(self) -> None:
         self._spare.note_use(seconds := time.monotonic() - self._busy_since)

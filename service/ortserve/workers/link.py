@@ -96,8 +96,8 @@ class Link:
             waiting[1].abandon(waiting[2])
 
     def on_sample(self, number: int, sample: Sample) -> None:
-        if shadow := self._repository.shadows.by_number.get(number):
-            shadow.offer(sample)
+        if (shadow := self._repository.shadows.by_number.get(number)) and shadow.accepts(sample.size_bytes):
+            shadow.add(sample)
 
     def on_opened(self, key: int, problem: str | None) -> None:
         self.opened[key] = problem
@@ -117,7 +117,7 @@ class Link:
         self._repository.metrics.merge(self._pid, tallies, report.backlog)
         for number, requests in report.skipped.items():
             if shadow := self._repository.shadows.by_number.get(number):
-                shadow.comparison.note_skipped(requests)
+                shadow.comparison.skipped += requests
         if token and (awaited := self._awaited_reports.get(token)) and not awaited.done():
             awaited.set_result(None)
 

@@ -17,8 +17,11 @@ class RemoteShadow:
     channel: Channel
     skipped: Counter[int]  # for the worker's next report
 
-    def offer(self, sample: Sample) -> None:
-        if self.has_room and sample.size_bytes <= MOST_WAITING_BYTES:
-            self.channel.send("sample", self.number, sample)
-        else:
-            self.skipped[self.number] += 1
+    def accepts(self, size_bytes: int) -> bool:
+        if self.has_room and size_bytes <= MOST_WAITING_BYTES:
+            return True
+        self.skipped[self.number] += 1
+        return False
+
+    def add(self, sample: Sample) -> None:
+        self.channel.send("sample", self.number, sample)
