@@ -3,6 +3,7 @@
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from unittest import mock
@@ -14,7 +15,8 @@ import transformers
 from sklearn.datasets import load_digits
 
 from tests.support import tiny
-from tests.support.server import serving
+from tests.support.in_process import fill_cache
+from tests.support.server import environment, serving
 from tests.support.zoo import ROOT
 
 DIGITS = load_digits()
@@ -40,6 +42,26 @@ def test_fine_tuning(tmp_path, cache, capsys):
     with serving(tmp_path / "tuned", "--provider", "cpu", prepared=True, cache=cache) as server:
         predictions = server.predict("tuned", ["it was good", "it was bad"], top_k=1)
     assert predictions == [[{"label": label, "score": pytest.approx(1, abs=0.1)}] for label in ("yes", "no")]
+
+
+@pytest.mark.slow
+def test_rollout_under_locust(tmp_path, cache):
+    current = tiny.save_text_model(tmp_path / "v1", transformers.BertForSequenceClassification, num_hidden_layers=1)
+    model = transformers.BertForSequenceClassification.from_pretrained(current)
+    model.classifier.weight.data *= 1.01
+    model.save_pretrained(tuned := shutil.copytree(current, tmp_path / "tuned"))
+    fill_cache(current, tuned, cache=cache, provider="cpu")
+    command = [sys.executable, ROOT / "examples/rollout/run.py", current, tuned, "--rate", "50", "--inputs", "50"]
+    env = environment(cache, {"ORTSERVE_PROVIDER": "cpu"})
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stdout + result.stderr
+    for line in (
+        r"traffic: 0.1. Of 100 users: {'v1': \d\d, 'v2': 1?\d}",
+        r"traffic: 1. Of 100 users: {'v2': 100}\ntraffic: 0. Of 100 users: {'v1': 100}",
+        r"shuffled labels: the rollout was stopped: .* the labels changed",
+        r"locust: \d{3,} answers, 0.0% failed",
+    ):
+        assert re.search(line, result.stdout), result.stdout
 
 
 @pytest.mark.slow
