@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 import threading
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,6 +17,7 @@ from ortserve.serving import shadow
 from ortserve.serving.calls import Call
 from ortserve.serving.spare_capacity import SpareCapacity
 from ortserve.tasks import load_task, task_class
+from ortserve.tasks.common.agreement import score_similarity, similarity
 from tests.support import tiny
 from tests.support.fakes import SPEC, until
 from tests.support.in_process import fill_cache
@@ -134,6 +136,7 @@ def sparse(*values):
     ("task", "served", "same", "others"),
     [
         ("image-classification", ranking(a=0.9, b=0.1), ranking(a=0.5, c=0.4), [ranking(b=0.9, a=0.1)]),
+        ("image-classification", ranking(a=0.9, b=0.8), ranking(a=0.8, b=0.6), [ranking(a=0.9, c=0.8)]),
         ("fill-mask", [ranking(a=1), ranking(b=1)], [ranking(a=0.6), ranking(b=0.7)], [[ranking(a=1), ranking(c=1)]]),
         ("embedding", np.array([3.0, 4]), np.array([3.1, 4]), [np.array([4.0, 3]), np.array([0.6, 0.8]), np.ones(3)]),
         ("sparse-embedding", sparse(1, 2, 0), sparse(1, 2, 0.01), [sparse(1, 0, 2), []]),
@@ -157,6 +160,28 @@ def test_each_task_judges_in_its_own_terms(task, served, same, others):
     judge = object.__new__(task_class(task))  # these need no files to compare
     assert judge.similarity(same, served) >= 0.99
     assert [judge.similarity(other, served) < 0.99 for other in others] == [True] * len(others)
+
+
+@pytest.mark.parametrize(
+    ("served", "other"),
+    [
+        ({"unit": "probability", "score": 0.6}, {"unit": "probability", "score": 0.9}),
+        ({"amount": 2500.0, "risk": 0.6}, {"amount": 2500.0, "risk": 0.9}),
+    ],
+)
+def test_no_field_of_a_hooks_answer_hides_another(served, other):
+    assert (similarity(served, served), similarity(other, served)) == (1, -1)
+
+
+def test_a_rerankers_low_scores_must_agree_too():
+    assert [score_similarity(0.001, other, True) for other in (0.0012, 0.04, 0.0)] == [1, -1, -1]
+
+
+async def test_a_hook_that_changes_its_argument_does_not_spoil_the_comparison(folder, cache):
+    tiny.write_model(folder, SHADOWED % 1, hooks="def encode(value):\n    return value.pop('row')")
+    with service_for(folder, cache) as service:
+        await answer(service, [{"row": POSITIVE}])
+        assert (await report(service, 1)).agreement == 1
 
 
 def test_tensors_must_keep_their_size_and_their_largest_value(tmp_path):
@@ -207,10 +232,31 @@ async def test_the_guard_gives_way_to_the_next_edit_and_judges_only_what_is_new(
         assert await guarded(service, tiny.write_model(folder, GUARDED + "\nversions: {v1: {}}")) is None
         waiting.join(30)
         assert (waiting.is_alive(), model.rollout, model.shadows) == (False, None, ())
-        assert "new version v2" in await guarded(service, tiny.write_model(folder, canary % 0.1), [NEGATIVE] * 10)
+        assert "agreement of version v2" in await guarded(
+            service, tiny.write_model(folder, canary % 0.1), [NEGATIVE] * 10
+        )
         for share in (0, 1):  # moving traffic to a version that is served is the operator's own decision
             assert await guarded(service, tiny.write_model(folder, canary % share)) is None
         assert model.deployment.id.version == "v2"
+
+
+async def test_a_refused_edit_is_freed_and_hides_no_shadow_and_a_repair_is_not_held_up(folder, cache):
+    config = GUARDED + "\nversions: {v1: {}, v2: {source: %s.onnx, traffic: 0.5, shadow: 1}}"
+    with service_for(tiny.write_model(folder, config % "old"), cache) as service:
+        model, loading = service.repository.find("m"), start_reload(service, tiny.write_model(folder, config % "new"))
+        await until(lambda: model.rollout)
+        edit = weakref.ref(service.repository.shadows.of(model)[-1].deployment)
+        for version in ("v1", "v2"):
+            await answer(service, [NEGATIVE] * 10, version=version)
+        await asyncio.to_thread(loading.join, 30)
+        assert [(await report(service, 10, name)).agreement for name in ("v2", "v2-edited")] == [1, 0]
+        assert edit() is None
+        assert reload(service, tiny.write_model(folder, config % "old"))
+        assert b'agreement{model="m",version="v2-edited"}' not in service.repository.metrics.render()
+
+        model.routing.deployments["v2"].pipeline.device.failure = "it is dead"
+        assert await guarded(service, tiny.write_model(folder, config % "new")) is None
+        assert model.state == "ready"
 
 
 async def test_a_new_vector_size_is_reported_as_such(tmp_path, cache):

@@ -1,6 +1,7 @@
 """Models in an object store, against a real S3 server."""
 
 import hashlib
+import socket
 import sys
 from pathlib import Path
 from unittest import mock
@@ -44,7 +45,7 @@ def nobody():
 
 def fetched(url, cache):
     """Every file of the copy, as a new process would see it."""
-    (target,) = Downloads(Settings(cache_dir=cache)).selection(Selection([url])).targets
+    (target,) = Downloads(Settings(cache_dir=cache)).fetch_selection(Selection([url])).targets
     return {x.relative_to(target).as_posix(): x.read_bytes() for x in Path(target).rglob("*") if x.is_file()}
 
 
@@ -78,12 +79,59 @@ def test_a_model_that_changes_while_it_is_downloaded_is_not_taken(bucket, tmp_pa
     assert fetched("s3://models/moving", tmp_path) == {"m/model.yaml": b"newer", "m/weights": b"newer"}
 
 
+@pytest.mark.parametrize(("small", "weights"), [("a.onnx", "a.onnx.data"), ("b/config.json", "b/model.safetensors")])
+def test_an_overwritten_model_waits_for_its_weights(bucket, tmp_path, small, weights):
+    url, old = f"s3://models/{(prefix := f'over-{small[0]}')}", {small: b"old", weights: b"old"}
+    for name, content in old.items():
+        bucket.put(f"{prefix}/{name}", content)
+    assert fetched(url, tmp_path) == old
+    bucket.put(f"{prefix}/{small}", b"new")
+    assert fetched(url, tmp_path) == old
+    bucket.put(f"{prefix}/{weights}", b"new")
+    assert fetched(url, tmp_path) == {small: b"new", weights: b"new"}
+
+
+def test_a_store_that_hangs_is_waited_for_once_and_a_corrected_url_is_forgotten(bucket, tmp_path, monkeypatch):
+    bucket.put("hangs/m.onnx", b"graph")
+    bucket.put("hangs/n.onnx", b"graph")
+    config = "versions: {a: {source: s3://models/hangs/m.onnx}, b: {source: s3://models/hangs/n.onnx}}"
+    selection = Selection([str(tiny.write_model(tmp_path / "m", config))])
+    Downloads(settings := Settings(cache_dir=tmp_path)).refresh(selection)
+    monkeypatch.setattr("ortserve.storage.store._LIST_S", 0.2)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        mock.patch.object(Store, "files", autospec=True, side_effect=Store.files) as listing,
+    ):
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        (downloads := Downloads(settings)).refresh(selection)
+        downloads.fetch_entry(selection.entries()[0].versions()["a"])
+    assert (listing.call_count, len(downloads.failing)) == (1, 2)
+    tiny.write_model(tmp_path / "m", "source: local.onnx")
+    downloads.refresh(selection, is_poll=True)
+    assert not downloads.failing
+
+
+def test_a_request_loads_from_a_store_only_the_model_that_it_names(bucket, tmp_path, cache):
+    for name in "abc":
+        bucket.put(f"control/{name}.onnx", file := tiny.save_scaler(tmp_path / f"{name}.onnx"))
+    bucket.put("control/half/bundle.json", b"{}")
+    fill_cache(file, cache=cache, provider="cpu")
+    flags = ("--provider", "cpu", "--model", "a", "--allow-control", "--api-key", "k")
+    with serving("s3://models/control", *flags, cache=cache) as server:
+        server.http.headers["Authorization"] = "Bearer k"
+        assert [row["name"] for row in server.http.post("/v2/repository/index").json()] == ["a", "b", "c", "half"]
+        assert server.http.post("/v2/repository/models/b/load").status_code == 200
+        assert "not fully uploaded" in server.http.post("/v2/repository/models/half/load").json()["error"]
+        assert (server.predict("b", [[1, 1, 1]]), "control/c.onnx" in server.log) == ([[2, 2, 2]], False)
+
+
 def test_a_folder_with_checksums_is_taken_only_when_they_all_hold(bucket, tmp_path):
     files = {"config.json": b"{}", "sub/weights": b"right"}
     sums = "".join(f"{hashlib.sha256(content).hexdigest()}  ./{name}\r\n" for name, content in files.items())
+    sums += f"{'0' * 64}  .gitattributes\n"  # which is never downloaded
     for name, content in (("SHA256SUMS", sums.encode()), ("config.json", b"{}"), ("sub/weights", b"wrong")):
         bucket.put(f"summed/{name}", content)
-        with pytest.raises(SourceError, match="no fully uploaded model"):
+        with pytest.raises(SourceError, match="is not served, because it is not fully uploaded"):
             fetched("s3://models/summed", tmp_path)
     bucket.put("summed/sub/weights", b"right")
     assert files.items() < fetched("s3://models/summed", tmp_path).items()
@@ -93,8 +141,9 @@ def test_mistakes_are_named(bucket, tmp_path, monkeypatch):
     with pytest.raises(SourceError, match="there is nothing at s3://models/typo"):
         fetched("s3://models/typo", tmp_path)
     for url in ("s3://", "s3://models/../x", "s3://key:secret@models/x"):
-        with pytest.raises(ConfigError, match="expected a URL such as"):
+        with pytest.raises(ConfigError, match="expected a URL such as") as refusal:
             fetched(url, tmp_path)
+        assert "secret" not in str(refusal.value)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-secret")
     with pytest.raises(StoreError, match=r"cannot list s3://models/x: .*403") as refusal:
         fetched("s3://models/x", tmp_path)
@@ -136,8 +185,9 @@ def test_build_to_a_store_and_serve_from_it(bucket, tmp_path, cache):
         for file in first:
             bucket.put(f"prod/m/{file.name}", file)
             bucket.put(f"prod/second/{file.name}", file)
-        server.wait_for_log("prod/m is not fully uploaded, so the earlier copy stays in use")
-        server.wait_for_log("prod/second is not fully uploaded, so it is not served")
+        server.wait_for_log("prod/m stays at its earlier copy, because it is not fully uploaded")
+        server.wait_for_log("prod/second is not served, because it is not fully uploaded")
+        assert "prod/second is not served" in command("serve", "s3://models/prod", "--port", 0, **flags).stderr
         assert (server.predict("m", [[1, 1, 1]]), server.post("second", [[1, 1, 1]]).status_code) == ([[2, 2, 2]], 404)
         bucket.put(f"prod/m/{last.name}", last)
         wait_until(lambda: server.predict("m", [[1, 1, 1]]) == [[3, 3, 3]])

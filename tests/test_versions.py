@@ -139,6 +139,23 @@ async def test_a_rollback_neither_waits_for_another_version_nor_fails_with_it(fo
         assert (await factor(service), model.error.startswith("version v3: ")) == (2, True)
 
 
+async def test_a_rollback_needs_no_files_and_a_failed_edit_removes_no_version(folder, cache):
+    with service_for(tiny.write_model(folder, TWO % 1 + "  v3: {source: 4.onnx}"), cache) as service:
+        (folder / "2.onnx").unlink()
+        assert not reload(service, tiny.write_model(folder, TWO % 0))
+        assert (await factor(service), await factor(service, version="v3")) == (2, 4)
+
+
+async def test_a_canary_whose_device_has_failed_counts_no_more_once_it_is_rolled_back(folder, cache):
+    with service_for(folder, cache) as service:
+        repository = service.repository
+        repository.find("m").routing.deployments["v2"].pipeline.device.failure = "it is dead"
+        assert repository.why_not_ready == "it is dead"
+        (folder / "3.onnx").unlink()  # so that it cannot come back
+        assert not reload(service, tiny.write_model(folder, TWO % 0))
+        assert (repository.why_not_ready, await factor(service)) == (None, 2)
+
+
 async def test_an_edited_version_gains_traffic_only_in_its_new_form(folder, cache):
     with service_for(tiny.write_model(folder, TWO % 0), cache) as service:
         (folder / "3.onnx").write_text("junk")
@@ -190,7 +207,8 @@ platform: "onnxruntime_onnx"
 max_batch_size: 8
 input [{ name: "x", data_type: TYPE_FP32, dims: [ 3 ] }]
 output [{ name: "y" data_type: TYPE_FP32 dims: 3 }]
-instance_group [{ count: 2, kind: KIND_CPU }]
+instance_group  # two copies
+[{ count: 2, kind: KIND_CPU }]
 dynamic_batching { preferred_batch_size: [ 4, 8 ] }
 parameters { key: "intra_op_thread_count" value: { string_value: "0" } }
 """
@@ -219,6 +237,8 @@ def test_tritons_version_policy(tmp_path, config, versions):
     ("config", "message"),
     [
         ("version_policy: { specific: { versions: 7 }}", "no version that its version_policy selects"),
+        ("version_policy { lastest {} }", "must have `latest`"),
+        ('default_model_filename: "net.onnx"', r"no file such as 1/net\.onnx"),
         ("version_policy: {", r"config\.pbtxt"),
         ("sequence_batching { oldest {} }", "keeps no state"),
         ('input [{ name: "x" dims: [1] reshape: { shape: [] } }]', "reshape"),
@@ -227,6 +247,14 @@ def test_tritons_version_policy(tmp_path, config, versions):
 def test_a_triton_config_that_would_be_served_wrongly_is_refused(tmp_path, config, message):
     with pytest.raises(ConfigError, match=message):
         entry_of(triton_model(tmp_path / "m", config))
+
+
+def test_a_numbered_folder_does_not_turn_a_folder_of_models_into_one_model(tmp_path):
+    tiny.write_model(tmp_path / "a", "source: org/model")
+    tiny.save_scaler(tmp_path / "2024/model.onnx")
+    assert entry_of(tmp_path).name == "a"
+    (tmp_path / "a").rename(tmp_path / "7")
+    assert entry_of(tmp_path).name == "7"
 
 
 def test_every_reply_log_line_and_metric_names_its_version(folder, cache):
@@ -272,6 +300,9 @@ def test_build_writes_every_version_and_load_opens_one(folder, cache, tmp_path):
     tiny.write_model(folder, TWO % 0.75 + "provider: cpu\nrollout: {inputs: 5}")
     for _ in range(2):  # the second replaces the first
         assert (result := command("build", folder, "--out", tmp_path / "out", cache=cache)).returncode == 0, result
+    assert command("build", folder / "2.onnx", "--out", tmp_path / "built", cache=cache).returncode == 0
+    refused = command("build", folder, "--name", "built", "--out", tmp_path, cache=cache)  # a folder of built models
+    assert "is not a bundle, so it is left alone" in refused.stderr
     written = yaml.safe_load((tmp_path / "out/m/model.yaml").read_text())
     assert written["versions"]["v2"] == {"source": "./v2", "traffic": 0.75, "provider": "cpu"}
     assert written["rollout"] == {"inputs": 5}

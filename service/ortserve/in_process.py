@@ -43,7 +43,7 @@ def load(source: str | os.PathLike[str], **keys: Any) -> "Model":
     versions, it opens the one that the keyword `version` names, or else the one with the most traffic.
     """
     settings = load_settings()
-    entries = Downloads(settings).selection(Selection([os.fspath(source)], task=settings.task)).entries()
+    entries = Downloads(settings).fetch_selection(Selection([os.fspath(source)], task=settings.task)).entries()
     if len(entries) > 1:
         raise ConfigError(f"{source} holds the models {', '.join(each.name for each in entries)}; load one of them")
     entry = _one_version(entries[0], keys.pop("version", None))
@@ -52,9 +52,9 @@ def load(source: str | os.PathLike[str], **keys: Any) -> "Model":
         for key in _PATH_KEYS
         if keys.get(key) and isinstance(keys[key], str | os.PathLike) and not is_store_url(keys[key])
     }
-    # Keywords beat the environment, as flags do.
     if "versions" in keys:
         raise ConfigError("load opens one version; name one of model.yaml's with `version`")
+    # Keywords beat the environment, as flags do.
     model = Model(entry.with_keys(settings.device.model_dump(exclude_none=True)).with_keys(keys | paths))
     model._opened()
     return model

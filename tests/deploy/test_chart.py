@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import yaml
 
-from ortserve.config.model import ModelConfig, read_model_config
+from ortserve.config.model import ModelConfig, VersionConfig, read_model_config
 from tests.deploy.support import CHART, IMAGE, rendered, run, the
 from tests.support.server import wait_until
 from tests.support.zoo import ROOT
@@ -72,6 +72,8 @@ def test_every_option_at_once_is_valid_and_a_lax_pod_is_not(cluster):
         "image.repository=",
         "allowControl=true",
         "store.url=/a",
+        "models.a.versions.b.trafic=1",
+        "models.a.rollout=on,models.a.source=b",
     ],
 )
 def test_a_mistake_in_the_values_is_refused(setting):
@@ -83,6 +85,8 @@ def test_a_mistake_in_the_values_is_refused(setting):
 def test_the_schema_knows_every_key_of_model_yaml():
     models = json.loads((CHART / "values.schema.json").read_text())["properties"]["models"]
     assert set(models["additionalProperties"]["propertyNames"]["enum"]) == set(ModelConfig.model_fields)
+    version = models["additionalProperties"]["properties"]["versions"]["additionalProperties"]
+    assert set(version["propertyNames"]["enum"]) == set(VersionConfig.model_fields)
 
 
 def test_a_store_replaces_the_images_models_and_gets_its_identity():

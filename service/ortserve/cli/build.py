@@ -35,7 +35,7 @@ def for_each_model(
     """Gives each version's result. An optional model that fails is skipped, unless it is the only one."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # so that Ctrl-C ends the children, and cleans up
     with closing(Loader(settings)) as loader:
-        entries = loader.downloads.selection(settings.selection([target])).entries()
+        entries = loader.downloads.fetch_selection(settings.selection([target])).entries()
         for entry in entries:
             results = {}
             try:
@@ -70,6 +70,8 @@ def build_models(target: str, out: str | None, settings: Settings) -> None:
         raise ConfigError(
             f"--out: expected a folder, or a URL that starts with s3://, gs:// or az://, not {quoted(out)}"
         )
+    if isinstance(destination, Store):
+        destination.files()  # so that wrong credentials show before a long conversion
     for entry, results in for_each_model(target, settings, build):
         place = destination and export_model(entry, {name: each[0] for name, each in results.items()}, destination)
         for name, (bundle, error) in results.items():

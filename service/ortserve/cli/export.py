@@ -49,7 +49,10 @@ def export_model(entry: ModelEntry, bundles: Mapping[str, Bundle], out: Path | S
 def _require_built(place: str, files: Collection[str]) -> None:
     """Only what an earlier build wrote may be replaced: a bundle, or a config and a bundle for each version."""
     parts = {name.partition("/")[0] for name in files} - {_CONFIG_FILE}
-    if not (MANIFEST_FILE in files or (parts and all(f"{part}/{MANIFEST_FILE}" in files for part in parts))):
+    only_manifests = all(name.endswith(MANIFEST_FILE) for name in files)  # as an interrupted upload leaves it
+    # In a folder of built models, each bundle has a config of its own.
+    are_versions = [f"{part}/{MANIFEST_FILE}" in files and f"{part}/{_CONFIG_FILE}" not in files for part in parts]
+    if not (MANIFEST_FILE in files or (parts and all(are_versions) and (_CONFIG_FILE in files or only_manifests))):
         raise BundleError(f"{place} exists and is not a bundle, so it is left alone; choose another --out")
 
 

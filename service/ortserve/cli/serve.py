@@ -31,9 +31,10 @@ _HEARTBEAT_S = 15
 
 def run_server(selection: Selection, settings: Settings) -> int:
     """Answers health checks at once, and each model as soon as it is ready. Returns the exit status."""
-    downloads = Downloads(settings)
+    downloads, may_change = Downloads(settings), settings.watch or settings.allow_control
+    local = downloads.fetch_selection(selection, may_lack=may_change)
     watcher = Watcher(selection, downloads) if settings.watch else None
-    entries = downloads.selection(selection).entries(may_be_empty=settings.watch or settings.allow_control)
+    entries = local.entries(may_be_empty=may_change)
     workers = worker_count(settings, [version for entry in entries for version in entry.versions().values()])
     board = Board.create(workers) if workers > 1 else None
     repository = Repository(entries, settings, used_memory=board.memory() if board else None, downloads=downloads)

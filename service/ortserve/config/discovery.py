@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from ortserve.config.device import DeviceChoice
 from ortserve.config.fields import explain
 from ortserve.config.model import ModelConfig, read_model_config
 from ortserve.config.source import FILE_KINDS, HOOKS_FILE, MANIFEST_FILE, Source, resolve_source
-from ortserve.config.triton import is_triton_model, triton_versions
+from ortserve.config.triton import MODEL_FILE, TRITON_CONFIG, VERSION_FOLDER, triton_versions
 from ortserve.errors import ConfigError, quoted
 
 log = logging.getLogger(__name__)
@@ -90,11 +90,13 @@ class Selection:
 
     def read(self, name: str, location: Location) -> ModelEntry:
         if isinstance(location, Path) and (file := _config_file(location) if location.is_dir() else location):
-            config = read_model_config(
-                file, lambda: triton_versions(file.parent) if is_triton_model(file.parent) else {}
-            )
+            config = read_model_config(file, lambda: triton_versions(file.parent) if _is_tritons(file.parent) else {})
             entry = ModelEntry(name, config, file.parent, has_config_file=True)
-        elif isinstance(location, Path) and not _has_description(location):
+        elif (
+            isinstance(location, Path)
+            and (not _has_description(location) or (location / TRITON_CONFIG).exists())
+            and _is_tritons(location)
+        ):
             entry = ModelEntry(name, ModelConfig.model_validate({"versions": triton_versions(location)}), location)
         else:
             entry = ModelEntry(name, ModelConfig(source=str(location)), Path.cwd())
@@ -128,7 +130,7 @@ def _find_models(targets: Sequence[str]) -> dict[str, Location]:
 def _check_repository(folder: Path, may_be_empty: bool) -> None:
     for child in _visible_children(folder):
         if child.is_dir() and not _is_model_folder(child):
-            log.warning("skipping %s: it has no readable model.yaml, and no 1/model.onnx as for Triton", child)
+            log.warning("skipping %s: it has no readable model.yaml, nor a config.pbtxt with 1/model.onnx", child)
     if not (may_be_empty or any(_repository(folder))):
         raise ConfigError(f"{folder} holds no model: expected a model.yaml in it, or in each of its subfolders")
 
@@ -185,11 +187,32 @@ def describes_a_model(file_name: str) -> bool:
     return file_name.lower() in _CONFIG_NAMES or file_name in _SELF_DESCRIBING
 
 
+def is_triton_layout(files: Collection[str]) -> bool:
+    """Of one model for Triton's ONNX backend, by the paths of a folder's files."""
+    paths = [name.split("/") for name in files]
+    versions = [path for path in paths if len(path) > 1 and VERSION_FOLDER.fullmatch(path[0])]
+    if TRITON_CONFIG in files:
+        return any(path[-1].endswith(".onnx") for path in versions)
+    # A folder of models may have one whose name is a number.
+    has_models = any(
+        describes_a_model(path[-1]) or not path[0].isdigit() if len(path) > 1 else Path(path[0]).suffix in FILE_KINDS
+        for path in paths
+    )
+    return not has_models and any(path[1] == MODEL_FILE for path in versions)
+
+
+def _is_tritons(folder: Path) -> bool:
+    if not any(VERSION_FOLDER.fullmatch(child.name) for child in folder.iterdir()):
+        return False
+    found = (file for pattern in ("[!.]*", "[!.]*/*", "[0-9]*/*/*.onnx") for file in folder.glob(pattern))
+    return is_triton_layout([file.relative_to(folder).as_posix() for file in found])
+
+
 def _has_description(folder: Path) -> bool:
     return any(describes_a_model(child.name) for child in folder.iterdir())
 
 
 def _is_model_folder(folder: Path) -> bool:
     with suppress(PermissionError):  # such as a volume's lost+found
-        return _has_description(folder) or is_triton_model(folder)
+        return _has_description(folder) or _is_tritons(folder)
     return False

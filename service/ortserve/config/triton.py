@@ -1,5 +1,6 @@
 """A model in Triton's layout: `<number>/model.onnx` for each version, and maybe a config.pbtxt."""
 
+import logging
 import re
 from functools import cache
 from pathlib import Path
@@ -9,9 +10,11 @@ from google.protobuf import descriptor_pb2, message_factory, text_format
 
 from ortserve.errors import ConfigError
 
+log = logging.getLogger(__name__)
+
 TRITON_CONFIG = "config.pbtxt"
 VERSION_FOLDER = re.compile(r"0|[1-9][0-9]*")  # Triton ignores a name with a leading zero
-_MODEL_FILE = "model.onnx"
+MODEL_FILE = "model.onnx"
 
 # The fields of Triton's ModelConfig that decide which files answer, and how.
 _SCHEMA = """
@@ -37,27 +40,22 @@ message_type { name: "Empty" }
 """
 
 
-def is_triton_model(folder: Path) -> bool:
-    """Only one for ONNX Runtime; Triton's other backends have files that ortserve cannot run."""
-    if (folder / TRITON_CONFIG).exists():
-        return any(any(each.glob("*.onnx")) for each in _numbered(folder))
-    # A numbered folder with a config of its own is a model in a folder of models.
-    plain = [each for each in _numbered(folder) if not any(each.glob("*.yaml")) and not any(each.glob("*.json"))]
-    return any((each / _MODEL_FILE).exists() for each in plain)
-
-
 def triton_versions(folder: Path) -> dict[str, dict[str, str]]:
     """As `versions` in model.yaml. The highest is first, so it takes the requests that name none."""
     config = _read_config(folder / TRITON_CONFIG)
-    files = {each.name: each / (config.default_model_filename or _MODEL_FILE) for each in _numbered(folder)}
-    files = {name: file / _MODEL_FILE if file.is_dir() else file for name, file in files.items()}
+    files = {each.name: each / (config.default_model_filename or MODEL_FILE) for each in _numbered(folder)}
+    files = {name: file / MODEL_FILE if file.is_dir() else file for name, file in files.items()}
     names, policy = [name for name, file in files.items() if file.exists()], config.version_policy
+    if not names:
+        raise ConfigError(f"{folder} has no file such as 1/{config.default_model_filename or MODEL_FILE}")
     if policy.HasField("specific"):
+        for number in set(policy.specific.versions) - set(map(int, names)):
+            _warn_once(f"{folder} has no version {number}, which its version_policy names")
         names = [name for name in names if int(name) in policy.specific.versions]
     elif not policy.HasField("all"):
         names = names[: policy.latest.num_versions or 1]
     if not names:
-        raise ConfigError(f"{folder} has no version that its version_policy selects, such as 1/{_MODEL_FILE}")
+        raise ConfigError(f"{folder} has no version that its version_policy selects")
     return {name: {"source": files[name].relative_to(folder).as_posix()} for name in names}
 
 
@@ -70,14 +68,24 @@ def _read_config(file: Path) -> Any:
     try:
         text = file.read_text("utf-8-sig") if file.exists() else ""
         # The format lets a list go without its colon, but the parser can skip an unknown field only with it.
-        config = text_format.Parse(re.sub(r"(?<=\w)(?=\s*\[)", ":", text), _config_class()(), allow_unknown_field=True)
+        config = text_format.Parse(
+            re.sub(r"\b(?<=\w)(?=(\s|#.*\n)*\[)", ":", text), _config_class()(), allow_unknown_field=True
+        )
     except (OSError, ValueError, text_format.ParseError) as error:
         raise ConfigError(f"{file}: {error}") from error
+    if config.HasField("version_policy") and not config.version_policy.ListFields():
+        raise ConfigError(f"{file}: version_policy must have `latest`, `all` or `specific`")
     if config.HasField("sequence_batching"):
         raise ConfigError(f"{file} has sequence_batching, and ortserve keeps no state between requests")
     if any(tensor.HasField("reshape") for tensor in (*config.input, *config.output)):
         raise ConfigError(f"{file} has `reshape`, and ortserve uses the graph's own shapes; remove it to accept those")
     return config
+
+
+@cache
+def _warn_once(message: str) -> None:
+    """--watch reads a config every second."""
+    log.warning("%s", message)
 
 
 @cache

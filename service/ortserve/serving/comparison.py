@@ -1,5 +1,6 @@
 """How one version's answers compare with those that callers got. It holds figures only, never an input or an answer."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -36,10 +37,10 @@ class ComparisonReport(BaseModel):
 
 
 class Comparison:
-    """One thread adds to it, and any may read it."""
+    """The shadow's thread adds to it, and any may read it."""
 
-    def __init__(self, deployment: Deployment, against: Sequence[Deployment], metrics: Metrics) -> None:
-        self.id, self.bundle, self._metrics = deployment.id, deployment.manifest.version, metrics
+    def __init__(self, name: str, deployment: Deployment, against: Sequence[Deployment], metrics: Metrics) -> None:
+        self.id, self.bundle, self._metrics = deployment.id._replace(version=name), deployment.manifest.version, metrics
         self.against = [each.id.version for each in against]
         self.changes: list[Difference] = [*dict.fromkeys(x for old in against for x in differences(old, deployment))]
         self.last_error: str | None = None
@@ -53,6 +54,10 @@ class Comparison:
     @property
     def compared(self) -> int:
         return self._outcomes.total()
+
+    def agreement(self) -> float:
+        outcomes = self._outcomes.copy()
+        return outcomes["agreed"] / outcomes.total() if outcomes.total() else math.nan
 
     def note_answer(self, similarity: float) -> None:
         self._similarity += similarity
@@ -90,7 +95,6 @@ class Comparison:
     def _count(self, outcome: Outcome) -> None:
         self._outcomes[outcome] += 1
         self._metrics.shadow_inputs.labels(*self.id, outcome).inc()
-        self._metrics.shadow_agreement.labels(*self.id).set(self._outcomes["agreed"] / self._outcomes.total())
 
 
 def _latency(seconds: Any) -> Latency | None:

@@ -4,8 +4,9 @@ import asyncio
 import logging
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
-from ortserve.config.discovery import Location, ModelEntry, Selection
+from ortserve.config.discovery import Location, Selection
 from ortserve.errors import NotReadyError, OrtserveError, UnknownModelError, quoted
 from ortserve.serving.repository import Repository
 
@@ -19,27 +20,24 @@ class Control:
         """`--model` says what is loaded at the start, and a request may add the others."""
         self._asked = selection if selection.name or selection.task else replace(selection, only=())
         self._repository, self._downloads = repository, repository.loader.downloads
-        self._selection = self._downloads.selection(self._asked, fetch=False)
+        self._selection = self._downloads.local_selection(self._asked)
 
     def not_loaded(self) -> list[str]:
+        names = self._downloads.listed_models(self._asked)
         with suppress(OrtserveError, OSError):
-            return [name for name in self._selection.locations() if name not in self._repository.models]
-        return []
+            names += self._selection.locations()
+        return [name for name in dict.fromkeys(names) if name not in self._repository.models]
 
     async def load(self, name: str) -> str | None:
         """Returns why it failed, if it did."""
-        location, repository = await asyncio.to_thread(self._locate, name), self._repository
-
-        def read() -> ModelEntry:
-            entry = self._selection.read(name, location)
-            for version in entry.versions().values():
-                self._downloads.entry(version)  # so that a change in a store counts as one
-            return entry
-
+        repository = self._repository
+        if problems := await asyncio.to_thread(self._fetch, name):
+            return problems[0]
+        location = await asyncio.to_thread(self._locate, name)
         log.info("%s: a request asks to load it", name)
         with repository.lock:
             repository.requested = repository.requested | {name: True}
-            repository.start_reload(name, read)
+            repository.start_reload(name, partial(self._selection.read, name, location))
             model = repository.models[name]
         while model.job and not model.rollout:
             if repository.draining:
@@ -51,16 +49,22 @@ class Control:
 
     async def unload(self, name: str) -> None:
         repository = self._repository
-        if name not in repository.models:
+        if name not in repository.models and name not in self._downloads.listed_models(self._asked):
             await asyncio.to_thread(self._locate, name)
         log.info("%s: a request asks to unload it", name)
         with repository.lock:
             repository.requested = repository.requested | {name: False}
             repository.remove(name)
 
+    def _fetch(self, name: str) -> list[str]:
+        """A store that is down is no problem: the load takes the cached copy, or says that there is none."""
+        with suppress(OrtserveError, OSError):
+            return self._downloads.refresh(self._asked if self._asked.name else replace(self._asked, only=(name,)))
+        return []
+
     def _locate(self, name: str) -> Location:
         try:
-            found = self._downloads.selection(self._asked).locations()
+            found = self._selection.locations()
         except (OrtserveError, OSError) as error:
             log.error("cannot read the served folders: %s", error)
             raise NotReadyError("the served folders cannot be read; the log has the cause") from error

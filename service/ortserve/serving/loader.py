@@ -77,7 +77,10 @@ class Loader:
         """The bundle alone. Unlike `load`, this asks the hub whether a hub source has a newer commit."""
 
         def build(job: LoadJob) -> Bundle:
-            return self._builder(job, True).bundle_for(self.downloads.entry(job.entry).source(), ask_hub=True).bundle
+            self.downloads.fetch_entry(job.entry)
+            return (
+                self._builder(job, True).bundle_for(self.downloads.local_entry(job.entry).source(), ask_hub=True).bundle
+            )
 
         return self._run(job, build)
 
@@ -92,8 +95,7 @@ class Loader:
 
     def _stamps(self, entry: ModelEntry) -> FileStamps | None:
         with suppress(OrtserveError, OSError):  # its load will report that
-            source = self.downloads.entry(entry, fetch=False).source()
-            return stamp_files(named_files(source))
+            return stamp_files(named_files(self.downloads.local_entry(entry).source()))
         return None
 
     def _run(self, job: LoadJob, work: Callable[[LoadJob], Value], discard: Callable[[Value], object] = id) -> Value:
@@ -108,8 +110,11 @@ class Loader:
             self._turns.give_up(job)
 
     def _load(self, job: LoadJob) -> Deployment:
-        self.downloads.entry(job.entry, fetch=not job.reopens)
-        stamps = job.replaces.stamps if job.replaces and job.reopens else self._stamps(job.entry)
+        if job.replaces and job.reopens:
+            stamps = job.replaces.stamps
+        else:
+            self.downloads.fetch_entry(job.entry)
+            stamps = self._stamps(job.entry)
         deployment = self._load_on_any(job)
         deployment.stamps = stamps
         return deployment
@@ -149,7 +154,7 @@ class Loader:
 
     def _load_with(self, planner: Planner, choice: DeviceChoice, targets: list[Target]) -> Deployment:
         job = planner.job
-        source = self.downloads.entry(job.entry, fetch=False).source(convert=not choice.runs_original)
+        source = self.downloads.local_entry(job.entry).source(convert=not choice.runs_original)
         built = self._build(source, job)
         try:
             engines = self._plan(built, choice, targets, planner)

@@ -105,6 +105,7 @@ class Metrics:
         self.shadow_agreement = gauge("shadow_agreement", "The share of compared inputs that agreed.", "version")
         self.shadow_seconds = histogram("shadow_seconds", "Running one request as a shadow.")
         self.rollout_stopped = gauge("rollout_stopped", "1 while the latest edit is refused by the guard.", "reason")
+        self.rollout_waiting = gauge("rollout_waiting", "1 while an edit waits for the guard's live inputs.")
         self.store_failures = Gauge("ortserve_store_failures", "URLs that cannot be read now.", registry=registry)
 
     def render(self) -> bytes:
@@ -147,7 +148,6 @@ class Metrics:
         self.queued_seconds.labels(name).set_function(lambda: self._queued_seconds(name, served))
         self.queued_bytes.labels(name).set_function(lambda: self._queued_bytes(name))
         self.on_fallback.labels(name).set(any(each.is_on_fallback for each in served))
-        self.ready.labels(name).set(1)
         self.device_failures.labels(name)
         retired = [each for each in list(self._versions.get(name, ())) if each not in routing.by_version]
         for version in retired[:-_KEPT_VERSIONS]:

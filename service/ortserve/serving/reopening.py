@@ -6,7 +6,6 @@ from itertools import chain, repeat
 from typing import TYPE_CHECKING
 
 from ortserve.errors import message_of
-from ortserve.serving.deployment import Deployment
 from ortserve.serving.load_job import LoadJob
 from ortserve.serving.served_model import ServedModel
 
@@ -18,8 +17,10 @@ log = logging.getLogger(__name__)
 _AGAIN_AFTER_S = (1, 2, 4, 8, 15)
 
 
-def reopen(repository: "Repository", model: ServedModel, failed: Deployment) -> None:
+def reopen(repository: "Repository", model: ServedModel, version: str) -> None:
     """Tries until that works, or an edit replaces the version."""
+    if not ((failed := model.routing.deployments.get(version)) and failed.is_reopening):
+        return
     title = failed.entry.title
 
     def progress(stage: str) -> None:
@@ -33,7 +34,7 @@ def reopen(repository: "Repository", model: ServedModel, failed: Deployment) -> 
             unused = [deployment := repository.loader.load(job)]
             with repository.followers.introducing(deployment, job), repository.lock:
                 if failed in (deployments := model.routing.deployments).values():
-                    routing = replace(model.routing, deployments={**deployments, failed.entry.version: deployment})
+                    routing = replace(model.routing, deployments={**deployments, version: deployment})
                     unused = repository.route(model, model.entry, routing)
                     log.info("%s: version %s is ready again", *deployment.id)
         except Exception as error:

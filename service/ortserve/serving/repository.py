@@ -74,7 +74,7 @@ class Repository:
         self.requested: dict[str, bool] = {}  # whether the latest request about a model was to load it
         self.loader = Loader(settings, self.metrics, children, downloads)
         self.shadows = Shadows(self.all_deployments, self.metrics)
-        self.metrics.store_failures.set_function(lambda: len(self.loader.downloads.failures))
+        self.metrics.store_failures.set_function(lambda: len(self.loader.downloads.failing) * settings.watch)
         self.lock = threading.RLock()  # for changing `models` and any of them
         self.closing, self._left_threads_behind = threading.Event(), False
 
@@ -175,12 +175,14 @@ class Repository:
         gone, model.entry = model.swap(routing), entry
         if not any(each.pipeline.device.failure for each in routing.deployments.values()):
             model.device_error = None
+        self.metrics.ready.labels(entry.name).set(model.is_working)
         self.shadows.follow_config(model)
         self.followers.note_change()
         return gone
 
     def retire(self, deployments: Sequence[Deployment]) -> None:
-        """Waits for their requests to end."""
+        """Waits for their requests to end, and for the shadows that held them."""
+        self.shadows.wait_for_stopped(_CLOSE_S)
         for deployment in deployments:
             while deployment.users:  # each has a deadline
                 time.sleep(0.02)
@@ -267,9 +269,7 @@ class Repository:
                     _in_background(self._reopen, model, name)
 
     def _reopen(self, model: ServedModel, version: str) -> None:
-        if version in (deployments := model.routing.deployments) and deployments[version].is_reopening:
-            reopen(self, model, deployments[version])
-        del deployments
+        reopen(self, model, version)
         release_unused_memory()
 
     def _forget(self, name: str, gone: list[Deployment]) -> None:

@@ -50,7 +50,7 @@ class Rollout:
     def _explained(self, comparison: Comparison, report: ComparisonReport) -> RolloutStoppedError:
         agreement = report.agreement or 0
         causes = [
-            f"the rollout was stopped: the agreement of the new version {comparison.id.version} is {agreement:.1%} on "
+            f"the rollout was stopped: the agreement of version {comparison.id.version} is {agreement:.1%} on "
             f"{report.compared} live inputs, and rollout.agreement is {self._needs.agreement:.1%}",
             *report.changes,
             *([f"it failed on {report.errors} of them, last with {report.last_error}"] if report.errors else []),

@@ -49,10 +49,9 @@ class ServedModel:
 
     @property
     def essential(self) -> list[Deployment]:
-        """All versions but those that only shadow, whose faults must not take the server out of service."""
-        routing, versions = self.routing, self.entry.config.versions
-        only_shadow = {name for name, version in versions.items() if version.shadow and name not in routing.traffic}
-        return [each for name, each in routing.deployments.items() if name not in only_shadow]
+        """Those with traffic. A fault in a shadow or in a canary that was rolled back must not fail a health check."""
+        routing = self.routing
+        return [routing.deployments[name] for name in routing.traffic]
 
     def ready(self, version: str | None = None, routing_key: bytes | None = None) -> Deployment:
         """The deployment that answers; see `choose`."""

@@ -6,6 +6,7 @@ event loop.
 
 import hmac
 import logging
+import pickle
 import random
 import re
 import time
@@ -91,13 +92,16 @@ class Service:
                     else f"is not {call.needs.value}"
                 )
                 raise InvalidInputError(f"model: {context.model!r} {cause}; {_offer(self._capable(call.needs))}")
+            shadows = model.shadows
+            original_inputs = pickle.dumps(call.inputs) if shadows and deployment.manifest.hooks else None
             result = await deployment.pipeline.predict(call, context.memory)
         finally:
             deployment.users -= 1
-        for shadow in model.shadows:
+        for shadow in shadows:
             size_bytes = context.memory.size_bytes
             if version in shadow.follows and self._ids.random() < shadow.share and shadow.accepts(size_bytes):
-                context.samples += ((shadow, Sample(call, result.predictions, sum(result.timings), size_bytes)),)
+                sample = Sample(call, result.predictions, sum(result.timings), size_bytes, original_inputs)
+                context.samples += ((shadow, sample),)
         return result
 
     def shadow(self, context: RequestContext) -> None:
@@ -133,10 +137,12 @@ class Service:
         """Of several versions, the body may pin any, so the choice and the refusal wait for it."""
         deployment = model.choose()
         if len(model.routing.deployments) == 1:
-            context.version = deployment.id.version
-            deployment.pipeline.device.require_working()
-            deployment.pipeline.admission.require_room(is_large)
-            context.version = ""
+            try:
+                deployment.pipeline.device.require_working()
+                deployment.pipeline.admission.require_room(is_large)
+            except RequestError:
+                context.version = deployment.id.version
+                raise
 
     def _named(self, context: RequestContext, name: str | None) -> ServedModel:
         model = self.repository.find(name)

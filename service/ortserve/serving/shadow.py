@@ -2,15 +2,17 @@
 
 import logging
 import os
+import pickle
 import sys
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import count
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from ortserve.errors import InvalidInputError, StoppedError
 from ortserve.runtime.session import Tensors
@@ -18,7 +20,6 @@ from ortserve.serving.calls import Call
 from ortserve.serving.codec import read_parameters
 from ortserve.serving.comparison import Comparison
 from ortserve.serving.deployment import Deployment
-from ortserve.serving.metrics import Metrics
 from ortserve.serving.side_run import SideRun
 from ortserve.serving.spare_capacity import SpareCapacity
 from ortserve.tasks.common.agreement import DIFFERENT
@@ -39,45 +40,49 @@ class Sample(NamedTuple):
     predictions: list[Any]
     seconds: float
     size_bytes: int
+    original_inputs: bytes | None  # pickled, for a model whose hooks may have changed those in the call
 
 
-class Listener(Protocol):
+class Listener(ABC):
     """What the request path needs of a shadow, which may be in another process."""
 
     number: int
     share: float
     follows: Collection[str]  # the versions whose requests it gets
+    has_room: bool
 
     def accepts(self, size_bytes: int) -> bool:
-        """If not, the request counts as skipped."""
+        if self.has_room and size_bytes <= MOST_WAITING_BYTES:
+            return True
+        self.note_skipped(1)
+        return False
 
+    @abstractmethod
     def add(self, sample: Sample) -> None:
         """Never waits and never fails."""
 
+    @abstractmethod
+    def note_skipped(self, requests: int) -> None: ...
 
-class Shadow:
+
+class Shadow(Listener):
     def __init__(
-        self, deployment: Deployment, against: list[Deployment], spare: SpareCapacity, metrics: Metrics
+        self, deployment: Deployment, against: list[Deployment], comparison: Comparison, spare: SpareCapacity
     ) -> None:
-        self.deployment, self.against, self._spare = deployment, against, spare
-        self.number, self.share = next(_numbers), 1.0
-        self.follows: Collection[str] = frozenset(each.id.version for each in against)
-        self.comparison = Comparison(deployment, against, metrics)
+        self.deployment, self.against, self.comparison, self._spare = deployment, against, comparison, spare
+        self.number, self.share, self.follows = next(_numbers), 1.0, frozenset(each.id.version for each in against)
         self.has_room = True  # once it is full, it takes no more until half is done, so workers need few updates
         self._waiting, self._waiting_bytes = deque[tuple[float, Sample]](), 0
-        self._changed, self._closed = threading.Condition(), False
-        self._busy_since = self._busy_s = 0.0
+        self._changed, self.is_closed = threading.Condition(), False
+        self._busy_since, self._busy_s, self._is_first_row = 0.0, 0.0, True
         self._runner = ThreadPoolExecutor(1, "shadow-run", _lower_priority)
 
     def start(self, on_end: Callable[[], object]) -> None:
         self._thread = threading.Thread(target=self._work, args=(on_end,), name="shadow", daemon=True)
         self._thread.start()
 
-    def accepts(self, size_bytes: int) -> bool:
-        if self.has_room and size_bytes <= MOST_WAITING_BYTES:
-            return True
-        self.comparison.skipped += 1
-        return False
+    def note_skipped(self, requests: int) -> None:
+        self.comparison.skipped += requests
 
     def add(self, sample: Sample) -> None:
         with self._changed:
@@ -89,29 +94,29 @@ class Shadow:
     def close(self, timeout_s: float = 0) -> bool:
         """Returns whether its thread has ended."""
         with self._changed:
-            self._closed = True
+            self.is_closed = True
             self._waiting.clear()
             self._changed.notify()
         self._thread.join(timeout_s)
         return not self._thread.is_alive()
 
     def _work(self, on_end: Callable[[], object]) -> None:
+        run = SideRun(self.deployment, self._run_row)
         with suppress(StoppedError), self._runner:
-            run = SideRun(self.deployment, self._run_row)
             while True:
                 with self._changed:
-                    has_work = self._changed.wait_for(lambda: self._waiting or self._closed, 1)
+                    has_work = self._changed.wait_for(lambda: self._waiting or self.is_closed, 1)
                 self.comparison.publish_skipped()
                 if has_work:
                     self._wait_for_capacity()
-                if sample := has_work and self._take(lambda arrived: True):
-                    self._compare(run, sample)
-                del sample  # not to be held while idle
+                    if sample := self._take():
+                        self._compare(run, sample)
+                    del sample  # not to be held while idle
         on_end()
 
-    def _take(self, is_wanted: Callable[[float], bool]) -> Sample | None:
+    def _take(self, older_than_s: float = -1) -> Sample | None:
         with self._changed:
-            if not (self._waiting and is_wanted(self._waiting[0][0])):
+            if not (self._waiting and time.monotonic() - self._waiting[0][0] > older_than_s):
                 return None
             _, sample = self._waiting.popleft()
             self._waiting_bytes -= sample.size_bytes
@@ -120,10 +125,10 @@ class Shadow:
 
     def _wait_for_capacity(self) -> None:
         while True:
-            while self._take(lambda arrived: time.monotonic() - arrived > _LONGEST_WAIT_S):
-                self.comparison.skipped += 1
+            while self._take(older_than_s=_LONGEST_WAIT_S):
+                self.note_skipped(1)
             self.comparison.publish_skipped()
-            if self._closed:
+            if self.is_closed:
                 raise StoppedError
             if self._spare.is_available():
                 break
@@ -133,7 +138,8 @@ class Shadow:
     def _compare(self, run: SideRun, sample: Sample) -> None:
         task, comparison, self._busy_s = self.deployment.task, self.comparison, 0
         try:
-            values, parameters = task.split(sample.call.inputs), read_parameters(task, sample.call)
+            inputs = pickle.loads(sample.original_inputs) if sample.original_inputs else sample.call.inputs
+            values, parameters = task.split(inputs), read_parameters(task, sample.call)
             if len(values) != len(sample.predictions) or (sample.call.has_files and not task.takes_files):
                 raise InvalidInputError("this version takes another kind of input")
         except Exception as error:
@@ -157,7 +163,7 @@ class Shadow:
         comparison.note_request(self._busy_s, sample.seconds)
 
     def _similarity(self, prediction: Any, served: Any) -> float:
-        with suppress(LookupError, TypeError, ValueError):  # the two have different forms
+        with suppress(Exception):  # the two have different forms
             return self.deployment.task.similarity(prediction, served)
         return DIFFERENT
 

@@ -1,9 +1,10 @@
-"""Predicts beside a deployment's queue, in the calling thread, so that real requests never wait behind these."""
+"""Predicts beside a deployment's queue, in the calling thread, so that these take no place in it."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
+from ortserve.batching.engine import Engine
 from ortserve.runtime.session import Tensors
 from ortserve.serving.codec import finite
 from ortserve.serving.deployment import Deployment
@@ -18,7 +19,10 @@ class SideRun:
     def __init__(self, deployment: Deployment, run_row: RunRow = lambda run: run()) -> None:
         """`run_row` decides when, and in which thread, each row runs."""
         self._deployment, self._run_row = deployment, run_row
-        self._engines = {graph: each.with_second_pass().for_stream() for graph, each in deployment.engines.items()}
+
+    @cached_property
+    def _engines(self) -> dict[str, Engine]:
+        return {graph: each.with_second_pass().for_stream() for graph, each in self._deployment.engines.items()}
 
     def predict(self, value: Any, parameters: Parameters) -> Any:
         task = self._deployment.task

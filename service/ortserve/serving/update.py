@@ -53,22 +53,29 @@ class Update:
         return replaced
 
     def _is_served(self, name: str, version: ModelEntry) -> bool:
-        if not (served := self._model.routing.deployments.get(name)) or served.pipeline.device.failure:
+        """A model without versions is loaded again whenever it is saved."""
+        if not (name and (served := self._model.routing.deployments.get(name))) or served.pipeline.fault:
             return False
-        # Saving a config unchanged is the way to bring a model back from its fallback.
+        # Saving a config unchanged is the way to bring a version back from its fallback.
         if served.is_on_fallback and self._entry == self._model.entry:
             return False
         return self._repository.loader.is_current(served, version)
 
     def _can_move_traffic_before_loading(self, changed: list[str]) -> bool:
-        """A rollback must not wait for another version to load, or fail with it."""
-        shares, before = self._entry.config.traffic, self._model.routing.traffic
-        none_gains = all(shares[name] <= before.get(name, 0) for name in shares.keys() & changed)
-        return none_gains and bool(self._entry.config.versions)
+        """A rollback must not wait for a load, or fail with one.
 
-    def _routing(self) -> Routing:
+        So the first version takes traffic back as it is loaded now. Any other gains it only in its new form.
+        """
+        config, routing = self._entry.config, self._model.routing
+        firsts = {next(iter(names), None) for names in (config.versions, routing.deployments)}
+        waiting = (config.traffic.keys() & changed) - (firsts if len(firsts) == 1 else set())
+        return bool(config.versions) and all(config.traffic[name] <= routing.traffic.get(name, 0) for name in waiting)
+
+    def _routing(self, is_final: bool = True) -> Routing:
+        """A version that was removed stays until the whole edit has succeeded."""
         deployments, config = {**self._model.routing.deployments, **self._loaded}, self._entry.config
-        return Routing({name: deployments[name] for name in config.all_versions if name in deployments}, config.traffic)
+        names = [*config.all_versions, *(() if is_final else deployments)]
+        return Routing({name: deployments[name] for name in names if name in deployments}, config.traffic)
 
     def _require_safe_split(self) -> None:
         routing = self._routing()
@@ -86,10 +93,15 @@ class Update:
         }
         if not (config.rollout and serving and new):
             return
+        if not model.is_working:
+            log.warning("%s: the edit is not guarded, since the serving version gives no answers", self._entry.name)
+            return
         against = {name: [serving[name]] if name in serving else list(serving.values()) for name in new}
         with self._repository.shadows.guarding(model, [(new[name], against[name]) for name in new]) as comparisons:
             self._repository.followers.note_change()
-            model.rollout = rollout = Rollout(config.rollout, comparisons)
+            with self._repository.lock:
+                self._job.require_wanted()
+                model.rollout = rollout = Rollout(config.rollout, comparisons)
             self._job.progress(rollout.progress)
             while not rollout.has_passed():
                 time.sleep(_POLL_S)
@@ -104,7 +116,7 @@ class Update:
             with repository.lock:
                 self._job.require_wanted()
                 repository.require_one_default(self._entry)
-                before, replaced = model.routing.traffic, repository.route(model, self._entry, self._routing())
+                before, replaced = model.routing.traffic, repository.route(model, self._entry, self._routing(is_final))
                 if self._entry.config.versions and (shares := model.routing.traffic) != before:
                     split = ", ".join(f"{share * 100:g}% to {name}" for name, share in shares.items())
                     log.info("%s: the traffic goes %s", self._entry.name, split)

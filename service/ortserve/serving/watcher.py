@@ -42,8 +42,8 @@ class Watcher:
         # A bare name would be read as a hub id while its folder is away.
         targets = [os.path.abspath(target) if os.path.exists(target) else target for target in selection.targets]
         self._asked, self._downloads = replace(selection, targets=targets), downloads
-        self._selection = downloads.selection(self._asked, fetch=False)
-        downloads.refresh(self._asked)  # else the first load's own download would look like an edit
+        self._selection = downloads.local_selection(self._asked)
+        downloads.refresh(self._asked)  # else a first load's own download would look like an edit
         self._applied: dict[str, _Snapshot | None] = dict(self._scan(None))
         self._before: dict[str, _Snapshot] | None = None
         self._changing_since: dict[str, float] = {}
@@ -55,7 +55,10 @@ class Watcher:
         settings = repository.settings
         for seconds, step in (
             (settings.watch_seconds, partial(self.look, repository)),
-            (settings.store_seconds, partial(self._downloads.refresh, self._asked)),
+            (
+                settings.store_seconds,
+                lambda: self._downloads.refresh(self._asked.including(repository.requested), is_poll=True),
+            ),
         ):
             threading.Thread(target=self._repeat, args=(seconds, step), daemon=True).start()
 
@@ -80,7 +83,7 @@ class Watcher:
                 del self._applied[name]
                 repository.remove(name)
 
-    def _repeat(self, seconds: float, step: Callable[[], None]) -> None:
+    def _repeat(self, seconds: float, step: Callable[[], object]) -> None:
         complaint = ""
         while not self._stopping.wait(seconds):
             try:
@@ -125,5 +128,5 @@ class Watcher:
         with suppress(OrtserveError, OSError):
             for version in self._selection.read(name, location).versions().values():
                 with suppress(OrtserveError, OSError):
-                    named.update(named_files(self._downloads.entry(version, fetch=False).source()))
+                    named.update(named_files(self._downloads.local_entry(version).source()))
         return named, {file for file in in_folder - named if file.suffix.lower() not in (".log", ".out")}

@@ -17,106 +17,133 @@ from pathlib import Path, PurePosixPath
 from ortserve.bundle.cache import DOWNLOADS, Cache
 from ortserve.bundle.folder import PROBES_FILE
 from ortserve.bundle.identity import digest, is_visible, visible_files
-from ortserve.config.discovery import describes_a_model
-from ortserve.config.triton import TRITON_CONFIG, VERSION_FOLDER
-from ortserve.storage.completeness import CHECKSUMS_FILE, missing_part
+from ortserve.config.discovery import describes_a_model, is_triton_layout
+from ortserve.config.triton import TRITON_CONFIG
+from ortserve.errors import StoreError
+from ortserve.storage.completeness import CHECKSUMS_FILE, RECENT_S, WEIGHTS_ENDINGS, awaited_weights, missing_part
 from ortserve.storage.store import Store, StoredFile
 
 log = logging.getLogger(__name__)
 
-_WITH_EXTERNAL_WEIGHTS = ("", ".data", "_data")
-_RECENT_S = 600  # leaves room for a clock that is wrong
-
 Files = dict[Path, StoredFile]  # by their place in the copy
-Parts = dict[Path, Files]  # by the folder or file that is replaced as one
+Models = dict[Path, Files]  # by the model's folder; or by its file, which may have its weights beside it
 
 
 class Copy:
     def __init__(self, store: Store, cache: Cache, quiet_s: float, may_hold_several: bool) -> None:
         """A model is taken only once its files have stayed the same for `quiet_s`."""
-        self._store, self._cache, self._quiet_s, self._may_hold_several = store, cache, quiet_s, may_hold_several
+        self.store, self._cache, self._quiet_s, self._may_hold_several = store, cache, quiet_s, may_hold_several
         self._root = cache.root / DOWNLOADS / digest(store.url)
         self.path = self._root / store.name
-        self._incomplete: dict[Path, Files] = {}  # not to be checked again until they change
+        self.listed: Models = {}  # by the latest update
+        self._mismatched: dict[Path, tuple[Files, str]] = {}  # not to be hashed again until they change
+        self._reported: dict[Path, str] = {}
 
-    def update(self, only: Collection[str] = ()) -> bool:
-        """`only` names models, in a folder of several. Returns whether the store holds anything."""
+    def update(self, only: Collection[str] = ()) -> dict[Path, str]:
+        """`only` names models, in a folder of several. Returns why each that is not up to date was left as it is."""
         with suppress(OSError):
             os.utime(self._root)  # pruning goes by this time
-        listed_at, parts = time.monotonic(), self._list()
-        stale = [part for part in parts if _is_wanted(part, self.path, only) and self._is_stale(part, parts[part])]
-        gone = [part for part in self._children(parts) if _is_wanted(part, self.path, only) and part not in parts]
-        if not (stale or gone):
-            return bool(parts)
-        with self._cache.workspace(f"download-{self._root.name}") as scratch:
-            stale = [part for part in stale if self._download(parts[part], scratch)]
-            newest = max((file.modified.timestamp() for part in stale for file in parts[part].values()), default=0)
-            if self.path.exists() or time.time() - newest < _RECENT_S:
-                time.sleep(max(listed_at + self._quiet_s - time.monotonic(), 0))
-            now = self._list()
-            for part in stale:
-                if now.get(part) != parts[part]:
-                    log.warning("%s is still being uploaded", self._url_of(part))
-                elif self._is_stale(part, parts[part]):  # another process may have done it
-                    self._publish(part, parts[part], scratch)
-            for part in set(gone) & set(self._children(now)) - now.keys():
-                part.rename(scratch / digest("gone", part))
-            self._drop_objects_except({self._object(x).name for files in now.values() for x in files.values()})
-        return bool(now)
+        listed_at, models = time.monotonic(), self._list()
+        wanted = {path: files for path, files in models.items() if self._is_wanted(path, only)}
+        held = {path: why for path, (files, why) in self._mismatched.items() if wanted.get(path) == files}
+        stale = {path: files for path, files in wanted.items() if path not in held and self._is_stale(path, files)}
+        held |= {path: why for path, files in stale.items() if (why := awaited_weights(files, self._holds))}
+        stale = {path: files for path, files in stale.items() if path not in held}
+        if (gone := self._gone(models, only)) or stale:
+            with self._cache.workspace(f"download-{self._root.name}") as scratch:
+                held |= {path: why for path, files in stale.items() if (why := self._download(files, scratch))}
+                newest = max((x.modified.timestamp() for files in stale.values() for x in files.values()), default=0)
+                if self.path.exists() or time.time() - newest < RECENT_S:
+                    time.sleep(max(listed_at + self._quiet_s - time.monotonic(), 0))
+                now = self._list()
+                for path in stale.keys() - held.keys():
+                    if why := self._publish(path, stale[path], now, scratch):
+                        held[path] = why
+                for path in gone & self._gone(now, only):
+                    path.rename(scratch / digest("gone", path))
+                self._drop_objects_except(now)
+        return {path: self._report(path, why) for path, why in held.items()}
 
-    def _list(self) -> Parts:
-        stored = {name: file for name, file in self._store.files().items() if is_visible(PurePosixPath(name))}
-        if not stored:
-            single = self._store.files_named(_WITH_EXTERNAL_WEIGHTS)
-            return {self._root / name: {self._root / name: file} for name, file in reversed(single.items())}
-        is_one, parts = not self._may_hold_several or any(map(_belongs_to_a_model, stored)), Parts()
+    def _list(self) -> Models:
+        stored = {name: file for name, file in self.store.files().items() if is_visible(PurePosixPath(name))}
+        models = Models()
+        if not stored and (single := self.store.files_named(("", *WEIGHTS_ENDINGS))):
+            models[self.path] = {self._root / name: file for name, file in single.items()}
+        is_one = not self._may_hold_several or _is_one_model(stored)
         for name, file in stored.items():
-            parts.setdefault(self.path if is_one else self.path / name.partition("/")[0], {})[self.path / name] = file
-        return parts
+            models.setdefault(self.path if is_one else self._model_of(name), {})[self.path / name] = file
+        self.listed = models
+        return models
 
-    def _children(self, parts: Parts) -> list[Path]:
-        """Of the copy, if that is a folder of models."""
-        holds_several = self._may_hold_several and self.path not in parts and self.path.is_dir()
-        return list(self.path.iterdir()) if holds_several else []
+    def _model_of(self, name: str) -> Path:
+        top = name.partition("/")[0]
+        return self.path / next((top.removesuffix(x) for x in WEIGHTS_ENDINGS if top.endswith(f".onnx{x}")), top)
 
-    def _is_stale(self, part: Path, files: Files) -> bool:
-        if self._incomplete.get(part) == files:
-            return False
-        present = set(visible_files(part)) if part.is_dir() else {part}
-        return present != files.keys() or not all(map(self._holds, files, files.values()))
+    def _is_wanted(self, model: Path, only: Collection[str]) -> bool:
+        return not only or model == self.path or model.name in only or model.stem in only
+
+    def _gone(self, models: Models, only: Collection[str]) -> set[Path]:
+        """What the copy of a folder of models has, and the store no longer does."""
+        if not self._may_hold_several or self.path in models or not self.path.is_dir():
+            return set()
+        kept = {*models, *(path for files in models.values() for path in files)}
+        return {x for x in self.path.iterdir() if x not in kept and self._is_wanted(self._model_of(x.name), only)}
+
+    def _is_stale(self, model: Path, files: Files) -> bool:
+        has_more = model.is_dir() and not files.keys() >= set(visible_files(model))
+        return has_more or not all(map(self._holds, files, files.values()))
 
     def _holds(self, path: Path, file: StoredFile) -> bool:
         return path.is_file() and self._receipt(path, file).exists()
 
-    def _download(self, files: Files, scratch: Path) -> bool:
+    def _download(self, files: Files, scratch: Path) -> str | None:
+        """Returns why it failed, since that must not hold up the other models."""
         for path, file in files.items():
             if not (self._holds(path, file) or (kept := self._object(file)).exists()):
                 log.info("downloading %s (%.1f MB)", file.key, file.size / 2**20)
-                if not self._store.download(file, scratch / "part"):
-                    return False
+                try:
+                    if not self.store.download(file, scratch / "part"):
+                        return "it is still being uploaded"
+                except StoreError as error:
+                    return str(error)
                 kept.parent.mkdir(parents=True, exist_ok=True)
                 (scratch / "part").rename(kept)
-        return True
+        return None
 
-    def _publish(self, part: Path, files: Files, scratch: Path) -> None:
-        new = scratch / digest("new", part)
+    def _publish(self, model: Path, files: Files, now: Models, scratch: Path) -> str | None:
+        """Returns why it did not."""
+        if now.get(model) != files:
+            return "it is still being uploaded"
+        if not self._is_stale(model, files):  # another process has done it
+            return None
+        new = scratch / digest("new", model)
         for path, file in files.items():
-            (link := new / path.relative_to(part)).parent.mkdir(parents=True, exist_ok=True)
+            (link := new / path.relative_to(model.parent)).parent.mkdir(parents=True, exist_ok=True)
             link.hardlink_to(path if self._holds(path, file) else self._object(file))
             self._receipt(link, file).touch()
-        if new.is_dir() and (problem := missing_part(new)):
-            self._incomplete[part] = files
-            sequel = "the earlier copy stays in use" if part.exists() else "it is not served"
-            log.warning("%s is not fully uploaded, so %s: %s", self._url_of(part), sequel, problem)
-            return
-        part.parent.mkdir(parents=True, exist_ok=True)
-        if part.is_dir() or (part.exists() and new.is_dir()):
-            part.rename(scratch / digest("old", part))
-        new.replace(part)
+        if problem := missing_part(new):
+            self._mismatched[model] = files, f"it is not fully uploaded: {problem}"
+            return self._mismatched[model][1]
+        model.parent.mkdir(parents=True, exist_ok=True)
+        for each in list(new.iterdir()):
+            if (place := model.parent / each.name).is_dir() or (place.exists() and each.is_dir()):
+                place.rename(scratch / digest("old", place))
+            each.replace(place)
         for file in files.values():  # ONNX refuses weights that have a second link
             self._object(file).unlink(missing_ok=True)
+        self._reported.pop(model, None)
+        return None
 
-    def _drop_objects_except(self, wanted: set[str]) -> None:
+    def _report(self, model: Path, why: str) -> str:
+        url = self.store.url if model == self.path else f"{self.store.url}/{model.name}"
+        message = f"{url} {'stays at its earlier copy' if model.exists() else 'is not served'}, because {why}"
+        if self._reported.get(model) != message:
+            log.warning("%s", message)
+        self._reported[model] = message
+        return message
+
+    def _drop_objects_except(self, models: Models) -> None:
+        wanted = {self._object(file).name for files in models.values() for file in files.values()}
         for file in self._root.glob(".objects/*"):
             if file.name.partition("-")[0] not in wanted:
                 file.unlink()
@@ -128,16 +155,9 @@ class Copy:
         """An ETag follows the content, so uploading the same file again changes nothing."""
         return self._root / ".objects" / digest(file.key, file.size, file.etag or file.modified)
 
-    def _url_of(self, part: Path) -> str:
-        return f"{self._store.url}/{part.name}" if part.parent == self.path else self._store.url
 
-
-def _is_wanted(part: Path, copy: Path, only: Collection[str]) -> bool:
-    return not only or part.parent != copy or any(f"{part.name}.".startswith(f"{name}.") for name in only)
-
-
-def _belongs_to_a_model(name: str) -> bool:
-    """Whether a file shows that the top folder is one model, even while others of its files are missing."""
-    folder, _, rest = name.partition("/")
-    is_tritons = name == TRITON_CONFIG or (bool(VERSION_FOLDER.fullmatch(folder)) and rest == "model.onnx")
-    return is_tritons or describes_a_model(name) or name in (PROBES_FILE, CHECKSUMS_FILE)
+def _is_one_model(names: Collection[str]) -> bool:
+    """Even while some of its files are missing."""
+    return is_triton_layout(names) or any(
+        describes_a_model(x) or x in (PROBES_FILE, CHECKSUMS_FILE, TRITON_CONFIG) for x in names
+    )

@@ -1,8 +1,10 @@
 """Turns the URLs on a command line or in a model.yaml into paths in the cache, so that all else reads only files."""
 
 import logging
+import math
 import re
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +12,8 @@ from pathlib import Path
 from ortserve.bundle.cache import Cache
 from ortserve.config.discovery import ModelEntry, Selection
 from ortserve.config.server import Settings
-from ortserve.errors import BundleError, OrtserveError, SourceError, StoreError
+from ortserve.config.source import FILE_KINDS
+from ortserve.errors import BundleError, ConfigError, OrtserveError, SourceError, StoreError
 from ortserve.storage.copy import Copy
 from ortserve.storage.store import Store, is_store_url
 
@@ -18,60 +21,109 @@ log = logging.getLogger(__name__)
 
 _KEYS = ("source", "weights", "samples", "labels")
 _FUNCTION = re.compile(r"(?<=\.py):\w+$", re.IGNORECASE)  # as in model.py:build
+_LONGEST_QUIET_S = 10
+_RETRY_S = 60  # for so long after a bucket has failed, a load takes its copy and does not wait for another timeout
 
 
 class Downloads:
-    """Thread-safe."""
+    """Thread-safe. A path that it gives exists only once its URL has been fetched."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._copies = settings, dict[tuple[str, bool], Copy]()
-        self.failures: dict[str, str] = {}  # by URL, why its latest update failed. Replaced, never edited
+        self._failed_at: dict[str, float] = {}  # by bucket
+        self.failing: frozenset[Copy] = frozenset()  # whose latest update could not reach the store
 
-    def selection(self, selection: Selection, fetch: bool = True) -> Selection:
-        """Without `fetch`, this and `entry` contact nobody, and their paths may not exist yet."""
-        only = () if self._settings.allow_control else selection.only  # a request may ask for any other
-        targets = [str(self._path(x, fetch, True, only)) if is_store_url(x) else x for x in selection.targets]
+    def local_selection(self, selection: Selection) -> Selection:
+        targets = [str(self._copy(x, is_target=True).path) if is_store_url(x) else x for x in selection.targets]
         return replace(selection, targets=targets)
 
-    def entry(self, entry: ModelEntry, fetch: bool = True) -> ModelEntry:
-        """Of one version."""
-        paths = {}
-        for key in _KEYS:
-            if is_store_url(written := getattr(entry.config, key)):
-                url = _FUNCTION.sub("", written)
-                paths[key] = f"{self._path(url, fetch)}{written.removeprefix(url)}"
-        return replace(entry, config=entry.config.model_copy(update=paths)) if paths else entry
+    def local_entry(self, version: ModelEntry) -> ModelEntry:
+        paths = {key: f"{copy.path}{function}" for key, copy, function in self._copies_of(version)}
+        return replace(version, config=version.config.model_copy(update=paths))
 
-    def refresh(self, selection: Selection) -> None:
-        """Updates every copy that these models use. What is wrong with a model is left for its load to report."""
-        local = self.selection(selection)
-        for name, location in local.locations().items():
+    def fetch_selection(self, selection: Selection, may_lack: bool = False) -> Selection:
+        """`may_lack` is for a server that can take up a model later."""
+        for copy in self._targets(selection):
+            held = self._update(copy, selection.only)
+            if may_lack:
+                with suppress(FileExistsError):
+                    copy.path.mkdir(parents=True)
+            else:
+                self._require_copy(copy, held)
+        return self.local_selection(selection)
+
+    def fetch_entry(self, version: ModelEntry) -> None:
+        for _, copy, _ in self._copies_of(version):
+            self._require_copy(copy, self._update(copy))
+
+    def refresh(self, selection: Selection, is_poll: bool = False) -> list[str]:
+        """Updates every copy that these models use, and returns why any upload was not taken.
+
+        A poll covers all that is served, and also asks the buckets that have just failed. What is wrong with a
+        config is left for its load to report.
+        """
+        if is_poll:
+            self._failed_at = {}
+        used, local = self._targets(selection), self.local_selection(selection)
+        problems = [why for copy in used for why in self._update(copy, selection.only).values()]
+        for name, location in local.locations().items() if all(copy.path.exists() for copy in used) else ():
             with suppress(OrtserveError, OSError):
                 for version in local.read(name, location).versions().values():
-                    self.entry(version)
+                    for copy in {copy for _, copy, _ in self._copies_of(version)} - {*used}:
+                        used.append(copy)
+                        problems += self._update(copy).values()
+        if is_poll:
+            self.failing &= {*used}
+        return problems
 
-    def _path(self, url: str, fetch: bool, is_target: bool = False, only: Collection[str] = ()) -> Path:
-        if (url, is_target) not in self._copies:
-            cache = Cache(self._settings.cache_dir)
-            self._copies[url, is_target] = Copy(Store(url), cache, self._settings.store_seconds, is_target)
-        copy = self._copies[url, is_target]
-        if not fetch:
-            return copy.path
+    def listed_models(self, selection: Selection) -> list[str]:
+        """The names in its stores, also of models that were not downloaded."""
+        return [
+            path.name if path not in files else path.stem
+            for copy in self._targets(selection)
+            for path, files in copy.listed.items()
+            if path != copy.path and (path not in files or path.suffix.lower() in FILE_KINDS)
+        ]
+
+    def _targets(self, selection: Selection) -> list[Copy]:
+        return [self._copy(target, is_target=True) for target in selection.targets if is_store_url(target)]
+
+    def _copies_of(self, version: ModelEntry) -> Iterator[tuple[str, Copy, str]]:
+        """Each key that is a URL, its copy, and any `:function` after it."""
+        for key in _KEYS:
+            if is_store_url(written := getattr(version.config, key)):
+                url = _FUNCTION.sub("", written)
+                yield key, self._copy(url, is_target=False), written.removeprefix(url)
+
+    def _copy(self, url: str, is_target: bool) -> Copy:
+        store, settings = Store(url), self._settings
+        if is_target and store.name.lower().endswith((".yaml", ".yml")):
+            raise ConfigError(f"{store.url} would come without the files beside it; name its folder")
+        copy = Copy(store, Cache(settings.cache_dir), min(settings.store_seconds, _LONGEST_QUIET_S), is_target)
+        return self._copies.setdefault((store.url, is_target), copy)
+
+    def _update(self, copy: Copy, only: Collection[str] = ()) -> dict[Path, str]:
+        """As `Copy.update`, but a store that is down is an error only if there is no copy."""
         try:
-            has_files = copy.update(only)
+            if copy.path.exists() and time.monotonic() - self._failed_at.get(copy.store.bucket, -math.inf) < _RETRY_S:
+                raise StoreError(f"cannot reach {copy.store.bucket}")
+            try:
+                held = copy.update(only)
+            except StoreError:
+                self._failed_at[copy.store.bucket] = time.monotonic()
+                raise
         except (StoreError, BundleError) as error:
-            is_new, self.failures = url not in self.failures, self.failures | {url: str(error)}
+            is_new, self.failing = copy not in self.failing, self.failing | {copy}
             if not copy.path.exists():
                 raise
             if is_new:
-                log.warning("using the cached copy, because ortserve %s", error)
-            return copy.path
-        self.failures = {other: why for other, why in self.failures.items() if other != url}
-        if is_target and (self._settings.watch or self._settings.allow_control):  # models may arrive later
-            with suppress(FileExistsError):
-                copy.path.mkdir(parents=True)
-        elif not has_files:
-            raise SourceError(f"there is nothing at {url}")
-        elif not copy.path.exists():
-            raise SourceError(f"{url} has no fully uploaded model{' of that name' if only else ''}")
-        return copy.path
+                log.warning("using the cached copy of %s: %s", copy.store.url, error)
+            return {}
+        self.failing -= {copy}
+        return held
+
+    def _require_copy(self, copy: Copy, held: dict[Path, str]) -> None:
+        if missing := [why for path, why in held.items() if not path.exists()]:
+            raise SourceError(missing[0])
+        if not (copy.path.exists() and (copy.listed or copy in self.failing)):
+            raise SourceError(f"there is {'no model of that name' if copy.listed else 'nothing'} at {copy.store.url}")

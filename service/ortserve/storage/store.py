@@ -4,14 +4,15 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
-from functools import cached_property
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ortserve.errors import ConfigError, StoreError, quoted
 
 _URL = re.compile(r"(s3a?|gs|az|azure|abfss?)://([^/]*)/*(.*?)/*", re.IGNORECASE)
-_PIECE_BYTES = 2**24  # each has the library's 30 seconds, which a whole model may exceed
+_PIECE_BYTES = 2**24  # each has its own time limit, which a whole model may exceed
+_LIST_S, _TRANSFER_S = 10, 120
 _SPECIAL_PARTS = {"", ".", ".."}
 
 
@@ -31,15 +32,17 @@ class Store:
         """Contacts nobody yet."""
         match = _URL.fullmatch(url)
         if not (match and re.fullmatch(r"\w[\w.@-]*", match[2])) or _SPECIAL_PARTS & {*(match[3] or "x").split("/")}:
-            raise ConfigError(f"expected a URL such as s3://bucket/models, not {quoted(url, 200)}")
-        self._bucket, self.prefix = f"{match[1].lower()}://{match[2]}", match[3]
-        self.url = f"{self._bucket}/{self.prefix}".rstrip("/")
+            shown = re.sub(r"//[^/]*:.*@", "//...@", url)  # it may hold a key
+            raise ConfigError(f"expected a URL such as s3://bucket/models, not {quoted(shown, 200)}")
+        self.bucket, self.prefix = f"{match[1].lower()}://{match[2]}", match[3]
+        self.url = f"{self.bucket}/{self.prefix}".rstrip("/")
+        self._client = cache(partial(_client, self.bucket))
         self.name = self.url.rpartition("/")[2]
 
     def files(self) -> dict[str, StoredFile]:
         """Those below the prefix, by their path from there."""
         with self._reporting("list"):
-            listed = self._client.list(self.prefix or None).collect()
+            listed = self._client(_LIST_S).list(self.prefix or None).collect()
         found = {each["path"].removeprefix(self.prefix).lstrip("/"): _stored(each) for each in listed}
         # Some tools mark a folder with an empty object.
         folders = {parent.as_posix() for name in found for parent in Path(name).parents}
@@ -54,7 +57,7 @@ class Store:
         found = {}
         for ending in endings if self.prefix else ():
             with self._reporting("read"), suppress(FileNotFoundError):
-                found[self.name + ending] = _stored(self._client.head(self.prefix + ending))
+                found[self.name + ending] = _stored(self._client(_LIST_S).head(self.prefix + ending))
         return found
 
     def download(self, file: StoredFile, to: Path) -> bool:
@@ -66,7 +69,11 @@ class Store:
                 piece = (start, min(start + _PIECE_BYTES, file.size))
                 with self._reporting("read"):
                     try:
-                        content = self._client.get(file.key, options={"if_match": file.etag, "range": piece}).bytes()
+                        content = (
+                            self._client(_TRANSFER_S)
+                            .get(file.key, options={"if_match": file.etag, "range": piece})
+                            .bytes()
+                        )
                     except (PreconditionError, FileNotFoundError):
                         return False
                 stream.write(content)
@@ -74,11 +81,11 @@ class Store:
 
     def upload(self, name: str, file: Path) -> None:
         with self._reporting("write to"):
-            self._client.put(f"{self.prefix}/{name}".lstrip("/"), file)
+            self._client(_TRANSFER_S).put(f"{self.prefix}/{name}".lstrip("/"), file)
 
     def delete(self, file: StoredFile) -> None:
         with self._reporting("delete from"):
-            self._client.delete(file.key)
+            self._client(_LIST_S).delete(file.key)
 
     @contextmanager
     def _reporting(self, verb: str) -> Iterator[None]:
@@ -89,21 +96,22 @@ class Store:
         try:
             yield
         except (BaseError, OSError) as error:
-            cause = " ".join(str(error).partition("Debug source")[0].split())[:600]
-            raise StoreError(f"cannot {verb} {self.url}: {cause}") from error
+            cause = " ".join(str(error).partition("Debug source")[0].split())
+            if explained := re.search(r"(\d{3} [A-Z][\w ]+):.*<Message>(.*?)</Message>", cause):
+                cause = f"{explained[2]} ({explained[1]})"
+            raise StoreError(f"cannot {verb} {self.url}: {cause[:400]}") from error
 
-    @cached_property
-    def _client(self) -> Any:
-        from obstore.store import from_url
 
-        # Plain HTTP happens only if the user names such an endpoint. The library would retry for three minutes.
-        return from_url(
-            self._bucket,
-            client_options={"allow_http": True},
-            retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=10)},
-        )
+def _client(bucket: str, timeout_s: float) -> Any:
+    from obstore.store import from_url
+
+    # Plain HTTP happens only if the user names such an endpoint. The library would retry for three minutes.
+    return from_url(
+        bucket,
+        client_options={"allow_http": True, "timeout": timedelta(seconds=timeout_s)},
+        retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=timeout_s)},
+    )
 
 
 def _stored(listed: Any) -> StoredFile:
-
     return StoredFile(listed["path"], listed["size"], listed["e_tag"], listed["last_modified"])

@@ -53,7 +53,8 @@ class SparseEmbedding(Task[PromptParameters]):
         return difference(*_on_the_same_indices(ours, theirs))
 
     def similarity(self, ours: Any, theirs: Any) -> float:
-        return super().similarity(*_on_the_same_indices(ours, theirs))
+        first, second = _on_the_same_indices(ours, theirs)
+        return super().similarity([*first.values(), 0.0], [*second.values(), 0.0])  # a lone number has another rule
 
 
 def _on_the_same_indices(ours: Any, theirs: Any) -> tuple[dict[int, float], dict[int, float]]:

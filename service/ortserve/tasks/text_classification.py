@@ -90,9 +90,9 @@ class TextClassification(Task[TextClassificationParameters]):
 
     def similarity(self, ours: Any, theirs: Any) -> float:
         if isinstance(ours, float):
-            return score_similarity(ours, theirs)
+            return score_similarity(ours, theirs, is_probability=True)
         if len(self._labels.labels) == 1:
-            return score_similarity(ours[0]["score"], theirs[0]["score"])
+            return score_similarity(ours[0]["score"], theirs[0]["score"], self._labels.activation == "sigmoid")
         return super().similarity(ours, theirs)
 
     def _with_each_label(self, text: str, parameters: TextClassificationParameters) -> Encoded:

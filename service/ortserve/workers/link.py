@@ -117,7 +117,7 @@ class Link:
         self._repository.metrics.merge(self._pid, tallies, report.backlog)
         for number, requests in report.skipped.items():
             if shadow := self._repository.shadows.by_number.get(number):
-                shadow.comparison.skipped += requests
+                shadow.note_skipped(requests)
         if token and (awaited := self._awaited_reports.get(token)) and not awaited.done():
             awaited.set_result(None)
 

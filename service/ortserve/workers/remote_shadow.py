@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from ortserve.serving.shadow import MOST_WAITING_BYTES, Sample
+from ortserve.serving.shadow import Listener, Sample
 from ortserve.workers.channel import Channel
 
 
 @dataclass
-class RemoteShadow:
+class RemoteShadow(Listener):
     number: int
     share: float
     follows: Collection[str]
@@ -17,11 +17,8 @@ class RemoteShadow:
     channel: Channel
     skipped: Counter[int]  # for the worker's next report
 
-    def accepts(self, size_bytes: int) -> bool:
-        if self.has_room and size_bytes <= MOST_WAITING_BYTES:
-            return True
-        self.skipped[self.number] += 1
-        return False
+    def note_skipped(self, requests: int) -> None:
+        self.skipped[self.number] += requests
 
     def add(self, sample: Sample) -> None:
         self.channel.send("sample", self.number, sample)

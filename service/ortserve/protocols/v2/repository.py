@@ -47,8 +47,10 @@ def repository_routes(service: Service) -> APIRouter:
                 "this server does not load or unload models by request; start it with --allow-control, or change "
                 "their folders under --watch"
             )
-        for name in ((await read(request, ControlRequest)).parameters or {}).keys() - {"unload_dependents"}:
-            raise InvalidInputError(f"parameters: {quoted(name)} is not supported; a model comes only from its folder")
+        if unknown := ((await read(request, ControlRequest)).parameters or {}).keys() - {"unload_dependents"}:
+            raise InvalidInputError(
+                f"parameters: {quoted(min(unknown))} is not supported; a model comes only from its folder"
+            )
         return service.control
 
     @router.post("/v2/repository/index")

@@ -12,6 +12,7 @@ from ortserve.runtime.agreement import relative_error
 
 _SAME_NUMBER = 1e-3
 _SAME_SCORE = 0.05
+_ANSWER_KEYS = {"label", "answer", "token_str"}  # beside one of these, a score is only the confidence in it
 SAME, DIFFERENT = 1.0, -1.0  # the ends of the scale of `similarity`
 
 OutputPairs = Sequence[tuple[NDArray[Any], NDArray[Any]]]  # for each input, our output and the original's
@@ -42,8 +43,8 @@ def cosine(ours: NDArray[Any], theirs: NDArray[Any]) -> float:
 def similarity(first: Any, second: Any) -> float:
     """Of two predictions in any form. Their least similar part counts, and the confidence in a part does not."""
     if isinstance(first, dict) and isinstance(second, dict) and first.keys() == second.keys():
-        keys = [key for key in first if key != "score" or len(first) == 1]
-        return similarity([first[key] for key in keys], [second[key] for key in keys])
+        keys = first.keys() - ({"score"} if first.keys() & _ANSWER_KEYS else set())
+        return min((similarity(first[key], second[key]) for key in keys), default=SAME)
     if _is_floats(first) and _is_floats(second):
         return _similarity_of_numbers(np.asarray(first, np.float64), np.asarray(second, np.float64))
     if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
@@ -53,9 +54,15 @@ def similarity(first: Any, second: Any) -> float:
     return SAME if first == second else DIFFERENT
 
 
-def score_similarity(first: float, second: float) -> float:
-    """For the one score of a reranker or a regression head."""
+def score_similarity(first: float, second: float, is_probability: bool) -> float:
+    """For the one score of a reranker or a regression head. Most documents score near 0, so the odds count too."""
+    if is_probability and abs(_log_odds(first) - _log_odds(second)) > 1:
+        return DIFFERENT
     return SAME if math.isclose(first, second, rel_tol=_SAME_SCORE, abs_tol=_SAME_SCORE) else DIFFERENT
+
+
+def _log_odds(probability: float) -> float:
+    return math.log((probability + 1e-12) / (1 - probability + 1e-12))
 
 
 def _is_floats(value: Any) -> bool:

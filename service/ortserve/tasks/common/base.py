@@ -14,6 +14,7 @@ from ortserve.bundle.manifest import MAIN_GRAPH, Interface
 from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.agreement import (
+    DIFFERENT,
     Agreement,
     OutputPairs,
     difference,
@@ -142,7 +143,13 @@ class Task(ABC, Generic[P]):
 
     def similarity(self, ours: Any, theirs: Any) -> float:
         """Of our prediction and another version's: 1 for the same answer, -1 for another, and a cosine for vectors."""
-        return similarity(ours[0], theirs[0]) if self._is_ranking(ours) else similarity(ours, theirs)
+        if not self._is_ranking(ours):
+            return similarity(ours, theirs)
+        # Where several labels may apply at once, they must be the same ones.
+        applying = [[x.get("label") for x in ranking if x["score"] > 0.5] for ranking in (ours, theirs)]
+        if max(map(len, applying)) > 1 and {*applying[0]} != {*applying[1]}:
+            return DIFFERENT
+        return similarity(ours[0], theirs[0])
 
     def _is_ranking(self, prediction: Any) -> bool:
         may_rank = self.view.result == "ranking" or self.view.takes_labels
