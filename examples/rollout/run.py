@@ -6,6 +6,7 @@ Then it edits in a copy of that model whose labels are shuffled, which the guard
 import argparse
 import json
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -59,7 +60,7 @@ def move_traffic(share):
 def shuffled_copy():
     copy = shutil.copytree(options.tuned, work / "shuffled")
     config = json.loads((copy / "config.json").read_text())
-    first, *others = config["id2label"].values()
+    first, *others = config.get("id2label", {0: "LABEL_0", 1: "LABEL_1"}).values()  # transformers omits the default
     labels = {"id2label": dict(enumerate([*others, first])), "label2id": None}
     (copy / "config.json").write_text(json.dumps(config | labels))
     return str(copy)
@@ -72,10 +73,11 @@ def background(module, *arguments):
     try:
         yield process
     finally:
-        process.terminate()
+        process.send_signal(signal.SIGINT)  # after SIGTERM, locust writes no summary
         process.wait()
 
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # in a shell's background job, the children would ignore it
 with socket.create_server(("127.0.0.1", 0)) as free:
     port = free.getsockname()[1]
 with tempfile.TemporaryDirectory() as scratch, httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as client:

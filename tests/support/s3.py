@@ -12,7 +12,9 @@ from obstore.store import S3Store
 
 from tests.support.server import wait_until
 
-_PORTS = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer", "admin") for kind in ("", ".grpc")]
+_PORTS = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+
+_ONE_VOLUME = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # a new server makes more only after 20 seconds
 
 
 def free_ports(count):
@@ -27,11 +29,24 @@ def s3_server(folder):
         pytest.skip("SeaweedFS is not installed; .ci/run shows how to get it")
     ports = dict(zip(_PORTS, free_ports(len(_PORTS)), strict=True))
     keys = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "a-secret"}
-    command = ["weed", "mini", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
-    command += ["-webdav=false", "-admin.ui=false", "-s3.port.iceberg=0", *(f"-{x}={n}" for x, n in ports.items())]
+    command = [
+        "weed",
+        "server",
+        "-s3",
+        f"-dir={folder}",
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        "-master.telemetry=false",
+    ]
+    command += [
+        "-master.volumeSizeLimitMB=64",
+        "-volume.max=100",
+        "-s3.port.iceberg=0",
+        *(f"-{x}={n}" for x, n in ports.items()),
+    ]
     endpoint = f"http://127.0.0.1:{ports['s3.port']}"
     with (folder / "log").open("w") as log:
-        process = subprocess.Popen(command, env=os.environ | keys, stdout=log, stderr=log, cwd=folder)
+        process = subprocess.Popen(command, env=os.environ | keys | _ONE_VOLUME, stdout=log, stderr=log, cwd=folder)
     try:
         options = {"client_options": {"allow_http": True}, "retry_config": {"max_retries": 0}}
         bucket = S3Store("models", endpoint=endpoint, config={key.lower(): x for key, x in keys.items()}, **options)
