@@ -6,6 +6,7 @@ import threading
 import time
 from pathlib import Path
 from statistics import median
+from urllib.request import urlopen
 
 import httpx
 import numpy as np
@@ -42,11 +43,11 @@ def _measure(name: str, config: str, requests: list[bytes], loads: list[str], wo
             time.sleep(0.1)
         time.sleep(0.5)  # the server frees memory after each reload
         clients, pause_s = _LOADS[load]
-        reports, client = [], httpx.Client()  # read while the load lasts, since a shadow catches up afterwards
-        threading.Timer(_SECONDS, lambda: reports.append(client.get(f"{url}/comparison").json())).start()
+        reports = []  # read while the load lasts, since a shadow catches up afterwards
+        threading.Timer(_SECONDS / 2, lambda: reports.append(json.load(urlopen(f"{url}/comparison")))).start()
         result = run_load(server.port, requests, clients, _SECONDS, warm_up_s=0.5, pause_s=pause_s)
         compared = reports[0]["v2"]["compared"] if share else 0
-        return [result.per_second, result.percentile_ms(50), result.percentile_ms(95), compared / _SECONDS]
+        return [result.per_second, result.percentile_ms(50), result.percentile_ms(95), compared / (_SECONDS / 2)]
 
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "m")).mkdir()

@@ -14,8 +14,6 @@ from tests.support.server import wait_until
 
 _PORTS = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
 
-_ONE_VOLUME = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # a new server makes more only after 20 seconds
-
 
 def free_ports(count):
     with ExitStack() as held:
@@ -24,7 +22,7 @@ def free_ports(count):
 
 @contextmanager
 def s3_server(folder):
-    """Gives the variables that name it, and a client for its bucket `models`."""
+    """Gives the variables that name it, and a client for its bucket `models`. Its first writes take 20 seconds."""
     if not shutil.which("weed"):
         pytest.skip("SeaweedFS is not installed; .ci/run shows how to get it")
     ports = dict(zip(_PORTS, free_ports(len(_PORTS)), strict=True))
@@ -46,7 +44,7 @@ def s3_server(folder):
     ]
     endpoint = f"http://127.0.0.1:{ports['s3.port']}"
     with (folder / "log").open("w") as log:
-        process = subprocess.Popen(command, env=os.environ | keys | _ONE_VOLUME, stdout=log, stderr=log, cwd=folder)
+        process = subprocess.Popen(command, env=os.environ | keys, stdout=log, stderr=log, cwd=folder)
     try:
         options = {"client_options": {"allow_http": True}, "retry_config": {"max_retries": 0}}
         bucket = S3Store("models", endpoint=endpoint, config={key.lower(): x for key, x in keys.items()}, **options)
