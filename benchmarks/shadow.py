@@ -17,7 +17,7 @@ from benchmarks.load import http_request, run_load
 from benchmarks.process import running
 from benchmarks.workloads import MODELS
 
-_ROUNDS, _SECONDS = 8, 4
+_ROUNDS, _SECONDS = 20, 3
 # Clients, and each one's mean pause between requests.
 _LOADS = {"full load": (32, 0), "one client": (1, 0), "a third of capacity": (8, 0.25)}
 
@@ -37,17 +37,21 @@ def _measure(name: str, config: str, requests: list[bytes], loads: list[str], wo
     def configure(share: int) -> None:
         (folder / "model.yaml").write_text(f"{config}\nversions: {{v1: {{}}, v2: {{shadow: {share}}}}}")
 
+    def compared() -> int:
+        return json.load(urlopen(f"{url}/comparison")).get("v2", {}).get("compared", 0)
+
     def figures(load: str, share: int) -> list[float]:
         configure(share)
         while httpx.get(url).json()["versions"]["v2"]["shadow"] != share:
             time.sleep(0.1)
         time.sleep(0.5)  # the server frees memory after each reload
         clients, pause_s = _LOADS[load]
-        reports = []  # read while the load lasts, since a shadow catches up afterwards
-        threading.Timer(_SECONDS / 2, lambda: reports.append(json.load(urlopen(f"{url}/comparison")))).start()
+        counts = []  # read while the load lasts, since a shadow catches up before and after it
+        for seconds in (1, _SECONDS):
+            threading.Timer(seconds, lambda: counts.append(compared())).start()
         result = run_load(server.port, requests, clients, _SECONDS, warm_up_s=0.5, pause_s=pause_s)
-        compared = reports[0]["v2"]["compared"] if share else 0
-        return [result.per_second, result.percentile_ms(50), result.percentile_ms(95), compared / (_SECONDS / 2)]
+        pace = (counts[1] - counts[0]) / (_SECONDS - 1)
+        return [result.per_second, result.percentile_ms(50), result.percentile_ms(95), pace]
 
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "m")).mkdir()

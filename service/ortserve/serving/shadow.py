@@ -132,7 +132,7 @@ class Shadow(Listener):
                 raise StoppedError
             if self._spare.is_available():
                 break
-            time.sleep(_POLL_S)
+            time.sleep(_POLL_S if self.has_room else 2 * _POLL_S)
         self._busy_since = time.monotonic()
 
     def _compare(self, run: SideRun, sample: Sample) -> None:
