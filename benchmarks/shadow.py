@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import median
 from urllib.request import urlopen
 
-import httpx
 import numpy as np
 
 from benchmarks import contenders
@@ -17,7 +16,7 @@ from benchmarks.load import http_request, run_load
 from benchmarks.process import running
 from benchmarks.workloads import MODELS
 
-_ROUNDS, _SECONDS = 20, 3
+_ROUNDS, _SECONDS = 14, 3
 # Clients, and each one's mean pause between requests.
 _LOADS = {"full load": (32, 0), "one client": (1, 0), "a third of capacity": (8, 0.25)}
 
@@ -37,12 +36,16 @@ def _measure(name: str, config: str, requests: list[bytes], loads: list[str], wo
     def configure(share: int) -> None:
         (folder / "model.yaml").write_text(f"{config}\nversions: {{v1: {{}}, v2: {{shadow: {share}}}}}")
 
+    def shadowed_share() -> float:
+        return json.load(urlopen(url))["versions"]["v2"]["shadow"]
+
     def compared() -> int:
         return json.load(urlopen(f"{url}/comparison")).get("v2", {}).get("compared", 0)
 
     def figures(load: str, share: int) -> list[float]:
-        configure(share)
-        while httpx.get(url).json()["versions"]["v2"]["shadow"] != share:
+        if shadowed_share() != share:
+            configure(share)
+        while shadowed_share() != share:
             time.sleep(0.1)
         time.sleep(0.5)  # the server frees memory after each reload
         clients, pause_s = _LOADS[load]

@@ -113,7 +113,7 @@ def test_a_server_that_is_never_idle_gives_shadows_a_small_share_of_the_time():
                 used += 1
         return used / 1000
 
-    assert 0.015 < share_of_time() < 0.025
+    assert 0.005 < share_of_time() < 0.015
     pipeline.queued_rows = 1
     assert share_of_time() == 0
     pipeline.queued_rows, pipeline.idle_seconds = 0, 1

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from ortserve.serving.pipeline import Pipeline
 
 _IDLE_S = 0.025  # longer than a client that sends one request after another takes between two
-_SHARE_WHILE_BUSY = 0.02  # of the time
+_SHARE_WHILE_BUSY = 0.01  # of the time
 
 
 class SpareCapacity:
