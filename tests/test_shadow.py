@@ -214,11 +214,11 @@ async def test_an_edit_takes_over_only_once_enough_live_inputs_agree(folder, cac
         tiny.write_model(folder, GUARDED.replace("old", "new"))
         error = await guarded(service, folder, [NEGATIVE] * 2, [POSITIVE] * 8)
         assert "is 80.0% on 10 live inputs, and rollout.agreement is 90.0%" in error
-        assert (model.state, model.deployment.manifest.source) == ("ready", "old.onnx")
+        assert (model.state, model.deployment.entry.config.source) == ("ready", "old.onnx")
         assert b'ortserve_rollout_stopped{model="m",reason="disagreement"} 1' in service.repository.metrics.render()
 
         assert await guarded(service, folder, [NEGATIVE], [POSITIVE] * 9) is None
-        assert (model.rollout.state, model.deployment.manifest.source) == ("passed", "new.onnx")
+        assert (model.rollout.state, model.deployment.entry.config.source) == ("passed", "new.onnx")
         assert b'reason="disagreement"' not in service.repository.metrics.render()
         await until(lambda: not service.repository.shadows.by_number)
 
@@ -259,6 +259,7 @@ async def test_a_refused_edit_is_freed_and_hides_no_shadow_and_a_repair_is_not_h
         assert model.state == "ready"
 
 
+@pytest.mark.slow
 async def test_a_new_vector_size_is_reported_as_such(tmp_path, cache):
     for size in (16, 8):
         tiny.save_text_model(tmp_path / f"m/{size}", transformers.BertModel, hidden_size=size, num_hidden_layers=1)
@@ -269,6 +270,7 @@ async def test_a_new_vector_size_is_reported_as_such(tmp_path, cache):
         assert b'reason="vector_size_changed"} 1' in service.repository.metrics.render()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_on_a_server_shuffled_labels_are_stopped_and_no_input_is_kept(tmp_path, cache, workers):
     folder, labels = tmp_path / "m", {0: "bad", 1: "fair", 2: "good"}

@@ -23,6 +23,8 @@ from tests.support.s3 import free_ports, s3_server
 from tests.support.server import ortserve as command
 from tests.support.server import serving, wait_until
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"ORTSERVE_STORE_SECONDS": "0.1", "ORTSERVE_WATCH_SECONDS": "0.1"}
 
 

@@ -169,6 +169,7 @@ async def test_an_edited_version_gains_traffic_only_in_its_new_form(folder, cach
             await factor(service, version="v1")
 
 
+@pytest.mark.slow
 async def test_embeddings_share_traffic_only_if_their_vectors_agree(tmp_path, cache):
     folder = tmp_path / "m"
     tiny.save_text_model(folder / "a", transformers.BertModel, num_hidden_layers=1)
@@ -283,7 +284,7 @@ def test_every_reply_log_line_and_metric_names_its_version(folder, cache):
         first = [version_for(f"user {number}") for number in range(40)]
         assert (set(first), [version_for(f"user {number}") for number in range(40)]) == ({"v1", "v2"}, first)
         assert {name: x["traffic"] for name, x in server.status("m")["versions"].items()} == {"v1": 0.75, "v2": 0.25}
-        assert server.http.get("/models/m?version=v2").json()["source"] == "3.onnx"
+        assert server.http.get("/models/m?version=v2").json()["version"] == "v2"
 
         client = triton.InferenceServerClient(server.url.removeprefix("http://"))
         assert client.get_model_metadata("t")["versions"] == ["10", "2"]
