@@ -28,6 +28,17 @@ def test_top_n_and_documents_as_objects(server):
     assert [each.document.text for each in results] == [TEXTS[each.index] for each in best]
 
 
+def test_a_version_is_named_and_can_be_pinned(server):
+    def rerank(version):
+        options = {"additional_body_parameters": {"version": version}}
+        return connect(server).rerank(model="ranker", query="a", documents=["b"], request_options=options)
+
+    version = server.status("ranker")["version"]
+    assert rerank(version).version == version
+    with pytest.raises(cohere.NotFoundError, match="no version"):
+        rerank("v9")
+
+
 def test_max_tokens_per_doc(server):
     documents = ["the dog was good", "the dog"]
     results = connect(server).rerank(model="ranker", query="a", documents=documents, max_tokens_per_doc=2).results

@@ -29,6 +29,14 @@ def test_dimensions_cut_and_normalise(client, server):
     np.testing.assert_allclose(vector, start / np.linalg.norm(start), atol=1e-5)
 
 
+def test_a_version_is_named_and_can_be_pinned(client, server):
+    version = server.status("embedder")["version"]
+    for place in ("extra_body", "extra_query"):
+        assert client.embeddings.create(model="embedder", input="a", **{place: {"version": version}}).version == version
+        with pytest.raises(openai.NotFoundError, match="no version 'v9'"):
+            client.embeddings.create(model="embedder", input="a", **{place: {"version": "v9"}})
+
+
 def test_models(client):
     assert "embedder" in [model.id for model in client.models.list()]
     assert client.models.retrieve("embedder").object == "model"
