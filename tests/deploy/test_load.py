@@ -138,7 +138,7 @@ def test_a_rolling_restart_behind_a_proxy_loses_no_request(loaded, zoo, cache, t
         return process
 
     def wait_for_traffic(port):  # the proxy does not retry, so it would hide no failure
-        wait_until(lambda: re.search(r'status="200"} [1-9]', httpx.get(f"http://127.0.0.1:{port}/metrics").text))
+        wait_until(lambda: re.search(r'status="200".*} [1-9]', httpx.get(f"http://127.0.0.1:{port}/metrics").text))
 
     with ExitStack() as stack:
         old = [replica(port) for port in ports]

@@ -235,7 +235,8 @@ def test_the_console_shows_boxes_transcripts_and_own_labels(served, page):  # no
 
 def test_locust_loads_every_model(served, tmp_path):
     before = {name: served.metric("ortserve_requests_total", model=name, status="200") for name in [*MODELS, "nli"]}
-    assert locust(tmp_path, served.url, "--max-p99-ms", 20000, env={})[0] == 0
+    flags = ("--max-p99-ms", 20000, "--run-time", 12)  # making the pictures and sounds takes the first seconds
+    assert locust(tmp_path, served.url, *flags, env={})[0] == 0
     assert all(served.metric("ortserve_requests_total", model=name, status="200") > before[name] for name in before)
 
 

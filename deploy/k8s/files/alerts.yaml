@@ -46,9 +46,10 @@ groups:
           summary: "Over 1% of the requests for {{ $labels.model }} are refused as overload. Add replicas."
       - alert: OrtserveLoadFailed
         expr: |
-          max by (job, namespace, model) (ortserve_model_load_failed{job="ortserve"})
+          max by (job, namespace, model) (
+            ortserve_model_load_failed{job="ortserve"} unless ignoring (reason) (ortserve_rollout_stopped{job="ortserve"} == 1)
+          )
           > 0
-          unless on (job, namespace, model) (ortserve_rollout_stopped{job="ortserve"} == 1)
         for: 1m
         labels: {severity: warning}
         annotations:
