@@ -12,7 +12,7 @@ RAW_TASK = "tensor"  # for a model of which nothing is known but its tensors
 LOWER = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
 # JSON has only one kind of number, and some clients write every one with a fraction.
 WHOLE = BeforeValidator(lambda number: int(number) if type(number) is float and number.is_integer() else number)
-_YAML_BLANKS = ("", "~", "null")
+YAML_BLANKS = ("", "~", "null")
 
 
 def one_of(names: Callable[[], Sequence[str]]) -> AfterValidator:
@@ -50,7 +50,7 @@ class Section(BaseModel):
             if name in tidy:
                 raise ValueError(f"the key {name!r} is given twice")
             tidy[name] = value
-        return {name: value for name, value in tidy.items() if value is not None and value not in _YAML_BLANKS}
+        return {name: value for name, value in tidy.items() if value is not None and value not in YAML_BLANKS}
 
 
 def explain(error: ValidationError, name_field: Callable[[str], str] = str) -> str:

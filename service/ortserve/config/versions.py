@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from ortserve.config.fields import Section
+from ortserve.config.fields import YAML_BLANKS, Section
 from ortserve.errors import quoted
 
 
@@ -37,7 +37,7 @@ def named_versions(written: Any) -> Any:
     for name in map(str, written):
         if not re.fullmatch(r"[A-Za-z0-9][\w.+-]{0,63}", name, re.ASCII):  # it goes into URLs, headers and paths
             raise ValueError(f"a version's name has up to 64 ASCII letters, digits and ._+-, unlike {quoted(name)}")
-    return {str(name): {} if keys in (None, "", "~", "null") else keys for name, keys in written.items()}
+    return {str(name): {} if keys in (None, *YAML_BLANKS) else keys for name, keys in written.items()}
 
 
 def traffic_shares(written: Mapping[str, float | None]) -> dict[str, float]:

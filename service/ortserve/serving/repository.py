@@ -190,9 +190,6 @@ class Repository:
                 self._left_threads_behind = True
                 log.warning("%s: version %s still has a thread at work, and is freed when that ends", *deployment.id)
 
-    def retire_later(self, deployments: Sequence[Deployment]) -> None:
-        _in_background(self.retire, deployments)
-
     def _default_first(self) -> list[ServedModel]:
         return sorted(self.models.values(), key=lambda model: not model.entry.config.default)
 

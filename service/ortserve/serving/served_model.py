@@ -53,9 +53,9 @@ class ServedModel:
         routing = self.routing
         return [routing.deployments[name] for name in routing.traffic]
 
-    def ready(self, version: str | None = None, routing_key: bytes | None = None) -> Deployment:
+    def ready(self, version: str | None = None) -> Deployment:
         """The deployment that answers; see `choose`."""
-        deployment = self.choose(version, routing_key)
+        deployment = self.choose(version)
         deployment.pipeline.device.require_working()
         return deployment
 

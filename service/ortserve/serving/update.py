@@ -32,7 +32,7 @@ class Update:
         changed = [name for name, version in wanted.items() if not self._is_served(name, version)]
         if changed and self._can_move_traffic_before_loading(changed):
             self._require_safe_split()
-            repository.retire_later(self._apply(is_final=False))
+            self._apply(is_final=False)
         try:
             for name in changed:
                 old = self._model.routing
