@@ -15,7 +15,7 @@ serve: install
 test: install-dev
 	$(PYTEST) -m 'not slow and not large' $(ARGS)
 
-test-models: install-dev
+test-models: install-dev .venv-clients/.installed
 	$(PYTEST) -m 'slow and not large' $(ARGS)
 
 test-architectures: install-dev
@@ -73,4 +73,10 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	grep -v '^torch==' constraints.txt > .venv-vision/constraints.txt
 	.venv-vision/bin/python -m pip install --constraint .venv-vision/constraints.txt --editable ".[openvino,vision,audio]" \
 		torch==2.14.1 torchvision==0.29.1 httpx hypothesis pytest pytest-xdist
+	touch $@
+
+# KServe's client needs older libraries than ortserve's, and LlamaIndex brings many that nothing else should see.
+.venv-clients/.installed: Makefile
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/python -m pip install kserve==0.21.0 llama-index-embeddings-text-embeddings-inference==0.6.0
 	touch $@

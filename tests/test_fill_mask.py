@@ -1,5 +1,6 @@
 import pytest
 import transformers
+from huggingface_hub import InferenceClient
 
 import ortserve
 from tests.support import tiny
@@ -33,6 +34,15 @@ def test_one_mask_or_several_equal_the_pipelines(filler, folder):
     assert filler.predict("filler", texts, top_k=3) == as_ours(expected)
     status = filler.status("filler")
     assert (status["execution"]["nodes"]["cpu"] > 0, status["verification"]["padding"]) == (True, True)
+
+
+@pytest.mark.parametrize("options", [{}, {"top_k": 2}, {"targets": ["dog", "Cat", "dog"]}])
+def test_inference_client_gets_the_pipelines_answer(filler, folder, options):
+    expected = transformers.pipeline("fill-mask", str(folder), device="cpu")("the [MASK] was good", **options)
+    found = InferenceClient(f"{filler.url}/hf/filler", token="unused").fill_mask("the [MASK] was good", **options)
+    assert [(x.token, x.token_str, x.sequence, x.score) for x in found] == [
+        (x["token"], x["token_str"], x["sequence"], pytest.approx(x["score"], abs=1e-5)) for x in expected
+    ]
 
 
 def test_a_mask_that_is_missing_or_would_be_cut_off_is_named(filler):

@@ -98,6 +98,15 @@ def test_sparse_embeddings(tmp_path, options):
     np.testing.assert_allclose(served, expected, atol=1e-4)
 
 
+def test_teis_sparse_route(tmp_path, cache):
+    expected = SparseEncoder(str(folder := saved.sparse_encoder(tmp_path))).encode("a dog").to_dense().numpy()
+    with serving(folder, "--provider", "cpu", prepared=True, cache=cache) as server:
+        for path in ("/embed_sparse", "/"):
+            (listed,) = server.http.post(path, json={"inputs": "a dog"}).json()
+            assert [x["index"] for x in listed] == np.flatnonzero(expected).tolist()
+            np.testing.assert_allclose([x["value"] for x in listed], expected[expected > 0], atol=1e-4)
+
+
 def test_an_adapter_alone_follows_its_base_model(tmp_path):
     saved.with_lora(classifier(tmp_path / "base"), tmp_path / "adapter")
     assert_like_the_pipeline(tmp_path / "adapter")

@@ -5,10 +5,12 @@ import io
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import openai
 import pytest
 import torch
 import transformers
 import tritonclient.http as triton
+from huggingface_hub import InferenceClient
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -201,6 +203,60 @@ def test_tritons_client_carries_each_task(served):
     )
     for model, name, value in (("clip", "image", PHOTOS[0]), ("nli", "text", "good")):
         assert set(infer(model, name, value, candidate_labels="dog, cat")("label")[0]) == {b"dog", b"cat"}
+
+
+def test_inference_client_carries_each_task(served, folder):
+    def client(model):
+        return InferenceClient(f"{served.url}/hf/{model}", token="unused")
+
+    def like(ranking):
+        return pytest.approx(scores(ranking), abs=1e-4)
+
+    photo, sound = opened(PHOTOS[0]), media.speech(1)
+    found = client("detr").object_detection(PHOTOS[0], threshold=0.1)
+    assert [{"label": x.label, "score": x.score, "box": dict(x.box)} for x in found] == like_objects(
+        pipeline("object-detection", folder / "detr")(photo, threshold=0.1)
+    )
+    expected = pipeline("zero-shot-image-classification", folder / "clip")(photo, candidate_labels=LABELS)
+    assert scores(client("clip").zero_shot_image_classification(PHOTOS[0], LABELS)) == like(expected)
+    assert client("clip").feature_extraction(["a dog", "we"]).shape == (2, 16)
+    expected = pipeline("zero-shot-classification", folder / "nli")("good", LABELS, multi_label=True)
+    found = client("nli").zero_shot_classification("good", LABELS, multi_label=True)
+    assert ([x.label for x in found], [x.score for x in found]) == (
+        expected["labels"],
+        pytest.approx(expected["scores"], abs=1e-4),
+    )
+    for options in ({}, {"top_k": 2, "function_to_apply": "sigmoid"}):
+        expected = pipeline("audio-classification", folder / "sounds")(sound, **options)
+        assert scores(client("sounds").audio_classification(media.sound_file(sound), **options)) == like(expected)
+    expected = pipeline("automatic-speech-recognition", folder / "transcriber")(sound)
+    assert client("transcriber").automatic_speech_recognition(media.sound_file(sound)).text == expected["text"]
+
+
+def test_openais_transcriptions(served, folder):
+    expected = pipeline("automatic-speech-recognition", folder / "transcriber")(sound := media.speech(2))["text"]
+    asked = {"model": "transcriber", "file": ("a.wav", media.sound_file(sound))}
+    with openai.OpenAI(base_url=f"{served.url}/v1", api_key="unused", max_retries=0) as client:
+        create = client.audio.transcriptions.create
+        assert create(**asked, language="en", temperature=0, prompt="names").text == expected
+        assert create(**asked, response_format="text") == expected
+        for options, cause in (
+            ({"response_format": "srt"}, "no timestamps"),
+            ({"stream": True}, "stream"),
+            ({"model": "sounds"}, "not a speech recognition model"),
+            ({"file": ("a.wav", b"%PDF\0")}, "WAV"),
+        ):
+            with pytest.raises(openai.BadRequestError, match=cause):
+                create(**asked | options)
+
+
+def test_torchserves_boxes_are_corners_under_their_label(served):
+    objects = sorted(answers(served, "rt_detr", PHOTOS[:1])[0][0], key=lambda each: -each["score"])
+    assert objects
+    assert served.http.put("/predictions/rt_detr", content=PHOTOS[0]).json() == [
+        {x["label"]: [x["box"][key] for key in ("xmin", "ymin", "xmax", "ymax")], "score": pytest.approx(x["score"])}
+        for x in objects
+    ]
 
 
 def test_bad_files_and_labels_are_explained(served):

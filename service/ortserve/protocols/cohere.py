@@ -3,15 +3,15 @@
 import uuid
 from typing import Annotated, Any
 
-import numpy as np
 from pydantic import BaseModel, Field, PositiveInt
 
 from ortserve.config.fields import WHOLE
 from ortserve.errors import InvalidInputError, TooLargeError
+from ortserve.protocols.retrieval import best_first, with_query
 from ortserve.serving.calls import Call, Result
 from ortserve.serving.service import Service
-from ortserve.tasks.common.base import Capability, QueryAndDocument
-from ortserve.web.errors import ErrorFormat, Reply
+from ortserve.tasks.common.base import Capability
+from ortserve.web.errors import BAD_VALUE_IS_400, ErrorFormat, Reply
 from ortserve.web.json_body import parse_as, unsupported
 from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Protocol, Version
 
@@ -40,22 +40,21 @@ class Rerank(Endpoint[RerankRequest]):
         asked, settings = parse_as(RerankRequest, request.body, self.settings, request.memory), self.settings
         if len(asked.documents) > settings.max_inputs:
             raise TooLargeError(f"documents: there are more than max_inputs ({settings.max_inputs}); split the request")
-        if len(request.body) + len(asked.query) * (len(asked.documents) - 1) > settings.max_body_bytes:
-            raise TooLargeError("with the query beside each document, the request is over max_body_bytes; split it")
         asked.documents = [each if isinstance(each, dict) else {"text": each} for each in asked.documents]
         for index, document in enumerate(asked.documents):
             if not isinstance(document.get("text"), str):
                 raise InvalidInputError(f'documents[{index}]: expected a string, or an object with a string "text"')
-        pairs = [QueryAndDocument(asked.query, each["text"], asked.max_tokens_per_doc) for each in asked.documents]
+        texts = [each["text"] for each in asked.documents]
+        pairs = with_query(asked.query, texts, request, settings, asked.max_tokens_per_doc)
         version, parameters = request.version(asked.version), {"prompt_name": asked.prompt_name}
         return Call(pairs, asked.model, version, needs=Capability.RERANK, parameters=parameters), asked
 
     def write(self, result: Result, asked: RerankRequest, dumps: Dumps) -> Reply:
-        scores = np.array(result.predictions)
+        scores = result.predictions
         results = [
             {"index": index, "relevance_score": scores[index]}
             | ({"document": asked.documents[index]} if asked.return_documents else {})
-            for index in np.argsort(-scores, kind="stable")[: asked.top_n]
+            for index in best_first(scores)[: asked.top_n]
         ]
         warnings = [f"query or document was cut to fit, at: {result.truncated}"] if result.truncated else []
         head = {"id": str(uuid.uuid4()), "version": result.answered_by.version}
@@ -63,5 +62,5 @@ class Rerank(Endpoint[RerankRequest]):
 
 
 def protocol(service: Service) -> Protocol:
-    errors = ErrorFormat(lambda code, message: {"message": message}, 400)
+    errors = ErrorFormat(lambda status, code, message: {"message": message}, BAD_VALUE_IS_400)
     return Protocol("Cohere", errors, [Rerank(service)], prefixes=Rerank.paths)

@@ -15,12 +15,12 @@ from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.audio_task import AudioTask
 from ortserve.tasks.common.base import Encoded, View
-from ortserve.tasks.common.labels import RANKING_OUTPUTS, Labels, RankingParameters
+from ortserve.tasks.common.labels import RANKING_OUTPUTS, LabelParameters, Labels
 from ortserve.tasks.common.signature import Signature, column
 
 
-class AudioClassification(AudioTask[RankingParameters]):
-    parameters = RankingParameters
+class AudioClassification(AudioTask[LabelParameters]):
+    parameters = LabelParameters
     view = View(form="audio", result="ranking")
     signature = Signature((column("audio"),), RANKING_OUTPUTS, takes="file", gives="objects")
 
@@ -31,9 +31,9 @@ class AudioClassification(AudioTask[RankingParameters]):
     def finding(self, logits: NDArray[Any], own_samples: slice) -> Any:
         return logits, own_samples.stop - own_samples.start
 
-    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: RankingParameters) -> Any:
+    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: LabelParameters) -> Any:
         logits, lengths = zip(*self.findings(outputs, encoded), strict=True)
-        return self._labels.rank(np.average(logits, 0, lengths), parameters.top_k)
+        return self._labels.rank(np.average(logits, 0, lengths), parameters)
 
 
 TASK = AudioClassification

@@ -23,14 +23,14 @@ class Embedding(Task[PromptParameters]):
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         super().__init__(interface, folder, limits)
-        self._encoder = TextEncoder(interface, folder, limits)
+        self.encoder = TextEncoder(interface, folder, limits)
         self.signature = Signature((column("text"),), interface.graph.outputs, gives="arrays")
 
     def encode(self, value: Any, parameters: PromptParameters) -> Encoded:
-        return self._encoder.encode(require_text(value), prompt_name=parameters.prompt_name)
+        return self.encoder.encode(require_text(value), prompt_name=parameters.prompt_name)
 
     def encode_together(self, values: Sequence[Any], parameters: PromptParameters) -> list[Encoded]:
-        return self._encoder.encode_each(list(map(require_text, values)), parameters.prompt_name)
+        return self.encoder.encode_each(list(map(require_text, values)), parameters.prompt_name)
 
     def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: PromptParameters) -> Any:
         return outputs[0]["embedding"]

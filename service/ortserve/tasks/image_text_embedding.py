@@ -45,7 +45,7 @@ class ImageTextEmbedding(ImageTask[ZeroShotParameters]):
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         super().__init__(interface, folder, limits)
         of_text = interface.model_copy(update={"graphs": {TEXT_GRAPH: interface.graphs[TEXT_GRAPH]}})
-        self._encoder, self._settings = TextEncoder(of_text, folder, limits), interface.settings
+        self.encoder, self._settings = TextEncoder(of_text, folder, limits), interface.settings
         self._remembered, self._lock = LRUCache[str, NDArray[Any]](_REMEMBERED_LABELS), threading.Lock()
         self.signature = Signature(
             (column("image"), column("text")),
@@ -84,7 +84,7 @@ class ImageTextEmbedding(ImageTask[ZeroShotParameters]):
             begin_large_work()
         steps = list(map(self._encode_text, missing))
         if cut := [sentence for sentence, step in zip(missing, steps, strict=True) if step.truncated]:
-            raise InvalidInputError(f"{quoted(cut[0])} is longer than the model's {self._encoder.max_length} tokens")
+            raise InvalidInputError(f"{quoted(cut[0])} is longer than the model's {self.encoder.max_length} tokens")
         notes = _Labelling(known, outputs[0]["embedding"])
         return Encoded([step.rows[0] for step in steps], notes=notes, graph=TEXT_GRAPH, unfinished=True)
 
@@ -112,13 +112,13 @@ class ImageTextEmbedding(ImageTask[ZeroShotParameters]):
             return list(map(self._remembered.get, parameters.sentences(_TEMPLATE)))
 
     def _encode_text(self, text: str) -> Encoded:
-        encoded = replace(self._encoder.encode(text), graph=TEXT_GRAPH)
+        encoded = replace(self.encoder.encode(text), graph=TEXT_GRAPH)
         if (
             pad_id := self._settings["always_pads_with"]
         ) is not None:  # SigLIP was trained so, and reads the last token
             (row,) = encoded.rows
             for name, array in row.items():
-                width = (0, self._encoder.max_length - len(array))
+                width = (0, self.encoder.max_length - len(array))
                 row[name] = np.pad(array, width, constant_values=pad_id if name == "input_ids" else 0)
         return encoded
 

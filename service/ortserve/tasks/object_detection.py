@@ -14,7 +14,7 @@ from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.agreement import DIFFERENT, SAME, Agreement, OutputPairs, difference
-from ortserve.tasks.common.base import Encoded, Parameters, View
+from ortserve.tasks.common.base import Capability, Encoded, Parameters, View
 from ortserve.tasks.common.image import open_input
 from ortserve.tasks.common.image_task import ImageTask
 from ortserve.tasks.common.scoring import Scoring
@@ -34,6 +34,7 @@ class ObjectDetection(ImageTask[DetectionParameters]):
 
     parameters = DetectionParameters
     view = View(form="image", result="boxes")
+    capabilities = frozenset({Capability.DETECT})
     signature = Signature((column("image"),), (column("objects"),), takes="file")
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:

@@ -9,7 +9,7 @@ from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.agreement import Agreement, OutputPairs, cosines, difference
-from ortserve.tasks.common.base import Encoded, Task, View
+from ortserve.tasks.common.base import Capability, Encoded, Task, View
 from ortserve.tasks.common.prompts import PromptParameters
 from ortserve.tasks.common.scoring import VECTOR, Scoring
 from ortserve.tasks.common.signature import Signature, column
@@ -19,15 +19,16 @@ from ortserve.tasks.common.text import TextEncoder, require_text
 class SparseEmbedding(Task[PromptParameters]):
     parameters = PromptParameters
     view = View(form="text")
+    capabilities = frozenset({Capability.EMBED_SPARSE})
     signature = Signature((column("text"),), (column("sparse_embedding"),))
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         super().__init__(interface, folder, limits)
-        self._encoder = TextEncoder(interface, folder, limits)
+        self.encoder = TextEncoder(interface, folder, limits)
         self._most_values = interface.settings.get("max_active_dims")
 
     def encode(self, value: Any, parameters: PromptParameters) -> Encoded:
-        return self._encoder.encode(require_text(value), prompt_name=parameters.prompt_name)
+        return self.encoder.encode(require_text(value), prompt_name=parameters.prompt_name)
 
     def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: PromptParameters) -> Any:
         indices = np.flatnonzero(vector := outputs[0]["embedding"])

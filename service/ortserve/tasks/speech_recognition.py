@@ -16,7 +16,7 @@ from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.agreement import Agreement, OutputPairs
 from ortserve.tasks.common.audio_task import AudioTask
-from ortserve.tasks.common.base import Encoded, Parameters, View
+from ortserve.tasks.common.base import Capability, Encoded, Parameters, View
 from ortserve.tasks.common.signature import Signature, column
 
 
@@ -33,6 +33,7 @@ class Alphabet(BaseModel):
 
 class SpeechRecognition(AudioTask[Parameters]):
     view = View(form="audio", result="transcript")
+    capabilities = frozenset({Capability.TRANSCRIBE})
     signature = Signature((column("audio"),), (column("text"),), takes="file", gives="object")
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:

@@ -19,7 +19,7 @@ from ortserve.errors import InvalidInputError, quoted
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.agreement import score_similarity
 from ortserve.tasks.common.base import Capability, Encoded, QueryAndDocument, Task, View, json_type
-from ortserve.tasks.common.labels import RANKING_OUTPUTS, Labels
+from ortserve.tasks.common.labels import RANKING_OUTPUTS, LabelParameters, Labels
 from ortserve.tasks.common.prompts import PromptParameters
 from ortserve.tasks.common.scoring import sigmoid, softmax
 from ortserve.tasks.common.signature import Signature, column
@@ -29,7 +29,7 @@ from ortserve.tasks.common.zero_shot import ZeroShotParameters
 _FEW_LABELS = 16
 
 
-class TextClassificationParameters(ZeroShotParameters, PromptParameters):
+class TextClassificationParameters(ZeroShotParameters, LabelParameters, PromptParameters):
     @property
     def multiplies_work(self) -> bool:
         return len(self.candidate_labels or ()) > _FEW_LABELS
@@ -38,6 +38,7 @@ class TextClassificationParameters(ZeroShotParameters, PromptParameters):
 class TextClassification(Task[TextClassificationParameters]):
     parameters = TextClassificationParameters
     view = View(form="text-pair", result="ranking")
+    capabilities = frozenset({Capability.CLASSIFY_TEXT})
     encodes_together = True
     signature = Signature(
         (column("text"), column("text_pair")), RANKING_OUTPUTS, gives="objects", optional=frozenset({"text_pair"})
@@ -45,11 +46,11 @@ class TextClassification(Task[TextClassificationParameters]):
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         super().__init__(interface, folder, limits)
-        self._encoder = TextEncoder(interface, folder, limits)
+        self.encoder = TextEncoder(interface, folder, limits)
         self._labels = Labels.model_validate(interface.settings)
         self._is_cross_encoder = interface.settings.get("cross_encoder", False)
         if len(self._labels.labels) == 1:
-            self.capabilities = frozenset({Capability.RERANK})
+            self.capabilities |= {Capability.RERANK}
         entailing = (index for index, label in enumerate(self._labels.labels) if label.lower().startswith("entail"))
         self._entailment = next(entailing, None)
         self.view = self.view.model_copy(update={"takes_labels": self._entailment is not None})
@@ -59,29 +60,30 @@ class TextClassification(Task[TextClassificationParameters]):
             is_lone_text = isinstance(value, dict) and value.keys() == {"text"}
             return self._with_each_label(require_text(value["text"] if is_lone_text else value), parameters)
         if isinstance(value, str):
-            return self._encoder.encode(value, prompt_name=parameters.prompt_name)
+            return self.encoder.encode(value, prompt_name=parameters.prompt_name)
         if isinstance(value, QueryAndDocument):
-            return replace(self._encoder.encode(*value, prompt_name=parameters.prompt_name), notes=Capability.RERANK)
+            return replace(self.encoder.encode(*value, prompt_name=parameters.prompt_name), notes=Capability.RERANK)
         if not isinstance(value, dict):
             raise InvalidInputError(f'expected a string or {{"text": ..., "text_pair": ...}}, not {json_type(value)}')
         text, pair = value.get("text"), value.get("text_pair")
         if value.keys() - {"text", "text_pair"} or not isinstance(text, str) or not isinstance(pair, str | None):
             raise InvalidInputError('an object needs a string "text", may have a string "text_pair", and nothing else')
         # transformers reads an empty second text as none, and sentence-transformers does not.
-        return self._encoder.encode(
+        return self.encoder.encode(
             text, pair if self._is_cross_encoder else pair or None, prompt_name=parameters.prompt_name
         )
 
     def encode_together(self, values: Sequence[Any], parameters: TextClassificationParameters) -> list[Encoded]:
         if parameters.candidate_labels or set(map(type, values)) != {str}:
             return super().encode_together(values, parameters)
-        return self._encoder.encode_each(values, parameters.prompt_name)
+        return self.encoder.encode_each(values, parameters.prompt_name)
 
     def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: TextClassificationParameters) -> Any:
         if encoded.notes is Capability.RERANK:  # also for a model that asks for raw scores: clients expect 0 to 1
-            return sigmoid(outputs[0]["logits"].astype(float)).item()
+            logit = outputs[0]["logits"].astype(float)
+            return (logit if parameters.function_to_apply == "none" else sigmoid(logit)).item()
         if not parameters.candidate_labels:
-            return self._labels.rank(outputs[0]["logits"], parameters.top_k)
+            return self._labels.rank(outputs[0]["logits"], parameters)
         logits = np.array([output["logits"] for output in outputs])
         if parameters.multi_label or len(logits) == 1:  # entailment against contradiction
             pairs = np.stack([logits[:, 0 if self._entailment else -1], logits[:, self._entailment]], 1)
@@ -101,7 +103,9 @@ class TextClassification(Task[TextClassificationParameters]):
                 f"candidate_labels needs a model with an entailment label, as one trained on MNLI has; this one has "
                 f"{quoted(self._labels.labels, 200)}"
             )
-        return self._encoder.encode_beside_each(text, parameters.sentences("This example is {}."))
+        if parameters.function_to_apply:
+            raise InvalidInputError("function_to_apply does not apply to candidate_labels; see multi_label")
+        return self.encoder.encode_beside_each(text, parameters.sentences("This example is {}."))
 
     def example(self) -> Any:
         if self._is_cross_encoder:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.base import Encoded, Parameters, Task, View
+from ortserve.tasks.common.base import Capability, Encoded, Parameters, Task, View
 from ortserve.tasks.common.labels import Labels
 from ortserve.tasks.common.scoring import softmax
 from ortserve.tasks.common.signature import Signature, column
@@ -36,18 +36,19 @@ class _Text:
 
 class TokenClassification(Task[Parameters]):
     view = View(form="text", result="spans")
+    capabilities = frozenset({Capability.FIND_ENTITIES})
     signature = Signature((column("text"),), (column("entities"),))
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         super().__init__(interface, folder, limits)
-        self._encoder = TextEncoder(interface, folder, limits)
+        self.encoder = TextEncoder(interface, folder, limits)
         self._labels = Labels.model_validate(interface.settings).labels
 
     def encode(self, value: Any, parameters: Parameters) -> Encoded:
-        encoding = self._encoder.tokenize(text := require_text(value), offsets=True)
+        encoding = self.encoder.tokenize(text := require_text(value), offsets=True)
         special, tokens, _ = positions_by_text(encoding)
-        size = self._encoder.max_length - len(special)
-        rows, parts = windows(self._encoder.row(encoding), special, tokens, size, min(_OVERLAP, size // 4))
+        size = self.encoder.max_length - len(special)
+        rows, parts = windows(self.encoder.row(encoding), special, tokens, size, min(_OVERLAP, size // 4))
         words = words_of_tokens(text, encoding, tokens)
         spans = [(index, word.start, word.end) for index, word in enumerate(words) if word.first_token == index]
         return Encoded(rows, notes=_Text(text, np.array(spans, np.int32).reshape(-1, 3), parts))

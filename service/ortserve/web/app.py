@@ -34,8 +34,8 @@ class App:
         pages = ("/docs", "/docs/", "/openapi.json", "/console/", "")
         self._service, self._root_path = service, service.settings.root_path
         self._protocols = [*protocols, Protocol("Console", OWN_ERRORS, routes=console_routes(), open_paths=pages)]
-        self._predictions: list[tuple[re.Pattern[str], ASGIApp]] = [
-            (compile_path(path)[0], PredictionRoute(service, endpoint, protocol.errors))
+        self._predictions: list[tuple[re.Pattern[str], Sequence[str], ASGIApp]] = [
+            (compile_path(path)[0], endpoint.methods, PredictionRoute(service, endpoint, protocol.errors))
             for protocol in protocols
             for endpoint in protocol.endpoints
             for path in (*endpoint.paths, *endpoint.unlisted_paths)
@@ -45,25 +45,22 @@ class App:
         self._owners += [(re.compile(re.escape(each)), prefixes[each]) for each in sorted(prefixes, key=len)[::-1]]
         self._forward, self._fastapi = forward, self._behind_proxy(self._fastapi_app())
         if service.settings.logs_requests:  # nothing else about a prediction depends on who sent it
-            self._predictions = [(pattern, self._behind_proxy(route)) for pattern, route in self._predictions]
+            self._predictions = [
+                (path, methods, self._behind_proxy(route)) for path, methods, route in self._predictions
+            ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._root_path:
             scope["path"] = self._below_root(scope["path"])
         path = scope["path"]
-        if (
-            scope["method"] == "POST"
-            and not scope["state"][OVER_LIMIT]
-            and (route := self._prediction_route(scope, path))
-        ):
+        if not scope["state"][OVER_LIMIT] and (route := self._prediction_route(scope, path, scope["method"])):
             return await route(scope, receive, send)
-        is_open = self.is_open(path)
         try:
-            if scope["state"][OVER_LIMIT] and not (is_open and ("/health/" in path or path == "/metrics")):
+            if scope["state"][OVER_LIMIT] and not any(_is_among(path, each.probe_paths) for each in self._protocols):
                 raise OverloadedError(
                     f"there are more than max_connections ({self._service.settings.max_connections})", 1
                 )
-            if not is_open:
+            if not self.is_open(path):
                 self._service.authorize(dict(reversed(scope["headers"])).get(b"authorization", b""))
         except RequestError as error:
             return await self._error_format(path).reply(error)(scope, receive, send)
@@ -82,11 +79,7 @@ class App:
         await self._fastapi({**scope, **place, "method": method, _ERRORS: errors}, receive, send)
 
     def is_open(self, path: str) -> bool:
-        return any(
-            path.startswith(each) if each.endswith("/") else path.rstrip("/") == each
-            for protocol in self._protocols
-            for each in protocol.open_paths
-        )
+        return any(_is_among(path, (*each.open_paths, *each.probe_paths)) for each in self._protocols)
 
     def _behind_proxy(self, app: Any) -> Any:
         return ProxyHeadersMiddleware(app, list(self._service.settings.trusted_proxy))
@@ -102,10 +95,10 @@ class App:
     def _is_route(self, path: str) -> bool:
         return any(pattern.fullmatch(path) for pattern, _ in self._owners)
 
-    def _prediction_route(self, scope: Scope, path: str) -> ASGIApp | None:
-        path = path.removesuffix("/")
-        for pattern, route in self._predictions:
-            if match := pattern.match(path):
+    def _prediction_route(self, scope: Scope, path: str, method: str) -> ASGIApp | None:
+        path = path.removesuffix("/") or "/"
+        for pattern, methods, route in self._predictions:
+            if method in methods and (match := pattern.match(path)):
                 scope["path_params"] = match.groupdict()
                 return route
         return None
@@ -137,7 +130,7 @@ class App:
     async def _no_such_route(self, request: Request, error: HTTPException) -> Response:
         status, headers = HTTPStatus(error.status_code), error.headers
         if status == HTTPStatus.NOT_FOUND and self._prediction_route(
-            {}, request.scope["path"].removeprefix(self._root_path)
+            {}, request.scope["path"].removeprefix(self._root_path), "POST"
         ):
             status, headers = HTTPStatus.METHOD_NOT_ALLOWED, {"Allow": "POST"}
         message = f"{status.phrase}; /docs lists the routes and their methods"
@@ -154,6 +147,10 @@ async def _refused(request: Request, error: Exception) -> Response:
 
 def _response(reply: Reply, headers: Mapping[str, str] | None) -> Response:
     return Response(reply.body, reply.status, headers, reply.content_type.decode())
+
+
+def _is_among(path: str, paths: Sequence[str]) -> bool:
+    return any(path.startswith(each) if each.endswith("/") else path.rstrip("/") == each for each in paths)
 
 
 def _paths(protocol: Protocol) -> list[str]:

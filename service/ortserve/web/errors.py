@@ -9,7 +9,11 @@ from starlette.types import Receive, Scope, Send
 
 from ortserve import errors
 
-STATUSES: dict[type[Exception], tuple[int, str]] = {
+PLAIN_TEXT = b"text/plain; charset=utf-8"
+
+Statuses = dict[type[Exception], tuple[int, str]]
+
+STATUSES: Statuses = {
     errors.MalformedBodyError: (400, "malformed_body"),
     errors.UnauthorizedError: (401, "unauthorized"),
     errors.UnknownModelError: (404, "unknown_model"),
@@ -21,6 +25,15 @@ STATUSES: dict[type[Exception], tuple[int, str]] = {
     errors.DeviceFailedError: (503, "device_failed"),
     errors.DeadlineError: (504, "deadline_passed"),
 }
+BAD_VALUE_IS_400: Statuses = STATUSES | {errors.InvalidInputError: (400, "invalid_value")}
+
+
+def explained(error: BaseException, statuses: Statuses = STATUSES) -> tuple[int, str, str]:
+    """The status, code and message that a caller gets."""
+    kind = next((each for each in type(error).__mro__ if each in statuses), None)
+    return (
+        (*statuses[kind], str(error)) if kind else (500, "internal_error", "the server failed; its log has the cause")
+    )
 
 
 @dataclass(slots=True)
@@ -45,15 +58,12 @@ class Reply:
 
 @dataclass(frozen=True)
 class ErrorFormat:
-    body: Callable[[str, str], dict[str, Any]]  # from a code and a message
-    invalid_value_status: int = 422
+    body: Callable[[int, str, str], dict[str, Any]]  # from a status, a code and a message
+    statuses: Statuses = field(default_factory=STATUSES.copy)
 
     def reply(self, error: BaseException) -> Reply:
-        kind = next((each for each in type(error).__mro__ if each in STATUSES), None)
-        if kind is None:
-            return self.plain_reply(500, "internal_error", "the server failed; its log has the cause")
-        status, code = STATUSES[kind]
-        reply = self.plain_reply(self.invalid_value_status if status == 422 else status, code, str(error))
+        status, code, message = explained(error, self.statuses)
+        reply = self.plain_reply(status, code, message)
         if status == 401:
             reply.headers.append((b"www-authenticate", b"Bearer"))
         if isinstance(error, errors.OverloadedError):
@@ -61,8 +71,8 @@ class ErrorFormat:
         return reply
 
     def plain_reply(self, status: int, code: str, message: str) -> Reply:
-        return Reply(orjson.dumps(self.body(code, message)), status)
+        return Reply(orjson.dumps(self.body(status, code, message)), status)
 
 
 # The native API's, and that of any error that comes before a route is known.
-OWN_ERRORS = ErrorFormat(lambda code, message: {"error": {"code": code, "message": message}})
+OWN_ERRORS = ErrorFormat(lambda status, code, message: {"error": {"code": code, "message": message}})

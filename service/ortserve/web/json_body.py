@@ -43,7 +43,10 @@ def unsupported(*harmless: Any) -> BeforeValidator:
 def parse_as(
     schema: type[Schema], body: bytes, settings: Settings, memory: Reservation, arrays: bool = False
 ) -> Schema:
-    fields = parse_json(body.removeprefix(codecs.BOM_UTF8), settings, memory, arrays)
+    return validated(schema, parse_json(body.removeprefix(codecs.BOM_UTF8), settings, memory, arrays))
+
+
+def validated(schema: type[Schema], fields: Any) -> Schema:
     if not isinstance(fields, dict):
         raise InvalidInputError("the body must be a JSON object")
     if len(fields) > _MOST_FIELDS:  # pydantic would write an error for each

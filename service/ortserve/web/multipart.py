@@ -1,29 +1,44 @@
-"""The files of a multipart body."""
+"""The parts of a multipart body."""
+
+from typing import NamedTuple
 
 from python_multipart.multipart import Field, File, FormParser, parse_options_header
 
-from ortserve.errors import InvalidInputError, MalformedBodyError, TooLargeError, quoted
+from ortserve.config.server import Settings
+from ortserve.errors import MalformedBodyError, TooLargeError
+from ortserve.tasks.common.image import is_image
+from ortserve.web.protocol import HttpRequest
+
+_USUAL_PARTS = 32  # one file with its options, which a low max_inputs must not refuse
 
 
-def read_files(content_type: str, body: bytes, most_files: int) -> list[bytes]:
-    files: list[File] = []
+class Part(NamedTuple):
+    name: str
+    content: bytes
+    is_file: bool
 
-    def on_field(field: Field) -> None:
-        name = (field.field_name or b"").decode(errors="replace")
-        raise InvalidInputError(f"the form field {quoted(name)} is not a file; model and parameters go in the query")
 
-    def on_file(file: File) -> None:
-        if len(files) == most_files:
-            raise TooLargeError(f"there are more files than max_inputs ({most_files}); split the request")
-        files.append(file)
+def is_form(request: HttpRequest) -> bool:
+    """Some clients give an image this type, and then send it bare."""
+    return request.header(b"content-type").lower().startswith("multipart/form-data") and not is_image(request.body)
 
-    boundary = parse_options_header(content_type)[1].get(b"boundary", b"")
+
+def read_form(request: HttpRequest, settings: Settings) -> list[Part]:
+    body, found = request.body, list[Field | File]()
+    request.memory.grow(2 * len(body))
+
+    def on_part(part: Field | File) -> None:
+        if len(found) >= max(settings.max_inputs, _USUAL_PARTS):
+            raise TooLargeError(f"the form has more parts than max_inputs ({settings.max_inputs}); split the request")
+        found.append(part)
+
+    boundary = parse_options_header(request.header(b"content-type"))[1].get(b"boundary", b"")
     try:
         # The body is in memory already, and the disk may be read-only.
         parser = FormParser(
             "multipart/form-data",
-            on_field,
-            on_file,
+            on_part,
+            on_part,
             boundary=boundary or None,
             config={"MAX_MEMORY_FILE_SIZE": len(body)},
         )
@@ -33,6 +48,11 @@ def read_files(content_type: str, body: bytes, most_files: int) -> list[bytes]:
         raise MalformedBodyError(f"the multipart body is malformed: {str(error)[:200]}") from None
     if b"--%s--" % boundary not in body:
         raise MalformedBodyError("the multipart body is cut short")
-    for file in files:
-        file.file_object.seek(0)
-    return [file.file_object.read() for file in files]
+    return [Part((x.field_name or b"").decode(errors="replace"), _content(x), isinstance(x, File)) for x in found]
+
+
+def _content(part: Field | File) -> bytes:
+    if isinstance(part, Field):
+        return part.value or b""
+    part.file_object.seek(0)
+    return part.file_object.read()

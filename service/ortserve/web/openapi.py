@@ -11,6 +11,8 @@ from pydantic import BaseModel
 from ortserve.web.protocol import Protocol
 
 _SCHEMAS = "#/components/schemas/"
+FILE_SCHEMA = {"type": "string", "format": "binary"}
+_ANY_FILE = {"application/octet-stream": {"schema": FILE_SCHEMA}}
 
 
 def openapi_document(app: FastAPI, protocols: Sequence[Protocol], needs_key: Callable[[str], bool]) -> dict[str, Any]:
@@ -27,6 +29,7 @@ def openapi_document(app: FastAPI, protocols: Sequence[Protocol], needs_key: Cal
     predictions: dict[str, Any] = {}
     for protocol in protocols:
         for endpoint in protocol.endpoints:
+            schema = endpoint.schema
             for path in endpoint.paths:
                 in_path = [
                     {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
@@ -38,7 +41,7 @@ def openapi_document(app: FastAPI, protocols: Sequence[Protocol], needs_key: Cal
                     "description": endpoint.__doc__,
                     "operationId": re.sub(r"\W+", "_", path).strip("_"),
                     "parameters": in_path,
-                    "requestBody": {"required": True, "content": json_content(refer(endpoint.schema))},
+                    "requestBody": {"required": True, "content": json_content(refer(schema)) if schema else _ANY_FILE},
                     "responses": {"200": {"description": "The answer", "content": json_content({})}},
                 }
                 predictions[path] = document["paths"].pop(path, {}) | {

@@ -68,11 +68,14 @@ class PredictionRoute:
         model = request.path_parameters.get("model")
         service.admit(context, headers.get(b"authorization", b""), model, endpoint.takes_any_model, is_large)
         body = request.body = await receive_body(receive, headers, context.memory, service.settings)
-        call, asked = (
+        read = (
             endpoint.read(request)
             if endpoint.is_quick(request)
             else await in_thread(_pool_for(len(body)), endpoint.read, request)
         )
+        if isinstance(read, Reply):
+            return read
+        call, asked = read
         result = await service.predict(context, call)
         if result.size_bytes <= _QUICK_RESULT_BYTES:
             reply = endpoint.write(result, asked, dumps)

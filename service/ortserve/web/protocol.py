@@ -14,6 +14,7 @@ from ortserve.errors import InvalidInputError, quoted
 from ortserve.serving.calls import Call, Result
 from ortserve.serving.memory import Reservation
 from ortserve.serving.service import Service
+from ortserve.tasks.common.base import Task
 from ortserve.web.errors import ErrorFormat, Reply
 
 QUICK_BODY_BYTES = 2**15  # up to here, handing a body to a thread costs more than parsing it on the event loop
@@ -57,12 +58,18 @@ class HttpRequest:
         return names[0] if names else None
 
 
+def truncated_header(result: Result) -> list[tuple[bytes, bytes]]:
+    """For a response format that has no field for the inputs that were cut."""
+    return [(b"x-truncated", ",".join(map(str, result.truncated)).encode())] if result.truncated else []
+
+
 class Endpoint(ABC, Generic[Asked]):
-    """A POST route that makes predictions. Its docstring describes it in the OpenAPI document."""
+    """A route that makes predictions. Its docstring describes it in the OpenAPI document."""
 
     paths: Sequence[str]  # `{model}` in one names the model
     unlisted_paths: Sequence[str] = ()  # more, which the OpenAPI document leaves out
-    schema: type[BaseModel]  # of its JSON body
+    methods: Sequence[str] = ("POST",)
+    schema: type[BaseModel] | None = None  # of its body, if that is JSON
     takes_any_model = False  # so that a request which names none goes to a lone model
 
     def __init__(self, service: Service) -> None:
@@ -73,12 +80,16 @@ class Endpoint(ABC, Generic[Asked]):
         return len(request.body) <= QUICK_BODY_BYTES
 
     @abstractmethod
-    def read(self, request: HttpRequest) -> tuple[Call, Asked]:
-        """Also returns whatever `write` needs to know of the request."""
+    def read(self, request: HttpRequest) -> tuple[Call, Asked] | Reply:
+        """Also returns whatever `write` needs to know of the request; or the reply, if that needs no run."""
 
     @abstractmethod
     def write(self, result: Result, asked: Asked, dumps: Dumps) -> Reply:
         """Runs in a thread if the result is large. `dumps` writes JSON, arrays included, within the memory limit."""
+
+    def task_of(self, request: HttpRequest, model: str, version: str | None) -> Task[Any]:
+        """That of the version which will answer, for a wire format that depends on it."""
+        return self.service.repository.find(model).choose(version, request.routing_key).task
 
     def describe(self, path: str, refer: Callable[[type[BaseModel]], dict[str, str]]) -> dict[str, Any]:
         """More fields for its OpenAPI operation. `refer` adds a schema to the document."""
@@ -92,4 +103,5 @@ class Protocol:
     endpoints: Sequence[Endpoint[Any]] = ()
     routes: APIRouter = field(default_factory=APIRouter)  # those that make no predictions
     open_paths: Sequence[str] = ()  # these need no key; one that ends in a slash stands for all below it
+    probe_paths: Sequence[str] = ()  # the same, and they are answered even beyond max_connections
     prefixes: Sequence[str] = ()  # a path below one that no route has gets its 404 in this protocol's format

@@ -18,6 +18,7 @@ _EXPOSED_HEADERS = (
     "X-Model-Version",
     "Retry-After",
     "Server-Timing",
+    "X-Truncated",
     "Inference-Header-Content-Length",
 )
 _KEEP_ALIVE_S = 75  # longer than proxies keep theirs, or they would reuse a connection just as we close it
@@ -27,7 +28,7 @@ def http_server(service: Service, app: ASGIApp, connections: Share | None = None
     settings = service.settings
     if settings.cors_origin:
         app = CORSMiddleware(
-            app, settings.cors_origin, ("GET", "HEAD", "POST"), ("*",), expose_headers=_EXPOSED_HEADERS
+            app, settings.cors_origin, ("GET", "HEAD", "POST", "PUT"), ("*",), expose_headers=_EXPOSED_HEADERS
         )
     config = uvicorn.Config(
         app,

@@ -177,7 +177,7 @@ class _Connection(HttpToolsProtocol):
         self._unsent = self._unsent or Reservation(self.memory)
         try:  # the whole reply stays in memory, also the part that was sent. A prediction's was counted until just now
             size = self.transport.get_write_buffer_size()
-            self._unsent.grow(size + sent, regardless=self.scope["method"] == "POST")
+            self._unsent.grow(size + sent, regardless=self.scope["method"] in ("POST", "PUT"))
         except RequestError:
             self.transport.abort()
 
@@ -265,7 +265,7 @@ class _Connection(HttpToolsProtocol):
             else not (self.pipeline or (cycle and cycle.response_started))
         )
         if self._in_message and its_turn and not self.transport.is_closing():
-            body = orjson.dumps(OWN_ERRORS.body(code, message))
+            body = orjson.dumps(OWN_ERRORS.body(status, code, message))
             head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
             self.transport.write(f"{head}content-length: {len(body)}\r\nconnection: close\r\n\r\n".encode() + body)
         self.transport.close()

@@ -18,7 +18,7 @@ from ortserve.config.own_images import CLASSIFIES_IMAGES, ImageConfig
 from ortserve.config.source import Source
 from ortserve.errors import ConfigError, SourceError, first_line
 from ortserve.tasks.common.image_recipe import ImageRecipe
-from ortserve.tasks.common.labels import Labels, RankingParameters
+from ortserve.tasks.common.labels import LabelParameters, Labels
 
 Run = Callable[[NDArray[Any]], NDArray[Any]]  # from one image's pixels to the model's output, flat
 
@@ -104,6 +104,6 @@ def _open_reference(image: ImageConfig, run: Run, labels: Labels | None) -> Call
 
     def predict(file: bytes) -> Any:
         output = run(steps(Image.open(io.BytesIO(file))).numpy())
-        return labels.rank(output, RankingParameters().top_k) if labels else output
+        return labels.rank(output, LabelParameters()) if labels else output
 
     return predict

@@ -15,6 +15,7 @@ from ortserve.builder.samples import evaluation_texts, probe_texts
 from ortserve.builder.sources.onnx_file import OnnxOriginal
 from ortserve.builder.sources.original import LoadedModel, Reference
 from ortserve.builder.sources.pretrained import read_json
+from ortserve.builder.tasks._sentence_transformers import pooling_settings
 from ortserve.builder.tasks._text import TextModel
 from ortserve.config.source import Source
 from ortserve.errors import SourceError, first_line
@@ -51,7 +52,9 @@ def load_onnx_embedder(source: Source, folder: Path) -> tuple[LoadedModel, TextM
     name = "transformers' tokenizer, the ONNX file and sentence-transformers' pooling"
     reference = Reference(name, lambda: encode, text.cases(probes))
     original = OnnxOriginal(_with_pooling(text.model.read_graph(), modules))
-    loaded = text.loaded("embedding", original, {}, probes, evaluation_texts(source.samples), reference)
+    loaded = text.loaded(
+        "embedding", original, pooling_settings(modules), probes, evaluation_texts(source.samples), reference
+    )
     guessed = not (is_pooled or (home / "modules.json").exists())
     return loaded.with_warnings(_NO_POOLING_KNOWN) if guessed else loaded, text
 

@@ -28,6 +28,12 @@ _MODULES = (
 )
 
 
+def pooling_settings(modules: Any) -> dict[str, Any]:
+    """Only to be reported: the pooling itself is part of the graph."""
+    modes = next((each.pooling_mode for each in modules if type(each).__name__ == "Pooling"), None)
+    return {"pooling": modes if isinstance(modes, str | None) else "+".join(modes)}
+
+
 class SentenceModel(TextModel):
     def __init__(self, class_name: str, source: Source, folder: Path) -> None:
         """`class_name` is SentenceTransformer, CrossEncoder or SparseEncoder."""

@@ -11,7 +11,7 @@ from ortserve.builder.sources.pretrained import (
     read_json,
 )
 from ortserve.builder.tasks._onnx_embedder import load_onnx_embedder
-from ortserve.builder.tasks._sentence_transformers import SentenceModel
+from ortserve.builder.tasks._sentence_transformers import SentenceModel, pooling_settings
 from ortserve.builder.tasks._text import TextModel
 from ortserve.config.source import Source
 
@@ -49,7 +49,8 @@ def _load_saved(source: Source, folder: Path) -> tuple[LoadedModel, TextModel]:
     original = text.original("embedding", lambda features: features["sentence_embedding"][:, :size])
     probes = [*probe_texts(source.samples), text.longest_text()]
     reference = Reference("SentenceTransformer.encode", lambda: text.open().encode, text.cases(probes))
-    return text.loaded("embedding", original, {}, probes, evaluation_texts(source.samples), reference), text
+    settings = pooling_settings(text.library_model)
+    return text.loaded("embedding", original, settings, probes, evaluation_texts(source.samples), reference), text
 
 
 def _prompts_of_family(source: Source) -> str | None:

@@ -16,7 +16,7 @@ from ortserve.builder.tasks._timm import open_timm
 from ortserve.bundle.manifest import MAIN_GRAPH
 from ortserve.config.source import Source
 from ortserve.errors import ConfigError
-from ortserve.tasks.common.labels import Labels, RankingParameters
+from ortserve.tasks.common.labels import LabelParameters, Labels
 
 INFERRED = True
 
@@ -54,4 +54,4 @@ def _open_pipeline(processor: Any, source: Source, labels: Labels) -> Callable[[
 
 def _open_timm(source: Source, labels: Labels) -> Callable[[bytes], Any]:
     logits_of = open_timm(source, with_head=True)
-    return lambda file: labels.rank(logits_of(file), RankingParameters().top_k)
+    return lambda file: labels.rank(logits_of(file), LabelParameters())

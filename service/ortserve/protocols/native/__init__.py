@@ -9,4 +9,4 @@ from ortserve.web.protocol import Protocol
 
 def protocol(service: Service) -> Protocol:
     routes = status_routes(service.repository)
-    return Protocol("predict", OWN_ERRORS, [Predict(service)], routes, open_paths=("/health/", "/metrics"))
+    return Protocol("predict", OWN_ERRORS, [Predict(service)], routes, probe_paths=("/health/", "/metrics"))

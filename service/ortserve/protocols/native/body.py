@@ -6,9 +6,8 @@ from typing import Any
 from ortserve.config.server import Settings
 from ortserve.errors import InvalidInputError, MalformedBodyError, quoted
 from ortserve.serving.calls import Call, read_timeout
-from ortserve.tasks.common.image import is_image
 from ortserve.web.json_body import parse_json
-from ortserve.web.multipart import read_files
+from ortserve.web.multipart import Part, is_form, read_form
 from ortserve.web.protocol import HttpRequest
 
 _EXAMPLE = 'send JSON such as {"inputs": "some text"}, or a file for a model that takes one'
@@ -16,23 +15,9 @@ _EXAMPLE = 'send JSON such as {"inputs": "some text"}, or a file for a model tha
 
 def read_call(request: HttpRequest, settings: Settings, arrays: bool) -> Call:
     """`arrays` is for a model that takes numbers; see `parse_json`."""
-    body = request.body
-    text = body.removeprefix(codecs.BOM_UTF8).lstrip()
-    fields: dict[str, Any]
-    has_files = False
-    if not text:
-        raise MalformedBodyError(f"the body is empty; {_EXAMPLE}")
-    if text.startswith((b"{", b"[", b'"')):
-        fields = _request_fields(parse_json(text, settings, request.memory, arrays))
-    elif (content_type := request.header(b"content-type")).lower().startswith("multipart/form-data") and not is_image(
-        body
-    ):
-        request.memory.grow(2 * len(body))
-        fields, has_files = {"inputs": read_files(content_type, body, settings.max_inputs)}, True
-    elif "json" in content_type.lower() and text[:64].isascii() and b"\0" not in text[:64]:
-        fields = _request_fields(parse_json(text, settings, request.memory, arrays))
-    else:
-        fields, has_files = {"inputs": body}, True
+    fields, has_files = read_fields(request, settings, arrays)
+    if not has_files:
+        _require_known(fields)
     query = request.query()
     model = _agreed_model(query.pop("model", [None])[-1], fields.get("model"))
     model = _agreed_model(request.path_parameters.get("model"), model)
@@ -52,6 +37,30 @@ def read_call(request: HttpRequest, settings: Settings, arrays: bool) -> Call:
     )
 
 
+def read_fields(request: HttpRequest, settings: Settings, arrays: bool = False) -> tuple[dict[str, Any], bool]:
+    """The body's JSON object, or else its files as `inputs`; and whether it was files."""
+    text = request.body.removeprefix(codecs.BOM_UTF8).lstrip()
+    if not text:
+        raise MalformedBodyError(f"the body is empty; {_EXAMPLE}")
+    if not text.startswith((b"{", b"[", b'"')):
+        if is_form(request):
+            return {"inputs": list(map(_file, read_form(request, settings)))}, True
+        if "json" not in request.header(b"content-type").lower() or not text[:64].isascii() or b"\0" in text[:64]:
+            return {"inputs": request.body}, True
+    fields = parse_json(text, settings, request.memory, arrays)
+    if not isinstance(fields, dict):
+        raise InvalidInputError('the body must be a JSON object; put the value under "inputs"')
+    return fields, False
+
+
+def _file(part: Part) -> bytes:
+    if not part.is_file:
+        raise InvalidInputError(
+            f"the form field {quoted(part.name)} is not a file; model and parameters go in the query"
+        )
+    return part.content
+
+
 def _agreed_model(first: str | None, second: Any) -> str | None:
     """A model may be named in the path, the query and the body, but only one model."""
     if not isinstance(second, str | None):
@@ -61,13 +70,10 @@ def _agreed_model(first: str | None, second: Any) -> str | None:
     return second if first is None else first
 
 
-def _request_fields(fields: Any) -> dict[str, Any]:
-    if not isinstance(fields, dict):
-        raise InvalidInputError('the body must be a JSON object; put the value under "inputs"')
+def _require_known(fields: dict[str, Any]) -> None:
     for key in fields.keys() - {"inputs", "model", "version", "parameters"}:
         raise InvalidInputError(
             f'unknown field {quoted(key)}; a request has "inputs", "model", "version" and "parameters"'
         )
     if "inputs" not in fields:
         raise InvalidInputError('inputs: this field is required, as in {"inputs": "some text"}')
-    return fields

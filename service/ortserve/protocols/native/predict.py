@@ -11,10 +11,8 @@ from ortserve.protocols.native.status import small_example
 from ortserve.serving.calls import Call, Result
 from ortserve.web.errors import STATUSES, Reply
 from ortserve.web.json_arrays import holds_arrays
-from ortserve.web.openapi import json_content
+from ortserve.web.openapi import FILE_SCHEMA, json_content
 from ortserve.web.protocol import Dumps, Endpoint, HttpRequest
-
-_FILE = {"type": "string", "format": "binary"}
 
 
 class Predict(Endpoint[None]):
@@ -58,10 +56,10 @@ class Predict(Endpoint[None]):
             name: {"value": {"inputs": inputs} | ({} if in_path else {"model": name})}
             for name, inputs in examples.items()
         }
-        form = {"type": "object", "properties": {"file": {"type": "array", "items": _FILE}}}
+        form = {"type": "object", "properties": {"file": {"type": "array", "items": FILE_SCHEMA}}}
         content = {
             "application/json": {"schema": refer(PredictRequest), "examples": bodies},
-            "application/octet-stream": {"schema": _FILE},
+            "application/octet-stream": {"schema": FILE_SCHEMA},
             "multipart/form-data": {"schema": form},
         }
         responses = {"200": {"description": "The predictions", "content": json_content(refer(PredictResponse))}}

@@ -56,6 +56,7 @@ def similarity(first: Any, second: Any) -> float:
 
 def score_similarity(first: float, second: float, is_probability: bool) -> float:
     """For the one score of a reranker or a regression head. Most documents score near 0, so the odds count too."""
+    is_probability &= 0 <= first <= 1 and 0 <= second <= 1  # a request may have asked for the logit
     if is_probability and abs(_log_odds(first) - _log_odds(second)) > 1:
         return DIFFERENT
     return SAME if math.isclose(first, second, rel_tol=_SAME_SCORE, abs_tol=_SAME_SCORE) else DIFFERENT

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
@@ -24,6 +24,9 @@ from ortserve.tasks.common.agreement import (
 )
 from ortserve.tasks.common.scoring import BY_ACTIVATION, Scoring
 from ortserve.tasks.common.signature import Signature
+
+if TYPE_CHECKING:
+    from ortserve.tasks.common.text import TextEncoder
 
 # Below this many characters or numbers, handing a request to a thread costs more than encoding it.
 _QUICK_SIZE = 4096
@@ -58,6 +61,13 @@ class Capability(Enum):
 
     EMBED = "an embedding model"  # from a string to a vector
     RERANK = "a cross-encoder with one score"  # from a `QueryAndDocument` to a relevance between 0 and 1
+    EMBED_SPARSE = "a sparse embedding model"  # from a string to indices and values
+    CLASSIFY_TEXT = "a text classifier"  # from a string or a pair to ranked labels
+    FIND_ENTITIES = "a token classifier"  # from a string to labelled spans
+    ANSWER = "a question-answering model"  # from a `Question` to its best answers
+    FILL_MASK = "a fill-mask model"  # from a `MaskedText` to ranked tokens, with their ids
+    DETECT = "an object detector"  # from an image to labelled boxes
+    TRANSCRIBE = "a speech recognition model"  # from a recording to an object with its text
 
 
 class QueryAndDocument(NamedTuple):
@@ -66,6 +76,17 @@ class QueryAndDocument(NamedTuple):
     query: str
     document: str
     most_document_tokens: int | None = None
+
+
+class Question(NamedTuple):
+    question: str
+    context: str
+    most_answers: int
+
+
+class MaskedText(NamedTuple):
+    text: str
+    targets: Sequence[str] = ()  # only these words are ranked, if there are any
 
 
 @dataclass(slots=True)
@@ -87,6 +108,7 @@ class Task(ABC, Generic[P]):
     view = View()
     signature: Signature  # for the Open Inference Protocol
     capabilities: frozenset[Capability] = frozenset()
+    encoder: "TextEncoder"  # only a task that reads text has one
     takes_files = False
     may_block = False  # even a small input may take long, so it never runs on the event loop
     can_send_bytes = False  # its first graph takes an image, which it normalises by an `ImageRecipe`

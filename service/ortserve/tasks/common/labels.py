@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from ortserve.config.fields import WHOLE
+from ortserve.config.fields import LOWER, WHOLE
 from ortserve.tasks.common.base import Parameters
 from ortserve.tasks.common.scoring import sigmoid, softmax
 from ortserve.tasks.common.signature import column
+
+Activation = Literal["softmax", "sigmoid", "none"]
 
 RANKING_OUTPUTS = (column("label", size=-1), column("score", "float32", -1))
 _FEW_LABELS = 32  # NumPy takes longer to start on so few than Python takes to finish
@@ -20,21 +22,28 @@ class RankingParameters(Parameters):
     top_k: Annotated[int, WHOLE] = Field(5, ge=1, description="How many labels or tokens to return.")
 
 
+class LabelParameters(RankingParameters):
+    function_to_apply: Annotated[Activation, LOWER] | None = Field(
+        None, description="Turns logits into scores, in place of the model's own function. `none` gives the logits."
+    )
+
+
 class Labels(BaseModel):
     labels: list[str]
-    activation: Literal["softmax", "sigmoid", "none"]
+    activation: Activation
 
-    def rank(self, logits: NDArray[Any], top_k: Annotated[int, WHOLE]) -> list[dict[str, Any]]:
-        if self.activation == "softmax" and len(logits) <= _FEW_LABELS:
+    def rank(self, logits: NDArray[Any], parameters: LabelParameters) -> list[dict[str, Any]]:
+        activation, top_k = parameters.function_to_apply or self.activation, parameters.top_k
+        if activation == "softmax" and len(logits) <= _FEW_LABELS:
             values = logits.tolist()
             top = max(values)
             powers = [math.exp(value - top) for value in values]
             total, order = sum(powers), sorted(range(len(powers)), key=powers.__getitem__, reverse=True)
             return [{"label": self.labels[index], "score": powers[index] / total} for index in order[:top_k]]
         scores = logits.astype(np.float64)
-        if self.activation == "softmax":
+        if activation == "softmax":
             scores = softmax(scores)
-        elif self.activation == "sigmoid":
+        elif activation == "sigmoid":
             scores = sigmoid(scores)
         best = np.argsort(-scores, kind="stable")[:top_k]
         return [{"label": self.labels[index], "score": float(scores[index])} for index in best]

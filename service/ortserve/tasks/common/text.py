@@ -52,18 +52,22 @@ class TextEncoder:
     def max_length(self) -> int:
         return self._settings.max_length
 
+    @property
+    def truncation_side(self) -> str:
+        return self._settings.truncation_side
+
     def encode(
         self, text: str, pair: str | None = None, most_of_pair: int | None = None, prompt_name: str | None = None
     ) -> Encoded:
         """One row, cut to fit."""
-        prompt = self._prompt(prompt_name)
+        prompt = self.prompt(prompt_name)
         if prompt.template:
             encoded = self._in_template(prompt.template, text, pair, most_of_pair)
         else:
             self._require_size(text, pair)
             # Which of two texts is the longer decides how both are cut, so one of them stays whole.
             if pair is not None and len(pair) > len(text):
-                if most_of_pair is None or self._settings.truncation_side == "right":  # else its start counts too
+                if most_of_pair is None or self.truncation_side == "right":  # else its start counts too
                     pair = self._enough_of(pair, beside=prompt.text + text)
             else:
                 text = self._enough_of(text, beside=pair or "")
@@ -79,7 +83,7 @@ class TextEncoder:
 
     def encode_each(self, texts: Sequence[str], prompt_name: str | None = None) -> list[Encoded]:
         """The same as `encode` for each, with one call to the tokenizer for all the ordinary ones."""
-        prompt, longest = self._prompt(prompt_name), min(_CHARS_PER_TOKEN * self.max_length, self._max_chars)
+        prompt, longest = self.prompt(prompt_name), min(_CHARS_PER_TOKEN * self.max_length, self._max_chars)
         if prompt.template or self._takes_prompt_length or max(map(len, texts)) >= longest:
             return [self.encode(text, prompt_name=prompt_name) for text in texts]
         encodings, most = self.tokenizer.encode_batch_fast([prompt.text + text for text in texts]), self.max_length
@@ -99,7 +103,7 @@ class TextEncoder:
             special, first, second = positions_by_text(encoding)
             if (room := self.max_length - len(special) - len(second)) < 1:
                 raise InvalidInputError(f"{quoted(other)} leaves no room for the text in {self.max_length} tokens")
-            kept = first[:room] if self._settings.truncation_side == "right" else first[-room:]
+            kept = first[:room] if self.truncation_side == "right" else first[-room:]
             rows.append({name: array[sorted(special + kept + second)] for name, array in row.items()})
             truncated |= len(kept) < len(first)
         return Encoded(rows, truncated)
@@ -108,7 +112,7 @@ class TextEncoder:
         offsets = self.tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets
         if len(offsets) <= tokens:
             return text
-        return text[: offsets[tokens][1]] if self._settings.truncation_side == "right" else text[offsets[-tokens][0] :]
+        return text[: offsets[tokens][1]] if self.truncation_side == "right" else text[offsets[-tokens][0] :]
 
     def tokenize(self, text: str, pair: str | None = None, offsets: bool = False, prefix: str = "") -> Encoding:
         self._require_size(text, pair)
@@ -123,7 +127,7 @@ class TextEncoder:
     def row(self, encoding: Encoding) -> Tensors:
         return {name: np.array(getattr(encoding, _ENCODING_FIELDS[name]), np.int64) for name in self._names}
 
-    def _prompt(self, name: str | None) -> Prompt:
+    def prompt(self, name: str | None) -> Prompt:
         prompts = self._settings.prompts
         if name is not None and name not in prompts:
             known = ", ".join(prompts) or "none; add some under `prompts` in model.yaml"
@@ -140,7 +144,7 @@ class TextEncoder:
         size = _CHARS_PER_TOKEN * tokens
         while 2 * size < len(text):
             # Cut at a space, since the tokens of a word may depend on all of it.
-            from_start = self._settings.truncation_side == "right"
+            from_start = self.truncation_side == "right"
             part = text[:size].rpartition(" ")[0] if from_start else text[-size:].partition(" ")[2]
             if len(self.tokenizer.encode_batch_fast([part], add_special_tokens=False)[0]) >= tokens:
                 return part
@@ -165,7 +169,7 @@ class TextEncoder:
             )[0]
         )
         length, limit = len(row["input_ids"]), self.max_length
-        kept = slice(limit) if self._settings.truncation_side == "right" else slice(-limit, None)
+        kept = slice(limit) if self.truncation_side == "right" else slice(-limit, None)
         row = {name: array[kept].copy() for name, array in row.items()}
         if length >= limit and (ending := template.ending[-limit:]):
             row["input_ids"][-len(ending) :] = ending
@@ -178,7 +182,7 @@ class TextEncoder:
         shorter, longer = sorted((first, second[:most_of_pair]), key=len)
         share = min(len(shorter), room // 2)
         for positions, count in ((shorter, share), (longer, room - share)):
-            start = 0 if self._settings.truncation_side == "right" else max(len(positions) - count, 0)
+            start = 0 if self.truncation_side == "right" else max(len(positions) - count, 0)
             kept += positions[start : start + count]
         return sorted(kept)
 

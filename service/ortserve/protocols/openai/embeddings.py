@@ -1,26 +1,19 @@
-"""OpenAI's embeddings API."""
+"""POST /v1/embeddings."""
 
 import base64
-import time
 from typing import Annotated, Any, Literal
 
-import numpy as np
-from fastapi import APIRouter
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, PositiveInt
 
 from ortserve.config.fields import WHOLE
 from ortserve.errors import InvalidInputError
+from ortserve.protocols.retrieval import vectors_of
 from ortserve.serving.calls import Call, Result
-from ortserve.serving.service import Service
 from ortserve.tasks.common.base import Capability
-from ortserve.web.errors import ErrorFormat, Reply
+from ortserve.web.errors import Reply
 from ortserve.web.json_body import parse_as
-from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Protocol, Version
-
-_ERROR_TYPES = {"overloaded": "rate_limit_error"} | dict.fromkeys(
-    ("not_ready", "device_failed", "deadline_passed", "internal_error"), "server_error"
-)
+from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Version
 
 
 class EmbeddingsRequest(BaseModel, strict=True, extra="forbid"):
@@ -55,11 +48,9 @@ class Embeddings(Endpoint[EmbeddingsRequest]):
 
     def write(self, result: Result, asked: EmbeddingsRequest, dumps: Dumps) -> Reply:
         model, version = result.answered_by
-        if (asked.dimensions or 0) > (size := len(result.predictions[0])):
-            raise InvalidInputError(f"dimensions: the model {model!r} has only {size}")
         data = [
             {"object": "embedding", "index": index, "embedding": _written(vector, asked)}
-            for index, vector in enumerate(result.predictions)
+            for index, vector in enumerate(vectors_of(result, asked.dimensions, normalises=bool(asked.dimensions)))
         ]
         usage = {"prompt_tokens": result.tokens, "total_tokens": result.tokens}
         return Reply(
@@ -81,32 +72,4 @@ def _is_token_ids(first: Any) -> bool:
 
 
 def _written(vector: NDArray[Any], asked: EmbeddingsRequest) -> Any:
-    vector = np.ascontiguousarray(vector[: asked.dimensions], "<f4")
-    if asked.dimensions:
-        vector = vector / (np.linalg.norm(vector) or np.float32(1))
     return base64.b64encode(vector.tobytes()).decode() if asked.encoding_format == "base64" else vector
-
-
-def _error_body(code: str, message: str) -> dict[str, Any]:
-    kind = _ERROR_TYPES.get(code, "invalid_request_error")
-    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
-
-
-def protocol(service: Service) -> Protocol:
-    router, started = APIRouter(tags=["OpenAI"]), int(time.time())
-
-    def entry(name: str) -> dict[str, Any]:
-        return {"id": name, "object": "model", "created": started, "owned_by": "ortserve"}
-
-    @router.get("/v1/models")
-    async def list_openai_models() -> dict[str, Any]:
-        return {
-            "object": "list",
-            "data": [entry(name) for name, model in service.repository.models.items() if model.deployment],
-        }
-
-    @router.get("/v1/models/{model}")
-    async def get_openai_model(model: str) -> dict[str, Any]:
-        return entry(service.repository.find(model).ready().id.model)
-
-    return Protocol("OpenAI", ErrorFormat(_error_body, 400), [Embeddings(service)], router, prefixes=("/v1",))

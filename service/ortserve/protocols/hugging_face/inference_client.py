@@ -1,0 +1,144 @@
+"""POST /hf/{model} and POST /. `InferenceClient` does not name its method, so the model and the body decide."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, StringConstraints
+
+from ortserve.config.fields import WHOLE
+from ortserve.errors import InvalidInputError
+from ortserve.protocols.hugging_face import tei
+from ortserve.protocols.hugging_face.choice import TEI_MODELS, chosen_model
+from ortserve.protocols.native.body import read_fields
+from ortserve.serving.calls import Call, Result
+from ortserve.serving.service import Service
+from ortserve.tasks.common.base import Capability, MaskedText, Question, Task
+from ortserve.tasks.common.text import require_text
+from ortserve.web.errors import Reply
+from ortserve.web.json_body import unsupported, validated
+from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Version, truncated_header
+
+Write = Callable[[Result, Dumps], Reply]
+Reshape = Callable[[Any], Any]  # one prediction
+
+_NO_ENTITY = "O"
+
+
+class TaskRequest(BaseModel, strict=True, extra="forbid"):
+    inputs: Any = Field(examples=["A warm, funny film."])
+    parameters: dict[str, Any] | None = None
+    version: Version = None
+    options: Any = Field(None, description="Ignored.")
+
+
+class EntityOptions(BaseModel, strict=True, extra="forbid"):
+    aggregation_strategy: str = "first"
+    ignore_labels: list[str] = Field([_NO_ENTITY], max_length=1000)
+    stride: Annotated[int | None, unsupported()] = None
+
+
+class AnswerOptions(BaseModel, strict=True, extra="forbid"):
+    top_k: Annotated[int, WHOLE] = Field(1, ge=1, le=100)
+    align_to_words: Annotated[bool | None, unsupported(True)] = None
+    handle_impossible_answer: Annotated[bool | None, unsupported(False)] = None
+    doc_stride: Annotated[int | None, unsupported()] = None
+    max_answer_len: Annotated[int | None, unsupported()] = None
+    max_question_len: Annotated[int | None, unsupported()] = None
+    max_seq_len: Annotated[int | None, unsupported()] = None
+
+
+class MaskOptions(BaseModel, strict=True, extra="allow"):
+    targets: list[Annotated[str, StringConstraints(max_length=100)]] = Field([], max_length=1000)
+
+
+class AnyTask(Endpoint[Write]):
+    """The URL for `huggingface_hub.InferenceClient`: JSON with `inputs` and `parameters`, or a file."""
+
+    paths, unlisted_paths, schema = ("/hf/{model}",), ("/",), TaskRequest
+
+    def __init__(self, service: Service) -> None:
+        super().__init__(service)
+        self._embed, self._sparse, self._similarity = (
+            tei.Embed(service),
+            tei.EmbedSparse(service),
+            tei.Similarity(service),
+        )
+        self._rerank, self._predict = tei.Rerank(service), tei.Predict(service)
+
+    def read(self, request: HttpRequest) -> tuple[Call, Write]:
+        model = chosen_model(self.service.repository, named := request.path_parameters.get("model"), TEI_MODELS)
+        fields, has_files = read_fields(request, self.settings)
+        task = self.task_of(request, model, version := request.version(fields.get("version")))
+        if not has_files and (route := self._tei_route(task, fields, at_root=named is None)):
+            call, asked = route.read_for(model, fields, request)
+            return call, lambda result, dumps: route.write(result, asked, dumps)
+        body = validated(TaskRequest, fields)
+        values, parameters = task.split(body.inputs), body.parameters or {}
+        if len(values) > self.settings.max_inputs:
+            raise InvalidInputError(f"there are {len(values)} inputs, and max_inputs is {self.settings.max_inputs}")
+        # Of all the methods, only `text_classification` expects a list for one input.
+        ranks_own_labels = Capability.CLASSIFY_TEXT in task.capabilities and "candidate_labels" not in parameters
+        if ranks_own_labels:
+            parameters = tei.every_label(task) | {key: x for key, x in parameters.items() if x is not None}
+        reshape: Reshape = _unchanged
+        if not has_files and (translate := next(filter(None, map(_TRANSLATIONS.get, task.capabilities)), None)):
+            values, parameters, reshape = translate(values, parameters)
+        call = Call(body.inputs if has_files else values, model, version, has_files=has_files, parameters=parameters)
+        return call, partial(_write, reshape, ranks_own_labels or isinstance(body.inputs, list))
+
+    def write(self, result: Result, asked: Write, dumps: Dumps) -> Reply:
+        return asked(result, dumps)
+
+    def _tei_route(self, task: Task[Any], fields: dict[str, Any], at_root: bool) -> tei.TeiEndpoint[Any] | None:
+        able, inputs, parameters = task.capabilities, fields.get("inputs"), fields.get("parameters")
+        if isinstance(parameters, dict) and "candidate_labels" in parameters:
+            return None
+        if isinstance(inputs, dict) and "source_sentence" in inputs:
+            return self._similarity
+        if "query" in fields:
+            return self._rerank
+        if Capability.EMBED in able:
+            return self._embed
+        if Capability.EMBED_SPARSE in able:
+            return self._sparse
+        # The client always sends `parameters`, and TEI's callers never do.
+        return self._predict if Capability.CLASSIFY_TEXT in able and at_root and parameters is None else None
+
+
+def _write(reshape: Reshape, as_list: bool, result: Result, dumps: Dumps) -> Reply:
+    answers = list(map(reshape, result.predictions))
+    return Reply(dumps(answers if as_list else answers[0]), headers=truncated_header(result))
+
+
+def _unchanged(prediction: Any) -> Any:
+    return prediction
+
+
+def _entities(values: Any, parameters: dict[str, Any]) -> tuple[Any, dict[str, Any], Reshape]:
+    options = validated(EntityOptions, parameters)
+    if options.aggregation_strategy != "first":
+        raise InvalidInputError('aggregation_strategy: only "first" is supported, which labels whole words')
+    if _NO_ENTITY not in options.ignore_labels:
+        raise InvalidInputError(f'ignore_labels: include "{_NO_ENTITY}"; the words outside entities are never returned')
+
+    def reshape(entities: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        wanted = [each for each in entities if each["label"] not in options.ignore_labels]
+        return [{"entity_group" if key == "label" else key: x for key, x in each.items()} for each in wanted]
+
+    return values, {}, reshape
+
+
+def _questions(values: Any, parameters: dict[str, Any]) -> tuple[Any, dict[str, Any], Reshape]:
+    count = validated(AnswerOptions, parameters).top_k
+    if count > 1 and all(isinstance(each, dict) and each.keys() == {"question", "context"} for each in values):
+        values = [Question(**each, most_answers=count) for each in values]
+    return values, {}, _unchanged
+
+
+def _masks(values: Any, parameters: dict[str, Any]) -> tuple[Any, dict[str, Any], Reshape]:
+    options = validated(MaskOptions, parameters)
+    return [MaskedText(require_text(each), options.targets) for each in values], options.model_extra or {}, _unchanged
+
+
+_TRANSLATIONS = {Capability.FIND_ENTITIES: _entities, Capability.ANSWER: _questions, Capability.FILL_MASK: _masks}

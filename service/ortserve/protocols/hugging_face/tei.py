@@ -1,0 +1,206 @@
+"""TEI's routes that run a model. As in TEI, unknown fields are ignored."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
+
+import numpy as np
+from pydantic import BaseModel, Field, PositiveInt
+
+from ortserve.config.fields import LOWER, WHOLE
+from ortserve.errors import InvalidInputError
+from ortserve.protocols.hugging_face.choice import chosen_model
+from ortserve.protocols.hugging_face.errors import EmptyInputError, WrongModelError
+from ortserve.protocols.native.body import read_fields
+from ortserve.protocols.retrieval import best_first, vectors_of, with_query
+from ortserve.serving.calls import Call, Result
+from ortserve.tasks.common.base import Capability, Task
+from ortserve.web.errors import Reply
+from ortserve.web.json_body import validated
+from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Version, truncated_header
+
+
+class Options(BaseModel, strict=True):
+    truncate: bool | None = Field(None, description="If false, a text that is too long is refused and not cut.")
+    truncation_direction: Annotated[Literal["left", "right"], LOWER] | None = None
+    prompt_name: str | None = None
+    version: Version = None
+
+
+class EmbedSparseRequest(Options):
+    inputs: Any = Field(description="A string, or a list of strings.", examples=["The quick brown fox."])
+
+
+class EmbedRequest(EmbedSparseRequest):
+    normalize: bool | None = Field(None, description="Unless it is false, each vector is scaled to length 1.")
+    dimensions: Annotated[PositiveInt, WHOLE] | None = None
+
+
+class Sentences(BaseModel, strict=True):
+    source_sentence: str
+    sentences: list[Any] = Field(min_length=1)
+
+
+class SimilarityRequest(Options):
+    inputs: Sentences
+
+
+class RerankTextsRequest(Options):
+    query: str
+    texts: list[Any] = Field(examples=[["A", "B"]])
+    raw_scores: bool = False
+    return_text: bool = False
+
+
+class ClassifyRequest(Options):
+    inputs: Any = Field(description="A string, a pair as two strings, or a list of lists that each hold one or two.")
+    raw_scores: bool = False
+
+
+Body = TypeVar("Body", bound=Options)
+
+
+class Asked(NamedTuple, Generic[Body]):
+    body: Body
+    task: Task[Any]
+
+
+class TeiEndpoint(Endpoint[Asked[Body]]):
+    schema: type[Body]
+    needs: Capability
+
+    def read(self, request: HttpRequest) -> tuple[Call, Asked[Body]]:
+        model = chosen_model(self.service.repository, request.path_parameters.get("model"), [self.needs])
+        fields, has_files = read_fields(request, self.settings)
+        if has_files:
+            raise InvalidInputError("the body must be a JSON object")
+        return self.read_for(model, fields, request)
+
+    def read_for(self, model: str, fields: dict[str, Any], request: HttpRequest) -> tuple[Call, Asked[Body]]:
+        parameters = fields.get("parameters")  # where some of `InferenceClient`'s methods put the options
+        body = validated(self.schema, fields | parameters if isinstance(parameters, dict) else fields)
+        task = self.task_of(request, model, version := request.version(body.version))
+        if self.needs not in task.capabilities:
+            raise WrongModelError(f"the model {model!r} is not {self.needs.value}")
+        inputs, more = self.inputs(body, task, request)
+        if not inputs:
+            raise EmptyInputError("there are no inputs; send at least one")
+        if len(inputs) > self.settings.max_inputs:
+            raise InvalidInputError(f"there are {len(inputs)} inputs, and max_inputs is {self.settings.max_inputs}")
+        parameters = more | ({} if body.prompt_name is None else {"prompt_name": body.prompt_name})
+        return Call(inputs, model, version, self.needs, parameters=parameters), Asked(body, task)
+
+    def write(self, result: Result, asked: Asked[Body], dumps: Dumps) -> Reply:
+        body, encoder = asked.body, asked.task.encoder
+        if result.truncated:
+            too_long = f"inputs[{result.truncated[0]}] has more than the model's {encoder.max_length} tokens"
+            if body.truncate is False:
+                raise InvalidInputError(f"{too_long}, and truncate is false")
+            if body.truncation_direction not in (None, side := encoder.truncation_side):
+                raise InvalidInputError(f"{too_long}, and this model cuts texts only on the {side}")
+        return Reply(dumps(self.answer(result, body)), headers=truncated_header(result))
+
+    @abstractmethod
+    def inputs(self, body: Body, task: Task[Any], request: HttpRequest) -> tuple[Sequence[Any], dict[str, Any]]:
+        """Also returns the task's parameters."""
+
+    def answer(self, result: Result, body: Body) -> Any:
+        return result.predictions
+
+
+class Embed(TeiEndpoint[EmbedRequest]):
+    """A list with a vector for each text."""
+
+    paths, schema, needs = ("/embed", "/hf/{model}/embed"), EmbedRequest, Capability.EMBED
+
+    def inputs(self, body: EmbedRequest, task: Task[Any], request: HttpRequest) -> tuple[list[str], dict[str, Any]]:
+        return texts_of(body.inputs), {}
+
+    def answer(self, result: Result, body: EmbedRequest) -> Any:
+        return vectors_of(result, body.dimensions, normalises=body.normalize is not False)
+
+
+class EmbedSparse(TeiEndpoint[EmbedSparseRequest]):
+    """For each text, the indices and values that are not zero."""
+
+    paths, schema, needs = ("/embed_sparse", "/hf/{model}/embed_sparse"), EmbedSparseRequest, Capability.EMBED_SPARSE
+
+    def inputs(
+        self, body: EmbedSparseRequest, task: Task[Any], request: HttpRequest
+    ) -> tuple[list[str], dict[str, Any]]:
+        return texts_of(body.inputs), {}
+
+
+class Similarity(TeiEndpoint[SimilarityRequest]):
+    """The cosine between the source sentence and each of the others."""
+
+    paths, schema, needs = ("/similarity", "/hf/{model}/similarity"), SimilarityRequest, Capability.EMBED
+
+    def inputs(
+        self, body: SimilarityRequest, task: Task[Any], request: HttpRequest
+    ) -> tuple[list[str], dict[str, Any]]:
+        return texts_of([body.inputs.source_sentence, *body.inputs.sentences]), {}
+
+    def answer(self, result: Result, body: SimilarityRequest) -> Any:
+        source, *others = vectors_of(result, None, normalises=True)
+        return np.array(others) @ source
+
+
+class Rerank(TeiEndpoint[RerankTextsRequest]):
+    """Orders texts by their relevance to a query, on a cross-encoder."""
+
+    paths, schema, needs = ("/rerank", "/hf/{model}/rerank"), RerankTextsRequest, Capability.RERANK
+
+    def inputs(
+        self, body: RerankTextsRequest, task: Task[Any], request: HttpRequest
+    ) -> tuple[list[Any], dict[str, Any]]:
+        if not all(isinstance(each, str) for each in body.texts):
+            raise InvalidInputError("texts: expected a list of strings")
+        return with_query(body.query, body.texts, request, self.settings), _scores(body.raw_scores)
+
+    def answer(self, result: Result, body: RerankTextsRequest) -> Any:
+        return [
+            {"index": index, "score": result.predictions[index]}
+            | ({"text": body.texts[index]} if body.return_text else {})
+            for index in best_first(result.predictions)
+        ]
+
+
+class Predict(TeiEndpoint[ClassifyRequest]):
+    """Every label, best first. Two strings are one pair. The root's /predict is ortserve's own."""
+
+    paths, schema, needs = ("/hf/{model}/predict",), ClassifyRequest, Capability.CLASSIFY_TEXT
+
+    def inputs(self, body: ClassifyRequest, task: Task[Any], request: HttpRequest) -> tuple[list[Any], dict[str, Any]]:
+        inputs = list(map(_text_or_pair, body.inputs if _is_batch(body.inputs) else [body.inputs]))
+        return inputs, every_label(task) | _scores(body.raw_scores)
+
+    def answer(self, result: Result, body: ClassifyRequest) -> Any:
+        return result.predictions if _is_batch(body.inputs) else result.predictions[0]
+
+
+def texts_of(inputs: Any) -> list[str]:
+    texts = inputs if isinstance(inputs, list) else [inputs]
+    if not all(isinstance(each, str) for each in texts):
+        raise InvalidInputError("inputs: expected a string or a list of strings; token ids are not supported")
+    if "" in texts:
+        raise EmptyInputError(f"inputs[{texts.index('')}] is empty")
+    return texts
+
+
+def every_label(task: Task[Any]) -> dict[str, Any]:
+    return {"top_k": len(task.interface.settings["labels"])}
+
+
+def _is_batch(inputs: Any) -> bool:
+    return isinstance(inputs, list) and (not inputs or isinstance(inputs[0], list))
+
+
+def _text_or_pair(inputs: Any) -> Any:
+    if len(texts := texts_of(inputs)) not in (1, 2):
+        raise InvalidInputError('inputs: a list of strings is one text or one pair; write a batch as [["a"], ["b"]]')
+    return texts[0] if len(texts) == 1 else {"text": texts[0], "text_pair": texts[1]}
+
+
+def _scores(raw: bool) -> dict[str, Any]:
+    return {"function_to_apply": "none"} if raw else {}

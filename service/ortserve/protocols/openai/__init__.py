@@ -1,0 +1,42 @@
+"""OpenAI's APIs for embeddings and transcriptions."""
+
+import time
+from typing import Any
+
+from fastapi import APIRouter
+
+from ortserve.protocols.openai.embeddings import Embeddings
+from ortserve.protocols.openai.transcriptions import Transcriptions
+from ortserve.serving.service import Service
+from ortserve.web.errors import BAD_VALUE_IS_400, ErrorFormat
+from ortserve.web.protocol import Protocol
+
+_ERROR_TYPES = {"overloaded": "rate_limit_error"} | dict.fromkeys(
+    ("not_ready", "device_failed", "deadline_passed", "internal_error"), "server_error"
+)
+
+
+def _error_body(status: int, code: str, message: str) -> dict[str, Any]:
+    kind = _ERROR_TYPES.get(code, "invalid_request_error")
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def protocol(service: Service) -> Protocol:
+    router, started = APIRouter(tags=["OpenAI"]), int(time.time())
+
+    def entry(name: str) -> dict[str, Any]:
+        return {"id": name, "object": "model", "created": started, "owned_by": "ortserve"}
+
+    @router.get("/v1/models")
+    async def list_openai_models() -> dict[str, Any]:
+        return {
+            "object": "list",
+            "data": [entry(name) for name, model in service.repository.models.items() if model.deployment],
+        }
+
+    @router.get("/v1/models/{model}")
+    async def get_openai_model(model: str) -> dict[str, Any]:
+        return entry(service.repository.find(model).ready().id.model)
+
+    errors, endpoints = ErrorFormat(_error_body, BAD_VALUE_IS_400), (Embeddings(service), Transcriptions(service))
+    return Protocol("OpenAI", errors, endpoints, router, prefixes=("/v1",))

@@ -1,0 +1,33 @@
+"""What the protocols for embeddings and reranking share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ortserve.config.server import Settings
+from ortserve.errors import InvalidInputError, TooLargeError
+from ortserve.serving.calls import Result
+from ortserve.tasks.common.base import QueryAndDocument
+from ortserve.web.protocol import HttpRequest
+
+
+def vectors_of(result: Result, dimensions: int | None, normalises: bool) -> list[NDArray[np.float32]]:
+    """Cut to `dimensions` first."""
+    if (dimensions or 0) > (size := len(result.predictions[0])):
+        raise InvalidInputError(f"dimensions: the model {result.answered_by.model!r} has only {size}")
+    vectors = [np.ascontiguousarray(each[:dimensions], "<f4") for each in result.predictions]
+    return [each / (np.linalg.norm(each) or np.float32(1)) for each in vectors] if normalises else vectors
+
+
+def with_query(
+    query: str, documents: Sequence[str], request: HttpRequest, settings: Settings, most_tokens: int | None = None
+) -> list[QueryAndDocument]:
+    if len(request.body) + len(query) * (len(documents) - 1) > settings.max_body_bytes:
+        raise TooLargeError("with the query beside each document, the request is over max_body_bytes; split it")
+    return [QueryAndDocument(query, each, most_tokens) for each in documents]
+
+
+def best_first(scores: Sequence[Any]) -> list[int]:
+    return sorted(range(len(scores)), key=lambda index: -scores[index])
