@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --ignore tests/deploy --ignore tests/vision
 
-.PHONY: serve test test-models test-architectures test-vision test-deploy soak lint bench bench-scenarios check-device loadtest capacity architectures install install-dev
+.PHONY: serve test test-models test-architectures test-vision test-deploy soak lint protos bench bench-scenarios check-device loadtest capacity architectures install install-dev
 
 serve: install
 	$(BIN)/ortserve serve models $(ARGS)
@@ -35,6 +35,9 @@ lint: install-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+protos: install-dev
+	cd service/ortserve/protocols/grpc && $(CURDIR)/$(BIN)/python -m grpc_tools.protoc -I . -o inference.binpb inference.proto
 
 bench: install-dev .venv-vision/.installed
 	$(BIN)/python -m benchmarks.serving $(ARGS)

@@ -64,7 +64,7 @@ def zoo(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(zoo, cache):
     fill_cache(zoo, cache=cache)
-    with serving(zoo, cache=cache) as running:
+    with serving(zoo, "--grpc-port", 0, cache=cache) as running:
         yield running
 
 

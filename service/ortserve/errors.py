@@ -17,6 +17,10 @@ class StoreError(SourceError):
     """An object store is down, or refuses a request."""
 
 
+class TableError(OrtserveError):
+    """A file of inputs cannot be read as a whole, or lacks the columns that are needed."""
+
+
 class ConversionError(OrtserveError):
     """A model or call cannot be run on ONNX Runtime so that it gives PyTorch's answer."""
 

@@ -16,7 +16,7 @@ from typing import Any, Self
 import numpy as np
 import orjson
 
-from ortserve.config.discovery import ModelEntry, Selection
+from ortserve.config.discovery import ModelEntry
 from ortserve.config.server import Settings, load_settings
 from ortserve.errors import ConfigError, OrtserveError, SourceError, quoted
 from ortserve.serving.calls import Call, read_timeout
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 _MOST_INPUTS_AT_ONCE = 1024
 _PARTS_AT_ONCE = 4  # of a long list, so that encoding one part overlaps with running another
 _CLOSE_S = 5  # by then no call is left, so only a stuck thread takes longer
+_NO_SELECTION = {"model": (), "name": None}  # those variables are for a server
 _PATH_KEYS = ("weights", "samples", "labels")
 
 
@@ -42,11 +43,7 @@ def load(source: str | os.PathLike[str], **keys: Any) -> "Model":
     `source` is what `ortserve serve` takes for one model, and the keywords are model.yaml's keys. Of several
     versions, it opens the one that the keyword `version` names, or else the one with the most traffic.
     """
-    settings = load_settings()
-    entries = Downloads(settings).fetch_selection(Selection([os.fspath(source)], task=settings.task)).entries()
-    if len(entries) > 1:
-        raise ConfigError(f"{source} holds the models {', '.join(each.name for each in entries)}; load one of them")
-    entry = _one_version(entries[0], keys.pop("version", None))
+    entry = one_model(os.fspath(source), keys.pop("version", None), load_settings().model_copy(update=_NO_SELECTION))
     paths = {
         key: os.path.abspath(os.path.expanduser(keys[key]))
         for key in _PATH_KEYS
@@ -55,9 +52,28 @@ def load(source: str | os.PathLike[str], **keys: Any) -> "Model":
     if "versions" in keys:
         raise ConfigError("load opens one version; name one of model.yaml's with `version`")
     # Keywords beat the environment, as flags do.
-    model = Model(entry.with_keys(settings.device.model_dump(exclude_none=True)).with_keys(keys | paths))
+    model = Model(entry.with_keys(keys | paths))
     model._opened()
     return model
+
+
+def one_model(source: str, version: object, settings: Settings) -> ModelEntry:
+    """With the device that the `settings` choose."""
+    entries = Downloads(settings).fetch_selection(settings.selection([source])).entries()
+    if len(entries) > 1:
+        raise ConfigError(f"{source} holds the models {', '.join(each.name for each in entries)}; load one of them")
+    return _one_version(entries[0], version).with_keys(settings.device.model_dump(exclude_none=True))
+
+
+def open_alone(entry: ModelEntry) -> Deployment:
+    """Only a server has callers to refuse or to give up on. Here, the caller bounds the work by `inputs_that_fit`."""
+    unbounded = {"max_queue_seconds": math.inf, "timeout_ms": math.inf, "max_inputs": _MOST_INPUTS_AT_ONCE}
+    settings = load_settings().model_copy(update=unbounded | dict.fromkeys(("provider", "backend", "precision")))
+    with closing(Loader(settings)) as loader:
+        deployment = loader.load(LoadJob(entry, partial(log.info, "%s: %s", entry.name)))
+    for warning in deployment.warnings:
+        log.warning("%s: %s", entry.name, warning)
+    return deployment
 
 
 def _one_version(entry: ModelEntry, name: object) -> ModelEntry:
@@ -137,15 +153,8 @@ class _Worker:
     """A deployment, and an event loop of its own to drive it."""
 
     def __init__(self, entry: ModelEntry) -> None:
-        limits = load_settings()
-        # Only a server has callers to refuse or to give up on. Here, `_room` bounds the work in progress.
-        unbounded = {"max_queue_seconds": math.inf, "timeout_ms": math.inf, "max_inputs": _MOST_INPUTS_AT_ONCE}
-        settings = limits.model_copy(update=unbounded | dict.fromkeys(("provider", "backend", "precision")))
-        with closing(Loader(settings)) as loader:
-            self.deployment = loader.load(LoadJob(entry, partial(log.info, "%s: %s", entry.name)))
-        for warning in self.deployment.warnings:
-            log.warning("%s: %s", entry.name, warning)
-        self._room = _inputs_that_fit(self.deployment, limits)
+        self.deployment = open_alone(entry)
+        self._room = inputs_that_fit(self.deployment, load_settings())
         self._part = max(self._room // _PARTS_AT_ONCE, 1)
         self._room_changed, self._in_turn = asyncio.Event(), asyncio.Lock()
         self.pid, self.loop = os.getpid(), asyncio.new_event_loop()
@@ -213,7 +222,7 @@ def _stop(worker: "weakref.ref[_Worker]") -> None:
         running.stop()
 
 
-def _inputs_that_fit(deployment: Deployment, settings: Settings) -> int:
+def inputs_that_fit(deployment: Deployment, settings: Settings) -> int:
     row_bytes = sum(array.nbytes for array in deployment.main.test_row.values())
     return min(max(settings.max_queue_bytes // 2 // row_bytes, 1), _MOST_INPUTS_AT_ONCE)
 

@@ -53,6 +53,10 @@ class Server:
     def log(self):
         return Path(self._log_file).read_text()
 
+    @property
+    def grpc_address(self):
+        return self.wait_for_log(r"gRPC is on ([^\s\"]+)")[1]
+
     def wait_for_log(self, pattern, timeout_s=600):
         def found():
             ended = self.process.poll() is not None

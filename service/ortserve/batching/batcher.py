@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import secrets
 import sys
 import threading
 import time
@@ -30,6 +31,15 @@ class BatchReport(NamedTuple):
     run_s: float
 
 
+class BatchRun(NamedTuple):
+    """A batch, as the traces of its requests refer to it."""
+
+    number: int  # random, of 128 bits
+    started: float
+    run_s: float
+    rows: int
+
+
 class RowError(Exception):
     """The row at `index` of a job failed even when run alone. The cause is chained."""
 
@@ -40,7 +50,18 @@ class RowError(Exception):
 class Job:
     """One request's rows, and their results in the same order."""
 
-    __slots__ = ("_ended", "error", "on_end", "payloads", "remaining", "results", "started", "tokens", "work")
+    __slots__ = (
+        "_ended",
+        "batches",
+        "error",
+        "on_end",
+        "payloads",
+        "remaining",
+        "results",
+        "started",
+        "tokens",
+        "work",
+    )
 
     def __init__(self, payloads: Sequence[Any], tokens: int, on_end: "Callable[[Job], object] | None" = None) -> None:
         self.payloads = payloads
@@ -49,6 +70,7 @@ class Job:
         self.tokens = tokens
         self.work = self.tokens  # of the remaining rows
         self.started = 0.0  # when its first row left the queue
+        self.batches: tuple[BatchRun, ...] = ()  # that ran its rows, if the batcher `is_traced`
         self.error: RowError | None = None
         self._ended = False
         self.on_end = on_end  # called once, from any thread
@@ -107,11 +129,12 @@ class Batcher:
         max_wait_s: float = 0,
         observe: Callable[[BatchReport], None] = lambda report: None,
         clock: Callable[[], float] = time.monotonic,
+        is_traced: bool = False,
     ) -> None:
         """Each stream gets its own function from `make_run`, and so does `run_here`."""
         self._make_run, self._limits, self._observe, self._clock = make_run, limits, observe, clock
         self._run_here: Run | None = None
-        self._max_wait_s = max_wait_s
+        self._max_wait_s, self._is_traced = max_wait_s, is_traced
         self._queue: RowQueue[_Entry] = RowQueue(lambda entry: not entry.job.done())
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
@@ -195,7 +218,12 @@ class Batcher:
         outcomes = self._outcomes(run, batch, alone=self._idle == len(self._streams) - 1 and not len(self._queue))
         del self._running_since[threading.get_ident()]
         waits = [started - entry.queued_at for entry in batch]
-        self._observe(BatchReport(waits, [entry.length for entry in batch], self._clock() - started))
+        self._observe(BatchReport(waits, [entry.length for entry in batch], run_s := self._clock() - started))
+        if self._is_traced:
+            traced = BatchRun(secrets.randbits(128), started, run_s, len(batch))
+            with self._lock:
+                for job in {entry.job for entry in batch}:
+                    job.batches += (traced,)
         self._deliver(outcomes, on_stream)
 
     def _next_batch(self) -> list[_Entry]:

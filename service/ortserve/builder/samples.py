@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ortserve.builder.sample_files import read_lines, read_samples
+from ortserve.builder.sample_files import read_json_samples, read_samples
 from ortserve.bundle.manifest import InputSpec, Interface
 from ortserve.errors import RequestError, SourceError, quoted
 from ortserve.runtime.session import Tensors
@@ -75,12 +75,11 @@ def sample_rows(samples: Path | None, interface: Interface, folder: Path) -> lis
     """From a file with one JSON row a line."""
     task = load_task(interface, folder)
     rows = []
-    for number, line in (read_lines(samples) if samples else {}).items():
+    for number, value in (read_json_samples(samples) if samples else {}).items():
         try:
-            rows += task.encode(json.loads(line), task.parameters()).rows
+            rows += task.encode(value, task.parameters()).rows
         except (ValueError, RequestError) as error:
-            cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise SourceError(f"samples: line {number} of {samples} must be one row in JSON: {cause}") from error
+            raise SourceError(f"samples: line {number} of {samples} must be one row in JSON: {error}") from error
     return rows
 
 

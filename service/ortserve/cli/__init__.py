@@ -45,6 +45,9 @@ def serve(
     ] = None,
     host: Annotated[str | None, typer.Option(help="Default: 127.0.0.1")] = None,
     port: Annotated[int | None, typer.Option(help="Default: 8000")] = None,
+    grpc_port: Annotated[
+        int | None, typer.Option(help="Also serve the Open Inference Protocol over gRPC here.")
+    ] = None,
     model: Only = None,
     name: Name = None,
     task: TaskOption = None,
@@ -72,10 +75,11 @@ def serve(
     ] = None,
     log_format: Annotated[str | None, typer.Option(help="text (default) or json.")] = None,
 ) -> None:
-    """Serve models over HTTP."""
+    """Serve models over HTTP, and gRPC if asked."""
     settings = _settings(
         host=host,
         port=port,
+        grpc_port=grpc_port,
         model=model or None,
         name=name,
         task=task,
@@ -98,6 +102,47 @@ def serve(
     from ortserve.cli.serve import run_server
 
     raise typer.Exit(run_server(settings.selection(targets or ["./models"]), settings))
+
+
+@app.command()
+def predict(
+    target: Annotated[str, typer.Argument(help="One model: a folder, a file or a hub id.", metavar="MODEL")],
+    source: Annotated[
+        Path,
+        typer.Argument(
+            help="A .txt, .jsonl, .csv, .tsv or .parquet file, or a folder of images or audio.", metavar="INPUT"
+        ),
+    ],
+    out: Annotated[Path, typer.Option(help="The .jsonl or .parquet file to write.")],
+    column: Annotated[
+        list[str] | None,
+        typer.Option(help="The column that holds the input. Repeat it for a model with several inputs."),
+    ] = None,
+    keep: Annotated[list[str] | None, typer.Option(help="Copy this column to the output; may be repeated.")] = None,
+    parameter: Annotated[
+        list[str] | None, typer.Option(help="One of the task's parameters, such as top_k=3; may be repeated.")
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the output, and start from the first row.")
+    ] = False,
+    version: Annotated[str | None, typer.Option(help="One of the model's versions. Default: the main one")] = None,
+    model: Annotated[str | None, typer.Option(help="The model to use, of a folder that has several.")] = None,
+    name: Name = None,
+    task: TaskOption = None,
+    provider: Provider = None,
+    backend: Backend = None,
+    precision: Precision = None,
+) -> None:
+    """Score a file or a folder without a server. The same command resumes a run that was stopped.
+
+    Example: ortserve predict models/sentiment reviews.csv --column review --keep id --out scores.jsonl
+    """
+    settings = _settings(model=model, name=name, task=task, provider=provider, backend=backend, precision=precision)
+    from ortserve.cli.predict import score_file
+    from ortserve.file_scoring.run import Options
+
+    options = Options(source, out, column or (), keep or (), parameter or (), overwrite)
+    raise typer.Exit(score_file(target, version, options, settings))
 
 
 @app.command()

@@ -18,9 +18,16 @@ class _JsonFormatter(logging.Formatter):
         return orjson.dumps(line).decode()
 
 
+class _TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        first, line_end, rest = super().formatMessage(record).partition("\n")
+        trace_id = getattr(record, "fields", {}).get("trace_id")
+        return f"{first}{f' trace_id={trace_id}' if trace_id else ''}{line_end}{rest}"
+
+
 def configure_logging(settings: Settings) -> None:
     handler = logging.StreamHandler()
-    text = logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S")
+    text = _TextFormatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S")
     handler.setFormatter(_JsonFormatter() if settings.log_format == "json" else text)
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)

@@ -1,4 +1,4 @@
-"""Sets up a process that serves requests: the server, or one of its workers."""
+"""Sets up a process that makes predictions: the server, one of its workers, or `ortserve predict`."""
 
 import faulthandler
 import gc
@@ -16,10 +16,14 @@ _BUSY_SHARE = 1 / 8  # of the memory for requests
 _USUAL_THRESHOLD, _SMALL_REQUESTS_THRESHOLD = gc.get_threshold()[0], 30_000
 
 
-def prepare_to_serve(memory: MemoryBudget) -> None:
+def prepare_to_run() -> None:
     faulthandler.enable()  # a crash in native code then logs where each thread was
     return_large_blocks_at_once()
     sys.setswitchinterval(_SWITCH_S)
+
+
+def prepare_to_serve(memory: MemoryBudget) -> None:
+    prepare_to_run()
     threading.Thread(target=_keep_memory_tidy, args=(memory,), name="trim", daemon=True).start()
 
 

@@ -6,12 +6,14 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 from ortserve.cli.process import prepare_to_serve
 from ortserve.cli.tables import print_served
 from ortserve.config.discovery import Selection
 from ortserve.config.server import Settings
 from ortserve.protocols import all_protocols
+from ortserve.protocols.grpc import grpc_server, reserve_port
 from ortserve.runtime.ort import onnxruntime
 from ortserve.serving.control import Control
 from ortserve.serving.repository import Repository
@@ -19,7 +21,8 @@ from ortserve.serving.service import Service
 from ortserve.serving.watcher import Watcher
 from ortserve.storage.downloads import Downloads
 from ortserve.web.app import App
-from ortserve.web.server import http_server, listen
+from ortserve.web.forwarding import answer_forwarded
+from ortserve.web.server import address, http_server, listen
 from ortserve.workers.board import Board
 from ortserve.workers.count import worker_count
 from ortserve.workers.pool import WorkerPool
@@ -31,6 +34,8 @@ _HEARTBEAT_S = 15
 
 def run_server(selection: Selection, settings: Settings) -> int:
     """Answers health checks at once, and each model as soon as it is ready. Returns the exit status."""
+    if settings.grpc_port is not None:
+        settings = settings.model_copy(update={"grpc_port": reserve_port(settings.host, settings.grpc_port)})
     downloads, may_change = Downloads(settings), settings.watch or settings.allow_control
     local = downloads.fetch_selection(selection, may_lack=may_change)
     watcher = Watcher(selection, downloads) if settings.watch else None
@@ -42,7 +47,8 @@ def run_server(selection: Selection, settings: Settings) -> int:
     service = Service(repository, Control(selection, repository) if settings.allow_control else None)
     prepare_to_serve(repository.memory)
     app = App(service, all_protocols(service))
-    alone = http_server(service, app)  # with workers too, so that a bad certificate stops the start
+    grpc = None if board else grpc_server(service, partial(answer_forwarded, app.answer_other))
+    alone = http_server(service, app, grpc)  # with workers too, so that a bad certificate stops the start
     server = WorkerPool(repository, app.answer_other, board, "ortserve.cli.worker") if board else alone
     # Having finished its requests, uvicorn raises the signal again; by default that would kill us before we clean up.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -50,8 +56,10 @@ def run_server(selection: Selection, settings: Settings) -> int:
     listener = listen(settings.host, settings.port)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     scheme = "https" if settings.ssl_certfile else "http"
-    url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    url = f"{scheme}://{address(host, listener.getsockname()[1])}"
     log.info("listening on %s%s", url, f" with {workers} workers" if board else "")
+    if settings.grpc_port:
+        log.info("gRPC is on %s", address(host, settings.grpc_port))
 
     changed = threading.Event()
     repository.start_loading(changed.set)
@@ -64,6 +72,8 @@ def run_server(selection: Selection, settings: Settings) -> int:
         if watcher:
             watcher.stop()
         ended = repository.close()
+        if repository.tracer:
+            repository.tracer.close()
     if not ended:  # a normal exit would wait for a stuck thread, or unload ONNX Runtime under it and crash
         os._exit(int(repository.broken))
     return int(repository.broken)

@@ -14,6 +14,7 @@ from ortserve.child import end_with_parent
 from ortserve.cli.logs import configure_logging
 from ortserve.cli.process import prepare_to_serve
 from ortserve.protocols import all_protocols
+from ortserve.protocols.grpc import grpc_server
 from ortserve.serving.repository import Repository
 from ortserve.serving.service import Service
 from ortserve.web.acceptor import Acceptor
@@ -32,7 +33,8 @@ async def _work(start: Start) -> None:
     service = Service(Repository([], start.settings, used_memory=board.memory()))
     prepare_to_serve(service.memory)
     mirror = Mirror(service.repository, board)
-    server = http_server(service, App(service, all_protocols(service), forwarding(mirror.ask)), board.connections())
+    app = App(service, all_protocols(service), forwarding(mirror.ask))
+    server = http_server(service, app, grpc_server(service, mirror.ask), board.connections())
     signal.signal(signal.SIGTERM, server.handle_exit)  # systemd sends it to every process of a service
 
     def on_exit(drains: bool) -> None:
@@ -43,6 +45,8 @@ async def _work(start: Start) -> None:
     await server.serve_from(Acceptor(listener, board.connections(), board.arriving_connections()))
     mirror.on_report()
     await asyncio.sleep(0.01)
+    if service.tracer:
+        service.tracer.close()
     sys.stdout.flush()
     os._exit(0)  # a normal exit would wait for a hook that hangs
 

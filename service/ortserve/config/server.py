@@ -16,6 +16,7 @@ from pydantic import (
     PositiveInt,
     SecretStr,
     ValidationError,
+    ValidationInfo,
     field_validator,
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -83,6 +84,7 @@ class InputLimits(BaseModel):
 class Settings(CacheSettings, InputLimits):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
+    grpc_port: int | None = Field(None, ge=0, le=65535)
     model: Annotated[Words, NoDecode] = ()
     name: Annotated[str, AfterValidator(_check_name)] | None = None
     task: TaskName | None = None
@@ -122,11 +124,11 @@ class Settings(CacheSettings, InputLimits):
     max_run_bytes: PositiveInt = 2**30
     max_connections: PositiveInt = 10_000
 
-    @field_validator("port", mode="before")
+    @field_validator("port", "grpc_port", mode="before")
     @classmethod
-    def _ignore_service_link(cls, port: Any) -> Any:
+    def _ignore_service_link(cls, port: Any, info: ValidationInfo) -> Any:
         """Kubernetes sets ORTSERVE_PORT=tcp://... in every pod beside a Service named ortserve."""
-        return cls.model_fields["port"].default if str(port).startswith("tcp://") else port
+        return cls.model_fields[str(info.field_name)].default if str(port).startswith("tcp://") else port
 
     @field_validator("model", "cors_origin", "trusted_proxy", mode="before")
     @classmethod
@@ -158,6 +160,8 @@ def load_settings(**flags: Any) -> Settings:
         _ = settings.device
     except ValidationError as error:
         raise ConfigError(explain(error, spelled)) from error
+    if settings.grpc_port == settings.port != 0:
+        raise ConfigError(f"{spelled('grpc_port')} must differ from the port for HTTP, which is {settings.port}")
     if settings.ssl_keyfile and not settings.ssl_certfile:
         raise ConfigError(f"{spelled('ssl_keyfile')} needs --ssl-certfile")
     if settings.api_key and settings.api_key_file:

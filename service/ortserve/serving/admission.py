@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ortserve.batching.batcher import Job
+from ortserve.batching.batcher import BatchRun, Job
 from ortserve.config.server import Settings
 from ortserve.errors import OverloadedError
 from ortserve.serving.graph_queue import Queue
@@ -21,6 +21,7 @@ class Work:
 
     unencoded_inputs: int
     jobs: dict[str, Job] = field(default_factory=dict)  # by graph
+    batches: tuple[BatchRun, ...] = ()  # that have run, if they are traced
 
 
 class QueueShares(NamedTuple):

@@ -1,16 +1,19 @@
 """A prediction as every protocol asks for it, and as every protocol gets it back."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from ortserve.batching.batcher import BatchRun
 from ortserve.config.fields import explain
 from ortserve.errors import InvalidInputError
 from ortserve.tasks.common.base import Capability
 from ortserve.tasks.common.signature import Signature
 
+PHASES = ("encode", "queue", "inference", "decode")
 TIMEOUT_MS: TypeAdapter[float | None] = TypeAdapter(
     Annotated[float | None, Field(gt=0, le=86_400_000, description="Give up with 504 sooner than the server would.")]
 )
@@ -57,3 +60,9 @@ class Result:
     tokens: int  # that the model ran, without padding
     size_bytes: int  # about, of the rows and their outputs
     timings: Timings
+    started: float  # its encoding, by `time.monotonic`
+    batches: Sequence[BatchRun]  # that ran its rows, if they are traced
+
+    def phase_seconds(self) -> tuple[float, ...]:
+        """For each of `PHASES`. Decoding lasts until now, and so includes writing the response."""
+        return *self.timings, time.monotonic() - self.started - sum(self.timings)

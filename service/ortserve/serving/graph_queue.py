@@ -14,6 +14,7 @@ from ortserve.runtime.session import Tensors
 from ortserve.serving.device_watch import DeviceWatch
 from ortserve.serving.row_sizes import RowSizes
 from ortserve.serving.running_ratio import RunningRatio
+from ortserve.serving.tracing import exporter_names
 from ortserve.tuning.plan import Plan
 from ortserve.tuning.verification import Verification
 
@@ -104,6 +105,7 @@ class GraphQueue:
             max_wait_s=max_wait_s,
             observe=self._note_batch,
             clock=clock,
+            is_traced=bool(exporter_names()),
         )
 
     @property

@@ -11,10 +11,10 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.metrics_core import Metric
 
 from ortserve.batching.batcher import BatchReport
-from ortserve.serving.calls import DeploymentId
+from ortserve.serving.calls import DeploymentId, Result
 from ortserve.serving.memory import MemoryBudget
 from ortserve.serving.running_ratio import RunningRatio
-from ortserve.serving.tallies import ENCODE, QUEUE, REQUEST, SECONDS, Series, Tallies, Tally
+from ortserve.serving.tallies import BATCH, ENCODE, QUEUE, REQUEST, SECONDS, Series, Tallies, Tally
 
 if TYPE_CHECKING:
     from ortserve.serving.deployment import Deployment
@@ -111,8 +111,10 @@ class Metrics:
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
-    def count_request(self, model: str, version: str, status: int, seconds: float) -> None:
-        self.tallies.by_series[REQUEST, model, version, status].observe(seconds)
+    def count_request(self, model: str, version: str, status: int, seconds: float, result: Result | None) -> None:
+        (tally := self.tallies.by_series[REQUEST, model, version, status]).observe(seconds)
+        if result:
+            tally.observe_answer(len(result.predictions), result.phase_seconds())
 
     def merge(self, pid: int, tallies: dict[Series, Tally], backlog: Backlog) -> None:
         """A worker's figures."""
@@ -173,6 +175,7 @@ class Metrics:
             with self._observing:
                 for wait in report.waits_s:
                     waits.observe(wait)
+                self.tallies.by_series[BATCH, *identity, len(report.lengths)].observe(report.run_s)
             runs.observe(report.run_s)
             sizes.observe(len(report.lengths))
             padded = len(report.lengths) * max(report.lengths)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ortserve.batching.batcher import Job, RowError
+from ortserve.batching.batcher import RowError
 from ortserve.config.server import Settings
 from ortserve.errors import RequestError, UnknownFormatError, UnsupportedBodyError
 from ortserve.runtime.session import Tensors
@@ -115,8 +115,10 @@ class Pipeline:
         assert call.predictions is not None
         truncated, first_run = [index for index, each in enumerate(call.encoded) if each.truncated], call.job.started
         timings = Timings(call.submitted - started, first_run - call.submitted, call.finished - first_run)
-        signature = self._task.signature
-        return Result(self._identity, signature, call.predictions, truncated, call.job.tokens, size_bytes, timings)
+        signature, tokens, batches = self._task.signature, call.job.tokens, call.job.batches
+        return Result(
+            self._identity, signature, call.predictions, truncated, tokens, size_bytes, timings, started, batches
+        )
 
     async def _answer(
         self, values: Sequence[Any], parameters: Parameters, memory: Reservation, work: Work, quick: bool, large: bool
@@ -140,7 +142,7 @@ class Pipeline:
         self.admission.note_encoding(encoding_s, len(values))
 
         submitted = time.monotonic()
-        await self._run(encoded, work.jobs)
+        await self._run(encoded, work)
         first_run, tokens, results = math.inf, 0, {}
         for graph, job in work.jobs.items():
             first_run, tokens, results[graph] = min(first_run, job.started), tokens + job.tokens, iter(job.results)
@@ -173,7 +175,10 @@ class Pipeline:
         truncated = [index for index, each in enumerate(encoded) if each.truncated]
         timings = Timings(submitted - started, first_run - submitted, finished - first_run)
         size_bytes = memory.size_bytes - held_before
-        return Result(self._identity, self._task.signature, predictions, truncated, tokens, size_bytes, timings)
+        signature = self._task.signature
+        return Result(
+            self._identity, signature, predictions, truncated, tokens, size_bytes, timings, started, work.batches
+        )
 
     def _encode(self, value: Any, index: int, parameters: Parameters, memory: Reservation) -> Encoded:
         try:
@@ -198,12 +203,13 @@ class Pipeline:
             memory.grow(max(size_bytes - counted_bytes, 0))
             counted_bytes, outputs, work.jobs = max(size_bytes, counted_bytes), [], {}
             if step.rows:
-                await self._run([step], work.jobs)
+                await self._run([step], work)
                 outputs = work.jobs[step.graph].results
         return step, outputs
 
-    async def _run(self, encoded: list[Encoded], jobs: dict[str, Job]) -> None:
-        """Fills `jobs` with a finished one for each graph that had rows."""
+    async def _run(self, encoded: list[Encoded], work: Work) -> None:
+        """Fills `work.jobs` with a finished one for each graph that had rows."""
+        jobs = work.jobs
         rows: dict[str, list[Tensors]] = {}
         for each in encoded:
             rows.setdefault(each.graph, []).extend(each.rows)
@@ -212,6 +218,7 @@ class Pipeline:
                 jobs[graph] = self._queues[graph].submit(rows[graph])
             for graph in jobs:
                 await jobs[graph].wait()
+                work.batches += jobs[graph].batches
         except BaseException as error:
             for name, job in jobs.items():
                 self._queues[name].abandon(job)

@@ -31,6 +31,7 @@ from ortserve.serving.routing import Routing
 from ortserve.serving.served_model import ServedModel
 from ortserve.serving.shadows import Shadows
 from ortserve.serving.shares import Share
+from ortserve.serving.tracing import open_tracer
 from ortserve.serving.update import Update
 from ortserve.storage.downloads import Downloads
 
@@ -65,7 +66,7 @@ class Repository:
         # Replaced, never edited, so that readers need no lock.
         self.models = {entry.name: ServedModel(entry) for entry in entries}
         self.settings, self.memory = settings, MemoryBudget(settings.max_queue_bytes, used_memory)
-        self.metrics = Metrics(self.memory)
+        self.metrics, self.tracer = Metrics(self.memory), open_tracer()
         self.draining = False
         self.broken = False  # a model that is not optional failed to load at the start
         self.first_loads = set(self.models)  # the models of the start that have yet to be ready or to fail

@@ -1,4 +1,4 @@
-"""What every request gets, whatever its transport: the key check, an id, a model, metrics and a log line.
+"""What every request gets, whatever its transport: the key check, an id, a model, metrics, a span and a log line.
 
 A transport calls `begin`, `admit`, `predict` and `finish`, then sends its reply, and then calls `shadow`, all from one
 event loop.
@@ -12,6 +12,7 @@ import re
 import time
 import traceback
 from dataclasses import dataclass
+from typing import Any
 
 from ortserve.errors import InvalidInputError, NotReadyError, RequestError, UnauthorizedError, UnknownModelError, quoted
 from ortserve.serving.calls import Call, Result
@@ -41,14 +42,20 @@ class RequestContext:
     model: str = ""  # only ever a name from the config, since it becomes a metric's label
     version: str = ""  # of the deployment that answered or refused it
     samples: tuple[tuple[Listener, Sample], ...] = ()
+    result: Result | None = None
+    span: Any = None  # from `Tracer.start`, which a transport calls if the service has a tracer
+
+    def trace_ids(self) -> dict[str, str]:
+        ids = self.span and self.span.get_span_context()
+        return {"trace_id": f"{ids.trace_id:032x}", "span_id": f"{ids.span_id:016x}"} if ids else {}
 
 
 class Service:
     def __init__(self, repository: Repository, control: Control | None = None) -> None:
         self.repository, self.settings, self.control = repository, repository.settings, control
-        self.memory = repository.memory
+        self.memory, self.tracer = repository.memory, repository.tracer
         self._key = self.settings.api_key and self.settings.api_key.get_secret_value().encode()
-        self._logs_requests, self._ids = self.settings.logs_requests, random.Random()
+        self.logs_requests, self._ids = self.settings.logs_requests, random.Random()
 
     def begin(
         self, request_id: str = "", client: tuple[str, int] | None = None, routing_key: bytes = b""
@@ -77,11 +84,18 @@ class Service:
         """Refuses what can be refused before the body is read. `any_model` says that a lone model would be chosen."""
         self.authorize(authorization)
         if model is not None or (any_model and len(self.repository.models) == 1):
-            self._require_room(context, self._named(context, model), is_large)
+            self._require_room(context, self.named(context, model), is_large)
         context.memory.grow(_REQUEST_BYTES)
 
+    def named(self, context: RequestContext, name: str | None) -> ServedModel:
+        """From here on, the request counts for this model."""
+        model = self.repository.find(name)
+        context.model = model.entry.name
+        context.memory.count_for(context.model)
+        return model
+
     async def predict(self, context: RequestContext, call: Call) -> Result:
-        model = self._able(context, call.model, call.needs) if call.needs else self._named(context, call.model)
+        model = self._able(context, call.model, call.needs) if call.needs else self.named(context, call.model)
         deployment = model.acquire(call.version, context.routing_key)
         context.version = version = deployment.id.version
         try:
@@ -94,7 +108,7 @@ class Service:
                 raise InvalidInputError(f"model: {context.model!r} {cause}; {_offer(self._capable(call.needs))}")
             shadows = model.shadows
             original_inputs = pickle.dumps(call.inputs) if shadows and deployment.manifest.hooks else None
-            result = await deployment.pipeline.predict(call, context.memory)
+            result = context.result = await deployment.pipeline.predict(call, context.memory)
         finally:
             deployment.users -= 1
         for shadow in shadows:
@@ -113,13 +127,22 @@ class Service:
         """`status` is the HTTP status that the caller got, or the one that corresponds to it."""
         model, seconds = context.model, time.perf_counter() - context.started
         labels = (model, context.version) if model in self.repository.models else ("", "")
-        self.repository.metrics.count_request(*labels, status, seconds)
+        result, context.result = context.result if status == 200 else None, None
+        self.repository.metrics.count_request(*labels, status, seconds, result)
+        if self.tracer and context.span:
+            attributes = {
+                "http.response.status_code": status,
+                "ortserve.request_id": context.request_id,
+                "ortserve.model": model,
+                "ortserve.version": context.version,
+            }
+            self.tracer.end(context.span, attributes, type(error).__name__ if error and status >= 500 else None, result)
         if error and not isinstance(error, RequestError):
             log_failure(error, context)
         if error:
             context.samples = ()
             _drop_tracebacks(error)
-        if self._logs_requests:
+        if self.logs_requests:
             fields = {
                 "request_id": context.request_id,
                 "model": model,
@@ -130,7 +153,7 @@ class Service:
             log.info(
                 "request %s for %r, version %r: %d after %.1f ms",
                 *fields.values(),
-                extra={"fields": fields | {"client": context.client and context.client[0]}},
+                extra={"fields": fields | {"client": context.client and context.client[0]} | context.trace_ids()},
             )
 
     def _require_room(self, context: RequestContext, model: ServedModel, is_large: bool) -> None:
@@ -144,20 +167,14 @@ class Service:
                 context.version = deployment.id.version
                 raise
 
-    def _named(self, context: RequestContext, name: str | None) -> ServedModel:
-        model = self.repository.find(name)
-        context.model = model.entry.name
-        context.memory.count_for(context.model)
-        return model
-
     def _able(self, context: RequestContext, name: str | None, needs: Capability) -> ServedModel:
         """Clients of such protocols often name a model by its hub id, or not at all."""
         if name in self.repository.models:
-            return self._named(context, name)
+            return self.named(context, name)
         capable = self._capable(needs)
         fitting = [key for key, deployment in capable.items() if name in (None, deployment.manifest.source)]
         if len(fitting) == 1:
-            return self._named(context, fitting[0])
+            return self.named(context, fitting[0])
         if not self.repository.settled:
             raise NotReadyError("models are loading; try again shortly")
         if name is None:
@@ -175,7 +192,8 @@ def log_failure(error: BaseException, context: RequestContext | None = None) -> 
     else:
         trace = f"{_without_messages(error)}Set ORTSERVE_LOG_LEVEL=debug to log the messages, which may quote inputs."
     request_id = context.request_id if context else ""
-    fields = {"request_id": request_id} | ({"model": context.model, "version": context.version} if context else {})
+    fields = {"request_id": request_id}
+    fields |= {"model": context.model, "version": context.version} | context.trace_ids() if context else {}
     log.error("request %s failed with %s\n%s", request_id, type(error).__name__, trace, extra={"fields": fields})
 
 

@@ -1,30 +1,50 @@
 """The metrics that change for each request or row. These are cheaper than Prometheus's own, and can be merged."""
 
+import time
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from operator import add
 
 from prometheus_client.metrics_core import CounterMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from ortserve.serving.calls import PHASES
+
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 REQUEST, ENCODE, QUEUE = "request_seconds", "encode_seconds", "queue_seconds"
+BATCH = "batch"  # runs, by their rows; only for Triton's statistics
 _MEANINGS = {
     REQUEST: "From a request's arrival to its response.",
     ENCODE: "Validating and encoding a request's inputs.",
     QUEUE: "A row's wait for a stream.",
 }
 
-Series = tuple[str, str, str, int | None]  # the histogram, the model, its version, and a request's status
+Series = tuple[
+    str, str, str, int | None
+]  # the histogram, the model, its version, and a request's status or a batch's rows
 
 
 class Tally:
     """Durations, counted by bucket. Only one thread at a time may change it."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    @property
+    def count(self) -> int:
+        return sum(self.counts)
+
+    def clear(self) -> None:
         self.counts, self.seconds = [0] * (len(SECONDS) + 1), 0.0
+        # Of answered requests: their inputs, their time in each of `PHASES`, and the last one's time since the epoch.
+        self.inputs, self.phase_seconds, self.latest = 0, [0.0] * len(PHASES), 0.0
+
+    def observe_answer(self, inputs: int, phase_seconds: Sequence[float]) -> None:
+        self.inputs += inputs
+        self.phase_seconds, self.latest = list(map(add, self.phase_seconds, phase_seconds)), time.time()
 
     def observe(self, seconds: float) -> None:
         self.counts[bisect_left(SECONDS, seconds)] += 1
@@ -32,7 +52,9 @@ class Tally:
 
     def add(self, other: "Tally") -> "Tally":
         self.counts = [own + more for own, more in zip(self.counts, other.counts, strict=True)]
-        self.seconds += other.seconds
+        self.seconds, self.inputs = self.seconds + other.seconds, self.inputs + other.inputs
+        self.phase_seconds = list(map(add, self.phase_seconds, other.phase_seconds))
+        self.latest = max(self.latest, other.latest)
         return self
 
 
@@ -46,7 +68,7 @@ class Tallies(Collector):
         for series, tally in self.by_series.copy().items():
             if any(tally.counts):
                 taken[series] = Tally().add(tally)
-                tally.counts, tally.seconds = Tally().counts, 0.0
+                tally.clear()
         return taken
 
     def merge(self, tallies: dict[Series, Tally]) -> None:
@@ -63,9 +85,10 @@ class Tallies(Collector):
         requests = CounterMetricFamily("ortserve_requests", meaning, labels=["model", "version", "status"])
         totals: dict[str, defaultdict[tuple[str, str], Tally]] = {name: defaultdict(Tally) for name in _MEANINGS}
         for (histogram, model, version, status), tally in self.by_series.copy().items():
-            totals[histogram][model, version].add(tally)
-            if status:
-                requests.add_metric([model, version, str(status)], sum(tally.counts))
+            if histogram in totals:
+                totals[histogram][model, version].add(tally)
+            if histogram == REQUEST:
+                requests.add_metric([model, version, str(status)], tally.count)
         yield requests
         bounds = [*map(floatToGoString, SECONDS), "+Inf"]
         for name, by_version in totals.items():

@@ -35,7 +35,7 @@ class App:
         self._service, self._root_path = service, service.settings.root_path
         self._protocols = [*protocols, Protocol("Console", OWN_ERRORS, routes=console_routes(), open_paths=pages)]
         self._predictions: list[tuple[re.Pattern[str], Sequence[str], ASGIApp]] = [
-            (compile_path(path)[0], endpoint.methods, PredictionRoute(service, endpoint, protocol.errors))
+            (compile_path(path)[0], endpoint.methods, PredictionRoute(service, endpoint, protocol.errors, path))
             for protocol in protocols
             for endpoint in protocol.endpoints
             for path in (*endpoint.paths, *endpoint.unlisted_paths)

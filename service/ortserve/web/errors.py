@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from ortserve import errors
 
+CLIENT_GONE = 499  # nginx's convention; only metrics and logs see it
 PLAIN_TEXT = b"text/plain; charset=utf-8"
 
 Statuses = dict[type[Exception], tuple[int, str]]

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
+from urllib.parse import urlencode
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -19,7 +20,19 @@ class Forwarded(NamedTuple):
     body: bytes  # cut a little past the most that any of these routes takes
 
 
-def forwarding(ask: Callable[[Forwarded], Awaitable[list[Message]]]) -> Routes:
+Ask = Callable[[Forwarded], Awaitable[list[Message]]]
+
+
+async def call_route(
+    ask: Ask, path: str, query: dict[str, str] | None = None, body: bytes | None = None
+) -> tuple[int, bytes]:
+    """For another transport, which has checked the key. Returns the status and the body."""
+    scope: dict[str, Any] = {"type": "http", "method": "GET" if body is None else "POST", "path": path, "headers": []}
+    start, content = await ask(Forwarded(scope | {"query_string": urlencode(query or {}).encode()}, body or b""))
+    return start["status"], content["body"]
+
+
+def forwarding(ask: Ask) -> Routes:
     """For the worker."""
     turns = asyncio.Semaphore(_MOST_AT_ONCE)
 

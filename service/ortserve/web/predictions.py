@@ -10,14 +10,13 @@ from starlette.types import Receive, Scope, Send
 from ortserve.serving.memory import Reservation
 from ortserve.serving.service import RequestContext, Service
 from ortserve.serving.threads import in_thread
-from ortserve.web.errors import ErrorFormat, Reply
+from ortserve.web.errors import CLIENT_GONE, ErrorFormat, Reply
 from ortserve.web.json_arrays import dumps, pieces
 from ortserve.web.protocol import Endpoint, HttpRequest
 from ortserve.web.upload import receive_body
 from ortserve.web.uvicorn_internals import WAITING, idle_cycle, send_at_once
 
-_CLIENT_GONE = 499  # nginx's convention; only metrics and logs see it
-_QUICK_RESULT_BYTES = 2**20  # of its inputs and outputs
+QUICK_RESULT_BYTES = 2**20  # of its inputs and outputs
 _LARGE_BYTES = 2**20
 
 # Parsing needs the GIL, so more threads would add nothing but memory and a longer wait for the event loop.
@@ -26,8 +25,8 @@ _other_bodies = ThreadPoolExecutor(2, "bodies")
 
 
 class PredictionRoute:
-    def __init__(self, service: Service, endpoint: Endpoint[Any], errors: ErrorFormat) -> None:
-        self._service, self._endpoint, self._errors = service, endpoint, errors
+    def __init__(self, service: Service, endpoint: Endpoint[Any], errors: ErrorFormat, path: str) -> None:
+        self._service, self._endpoint, self._errors, self._path = service, endpoint, errors, path
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(reversed(scope["headers"]))  # the first of a name counts
@@ -36,6 +35,9 @@ class PredictionRoute:
             headers.get(b"x-routing-key", b""),
         )
         context = self._service.begin(request_id, scope["client"], routing_key)
+        if tracer := self._service.tracer:
+            attributes = {"http.request.method": scope["method"], "http.route": self._path}
+            context.span = tracer.start(f"{scope['method']} {self._path}", attributes, headers)
         waiting, task, failure = scope["state"][WAITING], asyncio.current_task(), None
         waiting.add(task)
         try:
@@ -44,7 +46,7 @@ class PredictionRoute:
                     HttpRequest(scope, headers, context.memory, context.routing_key), receive, context
                 )
             except asyncio.CancelledError:
-                reply = Reply(b"", _CLIENT_GONE)
+                reply = Reply(b"", CLIENT_GONE)
             except Exception as error:
                 reply, failure = self._errors.reply(error), error
             waiting.discard(task)
@@ -71,17 +73,17 @@ class PredictionRoute:
         read = (
             endpoint.read(request)
             if endpoint.is_quick(request)
-            else await in_thread(_pool_for(len(body)), endpoint.read, request)
+            else await in_thread(pool_for(len(body)), endpoint.read, request)
         )
         if isinstance(read, Reply):
             return read
         call, asked = read
         result = await service.predict(context, call)
-        if result.size_bytes <= _QUICK_RESULT_BYTES:
+        if result.size_bytes <= QUICK_RESULT_BYTES:
             reply = endpoint.write(result, asked, dumps)
         else:
             reply = await in_thread(
-                _pool_for(result.size_bytes), endpoint.write, result, asked, partial(_dumps_within, context.memory)
+                pool_for(result.size_bytes), endpoint.write, result, asked, partial(_dumps_within, context.memory)
             )
         encode_s, queue_s, inference_s = result.timings
         phases = (encode_s * 1000, queue_s * 1000, inference_s * 1000)
@@ -89,7 +91,7 @@ class PredictionRoute:
         return reply
 
 
-def _pool_for(size_bytes: int) -> ThreadPoolExecutor:
+def pool_for(size_bytes: int) -> ThreadPoolExecutor:
     return _large_bodies if size_bytes > _LARGE_BYTES else _other_bodies
 
 

@@ -1,6 +1,7 @@
 """The HTTP server and its listening socket."""
 
 import math
+import os
 import socket
 from contextlib import suppress
 
@@ -11,7 +12,7 @@ from starlette.types import ASGIApp
 from ortserve.errors import ConfigError
 from ortserve.serving.service import Service
 from ortserve.serving.shares import Share
-from ortserve.web.uvicorn_internals import DrainingServer, guarded_protocol
+from ortserve.web.uvicorn_internals import DrainingServer, OtherServer, guarded_protocol
 
 _EXPOSED_HEADERS = (
     "X-Request-ID",
@@ -24,7 +25,9 @@ _EXPOSED_HEADERS = (
 _KEEP_ALIVE_S = 75  # longer than proxies keep theirs, or they would reuse a connection just as we close it
 
 
-def http_server(service: Service, app: ASGIApp, connections: Share | None = None) -> DrainingServer:
+def http_server(
+    service: Service, app: ASGIApp, beside: OtherServer | None, connections: Share | None = None
+) -> DrainingServer:
     settings = service.settings
     if settings.cors_origin:
         app = CORSMiddleware(
@@ -51,18 +54,32 @@ def http_server(service: Service, app: ASGIApp, connections: Share | None = None
         raise ConfigError(
             f"--ssl-certfile and --ssl-keyfile must be a certificate and its key, in PEM: {error}"
         ) from error
-    return DrainingServer(config, settings.drain_seconds, service.repository.start_draining)
+    return DrainingServer(config, settings.drain_seconds, service.repository.start_draining, beside)
 
 
 def listen(host: str, port: int) -> socket.socket:
     _allow_many_connections()
+    (listener := bind(host, port, "--port")).listen(2048)
+    return listener
+
+
+def bind(host: str, port: int, flag: str) -> socket.socket:
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=2048)
+        bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        if os.name == "posix":  # so that a restart need not wait. On Windows it would let two servers share the port
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if ":" in host:
+            bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        bound.bind((host, port))
     except OSError as error:
         raise ConfigError(
-            f"cannot listen on {host}:{port} ({error.strerror}); choose another --port or --host"
+            f"cannot listen on {address(host, port)} ({error.strerror}); choose another {flag} or --host"
         ) from error
+    return bound
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _allow_many_connections() -> None:

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from http import HTTPStatus
 from types import FrameType
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import httptools
 import orjson
@@ -35,10 +35,32 @@ _SPARE_CONNECTIONS, _OVER_LIMIT_S = 1000, 2
 _DISCARDED: Any = deque(maxlen=0)
 
 
+class OtherServer(Protocol):
+    """It runs on the same event loop, and takes requests for as long as the HTTP server does."""
+
+    async def start(self) -> None: ...
+
+    async def finish(self) -> None: ...
+
+
 class DrainingServer(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, drain_seconds: float, on_signal: Callable[[], None]) -> None:
+    def __init__(
+        self, config: uvicorn.Config, drain_seconds: float, on_signal: Callable[[], None], beside: OtherServer | None
+    ) -> None:
         super().__init__(config)
-        self._drain_seconds, self._on_signal = drain_seconds, on_signal
+        self._drain_seconds, self._on_signal, self._beside = drain_seconds, on_signal, beside
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._beside:  # first, so that it listens by the time that a probe over HTTP succeeds
+            await self._beside.start()
+        await super().startup(sockets)
+
+    async def _wait_tasks_to_complete(self) -> None:
+        """uvicorn calls this once it has stopped listening, and waits for its `tasks` unless Ctrl-C comes again."""
+        if self._beside:
+            self.server_state.tasks.add(finishing := asyncio.create_task(self._beside.finish()))
+            finishing.add_done_callback(self.server_state.tasks.discard)
+        await super()._wait_tasks_to_complete()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._on_signal()

@@ -5,8 +5,9 @@ import socket
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ortserve.batching.batcher import Job
+from ortserve.batching.batcher import BatchRun, Job
 from ortserve.errors import RequestError
+from ortserve.serving.calls import DeploymentId
 from ortserve.serving.deployment import Deployment
 from ortserve.serving.graph_queue import Queue
 from ortserve.serving.repository import Repository
@@ -99,6 +100,10 @@ class Link:
         if (shadow := self._repository.shadows.by_number.get(number)) and shadow.accepts(sample.size_bytes):
             shadow.add(sample)
 
+    def on_batch(self, identity: DeploymentId, batch: BatchRun) -> None:
+        if tracer := self._repository.tracer:
+            tracer.export_batch(identity, batch)
+
     def on_opened(self, key: int, problem: str | None) -> None:
         self.opened[key] = problem
         self._on_change()
@@ -138,7 +143,7 @@ class Link:
             return
         queue_id, queue, job = waiting
         if not job.error:
-            self.channel.send("results", queue_id, number, job.started, list(map(packed, job.results)))
+            self.channel.send("results", queue_id, number, job.started, job.batches, list(map(packed, job.results)))
             return
         queue.abandon(job)
         cause = job.error.__cause__ or job.error

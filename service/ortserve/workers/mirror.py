@@ -8,6 +8,7 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from ortserve.tasks import load_task
 from ortserve.tasks.common.base import Task
 from ortserve.web.forwarding import Forwarded
 from ortserve.workers.board import Board
-from ortserve.workers.channel import Channel, PackedRow
+from ortserve.workers.channel import Channel
 from ortserve.workers.messages import TICK_S, Blueprint, QueueCost, QueueId, Report, ServerState
 from ortserve.workers.remote_queue import RemoteQueue
 from ortserve.workers.remote_shadow import RemoteShadow
@@ -47,6 +48,8 @@ class Mirror:
         self._loop, self._on_exit = asyncio.get_running_loop(), on_exit
         self._channel = Channel(self, on_lost=lambda: os._exit(1))  # the server was killed
         await self._loop.create_unix_connection(lambda: self._channel, sock=connection)
+        if tracer := self._repository.tracer:  # a batch may hold the rows of several workers, and has one span
+            tracer.on_batch = partial(self._channel.send, "batch")
         self._tick()
         await self._has_state.wait()
 
@@ -92,9 +95,9 @@ class Mirror:
         if queue in self._queues:
             self._queues[queue].note_progress(number, work)
 
-    def on_results(self, queue: QueueId, number: int, started: float, results: list[PackedRow]) -> None:
+    def on_results(self, queue: QueueId, number: int, *outcome: Any) -> None:
         if queue in self._queues:
-            self._queues[queue].note_results(number, started, results)
+            self._queues[queue].note_results(number, *outcome)
 
     def on_failure(self, queue: QueueId, number: int, index: int, cause: Exception) -> None:
         if queue in self._queues:

@@ -140,7 +140,7 @@ class WorkerPool:
         return ours, process
 
     async def _answer(self, request: Forwarded) -> Any:
-        if request.scope["path"].rstrip("/") == "/metrics":
+        if request.scope["path"].rstrip("/").endswith(("/metrics", "/stats")):
             with suppress(TimeoutError):
                 async with asyncio.timeout(_REPORT_S):
                     await asyncio.gather(*(link.fresh_report() for link in self._links.values() if link.state))

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from itertools import count
 
-from ortserve.batching.batcher import Job, RowError
+from ortserve.batching.batcher import BatchRun, Job, RowError
 from ortserve.batching.queue import Limits
 from ortserve.bundle.manifest import GraphSpec
 from ortserve.runtime.session import Tensors
@@ -63,9 +63,11 @@ class RemoteQueue:
         if job := self._jobs.get(number):
             self._set_work(job, work)
 
-    def note_results(self, number: int, started: float, results: list[PackedRow]) -> None:
+    def note_results(
+        self, number: int, started: float, batches: tuple[BatchRun, ...], results: list[PackedRow]
+    ) -> None:
         if job := self._jobs.get(number):
-            job.started, job.results = started, list(map(unpacked, results))
+            job.started, job.batches, job.results = started, batches, list(map(unpacked, results))
             self._end(number)
 
     def note_failure(self, number: int, index: int, cause: Exception) -> None:

@@ -1,4 +1,4 @@
-"""Health and metadata."""
+"""Health, metadata and statistics."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ from fastapi import APIRouter, Request
 from ortserve import __version__
 from ortserve.bundle.manifest import TensorSpec
 from ortserve.errors import NotReadyError
-from ortserve.protocols.v2.infer import pinned_version
+from ortserve.protocols.v2.calls import pinned_version
+from ortserve.protocols.v2.statistics import has_only_numbered_versions, statistics
 from ortserve.protocols.v2.wire import datatype
 from ortserve.serving.deployment import Deployment
 from ortserve.serving.service import Service
@@ -18,12 +19,12 @@ def status_routes(service: Service) -> APIRouter:
     router, repository = APIRouter(tags=["Open Inference Protocol"]), service.repository
 
     def served(request: Request, name: str) -> Deployment:
-        version = request.path_params.get("version") or request.query_params.get("version") or None
-        return (model := repository.find(name)).ready(pinned_version(model, version))
+        return (model := repository.find(name)).ready(pinned_version(model, _version(request)))
 
     @router.get("/v2")
     async def server_metadata() -> dict[str, Any]:
         extensions = ["binary_tensor_data", "model_configuration", "model_repository"]
+        extensions += ["statistics"] if has_only_numbered_versions(repository) else []
         return {"name": "ortserve", "version": __version__, "extensions": extensions}
 
     @router.get("/v2/health/live")
@@ -42,6 +43,17 @@ def status_routes(service: Service) -> APIRouter:
     async def model_names() -> dict[str, list[str]]:
         return {"models": list(repository.models)}
 
+    @router.get("/v2/models/stats")
+    async def all_statistics(request: Request) -> dict[str, Any]:
+        counts = {"model_stats": [statistics(repository, each) for each in repository.all_deployments()]}
+        # This is also the address of a model named `stats`.
+        return counts | (await model_metadata(request, "stats") if "stats" in repository.models else {})
+
+    async def model_statistics(request: Request, model: str) -> dict[str, Any]:
+        pinned = served(request, model)
+        versions = [pinned] if _version(request) else repository.find(model).routing.deployments.values()
+        return {"model_stats": [statistics(repository, each) for each in versions]}
+
     async def model_ready(request: Request, model: str) -> dict[str, Any]:
         return {"name": served(request, model).id.model, "ready": True}
 
@@ -51,10 +63,15 @@ def status_routes(service: Service) -> APIRouter:
     async def model_config(request: Request, model: str) -> dict[str, Any]:
         return _config(served(request, model), repository.settings.max_inputs)
 
+    by_ending = {"": model_metadata, "/ready": model_ready, "/config": model_config, "/stats": model_statistics}
     for path, shown in (("/v2/models/{model}", True), ("/v2/models/{model}/versions/{version}", False)):
-        for end, endpoint in (("", model_metadata), ("/ready", model_ready), ("/config", model_config)):
+        for end, endpoint in by_ending.items():
             router.add_api_route(path + end, endpoint, include_in_schema=shown)
     return router
+
+
+def _version(request: Request) -> str | None:
+    return request.path_params.get("version") or request.query_params.get("version") or None
 
 
 def _metadata(model: Deployment, versions: list[str]) -> dict[str, Any]:

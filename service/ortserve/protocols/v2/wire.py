@@ -47,7 +47,9 @@ def read_tensor(tensor: InputTensor, raw: memoryview | None, dtype: str, most_ro
     if tensor.shape[0] > most_rows:
         raise TooLargeError(f"{name} has {tensor.shape[0]} rows, and max_inputs is {most_rows}; split the request")
     if (raw is None) == (tensor.data is None):
-        raise InvalidInputError(f"{name} needs either `data` or parameters.binary_data_size")
+        raise InvalidInputError(
+            f"{name} needs either `data` or parameters.binary_data_size; in gRPC, contents or raw_input_contents"
+        )
     if dtype == BYTES:
         if count != tensor.shape[0]:
             raise InvalidInputError(f"{name} must have one element a row, as in the shape [rows, 1]")
@@ -66,10 +68,10 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, list | np.ndarray)
 
 
-def _json_elements(tensor: InputTensor) -> list[str]:
+def _json_elements(tensor: InputTensor) -> list[str | bytes]:
     rows = tensor.data if isinstance(tensor.data, list) else []
     elements = [row[0] if isinstance(row, list) and len(row) == 1 else row for row in rows]
-    if len(elements) != tensor.shape[0] or not all(isinstance(element, str) for element in elements):
+    if len(elements) != tensor.shape[0] or not all(isinstance(element, str | bytes) for element in elements):
         raise InvalidInputError(f"{tensor.name}: data must be {tensor.shape[0]} strings")
     return elements
 
@@ -91,8 +93,11 @@ def write_tensor(name: str, array: NDArray[Any], binary: bool) -> tuple[dict[str
     entry: dict[str, Any] = {"name": name, "datatype": datatype(array.dtype.name), "shape": array.shape}
     if not binary:
         return entry | {"data": array.ravel().tolist() if array.dtype == BYTES else array.ravel()}, b""
-    if array.dtype == BYTES:
-        raw = b"".join(_LENGTH.pack(len(element)) + element for element in map(str.encode, array.ravel()))
-    else:
-        raw = array.tobytes()
+    raw = raw_contents(array)
     return entry | {"parameters": {"binary_data_size": len(raw)}}, raw
+
+
+def raw_contents(array: NDArray[Any]) -> bytes:
+    if array.dtype == BYTES:
+        return b"".join(_LENGTH.pack(len(element)) + element for element in map(str.encode, array.ravel()))
+    return array.tobytes()

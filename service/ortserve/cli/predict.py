@@ -1,0 +1,83 @@
+"""`ortserve predict`."""
+
+import logging
+import os
+import sys
+import time
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from ortserve.cli.process import prepare_to_run
+from ortserve.config.server import Settings
+from ortserve.errors import RequestError
+from ortserve.file_scoring.output import Checkpoint
+from ortserve.file_scoring.run import Options, Run
+from ortserve.in_process import one_model, open_alone
+
+log = logging.getLogger(__name__)
+
+_SOME_ROWS_FAILED, _INTERRUPTED = 3, 130  # exit statuses; 1 is any other error, and 2 a wrong command line
+_LOG_EVERY_S, _CLOSE_S = 15, 5
+_RESUME = "to resume, run the same command again, without --overwrite"
+
+
+def score_file(target: str, version: str | None, options: Options, settings: Settings) -> int:
+    """Returns the exit status."""
+    run = Run(options, settings)
+    deployment = open_alone(one_model(target, version, settings))
+    prepare_to_run()
+    display = _Display(run.source.count)
+    try:
+        with display.bar:
+            done = run.score(deployment, display.show)
+        print(_summary(done, display, run, options), file=sys.stderr)
+        status = _SOME_ROWS_FAILED if done.failed else 0
+    except KeyboardInterrupt:
+        print(f"Stopped; {_RESUME}.", file=sys.stderr)
+        status = _INTERRUPTED
+    except RequestError as error:  # the device has failed
+        print(f"error: {error}; {_RESUME}", file=sys.stderr)
+        status = 1
+    finally:
+        ended = deployment.pipeline.close(_CLOSE_S)
+    if not ended:  # a normal exit would wait for a stuck thread
+        os._exit(status)
+    return status
+
+
+class _Display:
+    """A progress bar in a terminal, and elsewhere a log line from time to time."""
+
+    def __init__(self, total: int) -> None:
+        columns = (BarColumn(), MofNCompleteColumn(), TextColumn("rows, {task.fields[failed]:,} failed"))
+        self.bar = Progress(*columns, TimeRemainingColumn(), console=Console(stderr=True), refresh_per_second=2)
+        self._total, self.resumed_at = total, 0
+        self.started = self._logged = time.monotonic()
+
+    def show(self, done: Checkpoint) -> None:
+        if not self.bar.task_ids:
+            self.bar.add_task("", total=self._total, completed=done.rows, failed=done.failed)
+            self.resumed_at = done.rows
+        self.bar.update(self.bar.task_ids[0], completed=done.rows, failed=done.failed)
+        if not self.bar.console.is_terminal and time.monotonic() - self._logged > _LOG_EVERY_S:
+            self._logged = time.monotonic()
+            log.info("%d of %d rows, %d failed", done.rows, self._total, done.failed)
+
+
+def _summary(done: Checkpoint, display: _Display, run: Run, options: Options) -> str:
+    seconds = time.monotonic() - display.started
+    rate = (done.rows - display.resumed_at) / seconds
+    resumed = f", resuming after {display.resumed_at:,}" if display.resumed_at else ""
+    lines = [f"Wrote {done.rows:,} rows to {options.out} in {seconds:.1f} s ({rate:,.0f} a second){resumed}."]
+    if done.failed:
+        lines.append(
+            f"{done.failed:,} failed, and have an `error` in place of a prediction. The first is {done.first_error}"
+        )
+    if done.truncated:
+        lines.append(f"{done.truncated:,} had more text than the model reads, and were cut to fit.")
+    if run.source.other_files:
+        lines.append(
+            f"{run.source.other_files:,} other files were left out: by their names, they are no images or recordings."
+        )
+    return "\n".join(lines)

@@ -1,0 +1,135 @@
+"""The output file, and the checkpoint from which a run that was stopped resumes.
+
+Rows are appended as JSON Lines: to the output itself or, for Parquet, to a file that is converted at the end. Until the
+run ends, a folder beside the output holds the checkpoint. It says how many bytes are safely on disk, and whose they
+are.
+"""
+
+import os
+import shutil
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+
+from ortserve.errors import ConfigError
+from ortserve.extras import require_extra
+from ortserve.tables import FORMATS
+
+_CHECKPOINT_EVERY_S = 1
+_START_AGAIN = "choose another --out, or pass --overwrite to replace it"
+
+
+class Checkpoint(BaseModel):
+    format: Literal[1] = 1
+    run: dict[str, Any]  # all that decides the output, by the name that a message gives it
+    rows: int = 0
+    size: int = 0
+    crc32: int = 0
+    failed: int = 0
+    truncated: int = 0
+    first_error: str | None = None
+
+
+class Output:
+    def __init__(self, file: Path, overwrite: bool) -> None:
+        """Refuses what it can at once, and changes nothing yet."""
+        self.file, self._overwrite = file, overwrite
+        if (kind := FORMATS.get(file.suffix.lower())) not in ("json", "parquet") or file.is_dir():
+            raise ConfigError(f"--out must be a file that ends in .jsonl or .parquet, unlike {file}")
+        self.is_parquet, self._folder = kind == "parquet", file.with_name(f"{file.name}.unfinished")
+        if self.is_parquet:
+            require_extra("tables", "Parquet", "pyarrow")
+        self._checkpoint_file = self._folder / "checkpoint.json"
+        self._lines_file = self._folder / "rows.jsonl" if self.is_parquet else file
+        self._require_not_anothers()
+
+    @contextmanager
+    def opened(self, run: dict[str, Any]) -> Iterator[Checkpoint]:
+        """Gives the counts so far, which `append` updates. The caller follows with `finish`, inside the block."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self._folder / "lock").acquire(blocking=False)
+        except Timeout:
+            raise ConfigError(f"another run is writing {self.file} now; wait for it, or choose another --out") from None
+        with lock:
+            self._require_not_anothers()
+            self._progress, self._is_finished = self._resumed(run) or self._started(run), False
+            with self._lines_file.open("ab") as self._lines:
+                self._lines.truncate(self._progress.size)
+                self._saved_at = time.monotonic()
+                try:
+                    yield self._progress
+                finally:
+                    self._save()
+        if self._is_finished:
+            shutil.rmtree(self._folder)
+
+    def append(self, lines: list[bytes], errors: list[str], truncated: int) -> None:
+        self._lines.write(data := b"".join(lines))
+        self._lines.flush()
+        done = self._progress
+        done.rows, done.size, done.crc32 = done.rows + len(lines), done.size + len(data), zlib.crc32(data, done.crc32)
+        done.failed, done.truncated = done.failed + len(errors), done.truncated + truncated
+        done.first_error = done.first_error or next(iter(errors), None)
+        if time.monotonic() - self._saved_at > _CHECKPOINT_EVERY_S:
+            self._save()
+
+    def finish(self, to_parquet: Callable[[Path, Path], None]) -> None:
+        if self.is_parquet:
+            self._save()
+            to_parquet(self._lines_file, whole := self._folder / "whole.parquet")
+            with whole.open("rb+") as written:
+                os.fsync(written.fileno())
+            if self.file.exists():
+                raise ConfigError(f"{self.file} has appeared meanwhile; move it away, and run this command again")
+            whole.replace(self.file)
+        self._is_finished = True
+
+    def _require_not_anothers(self) -> None:
+        is_unfinished = self._checkpoint_file.exists() and not self.is_parquet
+        if self.file.exists() and not (self._overwrite or is_unfinished):
+            raise ConfigError(f"{self.file} exists already; {_START_AGAIN}")
+
+    def _started(self, run: dict[str, Any]) -> Checkpoint:
+        for file in (self.file, self._lines_file):
+            file.unlink(missing_ok=True)
+        self._write(progress := Checkpoint(run=run))
+        return progress
+
+    def _resumed(self, run: dict[str, Any]) -> Checkpoint | None:
+        if self._overwrite or not (self._checkpoint_file.exists() and self._lines_file.exists()):
+            return None
+        try:
+            progress = Checkpoint.model_validate_json(self._checkpoint_file.read_bytes())
+        except ValidationError:
+            raise ConfigError(f"{self._checkpoint_file} is damaged, or from a later ortserve; {_START_AGAIN}") from None
+        if changed := [name for name in run if progress.run.get(name) != run[name]]:
+            raise ConfigError(
+                f"{self.file} was begun by a run that differs in its {', '.join(changed)}; {_START_AGAIN}"
+            )
+        with self._lines_file.open("rb") as lines:
+            crc32 = 0
+            for piece in iter(lambda: lines.read(min(2**20, progress.size - lines.tell())), b""):
+                crc32 = zlib.crc32(piece, crc32)
+            next_row = b'{"index":%d,' % progress.rows
+            # After a power cut, the part that was not yet on disk may be zeros.
+            if crc32 != progress.crc32 or not next_row.startswith(lines.read(len(next_row)).rstrip(b"\0")):
+                raise ConfigError(f"{self._lines_file} has changed since its run was stopped; {_START_AGAIN}")
+        return progress
+
+    def _save(self) -> None:
+        os.fsync(self._lines.fileno())
+        self._write(self._progress)
+        self._saved_at = time.monotonic()
+
+    def _write(self, progress: Checkpoint) -> None:
+        with (new := self._checkpoint_file.with_suffix(".new")).open("w", encoding="utf-8") as file:
+            print(progress.model_dump_json(), file=file, flush=True)
+            os.fsync(file.fileno())
+        new.replace(self._checkpoint_file)

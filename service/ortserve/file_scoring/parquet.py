@@ -1,0 +1,67 @@
+"""Converts the finished rows to Parquet. A column's type is known only once every row has been seen."""
+
+import json
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ortserve.file_scoring.sources import Source
+
+_GROUP_BYTES = 2**22  # of JSON, in one row group
+_NO_COMMON_TYPE = (pa.ArrowException, OverflowError)
+
+
+def to_parquet(lines: Path, out: Path, source: Source, kept: Mapping[str, str], is_float32: bool) -> None:
+    """Kept columns of a Parquet input keep their type. A column whose values share no type holds JSON text."""
+    stored = source.arrow_types()
+    copied = {name: stored[column] for name, column in kept.items() if stored}
+    found = _common_types(lines, [name for name in ("prediction", *kept) if name not in copied])
+    if is_float32 and found["prediction"]:
+        found["prediction"] = _as_float32(found["prediction"])
+    types = {"index": pa.int64(), "error": pa.string(), **found, **copied}
+    schema = pa.schema([(name, types[name] or pa.string()) for name in ("index", "prediction", "error", *kept)])
+    originals = source.rows(set(kept.values())) if copied else iter(())
+    with pq.ParquetWriter(out, schema) as writer:
+        for rows in _groups(lines):
+            columns = {name: [row.get(name) for row in rows] for name in schema.names}
+            records = [row.value for row in islice(originals, len(rows))]
+            columns |= {name: [record[kept[name]] for record in records] for name in copied}
+            columns |= {name: list(map(_json_text, columns[name])) for name in found if found[name] is None}
+            writer.write_table(pa.table(columns, schema))
+
+
+def _groups(lines: Path) -> Iterator[list[dict[str, Any]]]:
+    with lines.open("rb") as file:
+        for group in iter(partial(file.readlines, _GROUP_BYTES), []):
+            yield list(map(json.loads, group))
+
+
+def _common_types(lines: Path, names: list[str]) -> dict[str, Any]:
+    """None for a column that has none."""
+    types = dict.fromkeys(names, pa.null())
+    for rows in _groups(lines):
+        for name, kind in types.items():
+            try:
+                if kind is not None:
+                    both = [kind, pa.array([row.get(name) for row in rows]).type]
+                    unified = pa.unify_schemas([pa.schema([(name, x)]) for x in both], promote_options="permissive")
+                    pq.ParquetWriter(pa.MockOutputStream(), unified).close()  # it has no type for an empty object
+                    types[name] = unified.types[0]
+            except _NO_COMMON_TYPE:
+                types[name] = None
+    return types
+
+
+def _as_float32(kind: Any) -> Any:
+    if pa.types.is_list(kind):
+        return pa.list_(_as_float32(kind.value_type))
+    return pa.float32() if kind == pa.float64() else kind
+
+
+def _json_text(value: Any) -> str | None:
+    return None if value is None else json.dumps(value, ensure_ascii=False)

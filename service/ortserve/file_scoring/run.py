@@ -1,0 +1,130 @@
+"""One run, from the input's first row, or from its checkpoint, to the finished output."""
+
+import asyncio
+import base64
+import json
+from collections.abc import Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from ortserve.config.server import Settings
+from ortserve.errors import ConfigError, RequestError, TableError
+from ortserve.file_scoring.columns import InputColumns, cell_of, kept_columns, named_columns
+from ortserve.file_scoring.job import Answer, Job
+from ortserve.file_scoring.output import Checkpoint, Output
+from ortserve.file_scoring.sources import survey
+from ortserve.serving.calls import Call
+from ortserve.serving.codec import read_parameters
+from ortserve.serving.deployment import Deployment
+
+_JSON_LINE = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
+
+
+@dataclass(frozen=True)
+class Options:
+    input: Path
+    out: Path
+    columns: Sequence[str] = ()
+    keep: Sequence[str] = ()
+    parameters: Sequence[str] = ()  # each is NAME=VALUE
+    overwrite: bool = False
+
+
+class Run:
+    def __init__(self, options: Options, settings: Settings) -> None:
+        """Checks all that needs no model."""
+        if options.out.exists() and options.input.exists() and options.out.samefile(options.input):
+            raise ConfigError("--out is the input itself; choose another file")
+        self._output, self._settings = Output(options.out, options.overwrite), settings
+        self._parameters = _by_name(options.parameters)
+        self.source = survey(options.input)
+        self._named = list(named_columns("--column", options.columns, self.source).values())
+        self._kept = kept_columns(options.keep, self.source)
+
+    def score(self, deployment: Deployment, report: Callable[[Checkpoint], None]) -> Checkpoint:
+        """`report` gets the counts at the start, and whenever rows have been written."""
+        try:
+            read_parameters(deployment.task, Call(None, text_parameters=self._parameters))
+        except RequestError as error:
+            raise ConfigError(f"--parameter {str(error).removeprefix('parameters.')}") from None
+        inputs = InputColumns(self.source, deployment.task, self._named, list(self._kept.values()), self._settings)
+        identity = {
+            "input": self.source.fingerprint,
+            "model": deployment.manifest.version,
+            "precision": deployment.execution.precision,
+            "columns": [inputs.columns, list(self._kept)],
+            "parameters": self._parameters,
+        }
+        try:
+            with self._output.opened(identity) as progress:
+                report(progress)
+                asyncio.run(self._write_rows(deployment, inputs, progress, report))
+                if progress.rows != self.source.count:
+                    raise TableError(f"{self.source.path} changed while it was scored; run again with --overwrite")
+                self._output.finish(lambda lines, out: self._to_parquet(lines, out, deployment))
+        except OSError as error:
+            raise ConfigError(f"{error.filename or self._output.file}: {error.strerror or error}") from error
+        return progress
+
+    async def _write_rows(
+        self, deployment: Deployment, inputs: InputColumns, progress: Checkpoint, report: Callable[[Checkpoint], None]
+    ) -> None:
+        rows = islice(self.source.rows({*inputs.columns, *self._kept.values()}), progress.rows, None)
+        async with aclosing(Job(deployment, self._parameters, self._settings).answers(rows, inputs.value)) as parts:
+            async for part in parts:
+                lines = [self._line(index, answer) for index, answer in enumerate(part, progress.rows)]
+                errors = [self._error(answer) for answer in part if answer.error is not None]
+                self._output.append(lines, errors, sum(answer.truncated for answer in part))
+                report(progress)
+
+    def _line(self, index: int, answer: Answer) -> bytes:
+        outcome = {"prediction": answer.prediction} if answer.error is None else {"error": self._error(answer)}
+        kept = {name: _as_json(cell_of(answer.row.value, column)) for name, column in self._kept.items()}
+        return orjson.dumps({"index": index, **outcome, **kept}, option=_JSON_LINE)
+
+    def _error(self, answer: Answer) -> str:
+        table = self.source.table
+        place = (
+            f"{'row' if table.format == 'parquet' else 'line'} {answer.row.line}" if table else answer.row.value["file"]
+        )
+        return _printable(f"{place}: {answer.error}")
+
+    def _to_parquet(self, lines: Path, out: Path, deployment: Deployment) -> None:
+        from ortserve.file_scoring.parquet import to_parquet
+
+        signature = deployment.task.signature
+        is_float32 = signature.gives in ("arrays", "vector or objects") and signature.outputs[0].dtype == "float32"
+        to_parquet(lines, out, self.source, self._kept, is_float32)
+
+
+def _by_name(parameters: Sequence[str]) -> dict[str, list[str]]:
+    values: dict[str, list[str]] = {}
+    for name, equals, value in (each.partition("=") for each in parameters):
+        if not equals:
+            raise ConfigError(f"--parameter takes a name and a value, as in top_k=3, unlike {name!r}")
+        values.setdefault(name, []).append(value)
+    return values
+
+
+def _as_json(cell: Any) -> Any:
+    """Parquet has more types than JSON, and Python has larger integers than orjson."""
+    if isinstance(cell, str):
+        return _printable(cell)
+    try:
+        return orjson.Fragment(orjson.dumps(cell, default=_as_text))
+    except TypeError:
+        return orjson.Fragment(json.dumps(cell, default=_as_text))
+
+
+def _as_text(value: Any) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+def _printable(text: str) -> str:
+    """A file's name need not be UTF-8."""
+    return text.encode(errors="backslashreplace").decode()

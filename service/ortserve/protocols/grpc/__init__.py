@@ -1,0 +1,38 @@
+"""The Open Inference Protocol over gRPC. Only this module imports without the `grpc` extra."""
+
+import os
+import socket
+import sys
+from typing import TYPE_CHECKING
+
+from ortserve.extras import require_extra
+from ortserve.serving.service import Service
+from ortserve.web.forwarding import Ask
+from ortserve.web.server import bind
+
+if TYPE_CHECKING:
+    from ortserve.protocols.grpc.server import GrpcServer
+
+
+def reserve_port(host: str, port: int) -> int:
+    """Returns its number, for the workers to share. gRPC alone would also share it with another server, silently."""
+    require_extra("grpc", "--grpc-port", "grpc", "grpc_health", "grpc_reflection")
+    reserved = bind(host, port, "--grpc-port")
+    number: int = reserved.getsockname()[1]
+    if sys.platform == "linux":
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        reserved.detach()  # it stays open until the process ends
+    reserved.close()
+    return number
+
+
+def grpc_server(service: Service, ask: Ask) -> "GrpcServer | None":
+    if service.settings.grpc_port is None:
+        return None
+    # Builds and trials start other programs and never fork to go on. gRPC would log each as a problem.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    from ortserve.protocols.grpc.server import GrpcServer
+
+    return GrpcServer(service, ask)

@@ -1,0 +1,76 @@
+"""The gRPC server, on the event loop of the HTTP one."""
+
+import asyncio
+from functools import partial
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from ortserve.protocols.grpc.infer import ModelInfer
+from ortserve.protocols.grpc.messages import POOL, SERVICE
+from ortserve.protocols.grpc.status import ROUTES, Health, answer_by_route
+from ortserve.serving.service import Service
+from ortserve.web.forwarding import Ask
+from ortserve.web.server import address
+
+_HEALTH = "grpc.health.v1.Health"
+_LARGEST_OPTION = 2**31 - 1
+_SENDING_S = 3  # for the last responses to leave. A stream that a client keeps open, such as a watch, ends after it
+
+
+class GrpcServer:
+    def __init__(self, service: Service, ask: Ask) -> None:
+        self._service, self._ask, self._infer = service, ask, ModelInfer(service)
+
+    async def start(self) -> None:
+        settings = self._service.settings
+        options = {
+            "grpc.max_receive_message_length": min(settings.max_body_bytes, _LARGEST_OPTION),
+            "grpc.max_allowed_incoming_connections": min(settings.max_connections, _LARGEST_OPTION),
+            # gRPC's own rule disconnects a client whose keep-alive pings are less than five minutes apart.
+            "grpc.keepalive_permit_without_calls": 1,
+            "grpc.http2.min_ping_interval_without_data_ms": 5000,
+        }
+        self._server = server = grpc.aio.server(
+            handlers=[self._inference_handler(), self._health_handler()],
+            options=list(options.items()),
+            maximum_concurrent_rpcs=settings.max_connections,
+        )
+        for module in (health_pb2, reflection_pb2):
+            POOL.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
+        reflection.enable_server_reflection([SERVICE.full_name, _HEALTH, reflection.SERVICE_NAME], server, POOL)
+        where = address(settings.host, settings.grpc_port or 0)
+        if certificate := settings.ssl_certfile:
+            pair = (settings.ssl_keyfile or certificate).read_bytes(), certificate.read_bytes()
+            server.add_secure_port(where, grpc.ssl_server_credentials([pair]))
+        else:
+            server.add_insecure_port(where)
+        await server.start()
+
+    async def finish(self) -> None:
+        """Takes no more calls, and answers those in progress."""
+        stopping = asyncio.create_task(self._server.stop(_LARGEST_OPTION))
+        try:
+            while self._infer.in_progress:
+                await asyncio.sleep(0.02)
+            await asyncio.wait([stopping], timeout=_SENDING_S)
+        finally:
+            await self._server.stop(None)
+
+    def _inference_handler(self) -> Any:
+        """On the wire, these are unary calls. As streams they start before their message, so a wrong key reads none."""
+        methods = {name: partial(answer_by_route, self._service, self._ask, name) for name in ROUTES}
+        handlers = {name: grpc.stream_unary_rpc_method_handler(each) for name, each in methods.items()}
+        handlers["ModelInfer"] = grpc.stream_unary_rpc_method_handler(self._infer.answer)
+        return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
+
+    def _health_handler(self) -> Any:
+        health = Health(self._ask)
+        coding = health_pb2.HealthCheckRequest.FromString, health_pb2.HealthCheckResponse.SerializeToString
+        handlers = {
+            "Check": grpc.unary_unary_rpc_method_handler(health.check, *coding),
+            "Watch": grpc.unary_stream_rpc_method_handler(health.watch, *coding),
+        }
+        return grpc.method_handlers_generic_handler(_HEALTH, handlers)

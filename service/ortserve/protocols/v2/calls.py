@@ -1,0 +1,115 @@
+"""An inference request as a `Call`, and its `Result` as tensors, for both REST and gRPC."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any, NamedTuple
+
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field, NonNegativeInt
+
+from ortserve.config.fields import WHOLE
+from ortserve.config.server import Settings
+from ortserve.errors import InvalidInputError, NotReadyError, quoted
+from ortserve.protocols.v2.signatures import to_inputs, to_tensor
+from ortserve.protocols.v2.wire import InputTensor, read_tensor
+from ortserve.serving.calls import Call, Result
+from ortserve.serving.memory import Reservation
+from ortserve.serving.served_model import ServedModel
+from ortserve.tasks.common.signature import Signature
+from ortserve.web.json_body import parse_json, unsupported
+from ortserve.web.protocol import Version
+
+
+class OutputParameters(BaseModel, strict=True):
+    binary_data: bool | None = None
+    classification: Annotated[int | None, unsupported(0)] = Field(0, description="Not supported.")
+    shared_memory_region: Annotated[None, unsupported()] = Field(None, description="Not supported.")
+
+
+class RequestedOutput(BaseModel, strict=True):
+    name: str
+    parameters: OutputParameters | None = None
+
+
+class InferParameters(BaseModel, strict=True, extra="allow"):
+    """Also those of the model's task, such as `top_k`. Any others are ignored."""
+
+    binary_data_output: bool = False
+    timeout: Annotated[NonNegativeInt, WHOLE] = Field(0, description="In microseconds; 0 is the server's own.")
+    sequence_id: Annotated[int | str | None, unsupported(0, "")] = Field(0, description="Not supported.")
+
+
+class InferRequest(BaseModel, strict=True):
+    id: str | None = None
+    version: Version = None
+    parameters: InferParameters | None = None
+    inputs: list[InputTensor] = Field(max_length=1024)
+    outputs: list[RequestedOutput] | None = Field(None, max_length=1024)
+
+
+class Asked(NamedTuple):
+    id: str | None
+    outputs: dict[str, bool]  # by name, whether each is wanted in binary
+
+
+def to_call(
+    asked: InferRequest,
+    raws: Sequence[memoryview | None],
+    served: ServedModel,
+    version: str | None,
+    routing_key: bytes,
+    memory: Reservation,
+    settings: Settings,
+) -> tuple[Call, Asked]:
+    """`raws` has the bytes of each input, or None for one that has its own `data`."""
+    version = pinned_version(served, version)
+    signature = served.choose(version, routing_key).task.signature
+    if signature.takes != "numbers":
+        memory.grow(2 * sum(len(raw) for raw in raws if raw))  # the elements, and those as text
+    tensors = _tensors(asked, raws, signature, settings.max_inputs)
+    parameters = asked.parameters or InferParameters()
+    call = Call(
+        to_inputs(signature, tensors, partial(parse_json, settings=settings, memory=memory)),
+        served.entry.name,
+        version,
+        parameters=parameters.model_extra or {},
+        ignores_unknown_parameters=True,
+        timeout_ms=parameters.timeout / 1000,
+    )
+    return call, Asked(asked.id, _wanted_outputs(asked, signature, parameters.binary_data_output))
+
+
+def output_tensors(result: Result, asked: Asked) -> dict[str, NDArray[Any]]:
+    specs = {spec.name: spec for spec in result.signature.outputs}
+    if gone := asked.outputs.keys() - specs:
+        raise NotReadyError(f"the model has just been replaced by one without the output {min(gone)!r}; try again")
+    return {name: to_tensor(result.signature, specs[name], result.predictions) for name in asked.outputs}
+
+
+def truncated_parameter(result: Result) -> dict[str, str]:
+    return {"truncated": ",".join(map(str, result.truncated))} if result.truncated else {}
+
+
+def pinned_version(model: ServedModel, version: str | None) -> str | None:
+    """Triton's clients often ask for version 1, which for a model without `versions` is the one that is served."""
+    return None if version == "1" and not model.entry.config.versions else version
+
+
+def _tensors(
+    asked: InferRequest, raws: Sequence[memoryview | None], signature: Signature, most_rows: int
+) -> dict[str, Any]:
+    dtypes, names = {spec.name: spec.dtype for spec in signature.inputs}, [tensor.name for tensor in asked.inputs]
+    missing = [name for name in dtypes if name not in names and name not in signature.optional]
+    if missing or not names or len(dtypes.keys() & names) != len(names):
+        raise InvalidInputError(f"expected the inputs {list(dtypes)}, not {quoted(names, 200)}")
+    return {x.name: read_tensor(x, raw, dtypes[x.name], most_rows) for x, raw in zip(asked.inputs, raws, strict=True)}
+
+
+def _wanted_outputs(asked: InferRequest, signature: Signature, binary: bool) -> dict[str, bool]:
+    names, wanted = [spec.name for spec in signature.outputs], {}
+    for output in asked.outputs or []:
+        if output.name not in names:
+            raise InvalidInputError(f"there is no output {quoted(output.name)}; the model has {names}")
+        own = output.parameters.binary_data if output.parameters else None
+        wanted[output.name] = binary if own is None else own
+    return wanted or dict.fromkeys(names, binary)

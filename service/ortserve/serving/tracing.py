@@ -1,0 +1,42 @@
+"""Whether to trace, going by OpenTelemetry's standard variables. When not, nothing of its SDK is imported."""
+
+import logging
+import os
+from typing import TYPE_CHECKING
+
+from ortserve.errors import ConfigError, message_of
+from ortserve.extras import require_extra
+
+if TYPE_CHECKING:
+    from ortserve.serving.spans import Tracer
+
+log = logging.getLogger(__name__)
+
+
+def otlp_setting(name: str) -> str:
+    """The one for traces, or else the one for all signals."""
+    return _variable(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or _variable(f"OTEL_EXPORTER_OTLP_{name}")
+
+
+def exporter_names() -> list[str]:
+    """Empty if tracing is off."""
+    names = _variable("OTEL_TRACES_EXPORTER") or ("otlp" if otlp_setting("ENDPOINT") else "none")
+    return [] if names == "none" or _variable("OTEL_SDK_DISABLED") == "true" else [x.strip() for x in names.split(",")]
+
+
+def open_tracer() -> "Tracer | None":
+    """A cluster may set these variables in every pod, so they never stop a start."""
+    if not exporter_names():
+        return None
+    try:
+        require_extra("otel", "it", "opentelemetry.sdk.trace", "opentelemetry.exporter.otlp.proto")
+        from ortserve.serving.spans import Tracer
+
+        return Tracer()
+    except (ConfigError, ImportError, OSError, ValueError) as error:
+        log.warning("the OTEL_* variables ask for tracing, but it stays off: %s", message_of(error))
+        return None
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip().lower()
