@@ -3,22 +3,21 @@
 import argparse
 import json
 import re
-import tempfile
 import time
 from pathlib import Path
 from statistics import median
 
 import httpx
 import numpy as np
-import onnx
-import tritonclient.http as triton
 
 from benchmarks import contenders
+from benchmarks.files import scoring_a_file
 from benchmarks.flood import run_flood
 from benchmarks.front import DIGIT, request_cost, two_workers
 from benchmarks.load import http_request, run_load
 from benchmarks.process import Running, running
 from benchmarks.shadow import shadow_cost
+from benchmarks.transports import grpc_and_http
 from benchmarks.workloads import MODELS, read_texts
 from benchmarks.wrk import run_wrk
 
@@ -85,24 +84,6 @@ def overload(texts: list[str]) -> None:
         print(f"health and metrics p50 {median(probes):.0f} ms, slowest {probes.max():.0f} ms")
 
 
-def binary_tensor(texts: list[str]) -> None:
-    """One 1x3x224x224 tensor at a time over the v2 protocol, to a model that only averages it."""
-    graph = "g (float[N, 3, 224, 224] x) => (float[N, 3, 1, 1] y) { y = GlobalAveragePool(x) }"
-    pixels = np.random.default_rng(0).random((1, 3, 224, 224), np.float32)
-    tensor = triton.InferInput("x", pixels.shape, "FP32").set_data_from_numpy(pixels)
-    body, json_length = triton.InferenceServerClient.generate_request_body([tensor])
-    request = http_request("/v2/models/m/infer", body).replace(
-        b"\r\n", b"\r\nInference-Header-Content-Length: %d\r\n" % json_length, 1
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> {graph}'), f"{folder}/m.onnx")
-        with running(contenders.ortserve(f"{folder}/m.onnx").command, request) as server:
-            whole = run_load(server.port, [request], 1, 5).percentile_ms(50)
-            metrics = _client(server).get("/metrics").text
-    seconds, runs = (float(re.search(rf"_inference_seconds_{name}\S+ (\S+)", metrics)[1]) for name in ("sum", "count"))
-    print(f"binary tensor: {whole:.2f} ms a request, {whole - 1000 * seconds / runs:.2f} ms more than the inference")
-
-
 def _sentiment():
     return running(contenders.ortserve(MODELS["sentiment"][1]).command, _text_request("a"))
 
@@ -117,7 +98,17 @@ def _client(server: Running) -> httpx.Client:
 
 SCENARIOS = {
     each.__name__: each
-    for each in (digits, request_cost, two_workers, long_texts, large_requests, overload, binary_tensor, shadow_cost)
+    for each in (
+        digits,
+        request_cost,
+        two_workers,
+        long_texts,
+        large_requests,
+        overload,
+        grpc_and_http,
+        scoring_a_file,
+        shadow_cost,
+    )
 }
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ COPY service /src/service
 RUN --mount=type=secret,id=ca --mount=type=secret,id=env --mount=type=bind,source=docker/wheels,target=/wheels \
     export PIP_CONSTRAINT=/src/constraints.txt PIP_FIND_LINKS=/wheels PIP_NO_CACHE_DIR=1 \
     && python3 -m venv /opt/venv \
-    && sh /src/with-secrets pip install "/src[${EXTRA}-runtime,audio,cloud]" \
+    && sh /src/with-secrets pip install "/src[${EXTRA}-runtime,audio,cloud,grpc,otel]" \
     && cp -a /opt/venv /opt/runtime-venv \
     && sh /src/with-secrets pip install "/src[${EXTRA}]"
 

@@ -9,6 +9,8 @@ import sys
 from unittest import mock
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
@@ -84,3 +86,34 @@ def test_mixture_of_experts(tmp_path, cache):
     np.testing.assert_allclose(served, [model(torch.tensor(image[None]))[0].detach() for image in images], atol=1e-4)
     assert status["verification"]["batching"]
     assert status["execution"]["provider"] in ("cpu", "openvino")
+
+
+@pytest.mark.slow
+def test_scoring_on_a_local_ray_with_two_workers(tmp_path, cache):
+    hooks = "import os, time\n\ndef decode(row):\n    time.sleep(0.002)\n    return [row[0], os.getpid()]"
+    model = tiny.write_model(
+        tiny.save_scaler(tmp_path / "m/m.onnx").parent, "source: m.onnx\nprovider: cpu", hooks=hooks
+    )
+    (tmp_path / "in").mkdir()
+    for start in range(0, 32_768, 2048):
+        pq.write_table(
+            pa.table({"x": [[n, 0, 0] for n in range(start, start + 2048)]}), tmp_path / f"in/{start}.parquet"
+        )
+    command = [
+        sys.executable,
+        ROOT / "examples/ray/score.py",
+        model,
+        tmp_path / "in",
+        tmp_path / "out",
+        "--column",
+        "x",
+    ]
+    # These keep Ray on loopback. Without that file in HOME, it asks the clouds' metadata addresses where it runs.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    env = {"RAY_ADDRESS": "local", "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    env["HOME"] = str(tmp_path)
+    result = subprocess.run(command, env=environment(cache, env), capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stderr[-3000:]
+    rows = pq.read_table(tmp_path / "out").to_pylist()
+    assert sorted((row["x"][0], row["prediction"][0]) for row in rows) == [(n, 2 * n) for n in range(32_768)]
+    assert len({row["prediction"][1] for row in rows}) == 2

@@ -31,7 +31,7 @@ server:
   maxQueueSeconds: 10
   startupSeconds: 900       # the longest that downloading and converting every model may take
   logFormat: json
-# Any other setting, such as `{name: ORTSERVE_ROOT_PATH, value: /ml}`, ORTSERVE_CORS_ORIGIN or ORTSERVE_TRUSTED_PROXY.
+# Any other setting, such as `{name: ORTSERVE_ROOT_PATH, value: /ml}`, ORTSERVE_CORS_ORIGIN or OTEL_EXPORTER_OTLP_ENDPOINT.
 extraEnv: []
 
 cache:
@@ -73,6 +73,8 @@ podAnnotations: {}
 podLabels: {}
 
 service: {type: ClusterIP, port: 80}
+# The Open Inference Protocol over gRPC, on this port of the Service. The Ingress carries only HTTP.
+grpc: {enabled: false, port: 8001}
 ingress: {enabled: false, className: "", host: "", tlsSecret: "", annotations: {}}
 networkPolicy:
   enabled: false

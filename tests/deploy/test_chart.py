@@ -15,6 +15,7 @@ EVERYTHING = {
     "models": {"one": {"source": "a/b", "fallbacks": [{"provider": "cpu"}]}, "2.0": {"source": "c/d"}},
     "modelsVolume": {"persistentVolumeClaim": {"claimName": "models"}},
     "watch": True,
+    "grpc": {"enabled": True},
     "allowControl": True,
     "store": {"url": "s3://bucket/models", "existingSecret": "keys"},
     "serviceAccount": {"create": True, "annotations": {"eks.amazonaws.com/role-arn": "arn:aws:iam::1:role/models"}},

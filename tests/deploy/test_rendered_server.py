@@ -7,6 +7,7 @@ import sys
 
 import httpx
 import pytest
+import tritonclient.grpc
 
 from ortserve.config.server import Settings
 from tests.deploy.support import CHART, background, free_port, rendered, run, the, wait_for_200
@@ -52,6 +53,8 @@ def objects(tmp_path_factory):
         "models": {"m": {"source": source, "batching": {"max_size": 4}, "versions": {"v1": {}, "next": {"shadow": 1}}}},
         "apiKey": {"existingSecret": "keys"},
         "server": {"drainSeconds": 1},
+        "grpc": {"enabled": True, "port": 81},
+        "networkPolicy": {"enabled": True},
         "extraEnv": [
             {"name": "ORTSERVE_CORS_ORIGIN", "value": "https://app.example.org"},
             {"name": "ORTSERVE_TRUSTED_PROXY", "value": "10.42.0.0/16"},
@@ -67,7 +70,12 @@ def variables(container):
 
 
 @pytest.fixture(scope="module")
-def url(objects, tmp_path_factory):
+def grpc_port():
+    return free_port()
+
+
+@pytest.fixture(scope="module")
+def url(objects, grpc_port, tmp_path_factory):
     """Does a kubelet's work: mounts become folders under `root`, and the pod's port a free one on loopback."""
     root, port, pod = (
         tmp_path_factory.mktemp("pod"),
@@ -87,11 +95,21 @@ def url(objects, tmp_path_factory):
 
     env = {name: mounted(value) for name, value in variables(container).items()}
     assert (env["ORTSERVE_HOST"], int(env["ORTSERVE_PORT"])) == ("0.0.0.0", container["ports"][0]["containerPort"])
-    env |= {"ORTSERVE_HOST": "127.0.0.1", "ORTSERVE_PORT": str(port)}
+    env |= {"ORTSERVE_HOST": "127.0.0.1", "ORTSERVE_PORT": str(port), "ORTSERVE_GRPC_PORT": str(grpc_port)}
     with background(root, *COMMAND, *map(mounted, container["args"]), env=environment(root, env)) as process:
         wait_for_200(f"http://127.0.0.1:{port}{container['startupProbe']['httpGet']['path']}")
         yield f"http://127.0.0.1:{port}"
     assert process.returncode == 0
+
+
+def test_grpc_is_reached_through_the_service_and_the_network_policy(objects, url, grpc_port):
+    (container,) = the("Deployment", objects)["spec"]["template"]["spec"]["containers"]
+    (offered,) = (each for each in the("Service", objects)["spec"]["ports"] if each["port"] == 81)
+    ports = {each["name"]: each["containerPort"] for each in container["ports"]}
+    assert ports[offered["targetPort"]] == int(variables(container)["ORTSERVE_GRPC_PORT"])
+    assert {"port": offered["targetPort"]} in the("NetworkPolicy", objects)["spec"]["ingress"][0]["ports"]
+    with tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{grpc_port}") as client:
+        assert client.is_model_ready("m", headers=KEY)
 
 
 def test_the_probes_need_no_key_and_the_values_reach_the_server(objects, url):

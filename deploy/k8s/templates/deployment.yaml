@@ -75,6 +75,9 @@ spec:
           env:
             - {name: ORTSERVE_HOST, value: "0.0.0.0"}
             - {name: ORTSERVE_PORT, value: "8000"}
+            {{- if (.Values.grpc).enabled }}
+            - {name: ORTSERVE_GRPC_PORT, value: "8001"}
+            {{- end }}
             - {name: ORTSERVE_CACHE_DIR, value: /cache/ortserve}
             - {name: ORTSERVE_LOG_FORMAT, value: {{ quote $server.logFormat }}}
             - {name: ORTSERVE_DRAIN_SECONDS, value: {{ int $server.drainSeconds | quote }}}
@@ -93,6 +96,9 @@ spec:
             {{- end }}
           ports:
             - {name: http, containerPort: 8000}
+            {{- if (.Values.grpc).enabled }}
+            - {name: grpc, containerPort: 8001}
+            {{- end }}
           startupProbe:
             httpGet: {path: /health/ready, port: http}
             periodSeconds: 2

@@ -8,3 +8,6 @@ spec:
     {{- include "ortserve.selector" . | nindent 4 }}
   ports:
     - {name: http, port: {{ .Values.service.port }}, targetPort: http}
+    {{- if (.Values.grpc).enabled }}
+    - {name: grpc, port: {{ .Values.grpc.port | default 8001 }}, targetPort: grpc, appProtocol: kubernetes.io/h2c}
+    {{- end }}

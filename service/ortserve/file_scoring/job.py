@@ -51,7 +51,9 @@ class Job:
                     running.append((part, size, asyncio.create_task(self._answer(part))))
                     rows_ahead, bytes_ahead = rows_ahead + len(part), bytes_ahead + size
                     await asyncio.sleep(0)
-                while running and (not part or rows_ahead >= wanted or bytes_ahead > self._most_bytes):
+                while running and (
+                    running[0][2].done() or not part or rows_ahead >= wanted or bytes_ahead > self._most_bytes
+                ):
                     await running[0][2]
                     done, size, _ = running.popleft()
                     rows_ahead, bytes_ahead = rows_ahead - len(done), bytes_ahead - size

@@ -5,9 +5,9 @@ run ends, a folder beside the output holds the checkpoint. It says how many byte
 are.
 """
 
+import asyncio
 import os
 import shutil
-import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -62,7 +62,6 @@ class Output:
             self._progress, self._is_finished = self._resumed(run) or self._started(run), False
             with self._lines_file.open("ab") as self._lines:
                 self._lines.truncate(self._progress.size)
-                self._saved_at = time.monotonic()
                 try:
                     yield self._progress
                 finally:
@@ -77,8 +76,14 @@ class Output:
         done.rows, done.size, done.crc32 = done.rows + len(lines), done.size + len(data), zlib.crc32(data, done.crc32)
         done.failed, done.truncated = done.failed + len(errors), done.truncated + truncated
         done.first_error = done.first_error or next(iter(errors), None)
-        if time.monotonic() - self._saved_at > _CHECKPOINT_EVERY_S:
-            self._save()
+
+    async def keep_saving(self) -> None:
+        """Until it is cancelled. A checkpoint is due also while the next row takes long."""
+        saved_rows = self._progress.rows
+        while True:
+            await asyncio.sleep(_CHECKPOINT_EVERY_S)
+            if saved_rows != (saved_rows := self._progress.rows):
+                self._save()
 
     def finish(self, to_parquet: Callable[[Path, Path], None]) -> None:
         if self.is_parquet:
@@ -126,7 +131,6 @@ class Output:
     def _save(self) -> None:
         os.fsync(self._lines.fileno())
         self._write(self._progress)
-        self._saved_at = time.monotonic()
 
     def _write(self, progress: Checkpoint) -> None:
         with (new := self._checkpoint_file.with_suffix(".new")).open("w", encoding="utf-8") as file:

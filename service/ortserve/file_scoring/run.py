@@ -75,12 +75,15 @@ class Run:
         self, deployment: Deployment, inputs: InputColumns, progress: Checkpoint, report: Callable[[Checkpoint], None]
     ) -> None:
         rows = islice(self.source.rows({*inputs.columns, *self._kept.values()}), progress.rows, None)
+        saving = asyncio.create_task(self._output.keep_saving())  # asyncio.run ends it
         async with aclosing(Job(deployment, self._parameters, self._settings).answers(rows, inputs.value)) as parts:
             async for part in parts:
                 lines = [self._line(index, answer) for index, answer in enumerate(part, progress.rows)]
                 errors = [self._error(answer) for answer in part if answer.error is not None]
                 self._output.append(lines, errors, sum(answer.truncated for answer in part))
                 report(progress)
+                if saving.done():
+                    await saving  # raises its error
 
     def _line(self, index: int, answer: Answer) -> bytes:
         outcome = {"prediction": answer.prediction} if answer.error is None else {"error": self._error(answer)}

@@ -1,0 +1,49 @@
+"""Scores Parquet files on several machines with Ray Data. It needs `pip install "ray[data]"`.
+
+    python examples/ray/score.py sentence-transformers/all-MiniLM-L6-v2 texts.parquet vectors --workers 2
+
+It joins the cluster that RAY_ADDRESS names, or else starts one on this machine. On a cluster, every node must be able
+to reach the model, the input and the output folder.
+"""
+
+import argparse
+import os
+
+import pyarrow as pa
+import ray
+
+import ortserve
+
+
+class Scorer:
+    def __init__(self, model: ortserve.Model, column: str) -> None:
+        """A pickled model holds only its config, and opens in this worker at its first `predict`."""
+        self.model, self.column = model, column
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        return batch.append_column("prediction", pa.array(self.model.predict(batch[self.column].to_pylist())))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("input", help="a Parquet file, or a folder of them")
+    parser.add_argument("out", help="a new folder")
+    parser.add_argument("--column", default="text")
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--cores", type=float, default=1, help="to reserve for each worker; best a whole node's")
+    options = parser.parse_args()
+    if "://" not in options.out and os.path.exists(options.out):
+        parser.error(f"{options.out} exists already, and Ray would add these rows to it")
+
+    with ortserve.load(options.model) as model:
+        # Reading and writing reserve no cores, since the workers may have all of them.
+        rows = ray.data.read_parquet(options.input, num_cpus=0, override_num_blocks=8 * options.workers)
+        rows.map_batches(
+            Scorer,
+            fn_constructor_args=(model, options.column),
+            compute=ray.data.ActorPoolStrategy(size=options.workers),
+            num_cpus=options.cores,
+            batch_size=1024,
+            batch_format="pyarrow",
+        ).write_parquet(options.out, ray_remote_args={"num_cpus": 0})
