@@ -90,7 +90,7 @@ def test_mixture_of_experts(tmp_path, cache):
 
 @pytest.mark.slow
 def test_scoring_on_a_local_ray_with_two_workers(tmp_path, cache):
-    hooks = "import os, time\n\ndef decode(row):\n    time.sleep(0.002)\n    return [row[0], os.getpid()]"
+    hooks = "import os, time\n\ndef decode(row):\n    time.sleep(0.0005)\n    return [row[0], os.getpid()]"
     model = tiny.write_model(
         tiny.save_scaler(tmp_path / "m/m.onnx").parent, "source: m.onnx\nprovider: cpu", hooks=hooks
     )
@@ -112,7 +112,7 @@ def test_scoring_on_a_local_ray_with_two_workers(tmp_path, cache):
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     env = {"RAY_ADDRESS": "local", "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     env["HOME"] = str(tmp_path)
-    result = subprocess.run(command, env=environment(cache, env), capture_output=True, text=True, timeout=400)
+    result = subprocess.run(command, env=environment(cache, env), capture_output=True, text=True, timeout=200)
     assert result.returncode == 0, result.stderr[-3000:]
     rows = pq.read_table(tmp_path / "out").to_pylist()
     assert sorted((row["x"][0], row["prediction"][0]) for row in rows) == [(n, 2 * n) for n in range(32_768)]

@@ -30,20 +30,20 @@ if __name__ == "__main__":
     parser.add_argument("input", help="a Parquet file, or a folder of them")
     parser.add_argument("out", help="a new folder")
     parser.add_argument("--column", default="text")
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--cores", type=float, default=1, help="to reserve for each worker; best a whole node's")
+    parser.add_argument("--workers", type=int, default=2, help="best one for each node")
     options = parser.parse_args()
     if "://" not in options.out and os.path.exists(options.out):
         parser.error(f"{options.out} exists already, and Ray would add these rows to it")
 
     with ortserve.load(options.model) as model:
-        # Reading and writing reserve no cores, since the workers may have all of them.
-        rows = ray.data.read_parquet(options.input, num_cpus=0, override_num_blocks=8 * options.workers)
+        rows = ray.data.read_parquet(options.input).repartition(target_num_rows_per_block=4096)
         rows.map_batches(
             Scorer,
             fn_constructor_args=(model, options.column),
             compute=ray.data.ActorPoolStrategy(size=options.workers),
-            num_cpus=options.cores,
+            # A model uses all the cores of its node. Reserving them would leave Ray none to read with.
+            num_cpus=0,
+            scheduling_strategy="SPREAD",
             batch_size=1024,
             batch_format="pyarrow",
-        ).write_parquet(options.out, ray_remote_args={"num_cpus": 0})
+        ).write_parquet(options.out)

@@ -109,7 +109,7 @@ def test_grpc_is_reached_through_the_service_and_the_network_policy(objects, url
     assert ports[offered["targetPort"]] == int(variables(container)["ORTSERVE_GRPC_PORT"])
     assert {"port": offered["targetPort"]} in the("NetworkPolicy", objects)["spec"]["ingress"][0]["ports"]
     with tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{grpc_port}") as client:
-        assert client.is_model_ready("m", headers=KEY)
+        assert client.is_model_ready("m", headers={"authorization": KEY["Authorization"]})
 
 
 def test_the_probes_need_no_key_and_the_values_reach_the_server(objects, url):
