@@ -1,6 +1,7 @@
 """`ortserve predict`, in process except where a kill or the memory is the point."""
 
 import json
+import signal
 import subprocess
 from datetime import date
 from decimal import Decimal
@@ -43,7 +44,11 @@ def predict(tmp_path, monkeypatch):
     def run(model, name, content, *flags, out="out.jsonl"):
         if content is not None:
             (tmp_path / name).write_bytes(content.encode())
-        with mock.patch("ortserve.cli.predict.prepare_to_run"), mock.patch("ortserve.cli.configure_logging"):
+        with (
+            mock.patch("ortserve.cli.predict.prepare_to_run"),
+            mock.patch("ortserve.cli.configure_logging"),
+            mock.patch("signal.signal"),
+        ):
             result = CliRunner().invoke(
                 app, ["predict", str(model), name, "--out", out, *flags], catch_exceptions=False
             )
@@ -97,12 +102,16 @@ def test_parquet_keeps_its_types_and_vectors_are_float32(predict, zoo):
 def test_a_column_of_mixed_types_becomes_json_in_parquet(predict, zoo, monkeypatch):
     monkeypatch.setattr("ortserve.file_scoring.parquet._GROUP_BYTES", 1)
     content = '{"x": [1], "id": 1, "n": null}\n{"x": [1, 2, 3], "id": "b", "n": 2}\n{"x": [0, 0, 0], "n": 0.5}'
-    table = predict(zoo / "double.onnx", "a.jsonl", content, "--keep", "id", "--keep", "n", out="out.parquet")[2]
+    content = content.replace('"x": [1],', '"x": [1], "big": 9007199254740993,').replace('"n": 2', '"n": 2, "big": 0.5')
+    table = predict(
+        zoo / "double.onnx", "a.jsonl", content, "--keep", "id", "--keep", "n", "--keep", "big", out="out.parquet"
+    )[2]
     assert table.drop_columns("error").to_pydict() == {
         "index": [0, 1, 2],
         "prediction": [None, [2, 4, 6], [0, 0, 0]],
         "id": ["1", '"b"', None],
         "n": [None, 2, 0.5],
+        "big": ["9007199254740993", "0.5", None],
     }
 
 
@@ -118,7 +127,7 @@ def test_bad_rows_get_their_own_error_among_many(predict, zoo):
         [np.log(n + 1) for n in range(3000) if n not in bad],
         atol=1e-5,
     )
-    assert (status, "4 failed" in summary, "The first is line 4" in summary) == (3, True, True)
+    assert (status, "prediction: 4." in summary, "The first is line 4" in summary) == (3, True, True)
 
 
 def test_columns_become_each_kind_of_input(predict, zoo, server):
@@ -127,6 +136,10 @@ def test_columns_become_each_kind_of_input(predict, zoo, server):
         return row.get("prediction") or row["error"]
 
     assert first("double.onnx", "a.csv", "a,id,b,c\n1,x,.5,1E1", "--keep", "id") == [2, 1, 20]
+    assert first("double.onnx", "a.csv", ",0,1,2\n7,1,2,3") == [2, 4, 6]  # as pandas writes it
+    with pytest.raises(OrtserveError, match="holds numbers"):
+        first("double.onnx", "a.csv", "0,0,1.5e+00\n1,2,3")
+    assert "not a number" in first("bert", "a.jsonl", '{"text": 1}')
     assert "with a point" in first("double.onnx", "a.csv", "a;b;c\n1;0,5;2")
     assert first("remainder", "a.csv", "D,X\n4,7") == [3]
     assert first("hooked", "a.jsonl", '{"width": 1, "height": 2, "depth": 3}')["girth"] == 12
@@ -134,7 +147,19 @@ def test_columns_become_each_kind_of_input(predict, zoo, server):
     assert first("bert", "a.csv", "b,a\nbad,good", "--column", "a", "--column", "b") == like(
         server.predict("bert", {"text": "good", "text_pair": "bad"})[0]
     )
-    assert "1 had more text" in predict(zoo / "bert", "a.txt", "good " * 99, "--overwrite")[1]
+    assert "cut to fit the model: 1." in predict(zoo / "bert", "a.txt", "good " * 99, "--overwrite")[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "note"),
+    [
+        ("a.csv", 'id,text\n1,a\n2,"great\n3,bad\n4,size 5"', "inside quotes: 1. The first starts on line 3"),
+        ("a.txt", "id\ttext\n1\tgood", "name it .tsv"),
+        ("a.txt", "good\n\nbad", "have no index: 1."),
+    ],
+)
+def test_the_summary_names_what_may_surprise(predict, zoo, name, content, note):
+    assert note in predict(zoo / "bert", name, content)[1]
 
 
 def test_a_folder_of_images_and_a_table_of_their_paths(predict, zoo, server, tmp_path):
@@ -143,7 +168,7 @@ def test_a_folder_of_images_and_a_table_of_their_paths(predict, zoo, server, tmp
     for name, content in (files | {"notes.txt": b"", "._a.JPG": b""}).items():
         (tmp_path / "photos" / name).write_bytes(content)
     status, summary, rows = predict(zoo / "resnet", "photos", None)
-    assert (status, [row["file"] for row in rows], "1 other files" in summary) == (3, list(files), True)
+    assert (status, [row["file"] for row in rows], "recordings: 1." in summary) == (3, list(files), True)
     assert "broken.png: not a readable image" in rows[1]["error"]
     expected = like(server.http.post("/predict/resnet", content=files["more/b.png"]).json()["predictions"][0])
     listed = predict(zoo / "resnet", "photos/list.csv", "path\nmore/b.png\ngone.png", "--overwrite")[2]
@@ -170,8 +195,10 @@ def test_a_mistake_is_named_before_anything_is_written(predict, zoo, tmp_path, n
     assert [file.name for file in tmp_path.iterdir()] == [name]
 
 
-@pytest.mark.parametrize("out", ["out.jsonl", pytest.param("out.parquet", marks=pytest.mark.slow)])
-def test_a_killed_run_resumes_and_no_other_run_touches_its_output(predict, tmp_path, cache, out):
+@pytest.mark.parametrize(
+    ("out", "stop"), [("out.jsonl", signal.SIGKILL), pytest.param("out.parquet", signal.SIGINT, marks=pytest.mark.slow)]
+)
+def test_a_killed_run_resumes_and_no_other_run_touches_its_output(predict, tmp_path, cache, out, stop):
     model = tiny.write_model(
         tiny.save_scaler(tmp_path / "m/m.onnx").parent, "source: m.onnx\nprovider: cpu", hooks=WAITING_HOOKS
     )
@@ -179,15 +206,18 @@ def test_a_killed_run_resumes_and_no_other_run_touches_its_output(predict, tmp_p
     (tmp_path / "a.jsonl").write_text("\n".join(map(str, range(2000))))
     (tmp_path / "wait").touch()
     written = tmp_path / (out if out == "out.jsonl" else f"{out}.unfinished/rows.jsonl")
-    first = subprocess.Popen([*COMMAND, "predict", model, "a.jsonl", "--out", out], env=environment(cache))
+    first = subprocess.Popen(
+        [*COMMAND, "predict", model, "a.jsonl", "--out", out], env=environment(cache), stderr=subprocess.PIPE, text=True
+    )
     try:
         checkpoint = tmp_path / f"{out}.unfinished/checkpoint.json"
         wait_until(lambda: checkpoint.exists() and json.loads(checkpoint.read_text())["rows"] == 700)
         with pytest.raises(OrtserveError, match="another run is writing"):
             predict(model, "a.jsonl", None, "--overwrite", out=out)
     finally:
-        first.kill()
-        first.wait()
+        first.send_signal(stop)
+        said = first.communicate(timeout=60)[1]
+    assert (first.returncode, "to resume" in said) == ((130, True) if stop == signal.SIGINT else (-9, False))
     (tmp_path / "wait").unlink()
     so_far = written.read_bytes()
 

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,8 +23,11 @@ FORMATS = {
 }
 _LONGEST_LINE = 2**26
 _PARQUET_ROWS = 64  # at once; each may hold a photo
+_FIRST_ROWS = 20
+_PLAIN_TSV = {"delimiter": "\t", "quoting": csv.QUOTE_NONE}
 _NO_DELIMITER = "\x1f"
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the second is how `surrogateescape` keeps a byte that is not UTF-8
+_NOT_TEXT = re.compile("[\udc80-\udcff]|\0.\0")  # a byte that `surrogateescape` has kept, or UTF-16
+_EXCEL_HINT = re.compile('"?sep=."?\n', re.IGNORECASE)  # a first line that names the delimiter
 _NOT_UTF8 = 'is not UTF-8 text; in a spreadsheet, save the file as "CSV UTF-8"'
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
@@ -45,6 +49,7 @@ class Table:
         """
         self.file, self._strict_quotes = file, strict_quotes
         self.format = format or FORMATS.get(file.suffix.lower(), "text")
+        self.empty_rows = 0  # that the latest reading has left out
         if self.format == "parquet":
             require_extra("tables", "Parquet", "pyarrow")
 
@@ -56,12 +61,15 @@ class Table:
             elif self.format == "csv":
                 yield from self._csv_rows()
             else:
+                self.empty_rows = 0
                 for number, line in enumerate(self._lines(), 1):
                     if _NOT_TEXT.search(line):
                         yield Row(number, None, problem=_NOT_UTF8)
                     elif line.strip():
                         row = Row(number, line.removesuffix("\n"), len(line))
                         yield _parsed(row) if self.format == "json" else row
+                    else:
+                        self.empty_rows += 1
         except OSError as error:
             raise TableError(f"{self.file} cannot be read: {error.strerror or first_line(error)}") from error
 
@@ -84,7 +92,7 @@ class Table:
                     size = batch.nbytes // max(len(batch), 1)
                     for record in batch.to_pylist():
                         yield Row(number := number + 1, record, size)
-        except (pa.ArrowException, ValueError) as error:
+        except (pa.ArrowException, ValueError, OverflowError) as error:
             raise TableError(f"{self.file} cannot be read after row {number}: {first_line(error)}") from error
 
     def _lines(self) -> Iterator[str]:
@@ -94,19 +102,19 @@ class Table:
                     raise TableError(f"line {number} of {self.file} is over the limit of {_LONGEST_LINE} characters")
                 if number == 1 and line.startswith(("\udcff\udcfe", "\udcfe\udcff")):  # as UTF-16 does
                     raise TableError(f"{self.file} {_NOT_UTF8}")
-                yield line
+                yield "\n" if number == 1 and self.format == "csv" and _EXCEL_HINT.fullmatch(line) else line
 
     def _csv_rows(self) -> Iterator[Row]:
         header: list[str] = []
         for row in self._records(**self._dialect):
-            if row.problem is None and _NOT_TEXT.search("".join(row.value)):
+            if row.value and _NOT_TEXT.search("".join(row.value)):
                 row = row._replace(problem=_NOT_UTF8)
             if not header:
                 if row.problem:
                     raise TableError(f"line {row.line} of {self.file} {row.problem}")
                 header = _distinct([name.strip() for name in row.value])
-            elif row.problem:
-                yield row._replace(value=None)
+            elif not row.value:
+                yield row
             elif "".join(row.value[len(header) :]).strip():
                 problem = f"has {len(row.value)} fields, and the first line {len(header)}"
                 yield row._replace(value=None, problem=problem)
@@ -115,7 +123,7 @@ class Table:
 
     def _records(self, **dialect: Any) -> Iterator[Row]:
         csv.field_size_limit(_LONGEST_LINE)
-        reader = csv.reader(self._lines(), **dialect)
+        reader, self.empty_rows = csv.reader(self._lines(), **dialect), 0
         while True:
             line = reader.line_num + 1
             try:
@@ -129,24 +137,36 @@ class Table:
             else:
                 if (text := "".join(fields)).strip():
                     yield Row(line, fields, len(text))
+                else:
+                    self.empty_rows += 1
 
     @cached_property
     def _dialect(self) -> dict[str, Any]:
-        header = re.sub('"[^"]*"', "", next(filter(str.strip, self._lines()), ""))
-        delimiter = max(",;\t", key=header.count)
-        if delimiter not in header:  # one column, in which a spreadsheet need not have quoted a comma
-            delimiter = "\t" if self.file.suffix.lower() == ".tsv" else _NO_DELIMITER
+        is_tsv = self.file.suffix.lower() == ".tsv"
+        fits = {each: self._fit(each, is_tsv) for each in ",;\t"}
+        delimiter = max(fits, key=fits.__getitem__)
+        if not any(fits.values()):  # one column, in which a spreadsheet need not have quoted a comma
+            delimiter = "\t" if is_tsv else _NO_DELIMITER
         if delimiter == "\t" and not self._quotes_as_spreadsheets_do():
-            return {"delimiter": delimiter, "quoting": csv.QUOTE_NONE}
+            return _PLAIN_TSV
         return {"delimiter": delimiter, "strict": self._strict_quotes}
+
+    def _fit(self, delimiter: str, is_tsv: bool) -> tuple[int, ...]:
+        """Empty unless it splits the header. The best one also splits the first rows as it does the header."""
+        widths = [len(row.value or ()) for row in islice(self._records(delimiter=delimiter), _FIRST_ROWS)]
+        return (is_tsv and delimiter == "\t", widths.count(widths[0]), widths[0]) if widths and widths[0] > 1 else ()
 
     def _quotes_as_spreadsheets_do(self) -> bool:
         """In tab-separated data sets, a quotation mark is often just a character. Two such marks would join rows."""
+        may_join_rows = False
         try:
-            rows = self._records(delimiter="\t", strict=True)
-            return not any(row.problem or any("\t" in x and "\n" in x for x in row.value) for row in rows)
+            for row in self._records(delimiter="\t", strict=True):
+                if row.problem:
+                    return False
+                may_join_rows |= any("\t" in cell and "\n" in cell for cell in row.value)
         except TableError:
             return False
+        return not may_join_rows or len({len(row.value) for row in self._records(**_PLAIN_TSV)}) > 1
 
 
 def _parsed(row: Row) -> Row:

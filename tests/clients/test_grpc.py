@@ -284,6 +284,31 @@ def test_tls_the_key_versions_limits_deadlines_and_draining(tmp_path, cache, wor
         assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
+def test_under_load_a_shutdown_ends_calls_only_in_a_way_that_clients_retry(tmp_path, cache, workers):
+    request = message("m", "x", "FP32", [2, 3], [ROWS.tobytes()])
+
+    def call_until_refused(number):
+        with grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)]) as own:
+            call = own.unary_unary(INFER)
+            call(request, wait_for_ready=True)
+            while (code := call.future(request).code()) == grpc.StatusCode.OK:
+                pass
+            return code.name
+
+    flags = ("--provider", "cpu", "--grpc-port", 0, "--workers", workers)
+    with (
+        ThreadPoolExecutor(32) as pool,
+        serving(tiny.save_scaler(tmp_path / "m.onnx"), *flags, prepared=True, cache=cache) as server,
+    ):
+        address = server.grpc_address
+        endings = pool.map(call_until_refused, range(32))
+        wait_until(lambda: server.metric("ortserve_requests_total", status="200") > 2000)
+        server.process.terminate()
+        assert set(endings) == {"UNAVAILABLE"}
+
+
 def test_a_call_that_never_sends_its_message_is_ended(tmp_path, cache):
     file, released = tiny.save_scaler(tmp_path / "m.onnx"), threading.Event()
     options = {"prepared": True, "cache": cache, "env": {"ORTSERVE_UPLOAD_SECONDS": "0.3"}}

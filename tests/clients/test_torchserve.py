@@ -48,6 +48,8 @@ def test_an_image_gives_its_best_labels_first(curl, server, tmp_path, version, a
         ["-T", "review.txt"],
         ["-d", "a good film"],
         ["-d", "data=a+good%20film"],
+        ["-d", "model=bert&data=a+good+film"],
+        ["-d", "text=a+good+film"],
         ["-F", "data=a good film"],
         ["-H", "Content-Type: application/json", "-d", '{"text": "a good film"}'],
     ],

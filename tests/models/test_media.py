@@ -259,6 +259,10 @@ def test_torchserves_boxes_are_corners_under_their_label(served):
     ]
 
 
+def test_torchserves_route_gives_every_candidate_label(served):
+    assert served.http.post("/predictions/nli?candidate_labels=a,b,c,d,e", content="good").json().keys() == set("abcde")
+
+
 def test_bad_files_and_labels_are_explained(served):
     for model, formats in (("detr", "JPEG, PNG"), ("transcriber", "WAV, FLAC, MP3, OGG, M4A or WebM")):
         assert formats in (message := error_of(served.http.post(f"/predict/{model}", content=b"%PDF-1.7\0"), 415))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 import time
 
@@ -28,6 +29,7 @@ def score_file(target: str, version: str | None, options: Options, settings: Set
     deployment = open_alone(one_model(target, version, settings))
     prepare_to_run()
     display = _Display(run.source.count)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # so that Ctrl-C saves a checkpoint
     try:
         with display.bar:
             done = run.score(deployment, display.show)
@@ -71,13 +73,7 @@ def _summary(done: Checkpoint, display: _Display, run: Run, options: Options) ->
     resumed = f", resuming after {display.resumed_at:,}" if display.resumed_at else ""
     lines = [f"Wrote {done.rows:,} rows to {options.out} in {seconds:.1f} s ({rate:,.0f} a second){resumed}."]
     if done.failed:
-        lines.append(
-            f"{done.failed:,} failed, and have an `error` in place of a prediction. The first is {done.first_error}"
-        )
+        lines.append(f"Rows with an `error` in place of a prediction: {done.failed:,}. The first is {done.first_error}")
     if done.truncated:
-        lines.append(f"{done.truncated:,} had more text than the model reads, and were cut to fit.")
-    if run.source.other_files:
-        lines.append(
-            f"{run.source.other_files:,} other files were left out: by their names, they are no images or recordings."
-        )
-    return "\n".join(lines)
+        lines.append(f"Rows whose text was cut to fit the model: {done.truncated:,}.")
+    return "\n".join(lines + run.source.notes)

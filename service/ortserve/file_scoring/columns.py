@@ -1,6 +1,7 @@
 """Which columns are the model's input, and how a row becomes one."""
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -10,10 +11,12 @@ from ortserve.bundle.manifest import TensorSpec
 from ortserve.config.server import Settings
 from ortserve.errors import InvalidInputError, TableError, TooLargeError, quoted
 from ortserve.file_scoring.sources import FILE_COLUMN, Source, is_media
-from ortserve.tasks.common.base import Task
+from ortserve.tasks.common.base import Task, json_type
 from ortserve.tasks.common.signature import BYTES
 
 _OWN_COLUMNS = ("index", "prediction", "error")  # of the output
+_PANDAS_INDEX = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
+_NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?( \(\d+\))?", re.IGNORECASE)  # as a header has it, perhaps again
 _OTHER_NAMES = {"text": ("sentence",), "image": ("file", "path"), "audio": ("file", "path")}
 
 
@@ -90,19 +93,22 @@ class InputColumns:
             if column := next(filter(None, candidates), None):
                 found[spec.name] = column
         required = {spec.name for spec in self._specs} - signature.optional
-        features = [column for column in columns if column not in kept]
+        features = [column for column in columns if column not in kept and not _PANDAS_INDEX.fullmatch(column)]
         if required <= found.keys() and (required or len(found) == 1):  # with none required, they are alternatives
             self.columns, self._keys = list(found.values()), list(found) if len(self._specs) > 1 else None
         elif self._takes_numbers and len(self._specs) == 1 and self._specs[0].shape == (len(features),):
+            if all(map(_NUMBER.fullmatch, features)) and features != list(map(str, range(len(features)))):
+                raise TableError(f"the first line of {self._source.path} holds numbers; add one that names the columns")
             self.columns = features
         else:
             wanted = (" and " if required else " or ").join(
                 x.name for x in self._specs if x.name in required or not required
             )
-            others = "; or --keep all that are not its values" if self._takes_numbers and len(self._specs) == 1 else ""
+            is_vector = self._takes_numbers and len(self._specs) == 1
+            others = f". Or --keep all but the values: {len(features)} columns do not fit {list(self._specs[0].shape)}"
             raise TableError(
                 f"it is not clear which column of {self._source.path} holds the model's {wanted}; it has "
-                f"{_listed(self._source)}. Choose with --column{others}"
+                f"{_listed(self._source)}. Choose with --column{others * is_vector}"
             )
 
     def _cell(self, record: dict[str, Any], column: str, number: int) -> Any:
@@ -117,6 +123,8 @@ class InputColumns:
     def _converted(self, cell: Any, spec: TensorSpec) -> Any:
         if self._takes_numbers and spec.dtype != BYTES:
             return _numbers(cell) if self._cells_are_text else float(cell) if isinstance(cell, Decimal) else cell
+        if self._task.signature.takes == "text" and not isinstance(cell, str | dict):
+            raise InvalidInputError(f"expected a text, not {json_type(cell)}")
         if self._task.takes_files and spec.name != "text":
             if isinstance(cell, dict) and cell.keys() == {"bytes", "path"}:  # as Hugging Face's data sets hold a file
                 cell = cell["bytes"] or cell["path"]

@@ -7,10 +7,9 @@ are.
 
 import asyncio
 import os
-import shutil
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -39,14 +38,17 @@ class Checkpoint(BaseModel):
 class Output:
     def __init__(self, file: Path, overwrite: bool) -> None:
         """Refuses what it can at once, and changes nothing yet."""
-        self.file, self._overwrite = file, overwrite
+        self.file, self._overwrite = file.resolve() if file.is_symlink() else file, overwrite
         if (kind := FORMATS.get(file.suffix.lower())) not in ("json", "parquet") or file.is_dir():
             raise ConfigError(f"--out must be a file that ends in .jsonl or .parquet, unlike {file}")
-        self.is_parquet, self._folder = kind == "parquet", file.with_name(f"{file.name}.unfinished")
+        self.is_parquet, self._folder = kind == "parquet", self.file.with_name(f"{self.file.name}.unfinished")
         if self.is_parquet:
             require_extra("tables", "Parquet", "pyarrow")
         self._checkpoint_file = self._folder / "checkpoint.json"
-        self._lines_file = self._folder / "rows.jsonl" if self.is_parquet else file
+        self._lines_file = self._folder / "rows.jsonl" if self.is_parquet else self.file
+        existing = next(filter(Path.exists, self.file.absolute().parents))
+        if not (existing.is_dir() and os.access(existing, os.W_OK)):
+            raise ConfigError(f"--out: {existing} is no folder that can be written to")
         self._require_not_anothers()
 
     @contextmanager
@@ -67,7 +69,10 @@ class Output:
                 finally:
                     self._save()
         if self._is_finished:
-            shutil.rmtree(self._folder)
+            for name in ("checkpoint.json", "rows.jsonl", "lock"):
+                (self._folder / name).unlink(missing_ok=True)
+            with suppress(OSError):  # someone has put a file of their own there
+                self._folder.rmdir()
 
     def append(self, lines: list[bytes], errors: list[str], truncated: int) -> None:
         self._lines.write(data := b"".join(lines))
@@ -86,6 +91,10 @@ class Output:
                 self._save()
 
     def finish(self, to_parquet: Callable[[Path, Path], None]) -> None:
+        if not (
+            self._lines_file.exists() and os.path.samestat(self._lines_file.stat(), os.fstat(self._lines.fileno()))
+        ):
+            raise ConfigError(f"{self._lines_file} was removed or replaced while it was being written")
         if self.is_parquet:
             self._save()
             to_parquet(self._lines_file, whole := self._folder / "whole.parquet")

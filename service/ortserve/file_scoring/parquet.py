@@ -43,7 +43,7 @@ def _groups(lines: Path) -> Iterator[list[dict[str, Any]]]:
 
 def _common_types(lines: Path, names: list[str]) -> dict[str, Any]:
     """None for a column that has none."""
-    types = dict.fromkeys(names, pa.null())
+    types, widened = dict.fromkeys(names, pa.null()), set[str]()
     for rows in _groups(lines):
         for name, kind in types.items():
             try:
@@ -52,6 +52,13 @@ def _common_types(lines: Path, names: list[str]) -> dict[str, Any]:
                     unified = pa.unify_schemas([pa.schema([(name, x)]) for x in both], promote_options="permissive")
                     pq.ParquetWriter(pa.MockOutputStream(), unified).close()  # it has no type for an empty object
                     types[name] = unified.types[0]
+                    widened |= {name} if pa.null() not in both and both[0] != both[1] else set()
+            except _NO_COMMON_TYPE:
+                types[name] = None
+    for rows in _groups(lines) if widened else ():  # a float cannot hold every integer
+        for name in widened:
+            try:
+                pa.array([row.get(name) for row in rows], types[name])
             except _NO_COMMON_TYPE:
                 types[name] = None
     return types

@@ -3,8 +3,8 @@
 import asyncio
 import base64
 import json
-from collections.abc import Callable, Sequence
-from contextlib import aclosing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -35,7 +35,16 @@ class Options:
     overwrite: bool = False
 
 
+@contextmanager
+def _explaining_file_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"{error.filename or '--out'}: {error.strerror or error}") from error
+
+
 class Run:
+    @_explaining_file_errors()
     def __init__(self, options: Options, settings: Settings) -> None:
         """Checks all that needs no model."""
         if options.out.exists() and options.input.exists() and options.out.samefile(options.input):
@@ -46,6 +55,7 @@ class Run:
         self._named = list(named_columns("--column", options.columns, self.source).values())
         self._kept = kept_columns(options.keep, self.source)
 
+    @_explaining_file_errors()
     def score(self, deployment: Deployment, report: Callable[[Checkpoint], None]) -> Checkpoint:
         """`report` gets the counts at the start, and whenever rows have been written."""
         try:
@@ -60,15 +70,12 @@ class Run:
             "columns": [inputs.columns, list(self._kept)],
             "parameters": self._parameters,
         }
-        try:
-            with self._output.opened(identity) as progress:
-                report(progress)
-                asyncio.run(self._write_rows(deployment, inputs, progress, report))
-                if progress.rows != self.source.count:
-                    raise TableError(f"{self.source.path} changed while it was scored; run again with --overwrite")
-                self._output.finish(lambda lines, out: self._to_parquet(lines, out, deployment))
-        except OSError as error:
-            raise ConfigError(f"{error.filename or self._output.file}: {error.strerror or error}") from error
+        with self._output.opened(identity) as progress:
+            report(progress)
+            asyncio.run(self._write_rows(deployment, inputs, progress, report))
+            if progress.rows != self.source.count:
+                raise TableError(f"{self.source.path} changed while it was scored; run again with --overwrite")
+            self._output.finish(lambda lines, out: self._to_parquet(lines, out, deployment))
         return progress
 
     async def _write_rows(

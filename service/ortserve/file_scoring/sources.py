@@ -27,7 +27,7 @@ class Source:
     columns: list[str]  # empty if the rows are bare values
     count: int
     fingerprint: str  # changes with the content
-    other_files: int = 0  # in a folder, those that are neither images nor recordings
+    notes: list[str]  # on what was left out, or may have been misread
 
     @property
     def folder(self) -> Path:
@@ -68,30 +68,40 @@ def survey(path: Path) -> Source:
 def _survey_table(file: Path) -> Source:
     if file.suffix and file.suffix.lower() not in FORMATS:
         raise TableError(f"{file} must be one of {', '.join(FORMATS)}, or a folder of images or recordings")
-    table, columns, count = Table(file), dict[str, Any](), 0
+    table, columns, count, notes = Table(file), dict[str, Any](), 0, []
     if table.format == "parquet":
         parquet = table.parquet()
         columns, count = dict.fromkeys(parquet.schema_arrow.names), parquet.metadata.num_rows
     else:
+        with_tabs = with_breaks = first_break = 0
         for row in table.rows():
             count += 1
             if isinstance(row.value, dict) and len(columns) < _MOST_COLUMNS:
                 columns |= dict.fromkeys(row.value)
+            if table.format == "csv" and row.value and any("\n" in cell for cell in row.value.values()):
+                with_breaks, first_break = with_breaks + 1, first_break or row.line
+            with_tabs += table.format == "text" and "\t" in (row.value or "")
+        if table.empty_rows:
+            notes.append(f"Empty rows that were left out, and have no index: {table.empty_rows:,}.")
+        if with_breaks:  # as stray quotation marks also cause
+            notes.append(
+                f"Rows with a line break inside quotes: {with_breaks:,}. The first starts on line {first_break}."
+            )
+        if with_tabs == count:
+            notes.append("Every line has a tab, and was read as one text. If the file is a table, name it .tsv.")
     with file.open("rb") as content:
-        return Source(file, table, list(columns), count, hashlib.file_digest(content, "sha256").hexdigest())
+        return Source(file, table, list(columns), count, hashlib.file_digest(content, "sha256").hexdigest(), notes)
 
 
 def _survey_files(path: Path) -> Source:
-    source, digest = Source(path, None, [FILE_COLUMN], 0, ""), hashlib.sha256()
+    folder, digest, count, others = path if path.is_dir() else path.parent, hashlib.sha256(), 0, 0
     for name in _files(path):
         if is_media(name):
-            stamp = (source.folder / name).lstat()
+            stamp = (folder / name).lstat()
             digest.update(ascii((name, stamp.st_size, stamp.st_mtime_ns)).encode())
-            source.count += 1
-        else:
-            source.other_files += 1
-    source.fingerprint = digest.hexdigest()
-    return source
+        count, others = count + is_media(name), others + (not is_media(name))
+    notes = [f"Files that were left out, since they are not named like images or recordings: {others:,}."]
+    return Source(path, None, [FILE_COLUMN], count, digest.hexdigest(), notes if others else [])
 
 
 def _files(path: Path, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:

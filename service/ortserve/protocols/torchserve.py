@@ -1,6 +1,7 @@
 """TorchServe's inference API, with the responses of its built-in handlers. A request is one input."""
 
 import codecs
+import re
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
@@ -17,6 +18,7 @@ from ortserve.web.multipart import is_form, read_form
 from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Protocol, truncated_header
 
 _INPUT_FIELDS = ("data", "body")  # of a form, in the order in which TorchServe's handlers look for them
+_FORM = re.compile(rb"(data|body)=|[A-Za-z_][\w.-]{0,40}=[^\s=]\S*\Z")  # unlike text, and base64, which may end in =
 _MOST_FORM_FIELDS = 32
 _EXCEPTIONS = {
     404: "ModelNotFoundException",
@@ -42,9 +44,9 @@ class Predictions(Endpoint[Task[Any]]):
             value = self._value(fields[name] if name else fields.popitem()[1], task, request)
         else:  # such as a question and its context
             value = {key: _text_or_file(content) for key, content in fields.items()}
-        labels = task.interface.settings["labels"] if Capability.CLASSIFY_TEXT in task.capabilities else ()
-        query = {"top_k": [str(len(labels))]} if labels else {}
-        query |= {key: values for key, values in request.query().items() if key in task.parameters.model_fields}
+        query = {key: values for key, values in request.query().items() if key in task.parameters.model_fields}
+        if Capability.CLASSIFY_TEXT in task.capabilities and "candidate_labels" not in query:
+            query.setdefault("top_k", [str(len(task.interface.settings["labels"]))])
         return Call([value], model, version, text_parameters=query), task
 
     def write(self, result: Result, asked: Task[Any], dumps: Dumps) -> Reply:
@@ -70,7 +72,7 @@ class Predictions(Endpoint[Task[Any]]):
         if is_form(request):
             pairs = [(part.name, part.content) for part in read_form(request, self.settings)]
         # `curl -d` gives any body this type, so the content must look like a form too.
-        elif "urlencoded" in request.header(b"content-type").lower() and request.body.startswith((b"data=", b"body=")):
+        elif "urlencoded" in request.header(b"content-type").lower() and _FORM.match(request.body):
             request.memory.grow(2 * len(request.body))
             fields = [field.partition(b"=") for field in request.body.split(b"&", _MOST_FORM_FIELDS)]
             pairs = [(name.decode("latin-1"), unquote_to_bytes(x.replace(b"+", b" "))) for name, _, x in fields]

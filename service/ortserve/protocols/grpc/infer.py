@@ -23,6 +23,7 @@ _PARSED_SIZE = 16  # times a message's, as Python objects and arrays
 class ModelInfer:
     def __init__(self, service: Service) -> None:
         self._service, self.in_progress = service, 0
+        self.paused: asyncio.Event | None = None  # new calls wait for it
 
     async def answer(self, requests: Any, rpc: Rpc) -> bytes:
         service, headers = self._service, headers_of(rpc)
@@ -57,6 +58,10 @@ class ModelInfer:
     async def _predict(self, rpc: Rpc, headers: dict[bytes, bytes], context: RequestContext) -> bytes:
         service = self._service
         service.admit(context, headers.get(b"authorization", b""), None)
+        if self.in_progress > (limit := service.settings.max_connections):
+            raise OverloadedError(f"there are more calls at once than max_connections ({limit})", 1)
+        if self.paused:
+            await self.paused.wait()
         context.memory.grow(len(message := await receive(rpc, service.settings)))
         head, raws = split_raw_contents(message)
         context.memory.grow(_PARSED_SIZE * len(head))

@@ -17,6 +17,9 @@ from ortserve.web.server import address
 
 _HEALTH = "grpc.health.v1.Health"
 _LARGEST_OPTION = 2**31 - 1
+_SPARE = 1000  # connections and calls, so that a full server still answers health checks
+_IDLE_MS = 300_000
+_PAUSE_S = 0.3
 _SENDING_S = 3  # for the last responses to leave. A stream that a client keeps open, such as a watch, ends after it
 
 
@@ -28,7 +31,8 @@ class GrpcServer:
         settings = self._service.settings
         options = {
             "grpc.max_receive_message_length": min(settings.max_body_bytes, _LARGEST_OPTION),
-            "grpc.max_allowed_incoming_connections": min(settings.max_connections, _LARGEST_OPTION),
+            "grpc.max_allowed_incoming_connections": min(settings.max_connections + _SPARE, _LARGEST_OPTION),
+            "grpc.max_connection_idle_ms": _IDLE_MS,
             # gRPC's own rule disconnects a client whose keep-alive pings are less than five minutes apart.
             "grpc.keepalive_permit_without_calls": 1,
             "grpc.http2.min_ping_interval_without_data_ms": 5000,
@@ -36,7 +40,7 @@ class GrpcServer:
         self._server = server = grpc.aio.server(
             handlers=[self._inference_handler(), self._health_handler()],
             options=list(options.items()),
-            maximum_concurrent_rpcs=settings.max_connections,
+            maximum_concurrent_rpcs=settings.max_connections + _SPARE,
         )
         for module in (health_pb2, reflection_pb2):
             POOL.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
@@ -50,9 +54,17 @@ class GrpcServer:
         await server.start()
 
     async def finish(self) -> None:
-        """Takes no more calls, and answers those in progress."""
-        stopping = asyncio.create_task(self._server.stop(_LARGEST_OPTION))
+        """Takes no more calls, and answers those in progress.
+
+        gRPC cancels a call that it has received but not yet handed over, and clients do not retry that. So calls are held
+        for a moment first: a client that waits for its answer sends no other.
+        """
+        self._infer.paused = resume = asyncio.Event()
         try:
+            await asyncio.sleep(_PAUSE_S)
+            stopping = asyncio.create_task(self._server.stop(_LARGEST_OPTION))
+            await asyncio.sleep(0.05)
+            resume.set()
             while self._infer.in_progress:
                 await asyncio.sleep(0.02)
             await asyncio.wait([stopping], timeout=_SENDING_S)

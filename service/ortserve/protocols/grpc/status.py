@@ -16,7 +16,7 @@ from ortserve.web.errors import explained
 from ortserve.web.forwarding import Ask, call_route
 from ortserve.web.protocol import QUICK_BODY_BYTES
 
-_WATCH_EVERY_S = 1
+_WATCH_EVERY_S, _MOST_WATCHES = 1, 500
 _LIVE, _READY = "/v2/health/live", "/v2/health/ready"
 _HEALTH_PATHS = {"": _READY, SERVICE.full_name: _READY, "liveness": _LIVE}
 
@@ -84,7 +84,7 @@ class Health:
     """grpc.health.v1. The service `liveness` is /health/live; the empty name and the protocol's are /health/ready."""
 
     def __init__(self, ask: Ask) -> None:
-        self._ask = ask
+        self._ask, self._watches = ask, 0
 
     async def check(self, request: Any, rpc: Rpc) -> Any:
         if request.service not in _HEALTH_PATHS:
@@ -92,11 +92,16 @@ class Health:
         return await self._status(request.service)
 
     async def watch(self, request: Any, rpc: Rpc) -> AsyncIterator[Any]:
-        sent = None
-        while True:
-            if (status := await self._status(request.service)) != sent:
-                yield (sent := status)
-            await asyncio.sleep(_WATCH_EVERY_S)
+        if self._watches >= _MOST_WATCHES:
+            await refuse(rpc, 429, f"there are {_MOST_WATCHES} watches already; use Check")
+        sent, self._watches = None, self._watches + 1
+        try:
+            while True:
+                if (status := await self._status(request.service)) != sent:
+                    yield (sent := status)
+                await asyncio.sleep(_WATCH_EVERY_S)
+        finally:
+            self._watches -= 1
 
     async def _status(self, service: str) -> Any:
         if service not in _HEALTH_PATHS:

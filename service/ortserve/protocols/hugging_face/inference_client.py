@@ -56,6 +56,7 @@ class AnyTask(Endpoint[Write]):
     """The URL for `huggingface_hub.InferenceClient`: JSON with `inputs` and `parameters`, or a file."""
 
     paths, unlisted_paths, schema = ("/hf/{model}",), ("/",), TaskRequest
+    takes_any_model = True
 
     def __init__(self, service: Service) -> None:
         super().__init__(service)
@@ -74,13 +75,18 @@ class AnyTask(Endpoint[Write]):
             call, asked = route.read_for(model, fields, request)
             return call, lambda result, dumps: route.write(result, asked, dumps)
         body = validated(TaskRequest, fields)
-        values, parameters = task.split(body.inputs), body.parameters or {}
+        values, parameters = (
+            task.split(body.inputs),
+            {k: x for k, x in (body.parameters or {}).items() if x is not None},
+        )
+        if parameters.get("truncation") is True:  # which is always on
+            del parameters["truncation"]
         if len(values) > self.settings.max_inputs:
             raise InvalidInputError(f"there are {len(values)} inputs, and max_inputs is {self.settings.max_inputs}")
         # Of all the methods, only `text_classification` expects a list for one input.
         ranks_own_labels = Capability.CLASSIFY_TEXT in task.capabilities and "candidate_labels" not in parameters
         if ranks_own_labels:
-            parameters = tei.every_label(task) | {key: x for key, x in parameters.items() if x is not None}
+            parameters = tei.every_label(task) | parameters
         reshape: Reshape = _unchanged
         if not has_files and (translate := next(filter(None, map(_TRANSLATIONS.get, task.capabilities)), None)):
             values, parameters, reshape = translate(values, parameters)
@@ -92,7 +98,7 @@ class AnyTask(Endpoint[Write]):
 
     def _tei_route(self, task: Task[Any], fields: dict[str, Any], at_root: bool) -> tei.TeiEndpoint[Any] | None:
         able, inputs, parameters = task.capabilities, fields.get("inputs"), fields.get("parameters")
-        if isinstance(parameters, dict) and "candidate_labels" in parameters:
+        if isinstance(parameters, dict) and parameters.get("candidate_labels"):
             return None
         if isinstance(inputs, dict) and "source_sentence" in inputs:
             return self._similarity

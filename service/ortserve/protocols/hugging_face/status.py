@@ -24,7 +24,7 @@ def status_routes(service: Service) -> APIRouter:
         """Like /health/ready, with an empty body."""
         if model := request.path_params.get("model"):
             repository.find(model).ready()
-        if reason := repository.why_not_ready:
+        if (not model or repository.draining) and (reason := repository.why_not_ready):
             raise NotReadyError(reason)
         return Response()
 

@@ -68,6 +68,7 @@ class Asked(NamedTuple, Generic[Body]):
 class TeiEndpoint(Endpoint[Asked[Body]]):
     schema: type[Body]
     needs: Capability
+    takes_any_model = True
 
     def read(self, request: HttpRequest) -> tuple[Call, Asked[Body]]:
         model = chosen_model(self.service.repository, request.path_parameters.get("model"), [self.needs])
@@ -78,7 +79,7 @@ class TeiEndpoint(Endpoint[Asked[Body]]):
 
     def read_for(self, model: str, fields: dict[str, Any], request: HttpRequest) -> tuple[Call, Asked[Body]]:
         parameters = fields.get("parameters")  # where some of `InferenceClient`'s methods put the options
-        body = validated(self.schema, fields | parameters if isinstance(parameters, dict) else fields)
+        body = validated(self.schema, parameters | fields if isinstance(parameters, dict) else fields)
         task = self.task_of(request, model, version := request.version(body.version))
         if self.needs not in task.capabilities:
             raise WrongModelError(f"the model {model!r} is not {self.needs.value}")

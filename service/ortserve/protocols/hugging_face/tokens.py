@@ -30,6 +30,7 @@ class Tokenize(Endpoint[None]):
     """All the tokens of each text and its prompt, with offsets in UTF-8 bytes."""
 
     paths, schema = ("/tokenize", "/hf/{model}/tokenize"), TokenizeRequest
+    takes_any_model = True
 
     def is_quick(self, request: HttpRequest) -> bool:
         return False
