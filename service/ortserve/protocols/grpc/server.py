@@ -56,8 +56,8 @@ class GrpcServer:
     async def finish(self) -> None:
         """Takes no more calls, and answers those in progress.
 
-        gRPC cancels a call that it has received but not yet handed over, and clients do not retry that. So calls are held
-        for a moment first: a client that waits for its answer sends no other.
+        gRPC cancels a call that it has received but not yet handed over, and clients do not retry that. So calls are
+        held for a moment first: a client that waits for its answer sends no other.
         """
         self._infer.paused = resume = asyncio.Event()
         try:
