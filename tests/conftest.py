@@ -8,6 +8,7 @@ import torch
 from hypothesis import settings
 
 from tests.support import zoo as zoo_models
+from tests.support.browser import browser, page  # noqa: F401
 from tests.support.devices import is_present
 from tests.support.in_process import NoChildren, fill_cache
 from tests.support.server import serving

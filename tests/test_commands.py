@@ -5,8 +5,10 @@ import socket
 import subprocess
 
 import pytest
+from typer.testing import CliRunner
 
 from ortserve.batching.queue import Limits
+from ortserve.cli import app
 from ortserve.runtime.providers.base import Target
 from ortserve.tuning.plan import Candidate, Setup
 from ortserve.tuning.tuner import choose
@@ -73,7 +75,7 @@ def test_devices_explains_what_is_missing(cache):
 
 def test_tune_prints_the_candidates_and_the_winner(tmp_path, cache):
     output = ortserve("tune", tiny.save_scaler(tmp_path / "m.onnx"), cache=cache).stdout
-    assert "cpu CPU fp32" in output
+    assert "ONNX Runtime on the CPU, FP32" in output
     assert output.count("chosen") == 1
 
 
@@ -102,3 +104,10 @@ def test_ctrl_c_ends_the_start_quietly(tmp_path, cache, moment):
         finally:
             os.killpg(process.pid, signal.SIGINT)  # as a terminal does
         assert not re.search("Traceback|failed|KeyboardInterrupt", process.communicate(timeout=30)[1])
+
+
+@pytest.mark.parametrize("command", ["", "serve", "predict", "build", "tune", "cache prune"])
+def test_help_has_an_example_and_no_python_types(command):
+    text = CliRunner().invoke(app, [*command.split(), "--help"]).output
+    assert re.search(r"Examples?:\s+ortserve ", text)
+    assert not re.search(r"<(bool|str|int|float|path|list)", text, re.IGNORECASE)

@@ -201,7 +201,7 @@ async def test_streams_that_share_a_buffer_by_mistake_lose(on_cuda, monkeypatch)
     latest = {}
     monkeypatch.setattr(StagedRunner, "run", shared)
     with on_cuda("double") as service:
-        assert "change each other's answers" in verdicts(service)["cuda GPU.0 fp32 with page-locked buffers"]
+        assert "change each other's answers" in verdicts(service)["CUDA on GPU 0, FP32, with page-locked buffers"]
 
 
 @pytest.mark.usefixtures("simulated")

@@ -73,11 +73,23 @@ def test_optional_failures_leave_the_server_ready(server):
 
 
 def test_every_openapi_example_works(server):
-    operation = server.http.get("/openapi.json").json()["paths"]["/predict"]["post"]
-    examples = operation["requestBody"]["content"]["application/json"]["examples"]
-    assert {"bert", "embedder", "resnet", "sequence"} <= examples.keys()
-    for name, example in examples.items():
-        assert server.http.post("/predict", json=example["value"]).json()["model"] == name
+    tried = {}
+    for path, operations in server.http.get("/openapi.json").json()["paths"].items():
+        operation = operations.get("post", {})
+        given = {
+            each["name"]: each.get("example", each["schema"].get("default")) for each in operation.get("parameters", ())
+        }
+        query = {name: value for name, value in given.items() if value is not None and f"{{{name}}}" not in path}
+        content = operation.get("requestBody", {}).get("content", {})
+        for name, example in content.get("application/json", {}).get("examples", {}).items():
+            tried[path, name] = server.http.post(path.format(**given), params=query, json=example["value"])
+    # TEI's routes at the root say which URL to use instead, since several models fit them here.
+    assert not {key: x.text for key, x in tried.items() if not (x.is_success or "use the base URL /hf/" in x.text)}
+    for name in ("bert", "embedder", "resnet", "sequence", "hooked", "answerer", "digits"):
+        assert {("/predict", name), (f"/predict/{name}", name), (f"/v2/models/{name}/infer", name)} <= tried.keys()
+    assert {"/predict/{model}", "/v2/models/{model}/infer", "/v1/embeddings", "/v2/rerank"} <= {
+        path for path, _ in tried
+    }
 
 
 def test_the_printed_curl_line_works(server):

@@ -178,7 +178,7 @@ def test_bf16_is_not_offered_where_the_processor_lacks_it(monkeypatch):
 def test_auto_without_enough_samples_stays_at_fp32_and_says_so(precise):
     precision, (_, int8) = chosen(precise, "auto")
     assert (precision, int8["rejected"]) == ("fp32", True)
-    assert f"auto: not using cpu CPU int8: {int8['verdict']}" in precise.log
+    assert f"auto: not using ONNX Runtime on the CPU, INT8: {int8['verdict']}" in precise.log
 
 
 def test_precision_is_not_lowered_unasked(server):

@@ -1,6 +1,7 @@
 """`--workers`: several processes that are one server. `TEST_WORKERS=2 make test` runs every other test that way too."""
 
 import asyncio
+import errno
 import os
 import re
 import signal
@@ -251,8 +252,12 @@ def test_killing_the_server_leaves_no_process_shared_memory_or_port(folder, cach
         server.process.kill()
         wait_until(lambda: all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in workers), 10)
     assert set(os.listdir("/dev/shm")) <= before
-    with pytest.raises(ConnectionRefusedError):
-        server.send(b"")
+
+    def is_refused():  # a zombie's other threads may hold the port for a moment more
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", httpx.URL(server.url).port)) == errno.ECONNREFUSED
+
+    wait_until(is_refused, 10)
 
 
 @pytest.mark.parametrize(("cores", "gib", "workers"), [(2, 64, 1), (7, 64, 1), (16, 64, 4), (16, 4, 1), (96, 512, 8)])

@@ -50,7 +50,7 @@ def load(source: str | os.PathLike[str], **keys: Any) -> "Model":
         if keys.get(key) and isinstance(keys[key], str | os.PathLike) and not is_store_url(keys[key])
     }
     if "versions" in keys:
-        raise ConfigError("load opens one version; name one of model.yaml's with `version`")
+        raise ConfigError("load opens only one version; choose it with the keyword `version`, not `versions`")
     # Keywords beat the environment, as flags do.
     model = Model(entry.with_keys(keys | paths))
     model._opened()
@@ -61,7 +61,9 @@ def one_model(source: str, version: object, settings: Settings) -> ModelEntry:
     """With the device that the `settings` choose."""
     entries = Downloads(settings).fetch_selection(settings.selection([source])).entries()
     if len(entries) > 1:
-        raise ConfigError(f"{source} holds the models {', '.join(each.name for each in entries)}; load one of them")
+        raise ConfigError(
+            f"{source} holds the models {', '.join(each.name for each in entries)}; name the folder of one of them"
+        )
     return _one_version(entries[0], version).with_keys(settings.device.model_dump(exclude_none=True))
 
 

@@ -35,7 +35,7 @@ ALERT_CASES = {
         {'status="200"': "0+900x30", 'status="429"': "0+1x30"},
     ),
     "OrtserveSlow": (
-        "request_seconds_bucket",
+        "answer_seconds_bucket",
         {'le="0.25"': "0+1x30", 'le="0.5"': "0+9x30", 'le="+Inf"': "0+9x30"},
         {'le="0.25"': "0+9x30", 'le="+Inf"': "0+9x30"},
     ),

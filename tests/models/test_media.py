@@ -15,11 +15,11 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import ortserve
-from tests.clients.test_console import browser, page, predict  # noqa: F401
 from tests.deploy.test_load import locust
 from tests.support import media, tiny
+from tests.support.browser import predict
 from tests.support.devices import is_present
-from tests.support.server import error_of, serving
+from tests.support.server import error_of, serving, wait_until
 from tests.test_image_task import picture, saved, scores
 from tests.test_saved_models import refusal
 
@@ -275,7 +275,7 @@ def test_bad_files_and_labels_are_explained(served):
     assert "either" in error_of(served.post("clip", photo | {"text": "a"}), 422)
 
 
-def test_the_console_shows_boxes_transcripts_and_own_labels(served, page):  # noqa: F811
+def test_the_console_shows_boxes_transcripts_and_own_labels(served, page):
     def upload(model, name, content, labels=None):
         page.goto(f"{served.url}/#{model}")
         expect(page.locator("#curl")).to_contain_text(f"/predict/{model}'")
@@ -288,8 +288,14 @@ def test_the_console_shows_boxes_transcripts_and_own_labels(served, page):  # no
     assert objects
     expect(upload("rt_detr", "a.png", PHOTOS[0]).locator(".boxes small")).to_have_text([x["label"] for x in objects])
     expect(upload("transcriber", "a.wav", sound)).to_contain_text(answers(served, "transcriber", [sound])[0][0]["text"])
+    wait_until(lambda: page.locator("#result audio").evaluate("player => player.duration") == 1)
     expect(upload("clip", "a.png", PHOTOS[0], "dog, cat").locator(".bar")).to_have_count(2)
-    expect(predict(page, served, "siglip", Or="a dog")).to_contain_text("16 dimensions")
+    expect(predict(page, served, "siglip", Texts="a dog")).to_contain_text("16 dimensions")
+    expect(upload("siglip", "a.png", PHOTOS[0]).locator("td:first-child")).to_have_text(["1. a.png", "2. a dog"])
+    page.get_by_role("link", name="backbone").click()
+    page.locator("#curl", has_text="/predict/backbone").wait_for()
+    page.locator("input[type=file]").set_input_files([{"name": x, "mimeType": "", "buffer": PHOTOS[0]} for x in "ab"])
+    expect(page.locator(".shaded")).to_have_text(["1.00"] * 4)
     expect(predict(page, served, "nli", Your="x, y").locator(".bar")).to_have_count(2)
 
 

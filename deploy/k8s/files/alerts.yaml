@@ -29,7 +29,7 @@ groups:
           summary: "Over 1% of the requests for {{ $labels.model }} fail or time out."
       - alert: OrtserveSlow
         expr: |
-          histogram_quantile(0.99, sum by (job, namespace, model, le) (rate(ortserve_request_seconds_bucket{job="ortserve"}[5m])))
+          histogram_quantile(0.99, sum by (job, namespace, model, le) (rate(ortserve_answer_seconds_bucket{job="ortserve"}[5m])))
           > 1.0
         for: 10m
         labels: {severity: warning}

@@ -33,9 +33,11 @@ def write_graph(
         if (broken := broken_guard(written.guards, probe.inputs, graph.spec)) is None:
             served.append(probe)
         elif graph.spec.raw_inputs:
-            progress(f"warning: the graph only holds where {broken}; other shapes will be refused")
+            progress(f"warning: the converted model is only valid where {broken}; other shapes will be refused")
         else:
-            raise ConversionError(f"the model branches on its input's shape: one graph only holds where {broken}")
+            raise ConversionError(
+                f"the model branches on its input's shape: the converted model would only be valid where {broken}"
+            )
 
     batch_first = _batch_first_outputs(graph, served[0])
     served = [_without_batch_axis(probe, batch_first) for probe in served]

@@ -8,23 +8,24 @@ import typer
 
 from ortserve import __version__
 from ortserve.cli.logs import configure_logging
+from ortserve.cli.options import (
+    TARGET_HELP,
+    Backend,
+    Name,
+    Only,
+    Precision,
+    Provider,
+    Target,
+    TaskOption,
+    argument,
+    option,
+)
 from ortserve.config.server import Settings, load_settings
 from ortserve.errors import OrtserveError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-cache_app = typer.Typer(no_args_is_help=True, help="List and prune the cache.")
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+cache_app = typer.Typer(no_args_is_help=True, help="List and prune the converted models on this machine.")
 app.add_typer(cache_app, name="cache")
-
-_TARGET_HELP = "A folder of models, a model folder, a model file or a hub id. A folder or file may be in a store: s3://bucket/models"
-Target = Annotated[str, typer.Argument(help=_TARGET_HELP, metavar="PATH_OR_HUB_ID")]
-Only = Annotated[list[str] | None, typer.Option("--model", help="Only this model; may be repeated.")]
-Name = Annotated[str | None, typer.Option(help="The model's name, in place of its folder's. For one model.")]
-TaskOption = Annotated[str | None, typer.Option(help="The task, in place of the inferred one. For one model.")]
-Provider = Annotated[str | None, typer.Option(help="auto (default), openvino, cuda, cpu or torch.")]
-Backend = Annotated[str | None, typer.Option(help="The device: CPU, GPU, NPU (also VPU), or several: GPU.0,GPU.1")]
-Precision = Annotated[
-    str | None, typer.Option(help="fp32, fp16, bf16, int8, or auto: the fastest inside the accuracy budget.")
-]
 
 
 def _print_version(asked: bool) -> None:
@@ -34,20 +35,25 @@ def _print_version(asked: bool) -> None:
 
 
 @app.callback()
-def _options(version: Annotated[bool, typer.Option("--version", callback=_print_version)] = False) -> None:
-    """Serve PyTorch models on ONNX Runtime. Each server flag is also ORTSERVE_<FLAG> in the environment."""
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Serve PyTorch models on ONNX Runtime.
+
+    \b
+    Examples:
+      ortserve serve sentence-transformers/all-MiniLM-L6-v2
+      ortserve predict models/sentiment reviews.txt --out scores.jsonl
+      ortserve serve --help
+    """
 
 
-@app.command()
+@app.command(epilog=f"{TARGET_HELP} The default is ./models.")
 def serve(
-    targets: Annotated[
-        list[str] | None, typer.Argument(help=f"{_TARGET_HELP} Default: ./models", metavar="[PATH_OR_HUB_ID]...")
-    ] = None,
-    host: Annotated[str | None, typer.Option(help="Default: 127.0.0.1")] = None,
-    port: Annotated[int | None, typer.Option(help="Default: 8000")] = None,
-    grpc_port: Annotated[
-        int | None, typer.Option(help="Also serve the Open Inference Protocol over gRPC here.")
-    ] = None,
+    targets: Annotated[list[str] | None, argument("PATH_OR_HUB_ID")] = None,
+    host: Annotated[str | None, option("ADDRESS", "Use 0.0.0.0 to accept other machines. Default: 127.0.0.1.")] = None,
+    port: Annotated[int | None, option("PORT", "The port for HTTP. Default: 8000.")] = None,
+    grpc_port: Annotated[int | None, option("PORT", "Also serve gRPC, on this port.")] = None,
     model: Only = None,
     name: Name = None,
     task: TaskOption = None,
@@ -55,27 +61,39 @@ def serve(
     backend: Backend = None,
     precision: Precision = None,
     workers: Annotated[
-        str | None, typer.Option(help="Processes that take requests. Default: auto, which is 1 below 8 cores")
+        str | None, option("COUNT", "Processes that take requests. Default: auto, which is 1 below 8 cores.")
     ] = None,
-    api_key: Annotated[str | None, typer.Option(help="Require `Authorization: Bearer <key>`.")] = None,
-    api_key_file: Annotated[Path | None, typer.Option(help="Read that key from a file.")] = None,
-    watch: Annotated[bool | None, typer.Option(help="Reload models when their files change.")] = None,
+    api_key: Annotated[str | None, option("KEY", "Require the header `Authorization: Bearer KEY`.")] = None,
+    api_key_file: Annotated[Path | None, option("FILE", "Read that key from a file.")] = None,
+    watch: Annotated[bool | None, typer.Option(help="Reload a model when its files change.")] = None,
     allow_control: Annotated[
-        bool | None, typer.Option(help="Let requests load and unload the served folders' models. Needs an API key.")
+        bool | None, typer.Option(help="Let requests load and unload models. Needs an API key.")
     ] = None,
-    drain_seconds: Annotated[float | None, typer.Option(help="After SIGTERM, serve on unready. Default: 0")] = None,
-    ssl_certfile: Annotated[Path | None, typer.Option(help="Serve HTTPS with this certificate.")] = None,
-    ssl_keyfile: Annotated[Path | None, typer.Option(help="The certificate's private key.")] = None,
-    root_path: Annotated[str | None, typer.Option(help="The prefix under which a proxy offers this server.")] = None,
+    drain_seconds: Annotated[
+        float | None, option("SECONDS", "After SIGTERM, fail the readiness check but keep serving this long.")
+    ] = None,
+    ssl_certfile: Annotated[Path | None, option("FILE", "Use TLS, with this certificate.")] = None,
+    ssl_keyfile: Annotated[Path | None, option("FILE", "The certificate's private key.")] = None,
+    root_path: Annotated[
+        str | None, option("PREFIX", "The path under which a proxy offers this server, such as /ml.")
+    ] = None,
     cors_origin: Annotated[
-        list[str] | None, typer.Option(help="Let this site's pages call it; may be repeated.")
+        list[str] | None, option("URL", "Let web pages from this origin call the server. May be repeated.")
     ] = None,
     trusted_proxy: Annotated[
-        list[str] | None, typer.Option(help="Honour X-Forwarded-* from this address or network. Default: loopback")
+        list[str] | None,
+        option("ADDRESS", "Trust X-Forwarded-* headers from this address or network. Default: loopback."),
     ] = None,
-    log_format: Annotated[str | None, typer.Option(help="text (default) or json.")] = None,
+    log_format: Annotated[str | None, option("FORMAT", "text or json. Default: text.")] = None,
 ) -> None:
-    """Serve models over HTTP, and gRPC if asked."""
+    """Serve models over HTTP. Each flag is also a variable, such as ORTSERVE_PORT.
+
+    \b
+    Examples:
+      ortserve serve sentence-transformers/all-MiniLM-L6-v2
+      ortserve serve models --watch --host 0.0.0.0 --api-key-file key.txt
+      ortserve serve models/sentiment --precision auto --grpc-port 8001
+    """
     settings = _settings(
         host=host,
         port=port,
@@ -106,36 +124,38 @@ def serve(
 
 @app.command()
 def predict(
-    target: Annotated[str, typer.Argument(help="One model: a folder, a file or a hub id.", metavar="MODEL")],
-    source: Annotated[
-        Path,
-        typer.Argument(
-            help="A .txt, .jsonl, .csv, .tsv or .parquet file, or a folder of images or audio.", metavar="INPUT"
-        ),
-    ],
-    out: Annotated[Path, typer.Option(help="The .jsonl or .parquet file to write.")],
+    target: Annotated[str, argument("MODEL")],
+    source: Annotated[Path, argument("INPUT")],
+    out: Annotated[Path, option("FILE", "The .jsonl or .parquet file to write.")],
     column: Annotated[
-        list[str] | None,
-        typer.Option(help="The column that holds the input. Repeat it for a model with several inputs."),
+        list[str] | None, option("NAME", "The column with the input. Repeat it for a model with several inputs.")
     ] = None,
-    keep: Annotated[list[str] | None, typer.Option(help="Copy this column to the output; may be repeated.")] = None,
+    keep: Annotated[list[str] | None, option("NAME", "Copy this column to the output. May be repeated.")] = None,
     parameter: Annotated[
-        list[str] | None, typer.Option(help="One of the task's parameters, such as top_k=3; may be repeated.")
+        list[str] | None, option("NAME=VALUE", "A parameter of the task, such as top_k=3. May be repeated.")
     ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the output, and start from the first row.")
     ] = False,
-    version: Annotated[str | None, typer.Option(help="One of the model's versions. Default: the main one")] = None,
-    model: Annotated[str | None, typer.Option(help="The model to use, of a folder that has several.")] = None,
+    version: Annotated[
+        str | None, option("NAME", "One of the model's versions. Default: the one with the most traffic.")
+    ] = None,
+    model: Annotated[str | None, option("NAME", "The model to use, from a folder that has several.")] = None,
     name: Name = None,
     task: TaskOption = None,
     provider: Provider = None,
     backend: Backend = None,
     precision: Precision = None,
 ) -> None:
-    """Score a file or a folder without a server. The same command resumes a run that was stopped.
+    """Score a file or a folder without a server. To resume a run that was stopped, repeat its command.
 
-    Example: ortserve predict models/sentiment reviews.csv --column review --keep id --out scores.jsonl
+    MODEL is a hub id, or a model's folder or file. INPUT is a .txt, .jsonl, .csv, .tsv or .parquet file, or a folder
+    of images or recordings.
+
+    \b
+    Examples:
+      ortserve predict models/sentiment reviews.csv --column review --keep id --out scores.jsonl
+      ortserve predict models/images photos --parameter top_k=1 --out labels.parquet
     """
     settings = _settings(model=model, name=name, task=task, provider=provider, backend=backend, precision=precision)
     from ortserve.cli.predict import score_file
@@ -145,24 +165,30 @@ def predict(
     raise typer.Exit(score_file(target, version, options, settings))
 
 
-@app.command()
+@app.command(epilog=TARGET_HELP)
 def build(
     target: Target,
     out: Annotated[
-        str | None, typer.Option(help="Also write the bundles to this folder or s3:// URL, to be served.")
+        str | None, option("FOLDER", "Also write the converted models to this folder or s3:// URL, to serve from.")
     ] = None,
     model: Only = None,
     name: Name = None,
     task: TaskOption = None,
 ) -> None:
-    """Convert and check models without serving them."""
+    """Convert and check models without serving them.
+
+    \b
+    Examples:
+      ortserve build models --out built
+      ortserve serve built
+    """
     settings = _settings(model=model or None, name=name, task=task)
     from ortserve.cli.build import build_models
 
     build_models(target, out, settings)
 
 
-@app.command()
+@app.command(epilog=TARGET_HELP)
 def tune(
     target: Target,
     model: Only = None,
@@ -171,7 +197,13 @@ def tune(
     precision: Precision = None,
     task: TaskOption = None,
 ) -> None:
-    """Time each candidate again, print its speed and error, and remember the winner."""
+    """Find the fastest way to run a model on this machine. The result is remembered.
+
+    \b
+    Examples:
+      ortserve tune models/sentiment
+      ortserve tune models/sentiment --precision auto
+    """
     settings = _settings(model=model or None, provider=provider, backend=backend, precision=precision, task=task)
     from ortserve.cli.tune import tune_models
 
@@ -180,7 +212,7 @@ def tune(
 
 @app.command()
 def devices() -> None:
-    """List the providers and devices that work here, and why the others do not."""
+    """List the devices that work here, and why others do not."""
     from ortserve.cli.tables import print_devices
 
     print_devices()
@@ -197,8 +229,13 @@ def list_cache() -> None:
 
 
 @cache_app.command("prune")
-def prune_cache(days: Annotated[float, typer.Option(min=0, help="0 removes everything.")] = 30) -> None:
-    """Remove what no server has loaded for some days, and what killed builds left behind."""
+def prune_cache(days: Annotated[float, typer.Option(min=0, metavar="DAYS", help="0 removes everything.")] = 30) -> None:
+    """Remove the converted models that no server has loaded for some days.
+
+    \b
+    Example:
+      ortserve cache prune --days 7
+    """
     from ortserve.bundle.upkeep import prune
     from ortserve.cli.tables import print_cache_entries
 

@@ -81,6 +81,6 @@ def build_models(target: str, out: str | None, settings: Settings) -> None:
             for note in manifest.notes:
                 log.info("%s: %s", title, note)
             print(
-                f"{title}: version {manifest.version}, within {error:.1e} of {manifest.graph.reference}: "
+                f"{title}: built version {manifest.version}, within {error:.1e} of {manifest.graph.reference}, in "
                 f"{place or bundle.folder}"
             )

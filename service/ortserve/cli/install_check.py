@@ -17,4 +17,4 @@ def check_install() -> None:
     except OrtserveError as error:
         sys.exit(f"error: {error}")
     assert model.execution
-    print(f"ortserve {ortserve.__version__} works: a test model ran on {model.execution.provider}. Nothing to compile.")
+    print(f"ortserve {ortserve.__version__} works: a test model ran with {model.execution}. Nothing to compile.")

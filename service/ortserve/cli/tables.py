@@ -56,7 +56,7 @@ def print_candidates(name: str, plan: Plan) -> None:
         )
 
     _print_table(
-        (name, "Streams x threads", "Batch budget", "Rows/s", "Memory", "Error", "Accuracy", "Verdict"),
+        (name, "Streams x threads", "Batch limit", "Rows/s", "Memory", "Difference", "Accuracy", "Verdict"),
         map(row, plan.candidates),
     )
 
@@ -64,14 +64,14 @@ def print_candidates(name: str, plan: Plan) -> None:
 def print_served(repository: Repository, url: str) -> None:
     def row(model: ServedModel, deployment: Deployment | None) -> Sequence[str]:
         if deployment is None:
-            return model.entry.name, "", "", "", f"not served: {model.error}"
-        execution, verification = deployment.execution, deployment.main.verification
+            return model.entry.name, "", "", "", "not served", model.error or ""
         return (
             deployment.entry.title + (" (default)" if model.entry.config.default else ""),
             deployment.manifest.task,
-            f"{execution.provider} {execution.backend} {execution.precision}",
-            f"{verification.max_error:.1e}",
-            (verification.note or "ready") + _role(model, deployment.entry.version),
+            str(deployment.execution),
+            f"{deployment.main.verification.max_error:.1e}",
+            "ready",
+            "; ".join(filter(None, [_role(model, deployment.entry.version), deployment.main.verification.note])),
         )
 
     rows = [
@@ -79,27 +79,35 @@ def print_served(repository: Repository, url: str) -> None:
         for model in repository.models.values()
         for each in model.routing.deployments.values() or [None]
     ]
-    _print_table(("Model", "Task", "Runs on", "Error", "State"), rows)
+    _print_table(("Model", "Task", "Runs on", "Difference", "State", "Note"), rows)
     for deployment in repository.deployments()[:1]:
-        key = ' -H "Authorization: Bearer $ORTSERVE_API_KEY"' if repository.settings.api_key else ""
-        print(f"Try it, or open {url}\n\n  {_curl_line(deployment, url)}{key}\n", flush=True)
+        has_key = bool(repository.settings.api_key)
+        hint = ", after `export ORTSERVE_API_KEY=<your key>`" if has_key else ""
+        print(f"Open {url}, or try this{hint}:\n\n  {_curl_line(deployment, url, has_key)}\n", flush=True)
 
 
 def _role(model: ServedModel, version: str) -> str:
     if not version:
         return ""
     shadow = model.entry.config.versions[version].shadow
-    return f"; {model.routing.traffic.get(version, 0) * 100:g}% of traffic" + (
+    return f"{model.routing.traffic.get(version, 0) * 100:g}% of traffic" + (
         f", shadows {shadow * 100:g}%" if shadow else ""
     )
 
 
-def _curl_line(deployment: Deployment, url: str) -> str:
-    address = shlex.quote(f"{url}/predict/{quote(deployment.id.model, safe='')}")
-    if deployment.task.takes_files:
-        return f"curl {address} --data-binary @photo.jpg"
-    body = json.dumps({"inputs": (example := deployment.task.example())}).replace("1.0", "1")
-    return f"curl {address} -d {shlex.quote(body) if example and len(body) <= _LONGEST_EXAMPLE else '@request.json'}"
+def _curl_line(deployment: Deployment, url: str, has_key: bool) -> str:
+    def curl(path: str) -> str:
+        key = ' -H "Authorization: Bearer $ORTSERVE_API_KEY"' if has_key else ""
+        return f"curl {shlex.quote(url + path.format(quote(deployment.id.model, safe='')))}{key}"
+
+    predict = curl("/predict/{}")
+    if deployment.task.takes_files and not deployment.manifest.hooks:
+        return f"{predict} --data-binary @{'speech.wav' if deployment.task.view.form == 'audio' else 'photo.jpg'}"
+    if (example := deployment.example()) is None:
+        return f"{predict} -d @request.json"
+    if len(body := json.dumps({"inputs": example})) > _LONGEST_EXAMPLE:
+        return f"{curl('/models/{}/example')} -s | {predict} -d @-"
+    return f"{predict} -d {shlex.quote(body)}"
 
 
 def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -46,6 +46,12 @@ def _file_or_labels(written: Any) -> Any:
     return written if isinstance(written, str) else listed_labels(written)
 
 
+def _require_one_string(written: Any) -> Any:
+    if not isinstance(written, str):
+        raise ValueError("write a text, or JSON between single quotes, as in example: '[1, 2, 3]'")
+    return written
+
+
 class InputConfig(Section):
     dtype: DType = "float32"
     shape: Shape | None = None  # only a Python source has to say
@@ -77,6 +83,7 @@ class LoadConfig(DeviceChoice):
     trust_remote_code: bool = False
     fallbacks: tuple[DeviceChoice, ...] = ()
     samples: str | None = None
+    example: Annotated[str | None, BeforeValidator(_require_one_string)] = None
     prompts: dict[str, str] = Field(default_factory=dict)
     default_prompt: str | None = None
     max_length: int | None = Field(None, ge=8)

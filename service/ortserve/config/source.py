@@ -74,7 +74,7 @@ def resolve_source(config: ModelConfig, folder: Path) -> Source:
         )
     if kind not in _OWN_KINDS and (config.image or (config.labels and kind == "bundle")):
         key = "image" if config.image else "labels"
-        raise ConfigError(f"`{key}` has no effect on this source, which has its own; remove it")
+        raise ConfigError(f"`{key}` has no effect here, because the source already contains it; remove the key")
     labels_file = existing("labels", config.labels) if isinstance(config.labels, str) else None
     if kind not in ("hub", "folder"):
         for key in filter(partial(getattr, config), ("prompts", "default_prompt", "max_length")):

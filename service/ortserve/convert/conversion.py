@@ -104,7 +104,7 @@ class Conversion:
                 if hopeless or isinstance(error, DeviceError) or dynamism is Dynamism.NONE:
                     raise
                 failure = str(error)
-            log.debug("an export with dynamic sizes %s is no good: %s", dynamism.name, failure)
+            log.debug("an export with dynamic sizes %s was rejected: %s", dynamism.name, failure)
         raise ConversionError(failure)
 
     def _attempts(self) -> Iterator[tuple[Inputs, Dynamism]]:
@@ -146,7 +146,7 @@ class Conversion:
             target = self._placement.target
             advice = provider_of(target).advice
             raise ConversionError(
-                f"the graph on {target} does not match PyTorch: {problem}{'' if advice in problem else advice}"
+                f"with {target}, the graph does not match PyTorch: {problem}{'' if advice in problem else advice}"
             )
         return graph
 

@@ -71,7 +71,7 @@ class _Runner:
         except InvalidInputError as error:
             with converting():  # if PyTorch refuses this input too, its error is the answer
                 Reference(self.module).run(layout, tensors)
-            raise ConversionError(f"on {graph.session.target}, unlike in PyTorch, {error}") from error
+            raise ConversionError(f"PyTorch runs this call, but {graph.session.target} does not: {error}") from error
         if outcome.changed_inputs:
             _write_back(tensors, outcome.changed_inputs)
         self.execution = graph.session.execution

@@ -7,8 +7,9 @@ from pydantic import BaseModel, Field, PositiveInt
 
 from ortserve.config.fields import WHOLE
 from ortserve.errors import InvalidInputError, TooLargeError
-from ortserve.protocols.retrieval import best_first, with_query
+from ortserve.protocols.retrieval import EXAMPLE_QUERY, EXAMPLE_TEXTS, best_first, with_query
 from ortserve.serving.calls import Call, Result
+from ortserve.serving.deployment import Deployment
 from ortserve.serving.service import Service
 from ortserve.tasks.common.base import Capability
 from ortserve.web.errors import BAD_VALUE_IS_400, ErrorFormat, Reply
@@ -59,6 +60,10 @@ class Rerank(Endpoint[RerankRequest]):
         warnings = [f"query or document was cut to fit, at: {result.truncated}"] if result.truncated else []
         head = {"id": str(uuid.uuid4()), "version": result.answered_by.version}
         return Reply(dumps(head | {"results": results, "meta": {"warnings": warnings}}))
+
+    def example(self, deployment: Deployment, inputs: Any) -> Any:
+        fits = Capability.RERANK in deployment.task.capabilities
+        return {"model": deployment.id.model, "query": EXAMPLE_QUERY, "documents": EXAMPLE_TEXTS} if fits else None
 
 
 def protocol(service: Service) -> Protocol:

@@ -12,6 +12,8 @@ from ortserve.serving.calls import Result
 from ortserve.tasks.common.base import QueryAndDocument
 from ortserve.web.protocol import HttpRequest
 
+EXAMPLE_QUERY, EXAMPLE_TEXTS = "a funny film", ["A comedy that never lets up.", "A tax form."]
+
 
 def vectors_of(result: Result, dimensions: int | None, normalises: bool) -> list[NDArray[np.float32]]:
     """Cut to `dimensions` first."""

@@ -37,6 +37,9 @@ class Execution:
     nodes: dict[str, int]  # how many of the graph's nodes each provider took
     partitions: int  # pieces that OpenVINO compiled the graph into; 0 elsewhere
 
+    def __str__(self) -> str:
+        return str(Target(self.provider, self.backend, self.precision))
+
 
 class Buffer(NamedTuple):
     """Contiguous memory that the caller owns."""
@@ -83,7 +86,7 @@ class Session:
             with self._gate:
                 self._session = open_session(graph, options, providers)
         except Exception as error:  # ORT's exceptions share no narrower base
-            problem = f"ONNX Runtime cannot load the graph on {target}: {_reason(error)}"
+            problem = f"ONNX Runtime cannot load the graph for {target}: {_reason(error)}"
             raise RuntimeFailedError(problem + provider.advice) from error
         if provider.ort_name not in self._session.get_providers():
             raise DeviceError(f"ONNX Runtime could not start {target}; `ortserve devices` lists what works here")
@@ -94,7 +97,7 @@ class Session:
         self._narrows_numbers = provider.narrows_numbers
         self.execution = self._inspect()
         if self.execution.backend != target.backend:
-            raise ConversionError(f"{target} takes none of this model's operators")
+            raise ConversionError(f"{target.place} supports none of this model's operators")
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> Tensors:
         """Ignores inputs that the graph does not read. Raises `InvalidInputError` if the graph fails on the rest."""

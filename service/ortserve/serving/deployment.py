@@ -1,6 +1,8 @@
 """One bundle on one target, with its queue."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -56,6 +58,14 @@ class Deployment:
     def answers_like(self, other: "Deployment") -> bool:
         return (self.manifest.version, self.entry.config) == (other.manifest.version, other.entry.config)
 
+    def example(self) -> Any:
+        """An `inputs` value that it answers: the config's, or else its task's. None if none is known."""
+        if (value := self.entry.config.example) is None:
+            return self.task.example()
+        with suppress(ValueError):
+            value = json.loads(value) if value.lstrip().startswith(("[", "{")) else value
+        return [value] if self.task.signature.takes in ("numbers", "json") else value
+
     @property
     def is_on_fallback(self) -> bool:
         return bool(self.skipped or self.pipeline.device.dropped)
@@ -87,9 +97,11 @@ class Deployment:
             unused = [each for each in checked.plan.candidates if not (second and each.target == setup.target)]
             notes += [f"not using {each}: {each.verdict}" for each in unused if each.rejected]
             if second:
-                notes.append(f"about {second.expected_share:.0%} of rows are close calls, and run again in fp32")
+                notes.append(f"about {second.expected_share:.0%} of rows are close calls, and run again in FP32")
             if checked.plan.is_provisional:
-                notes.append("it was timed while the machine was busy, and is timed again at the next idle start")
+                notes.append(
+                    "its speed was measured while the machine was busy, so it will be measured again at a later start"
+                )
             notes += filter(None, [checked.verification.note])
         return notes
 

@@ -50,7 +50,7 @@ class Planner:
             try:
                 return self._checked(tuner, remembered)
             except ConversionError as error:
-                log.warning("what the cache holds no longer works, and is made again: %s", error)
+                log.warning("the cached copy no longer works, so it is being made again: %s", error)
                 tuner.cache.drop_derived(tuner.graph.manifest.version)
                 remembered = None
         self.take_turn()
@@ -106,7 +106,7 @@ class Planner:
         return reason
 
     def _opened(self, tuner: Tuner, setup: Setup, is_tuned: bool) -> tuple[Engine, Verification]:
-        self.job.progress(f"checking on {setup.target}")
+        self.job.progress(f"checking its answers with {setup.target}")
         graph = as_fed(tuner.graph, setup.fast_paths)
         engine = open_engine(graph, setup, tuner.cache, tuner.source)
         verification = verify(engine, graph.probes, setup, skip_long=is_tuned)

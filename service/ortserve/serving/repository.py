@@ -240,7 +240,11 @@ class Repository:
         model.stage, model.job = None, None
         self.metrics.note_load(name, True, error.reason if isinstance(error, RolloutStoppedError) else None)
         if model.deployment:
-            log.error("%s: version %s stays, because the new one failed: %s", *model.deployment.id, model.load_error)
+            log.error(
+                "%s: version %s still serves, because the new one failed to load: %s",
+                *model.deployment.id,
+                model.load_error,
+            )
         elif at_start and model.entry.config.optional:
             log.warning("%s is optional, and is not served: %s", name, model.load_error)
         else:
@@ -250,7 +254,7 @@ class Repository:
 
     def _note_drop(self, model: ServedModel, reason: str) -> None:
         with self.lock:
-            log.error("%s: one device is dropped, and the others serve on: %s", model.entry.name, reason)
+            log.error("%s: one device has failed, and the others keep serving: %s", model.entry.name, reason)
             if model.deployment:
                 self.metrics.device_failures.labels(model.entry.name).inc()
                 self.metrics.announce(model.entry.name, model.routing)

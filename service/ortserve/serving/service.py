@@ -101,7 +101,7 @@ class Service:
         try:
             if call.needs and call.needs not in deployment.task.capabilities:
                 cause = (
-                    "has a hooks.py, and so JSON of its own"
+                    "has a hooks.py, which defines its own request format; call /predict"
                     if deployment.manifest.hooks
                     else f"is not {call.needs.value}"
                 )

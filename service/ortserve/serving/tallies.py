@@ -15,9 +15,11 @@ from ortserve.serving.calls import PHASES
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 REQUEST, ENCODE, QUEUE = "request_seconds", "encode_seconds", "queue_seconds"
+_ANSWER = "answer_seconds"  # the requests with status 200
 BATCH = "batch"  # runs, by their rows; only for Triton's statistics
 _MEANINGS = {
     REQUEST: "From a request's arrival to its response.",
+    _ANSWER: "The same, without the requests that were refused or failed.",
     ENCODE: "Validating and encoding a request's inputs.",
     QUEUE: "A row's wait for a stream.",
 }
@@ -89,6 +91,8 @@ class Tallies(Collector):
                 totals[histogram][model, version].add(tally)
             if histogram == REQUEST:
                 requests.add_metric([model, version, str(status)], tally.count)
+            if histogram == REQUEST and status == 200:
+                totals[_ANSWER][model, version].add(tally)
         yield requests
         bounds = [*map(floatToGoString, SECONDS), "+Inf"]
         for name, by_version in totals.items():

@@ -94,7 +94,10 @@ class Update:
         if not (config.rollout and serving and new):
             return
         if not model.is_working:
-            log.warning("%s: the edit is not guarded, since the serving version gives no answers", self._entry.name)
+            log.warning(
+                "%s: the edit takes over without a comparison, because the serving version is not answering",
+                self._entry.name,
+            )
             return
         against = {name: [serving[name]] if name in serving else list(serving.values()) for name in new}
         with self._repository.shadows.guarding(model, [(new[name], against[name]) for name in new]) as comparisons:

@@ -17,7 +17,7 @@ from ortserve.tasks.common.text import TextEncoder, require_text
 
 class Embedding(Task[PromptParameters]):
     parameters = PromptParameters
-    view = View(form="text", result="vector")
+    view = View(form="text", result="vector", compares_inputs=True)
     capabilities = frozenset({Capability.EMBED})
     encodes_together = True
 

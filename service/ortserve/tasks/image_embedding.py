@@ -15,7 +15,7 @@ from ortserve.tasks.common.signature import Signature, column
 
 
 class ImageEmbedding(ImageTask[Parameters]):
-    view = View(form="image", result="vector")
+    view = View(form="image", result="vector", compares_inputs=True)
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         super().__init__(interface, folder, limits)

@@ -39,7 +39,7 @@ class _Labelling:
 
 class ImageTextEmbedding(ImageTask[ZeroShotParameters]):
     parameters = ZeroShotParameters
-    view = View(form="image-or-text", result="vector", takes_labels=True)
+    view = View(form="image-or-text", result="vector", takes_labels=True, compares_inputs=True)
     capabilities = frozenset({Capability.EMBED})
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:

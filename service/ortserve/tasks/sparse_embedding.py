@@ -18,7 +18,7 @@ from ortserve.tasks.common.text import TextEncoder, require_text
 
 class SparseEmbedding(Task[PromptParameters]):
     parameters = PromptParameters
-    view = View(form="text")
+    view = View(form="text", compares_inputs=True)
     capabilities = frozenset({Capability.EMBED_SPARSE})
     signature = Signature((column("text"),), (column("sparse_embedding"),))
 

@@ -53,7 +53,10 @@ class TextClassification(Task[TextClassificationParameters]):
             self.capabilities |= {Capability.RERANK}
         entailing = (index for index, label in enumerate(self._labels.labels) if label.lower().startswith("entail"))
         self._entailment = next(entailing, None)
-        self.view = self.view.model_copy(update={"takes_labels": self._entailment is not None})
+        # A lone label that has a name, such as "toxic", is more likely about one text.
+        is_reranker = len(self._labels.labels) == 1 and (self._is_cross_encoder or self._labels.labels == ["LABEL_0"])
+        extras = {"takes_labels": self._entailment is not None, "ranks_documents": is_reranker}
+        self.view = self.view.model_copy(update=extras)
 
     def encode(self, value: Any, parameters: TextClassificationParameters) -> Encoded:
         if parameters.candidate_labels:

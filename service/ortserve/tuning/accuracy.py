@@ -46,10 +46,13 @@ class Accuracy(BaseModel):
 
 def missing_samples(graph: StoredGraph, precision: str, needed: int = MIN_HELD_OUT) -> str | None:
     if not graph.manifest.has_evaluation:
-        return f"judging {precision} needs the original's answers, which this bundle lacks; use `ortserve build`"
+        return (
+            f"checking the accuracy of {precision} needs the original model's answers, which this converted model "
+            "lacks; make it again with `ortserve build`"
+        )
     count = len(graph.evaluation)
     return (
-        f"judging {precision} needs at least {needed} different `samples`, and there are {count}"
+        f"checking the accuracy of {precision} needs at least {needed} different `samples`, and there are {count}"
         if count < needed
         else None
     )

@@ -74,7 +74,7 @@ class _Opening:
         optimize = bool(buckets) or not provider_of(target).saves_optimised
         sessions = [Session(file, target, resources, optimize=optimize) for file in files]
         if sessions[0].execution.provider != target.provider:
-            raise ConversionError(f"{target.provider} takes none of this model's operators")
+            raise ConversionError(f"{target.place} supports none of this model's operators")
         return sessions
 
     def _require_same_answers(self, replaying: Runner, ordinary: Runner, bucket: Bucket) -> None:

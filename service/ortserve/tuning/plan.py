@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, computed_field
 
 from ortserve.batching.buckets import Bucket
 from ortserve.batching.queue import Limits
@@ -57,7 +57,7 @@ class Setup(BaseModel):
     streams: int
     threads: int  # for each stream
     limits: Limits
-    idle_threads: int | None = None  # for a batch that has the server to itself, where that is quicker
+    idle_threads: int | None = None  # for a batch that is its model's only work, where that is quicker
     tiny: bool = False  # any batch is over before a stream would have woken, so the event loop runs small requests
     buckets: list[Bucket] = []
     fast_paths: list[FastPath] = []
@@ -112,11 +112,16 @@ class Candidate(BaseModel):
     failures: int = 0  # in a row, of a kind that may pass
     verdict: str = ""
 
+    @computed_field(description="The target and what is added to it, in words.")  # type: ignore[prop-decorator]
+    @property
+    def title(self) -> str:
+        return str(self)
+
     def __str__(self) -> str:
         extras: list[str] = [*self.fast_paths]
         extras += ["FP32 first layers"] if self.setup and self.setup.first_layers_in_fp32 else []
         extras += ["a second pass"] if self.has_second_pass else []
-        return f"{self.target} with {', '.join(extras)}" if extras else str(self.target)
+        return f"{self.target}, with {', '.join(extras)}" if extras else str(self.target)
 
     @property
     def has_second_pass(self) -> bool:

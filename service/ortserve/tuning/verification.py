@@ -56,12 +56,12 @@ def verify(engine: Engine, probes: Sequence[Probe], setup: Setup, skip_long: boo
         alone = [Probe(probe.inputs, engine.run([probe.inputs], alone=True)[0]) for probe in probes]
     except InvalidInputError as error:
         kind = RuntimeFailedError if isinstance(error, RunError) else ConversionError
-        raise kind(f"on {target}, unlike in {reference}, {error}") from error
+        raise kind(f"{reference} runs this input, but {target} does not: {error}") from error
     error_alone = _error(engine.spec, [probe.outputs for probe in alone], probes)
     tolerance = setup.tolerance or TOLERANCE[setup.rounds_like]
     if error_alone > tolerance or math.isinf(error_alone):
         raise ConversionError(
-            f"on {target} the model differs from {reference}: relative error {error_alone:.2g}, limit {tolerance:g}"
+            f"with {target}, the model differs from {reference}: relative error {error_alone:.2g}, limit {tolerance:g}"
         )
     neighbours = _NeighbourCheck(engine, alone, setup.limits, _NEIGHBOUR_TOLERANCE[setup.rounds_like])
     batching_problem = neighbours.batching_problem()
@@ -119,7 +119,7 @@ class _NeighbourCheck:
             by_shape.setdefault(engine.item(probe.inputs, padding=False).group, []).append(probe)
         alike = max(by_shape.values(), key=len)
         if len(alike) < 2:
-            return "no two probes have the same shape, so batching could not be checked"
+            return "no two test inputs have the same shape, so batching could not be checked"
         # Arbitrary code may mix only some values, say by branching on the batch's sum, so it meets more pairs.
         batches = list(map(list, islice(combinations(alike, 2), _MOST_PAIRS if engine.spec.raw_inputs else 1)))
         # The largest batch too: a model with a per-batch capacity only mixes rows when it is full.

@@ -33,7 +33,10 @@ class App:
         """A worker process gives `forward`, which takes all but predictions to the server's `answer_other`."""
         pages = ("/docs", "/docs/", "/openapi.json", "/console/", "")
         self._service, self._root_path = service, service.settings.root_path
-        self._protocols = [*protocols, Protocol("Console", OWN_ERRORS, routes=console_routes(), open_paths=pages)]
+        self._protocols = [
+            *protocols,
+            Protocol("Console", OWN_ERRORS, routes=console_routes(self._root_path), open_paths=pages),
+        ]
         self._predictions: list[tuple[re.Pattern[str], Sequence[str], ASGIApp]] = [
             (compile_path(path)[0], endpoint.methods, PredictionRoute(service, endpoint, protocol.errors, path))
             for protocol in protocols
@@ -121,7 +124,12 @@ class App:
         for protocol in self._protocols:
             app.include_router(protocol.routes)
         locked = self._service.settings.api_key is not None
-        app.openapi = lambda: openapi_document(app, self._protocols, lambda path: locked and not self.is_open(path))  # type: ignore[method-assign]
+
+        def document() -> dict[str, Any]:
+            shown = [] if locked else self._service.repository.deployments()  # the document itself needs no key
+            return openapi_document(app, self._protocols, shown, lambda path: locked and not self.is_open(path))
+
+        app.openapi = document  # type: ignore[method-assign]
         app.add_exception_handler(RequestError, _refused)
         app.add_exception_handler(Exception, _refused)
         app.exception_handler(HTTPException)(self._no_such_route)

@@ -3,20 +3,18 @@
 from pathlib import Path
 
 from fastapi import APIRouter, HTTPException
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, HTMLResponse
 
 _FOLDER = Path(__file__).with_name("console")
 # Named here, since Python would take them from the machine's registry, and browsers refuse a module of another type.
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'self'; img-src 'self' data: blob:; media-src blob:; frame-ancestors 'none'"
-    ),
+    "Content-Security-Policy": ("default-src 'self'; img-src 'self' data:; media-src data:; frame-ancestors 'none'"),
     "Cache-Control": "no-cache",
 }
 
 
-def console_routes() -> APIRouter:
+def console_routes(root_path: str) -> APIRouter:
     router, files = APIRouter(include_in_schema=False), {file.name: file for file in _FOLDER.iterdir()}
 
     @router.get("/console/{name}")
@@ -26,7 +24,11 @@ def console_routes() -> APIRouter:
         return FileResponse(files[name], headers=_HEADERS, media_type=_TYPES[files[name].suffix])
 
     @router.get("/")
-    async def page() -> FileResponse:
-        return await file("index.html")
+    async def page() -> HTMLResponse:
+        """With a `base`, its relative paths also work if the URL is a proxy's prefix without the last slash."""
+        text = files["index.html"].read_text("utf-8")
+        return HTMLResponse(
+            text.replace("<title>", f'<base href="{root_path}/" /><title>') if root_path else text, headers=_HEADERS
+        )
 
     return router

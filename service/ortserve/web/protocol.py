@@ -6,18 +6,21 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Generic, TypeVar
 from urllib.parse import parse_qs
 
+import orjson
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 from starlette.types import Scope
 
 from ortserve.errors import InvalidInputError, quoted
 from ortserve.serving.calls import Call, Result
+from ortserve.serving.deployment import Deployment
 from ortserve.serving.memory import Reservation
 from ortserve.serving.service import Service
 from ortserve.tasks.common.base import Task
 from ortserve.web.errors import ErrorFormat, Reply
 
 QUICK_BODY_BYTES = 2**15  # up to here, handing a body to a thread costs more than parsing it on the event loop
+_LARGEST_EXAMPLE_BYTES = 20_000
 
 Asked = TypeVar("Asked")
 Dumps = Callable[[Any], bytes]
@@ -58,6 +61,11 @@ class HttpRequest:
         return names[0] if names else None
 
 
+def small_example(deployment: Deployment) -> Any:
+    example = deployment.example()
+    return example if len(orjson.dumps(example)) <= _LARGEST_EXAMPLE_BYTES else None
+
+
 def truncated_header(result: Result) -> list[tuple[bytes, bytes]]:
     """For a response format that has no field for the inputs that were cut."""
     return [(b"x-truncated", ",".join(map(str, result.truncated)).encode())] if result.truncated else []
@@ -70,6 +78,7 @@ class Endpoint(ABC, Generic[Asked]):
     unlisted_paths: Sequence[str] = ()  # more, which the OpenAPI document leaves out
     methods: Sequence[str] = ("POST",)
     schema: type[BaseModel] | None = None  # of its body, if that is JSON
+    is_listed_by_model = False  # the OpenAPI document also has its route for each model, with that one's example
     takes_any_model = False  # so that a request which names none goes to a lone model
 
     def __init__(self, service: Service) -> None:
@@ -90,6 +99,10 @@ class Endpoint(ABC, Generic[Asked]):
     def task_of(self, request: HttpRequest, model: str, version: str | None) -> Task[Any]:
         """That of the version which will answer, for a wire format that depends on it."""
         return self.service.repository.find(model).choose(version, request.routing_key).task
+
+    def example(self, deployment: Deployment, inputs: Any) -> Any:
+        """A JSON body that this model answers, or None if it is not for this route. `inputs` are its example's."""
+        return None
 
     def describe(self, path: str, refer: Callable[[type[BaseModel]], dict[str, str]]) -> dict[str, Any]:
         """More fields for its OpenAPI operation. `refer` adds a schema to the document."""

@@ -75,7 +75,7 @@ class WorkerPool:
                 log.error("cannot start a worker: %s", error)
             failed_starts = 0 if has_served else failed_starts + 1
             if failed_starts >= _MOST_FAILED_STARTS and not any(link.state for link in self._links.values()):
-                log.error("no worker starts, so the server stops; `--workers 1` needs none")
+                log.error("the worker processes fail to start, so the server stops; `--workers 1` runs without them")
                 self._repository.broken = True
                 self.stop()
             again = time.monotonic() + min(failed_starts**2, 15)

@@ -24,8 +24,8 @@ from ortserve.graph.editing import Editor
 _OPSET = 18
 _POOLED_OUTPUT = "sentence_embedding"
 _NO_POOLING_KNOWN = (
-    "nothing says how its tokens are pooled, so it takes their mean and does not normalise it. If that is wrong, put "
-    "modules.json and 1_Pooling/ of the original model beside it"
+    "the model has no pooling settings, so ortserve averages its token vectors and does not normalise the result. "
+    "If that is wrong, put modules.json and 1_Pooling/ of the original model beside it"
 )
 
 

@@ -43,7 +43,9 @@ def load(source: Source, folder: Path) -> LoadedModel:
         reference=Reference(name, partial(_open_pipeline, source), audio.cases(longest_s=WINDOW_S + 1.5)),
     )
     if (source.path / "language_model").exists():
-        return loaded.with_warnings("its language_model/ is not used, so transcripts are the acoustic model's alone")
+        return loaded.with_warnings(
+            "its language_model/ is not used, so transcripts come from the acoustic model alone"
+        )
     return loaded
 
 
@@ -55,7 +57,9 @@ def _alphabet(tokenizer: Any, size: int) -> Alphabet:
     # The sounds of the other checks may make the model write only a few letters.
     tokens = np.random.default_rng(0).permutation(size).repeat(2)
     if alphabet.text(tokens) != tokenizer.decode(tokens.tolist()):
-        raise SourceError(f"{type(tokenizer).__name__} does more than join letters, which ortserve does not support")
+        raise SourceError(
+            f"{type(tokenizer).__name__} does more than join characters into text, which ortserve does not support"
+        )
     return alphabet
 
 

@@ -11,7 +11,9 @@ from ortserve.errors import InvalidInputError
 from ortserve.protocols.hugging_face import tei
 from ortserve.protocols.hugging_face.choice import TEI_MODELS, chosen_model
 from ortserve.protocols.native.body import read_fields
+from ortserve.protocols.retrieval import EXAMPLE_QUERY
 from ortserve.serving.calls import Call, Result
+from ortserve.serving.deployment import Deployment
 from ortserve.serving.service import Service
 from ortserve.tasks.common.base import Capability, MaskedText, Question, Task
 from ortserve.tasks.common.text import require_text
@@ -95,6 +97,9 @@ class AnyTask(Endpoint[Write]):
 
     def write(self, result: Result, asked: Write, dumps: Dumps) -> Reply:
         return asked(result, dumps)
+
+    def example(self, deployment: Deployment, inputs: Any) -> Any:
+        return {"inputs": EXAMPLE_QUERY if Capability.EMBED in deployment.task.capabilities else inputs}
 
     def _tei_route(self, task: Task[Any], fields: dict[str, Any], at_root: bool) -> tei.TeiEndpoint[Any] | None:
         able, inputs, parameters = task.capabilities, fields.get("inputs"), fields.get("parameters")

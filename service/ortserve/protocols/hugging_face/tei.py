@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, Field, PositiveInt
@@ -12,8 +12,9 @@ from ortserve.errors import InvalidInputError
 from ortserve.protocols.hugging_face.choice import chosen_model
 from ortserve.protocols.hugging_face.errors import EmptyInputError, WrongModelError
 from ortserve.protocols.native.body import read_fields
-from ortserve.protocols.retrieval import best_first, vectors_of, with_query
+from ortserve.protocols.retrieval import EXAMPLE_QUERY, EXAMPLE_TEXTS, best_first, vectors_of, with_query
 from ortserve.serving.calls import Call, Result
+from ortserve.serving.deployment import Deployment
 from ortserve.tasks.common.base import Capability, Task
 from ortserve.web.errors import Reply
 from ortserve.web.json_body import validated
@@ -69,6 +70,7 @@ class TeiEndpoint(Endpoint[Asked[Body]]):
     schema: type[Body]
     needs: Capability
     takes_any_model = True
+    example_body: ClassVar[dict[str, Any]] = {"inputs": EXAMPLE_TEXTS[0]}
 
     def read(self, request: HttpRequest) -> tuple[Call, Asked[Body]]:
         model = chosen_model(self.service.repository, request.path_parameters.get("model"), [self.needs])
@@ -100,6 +102,9 @@ class TeiEndpoint(Endpoint[Asked[Body]]):
             if body.truncation_direction not in (None, side := encoder.truncation_side):
                 raise InvalidInputError(f"{too_long}, and this model cuts texts only on the {side}")
         return Reply(dumps(self.answer(result, body)), headers=truncated_header(result))
+
+    def example(self, deployment: Deployment, inputs: Any) -> Any:
+        return self.example_body if self.needs in deployment.task.capabilities else None
 
     @abstractmethod
     def inputs(self, body: Body, task: Task[Any], request: HttpRequest) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -136,6 +141,7 @@ class Similarity(TeiEndpoint[SimilarityRequest]):
     """The cosine between the source sentence and each of the others."""
 
     paths, schema, needs = ("/similarity", "/hf/{model}/similarity"), SimilarityRequest, Capability.EMBED
+    example_body: ClassVar = {"inputs": {"source_sentence": EXAMPLE_QUERY, "sentences": EXAMPLE_TEXTS}}
 
     def inputs(
         self, body: SimilarityRequest, task: Task[Any], request: HttpRequest
@@ -151,6 +157,7 @@ class Rerank(TeiEndpoint[RerankTextsRequest]):
     """Orders texts by their relevance to a query, on a cross-encoder."""
 
     paths, schema, needs = ("/rerank", "/hf/{model}/rerank"), RerankTextsRequest, Capability.RERANK
+    example_body: ClassVar = {"query": EXAMPLE_QUERY, "texts": EXAMPLE_TEXTS}
 
     def inputs(
         self, body: RerankTextsRequest, task: Task[Any], request: HttpRequest

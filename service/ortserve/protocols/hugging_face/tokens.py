@@ -10,7 +10,9 @@ from ortserve.errors import InvalidInputError, TooLargeError
 from ortserve.protocols.hugging_face.choice import TEI_MODELS, chosen_model
 from ortserve.protocols.hugging_face.errors import WrongModelError
 from ortserve.protocols.hugging_face.tei import texts_of
+from ortserve.protocols.retrieval import EXAMPLE_QUERY
 from ortserve.serving.calls import Result
+from ortserve.serving.deployment import Deployment
 from ortserve.web.errors import Reply
 from ortserve.web.json_arrays import dumps
 from ortserve.web.json_body import parse_as
@@ -48,6 +50,9 @@ class Tokenize(Endpoint[None]):
         request.memory.grow(_TOKEN_BYTES * sum(len(each.encode()) for each in texts))
         encodings = encoder.tokenizer.encode_batch(texts, add_special_tokens=asked.add_special_tokens)
         return Reply(dumps(list(map(_tokens, texts, encodings))))
+
+    def example(self, deployment: Deployment, inputs: Any) -> Any:
+        return {"inputs": EXAMPLE_QUERY} if hasattr(deployment.task, "encoder") else None
 
     def write(self, result: Result, asked: None, dumps: Dumps) -> NoReturn:
         raise NotImplementedError

@@ -7,8 +7,8 @@ from pydantic import BaseModel
 
 from ortserve.protocols.native.body import read_call
 from ortserve.protocols.native.schemas import ErrorResponse, PredictRequest, PredictResponse, all_parameters
-from ortserve.protocols.native.status import small_example
 from ortserve.serving.calls import Call, Result
+from ortserve.serving.deployment import Deployment
 from ortserve.web.errors import STATUSES, Reply
 from ortserve.web.json_arrays import holds_arrays
 from ortserve.web.openapi import FILE_SCHEMA, json_content
@@ -20,7 +20,7 @@ class Predict(Endpoint[None]):
 
     paths = ("/predict", "/predict/{model}")
     schema = PredictRequest
-    takes_any_model = True
+    takes_any_model = is_listed_by_model = True
 
     def read(self, request: HttpRequest) -> tuple[Call, None]:
         if self.is_quick(request):
@@ -40,25 +40,20 @@ class Predict(Endpoint[None]):
             )
         )
 
+    def example(self, deployment: Deployment, inputs: Any) -> Any:
+        return {"model": deployment.id.model, "inputs": inputs}
+
     def describe(self, path: str, refer: Callable[[type[BaseModel]], dict[str, str]]) -> dict[str, Any]:
-        in_path, examples = "{model}" in path, self._examples()
-        model: dict[str, Any] = {
-            "name": "model",
-            "in": "path" if in_path else "query",
-            "required": in_path,
-            "schema": {"type": "string"},
-        }
-        if in_path:
-            model["examples"] = {name: {"value": name} for name in examples}
-        in_query = [{"name": name, "in": "query", "schema": schema} for name, schema in all_parameters().items()]
-        in_query.append({"name": "version", "in": "query", "schema": {"type": "string"}})
-        bodies = {
-            name: {"value": {"inputs": inputs} | ({} if in_path else {"model": name})}
-            for name, inputs in examples.items()
-        }
+        names = ("model", "version") if path == "/predict" else ("version",)
+        schemas = {name: {"type": "string"} for name in names} | all_parameters()
+        # /docs would send every default, also to a model whose task has no such parameter.
+        in_query = [
+            {"name": name, "in": "query", "schema": {key: x for key, x in schema.items() if key != "default"}}
+            for name, schema in schemas.items()
+        ]
         form = {"type": "object", "properties": {"file": {"type": "array", "items": FILE_SCHEMA}}}
         content = {
-            "application/json": {"schema": refer(PredictRequest), "examples": bodies},
+            "application/json": {"schema": refer(PredictRequest)},
             "application/octet-stream": {"schema": FILE_SCHEMA},
             "multipart/form-data": {"schema": form},
         }
@@ -67,16 +62,10 @@ class Predict(Endpoint[None]):
             codes = " or ".join(code for other, code in STATUSES.values() if other == status)
             responses[str(status)] = {"description": codes, "content": json_content(refer(ErrorResponse))}
         return {
-            "parameters": [model, *in_query],
+            "parameters": in_query,
             "requestBody": {"required": True, "content": content},
             "responses": responses,
         }
 
     def _takes_numbers(self, model: str | None) -> bool:
         return self.service.repository.find(model).takes_numbers()
-
-    def _examples(self) -> dict[str, Any]:
-        if self.settings.api_key:  # the document needs no key, so it must not tell what a locked server serves
-            return {}
-        examples = {each.id.model: small_example(each.task) for each in self.service.repository.deployments()}
-        return {name: inputs for name, inputs in examples.items() if inputs}

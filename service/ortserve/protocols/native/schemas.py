@@ -80,6 +80,7 @@ class VersionStatus(BaseModel):
     bundle: str
     source: str
     execution: Execution
+    runs_on: str = Field(description="The execution, in words.")
     traffic: float = Field(description="Its share of the requests that pin no version.")
     shadow: float = Field(description="The share of other versions' requests that it also runs.")
     changes: list[str] = Field(description="How its labels, vector size or task differ from the main version's.")
@@ -109,6 +110,7 @@ class ModelStatus(BaseModel):
     prompts: dict[str, str] = Field({}, description="By name, for `prompt_name`.")
     default_prompt: str | None = Field(None, description="The name of the prompt that applies when none is named.")
     execution: Execution | None = None
+    runs_on: str | None = Field(None, description="The execution, in words.")
     dropped_devices: dict[str, str] = Field({}, description="Why each of the listed devices that failed is not in use.")
     skipped: list[str] = Field([], description="Why each preferred device is not in use.")
     verification: Verification | None = None

@@ -14,9 +14,8 @@ from ortserve.serving.deployment import Deployment
 from ortserve.serving.differences import differences
 from ortserve.serving.repository import Repository
 from ortserve.serving.served_model import ServedModel
-from ortserve.tasks.common.base import Task
+from ortserve.web.protocol import small_example
 
-_LARGEST_EXAMPLE_BYTES = 20_000
 _FOLDERS = re.compile(r"(?<![\w:/.])/(?!dev/)(?:[^\s/]+/)+")  # of absolute paths, which only the log shows
 
 
@@ -45,7 +44,7 @@ def status_routes(repository: Repository) -> APIRouter:
     def get_model(model: str, version: str | None = None) -> ModelStatus:
         served = repository.find(model)
         status = describe(served, deployment := served.choose(version) if version else served.deployment)
-        status.example = small_example(deployment.task) if deployment else None
+        status.example = small_example(deployment) if deployment else None
         return status
 
     @router.get("/models/{model}/comparison", responses={401: {"model": ErrorResponse}, 404: {"model": ErrorResponse}})
@@ -56,7 +55,7 @@ def status_routes(repository: Repository) -> APIRouter:
     @router.get("/models/{model}/example", responses={status: {"model": ErrorResponse} for status in (401, 404, 503)})
     def get_example(model: str, version: str | None = None) -> Response:
         """A body for /predict/{model}, however large. Its `inputs` is null if no example is known."""
-        example = repository.find(model).ready(version or None).task.example()
+        example = repository.find(model).ready(version or None).example()
         return Response(orjson.dumps({"inputs": example}), media_type="application/json")
 
     @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
@@ -64,11 +63,6 @@ def status_routes(repository: Repository) -> APIRouter:
         return Response(repository.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router
-
-
-def small_example(task: Task[Any]) -> Any:
-    example = task.example()
-    return example if len(orjson.dumps(example)) <= _LARGEST_EXAMPLE_BYTES else None
 
 
 def without_folders(message: str) -> str:
@@ -82,6 +76,7 @@ def _versions(model: ServedModel) -> dict[str, VersionStatus]:
             bundle=each.manifest.version,
             source=each.manifest.source,
             execution=each.execution,
+            runs_on=str(each.execution),
             traffic=routing.traffic.get(name, 0),
             shadow=configs[name].shadow if name in configs else 0,
             changes=[difference.message for difference in differences(routing.main or each, each)],
@@ -113,6 +108,7 @@ def describe(model: ServedModel, deployment: Deployment | None = None) -> ModelS
         prompts={name: prompt["text"] for name, prompt in manifest.settings.get("prompts", {}).items()},
         default_prompt=manifest.settings.get("default_prompt"),
         execution=deployment.execution,
+        runs_on=str(deployment.execution),
         dropped_devices={name: without_folders(why) for name, why in deployment.pipeline.device.dropped.items()},
         skipped=list(map(without_folders, deployment.skipped)),
         verification=main.verification,

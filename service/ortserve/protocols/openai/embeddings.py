@@ -8,8 +8,9 @@ from pydantic import BaseModel, Field, PositiveInt
 
 from ortserve.config.fields import WHOLE
 from ortserve.errors import InvalidInputError
-from ortserve.protocols.retrieval import vectors_of
+from ortserve.protocols.retrieval import EXAMPLE_TEXTS, vectors_of
 from ortserve.serving.calls import Call, Result
+from ortserve.serving.deployment import Deployment
 from ortserve.tasks.common.base import Capability
 from ortserve.web.errors import Reply
 from ortserve.web.json_body import parse_as
@@ -65,6 +66,10 @@ class Embeddings(Endpoint[EmbeddingsRequest]):
                 }
             )
         )
+
+    def example(self, deployment: Deployment, inputs: Any) -> Any:
+        fits = Capability.EMBED in deployment.task.capabilities
+        return {"model": deployment.id.model, "input": [EXAMPLE_TEXTS[0]]} if fits else None
 
 
 def _is_token_ids(first: Any) -> bool:

@@ -1,11 +1,14 @@
 """POST /v2/models/{model}/infer."""
 
+from contextlib import suppress
 from typing import Any
 
-from ortserve.errors import MalformedBodyError
+from ortserve.errors import MalformedBodyError, RequestError
 from ortserve.protocols.v2.calls import Asked, InferRequest, output_tensors, to_call, truncated_parameter
+from ortserve.protocols.v2.signatures import example_tensors
 from ortserve.protocols.v2.wire import write_tensor
 from ortserve.serving.calls import Call, Result
+from ortserve.serving.deployment import Deployment
 from ortserve.web.errors import Reply
 from ortserve.web.json_body import parse_as
 from ortserve.web.protocol import QUICK_BODY_BYTES, Dumps, Endpoint, HttpRequest
@@ -19,6 +22,7 @@ class Infer(Endpoint[Asked]):
     paths = ("/v2/models/{model}/infer",)
     unlisted_paths = ("/v2/models/{model}/versions/{version}/infer",)
     schema = InferRequest
+    is_listed_by_model = True
 
     def is_quick(self, request: HttpRequest) -> bool:
         """Binary numbers need no parsing, however many there are."""
@@ -46,6 +50,17 @@ class Infer(Endpoint[Asked]):
             return Reply(text)
         body = b"".join([text, *(raw for _, raw in written)])
         return Reply(body, content_type=b"application/octet-stream", headers=[(_JSON_LENGTH, b"%d" % len(text))])
+
+    def example(self, deployment: Deployment, inputs: Any) -> Any:
+        task = deployment.task
+        with suppress(RequestError, ValueError, KeyError):  # a config's example may not fit
+            tensors = example_tensors(task.signature, task.split(inputs)[0])
+            return {
+                "inputs": [
+                    write_tensor(name, x, binary=False)[0] | {"data": x.ravel().tolist()} for name, x in tensors.items()
+                ]
+            }
+        return None
 
 
 def _json_length(request: HttpRequest) -> int:

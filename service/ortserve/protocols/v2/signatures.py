@@ -34,6 +34,15 @@ def to_inputs(signature: Signature, tensors: dict[str, Any], parse_json: Callabl
     return rows if len(signature.inputs) > 1 else [row[signature.inputs[0].name] for row in rows]
 
 
+def example_tensors(signature: Signature, value: Any) -> dict[str, NDArray[Any]]:
+    """The reverse of `to_inputs`, for one input."""
+    if signature.takes == "json":
+        value = orjson.dumps(value).decode()
+    named = value if isinstance(value, dict) else {signature.inputs[0].name: value}
+    specs = {spec.name: spec for spec in signature.inputs}
+    return {name: np.array(x, specs[name].dtype, ndmin=len(specs[name].shape))[None] for name, x in named.items()}
+
+
 def _value(signature: Signature, element: str | bytes, place: str, parse_json: Callable[[bytes], Any]) -> Any:
     if isinstance(element, bytes):
         if signature.takes == "file" and b"\0" in element:  # as in every format of picture and sound, and in no text

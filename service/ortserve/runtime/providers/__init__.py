@@ -70,16 +70,17 @@ def require(target: Target) -> Target:
     if device is None or device.problem:
         kind = devices.get(target.device_kind)
         problem = kind.problem if kind and kind.problem else "there is no such device"
-        raise DeviceError(f"{target.provider} {target.backend} is not available: {problem}. {_available()}")
+        raise DeviceError(f"{target.place} is not available: {problem}. {_available()}")
     precisions = provider.precisions(target.device_kind)
     if target.precision not in precisions:
         raise DeviceError(
-            f"{target.provider} {target.backend} does not run {target.precision}, only {' or '.join(precisions)}. "
-            f"{_available()}"
+            f"{target.place} does not run {target.precision}, only {' or '.join(precisions)}. {_available()}"
         )
     return replace(target, backend=device.backend)
 
 
 def _available() -> str:
-    working = [f"{device.provider} {device.backend}" for device in all_devices() if not device.problem]
+    working = [
+        f"{Target(x.provider, x.backend).place} (provider: {x.provider})" for x in all_devices() if not x.problem
+    ]
     return f"Available here: {', '.join(working)}"

@@ -24,7 +24,15 @@ class Target:
     precision: str = "fp32"
 
     def __str__(self) -> str:
-        return f"{self.provider} {self.backend} {self.precision}"
+        """As in "OpenVINO on the CPU, FP32"."""
+        return f"{self.place}, {self.precision.upper()}"
+
+    @property
+    def place(self) -> str:
+        from ortserve.runtime.providers import PROVIDERS  # which imports this module
+
+        devices = self.backend.replace(".", " ").replace(",", " and ") if "." in self.backend else f"the {self.backend}"
+        return f"{PROVIDERS[self.provider].title} on {devices}"
 
     @property
     def device_kind(self) -> str:
@@ -80,7 +88,8 @@ class Layout(NamedTuple):
 class Provider(ABC):
     """Methods that rewrite a graph import their rewrites when called: the onnx package would slow every warm start."""
 
-    name: str
+    name: str  # in a config
+    title: str  # in a message
     ort_name: str
     device_kinds: tuple[str, ...]  # the first is the default
     automatic = True  # a candidate for `provider: auto`

@@ -20,6 +20,7 @@ def _preload_libraries() -> None:
 
 class CUDAProvider(Provider):
     name = "cuda"
+    title = "CUDA"
     ort_name = "CUDAExecutionProvider"
     device_kinds = ("GPU",)
     reads_cuda_memory = True

@@ -6,7 +6,6 @@ Windows are never padded, which would change what most of these models hear. Onl
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,8 @@ from pydantic import BaseModel
 
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
-from ortserve.errors import InvalidInputError, SourceError
+from ortserve.errors import InvalidInputError
+from ortserve.extras import require_extra
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.audio import Window, example_sound, read_windows
 from ortserve.tasks.common.base import Encoded, P, Task
@@ -88,7 +88,4 @@ class AudioTask(Task[P]):
 
 
 def require_decoder() -> None:
-    if not find_spec("av"):
-        raise SourceError(
-            "a model of sound needs PyAV, which is not installed; install ortserve with the [audio] extra"
-        )
+    require_extra("audio", "a model that takes sound", "av")

@@ -54,6 +54,8 @@ class View(BaseModel, frozen=True):
     result: Literal["ranking", "spans", "vector", "boxes", "transcript", "json"] = "json"
     label_key: str = "label"  # in a ranking
     takes_labels: bool = False  # `candidate_labels`, which make the result a ranking
+    ranks_documents: bool = False  # the form is a query and documents, each of which is sent as a pair with it
+    compares_inputs: bool = False  # the form takes several, and the result is how similar their vectors are
 
 
 class Capability(Enum):

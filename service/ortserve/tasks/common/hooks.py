@@ -58,7 +58,9 @@ class Hooked(Task[Any]):
         try:
             for_task = self._encode(value) if self._encode else value
         except (Exception, SystemExit) as error:
-            raise InvalidInputError(f"the model's encode refused it: {first_line(error, 200)}") from error
+            raise InvalidInputError(
+                f"encode in the model's hooks.py refused this input: {first_line(error, 200)}"
+            ) from error
         with self._cores:
             encoded = self._task.encode(for_task, parameters)
         return replace(encoded, notes=(encoded, value))

@@ -8,9 +8,13 @@ export function element(tag, properties = {}, ...children) {
   return node;
 }
 
-export function say(id, text) {
+export const quiet = (text) => element("p", { className: "quiet" }, text);
+
+/** Hides the element if there is no text. `tone` is "busy", "warning" or "problem". */
+export function say(id, text, tone) {
   const node = byId(id);
   node.hidden = !text;
+  if (tone) node.className = `message ${tone}`;
   if (node.textContent !== text) node.textContent = text;
 }
 
@@ -23,13 +27,15 @@ export function table(titles, rows, marked = -1) {
 export const number = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
 export const percent = (share) => `${(share * 100).toFixed(1)}%`;
 
-/** A line through `values`, from 0 or the lowest to the highest, with room for `slots` of them. */
+/** A line through `values`, from 0 or the lowest to the highest, with room for `slots` of them. It has a gap at NaN. */
 export function sparkline(values, slots = values.length) {
-  const [svg, line] = ["svg", "polyline"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
-  const low = values.reduce((a, b) => Math.min(a, b), 0);
-  const range = values.reduce((a, b) => Math.max(a, b), 0) - low || 1;
-  const points = values.map((value, index) => `${slots - values.length + index},${1 - (value - low) / range}`);
-  line.setAttribute("points", points.join(" "));
+  const [svg, line] = ["svg", "path"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
+  const known = values.filter(Number.isFinite);
+  const low = known.reduce((a, b) => Math.min(a, b), 0);
+  const range = known.reduce((a, b) => Math.max(a, b), 0) - low || 1;
+  const step = (value, index) =>
+    `${Number.isFinite(values[index - 1]) ? "L" : "M"}${slots - values.length + index},${1 - (value - low) / range}`;
+  line.setAttribute("d", values.map((value, index) => (Number.isFinite(value) ? step(value, index) : "")).join(""));
   svg.setAttribute("viewBox", `0 0 ${Math.max(slots - 1, 1)} 1`);
   svg.setAttribute("preserveAspectRatio", "none");
   svg.setAttribute("aria-hidden", "true");

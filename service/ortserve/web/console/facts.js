@@ -1,39 +1,47 @@
-// What a model runs on, how closely it matches the original, and what the tuner tried.
+// A model's state, what it runs on, how closely it matches the original, and what the tuner tried.
 
-import { byId, element, number, percent, table } from "./dom.js";
+import { byId, element, number, percent, say, table } from "./dom.js";
 
-export const device = ({ provider, backend, precision }) => `${provider} ${backend} ${precision}`;
 const small = (value) => value.toExponential(1);
 
-function way({ target, fast_paths, first_layers_in_fp32, second_pass }) {
-  const extras = [...fast_paths, first_layers_in_fp32 && "FP32 first layers", second_pass && "a second pass"].filter(Boolean);
-  return device(target) + (extras.length ? ` with ${extras.join(", ")}` : "");
+export function showState({ name, task, source, state, stage, error, version }) {
+  say("name", name);
+  say("summary", [task, source].filter(Boolean).join(" · "));
+  const isServing = state === "ready";
+  say("stage", stage ? `${isServing ? "Loading a new version" : "Loading"}: ${stage}.` : "", "busy");
+  if (state === "gone") say("state", "The server no longer has this model.", "problem");
+  else if (isServing) say("state", error ? `The old version (${version}) still serves. The new one was not loaded: ${error}` : "", "warning");
+  else say("state", error ? `This model is not served: ${error}` : "", "problem");
 }
 
 function accuracyOf(candidate) {
-  const { same_label, cosine, max_score_error, inputs } = candidate.accuracy ?? {};
+  const { same_label, cosine, max_score_error, inputs } = candidate?.accuracy ?? {};
   if (!inputs) return "";
   const figures = [same_label === null ? "" : `same label ${percent(same_label)}`, cosine === null ? "" : `cosine ${cosine.toFixed(4)}`];
   figures.push(max_score_error === null ? "" : `scores within ${max_score_error.toPrecision(2)}`);
   return `${figures.filter(Boolean).join(", ")} on ${inputs} inputs`;
 }
 
-export function showFacts({ execution, verification, batching, tuning, skipped, dropped_devices, version }) {
+const wayOf = ({ target, fast_paths, first_layers_in_fp32, second_pass }) =>
+  JSON.stringify([target, fast_paths, Boolean(first_layers_in_fp32), Boolean(second_pass)]);
+
+export function showFacts({ runs_on, verification, batching, tuning, skipped, dropped_devices, version }) {
   const { streams, threads, fast_paths, second_pass } = tuning.setup;
-  const winner = tuning.candidates.find((each) => way(each.setup ?? each) === way(tuning.setup));
-  const batches = batching.max_size === 1 ? "one row at a time" : `up to ${batching.max_size} rows`;
+  const winner = tuning.candidates.find((each) => wayOf(each.setup ?? each) === wayOf(tuning.setup));
+  const batches = batching.max_size === 1 ? "One row at a time" : `Up to ${batching.max_size} rows`;
   const facts = [
-    ["Runs on", `${device(execution)}; streams × threads: ${streams} × ${threads}`],
+    ["Runs on", runs_on],
+    ["Threads", `${streams === 1 ? "One batch" : `${streams} batches`} at a time, with ${threads} for each`],
     ["Fast paths", fast_paths.join(", ")],
-    ["Second pass", second_pass && `about ${percent(second_pass.expected_share)} of rows run again in fp32`],
-    ["Dropped", Object.values(dropped_devices).join("; ")],
-    ["Skipped", skipped.join("; ")],
+    ["Second pass", second_pass && `About ${percent(second_pass.expected_share)} of rows run again in FP32`],
+    ["Failed devices", Object.values(dropped_devices).join("; ")],
+    ["Skipped devices", skipped.join("; ")],
     [
-      "Matches",
-      `${verification.reference} within ${small(verification.max_error)} on ${verification.probes} probes; ` +
+      "Outputs match",
+      `${verification.reference} within ${small(verification.max_error)} on ${verification.probes} test inputs; ` +
         `the limit is ${small(verification.tolerance)}`,
     ],
-    ["Answers like", verification.compared_with],
+    ["Answers match", verification.compared_with],
     ["Accuracy", accuracyOf(winner)],
     ["Batches", verification.note ?? batches],
     ["Version", version],
@@ -44,8 +52,8 @@ export function showFacts({ execution, verification, batching, tuning, skipped, 
 
   const rows = tuning.candidates.map((each) => {
     const figures = each.setup ? [number(each.rows_per_second), `${each.memory_mb} MB`, small(each.max_error)] : ["", "", ""];
-    const verdict = [each.verdict, each.rejected ? "" : accuracyOf(each)].filter(Boolean).join("; ");
-    return [way(each.setup ?? each), ...figures, verdict];
+    return [each.title, ...figures, [each.verdict, each.rejected ? "" : accuracyOf(each)].filter(Boolean).join("; ")];
   });
-  byId("tuner").replaceChildren(table(["Candidate", "Rows/s", "Memory", "Error", "Verdict"], rows, tuning.candidates.indexOf(winner)));
+  const titles = ["Candidate", "Rows/s", "Memory", "Difference", "Verdict"];
+  byId("tuner").replaceChildren(table(titles, rows, tuning.candidates.indexOf(winner)));
 }

@@ -1,80 +1,118 @@
-// A form for each kind of input: its nodes, and a function that reads {body, inputs} and perhaps {file, query} from them.
+// A form for each kind of input: its nodes, and a function that reads a request from them.
+//
+// A request has `body`, which is JSON text, or `files`. It may have `query`. For showing the result, it has `inputs`,
+// and `items`: a text or a file for each prediction.
 
-import { element } from "./dom.js";
+import { element, quiet } from "./dom.js";
+import { stringify } from "./json.js";
 
+export const BODY_START = '{"inputs": ';
 const SHORT_TEXT = 40;
+const MORE_TEXTS = ["A fast fox jumps over a dog.", "The invoice is due on Friday."];
+const drafts = new Map(); // what has been typed, by model and field, so that it outlasts the form
 
-function textField(label, value, rows, className = "") {
-  const area = element("textarea", { value, rows, className, dir: "auto" });
-  return { area, node: element("label", {}, label, area) };
+function textField(model, label, value, rows, className = "") {
+  const key = JSON.stringify([model.name, label]);
+  const area = element("textarea", { value: drafts.get(key) ?? value, rows, className, dir: "auto" });
+  area.addEventListener("input", () => drafts.set(key, area.value));
+  return { area, node: element("label", {}, label, area), lines: () => area.value.split("\n").filter((line) => line.trim()) };
 }
 
-const request = (inputs) => ({ inputs, body: JSON.stringify({ inputs }) });
+const request = (inputs, items) => ({ inputs, items, body: stringify({ inputs }) });
 
 function textForm(model) {
-  const text = textField("Text", model.example.text ?? model.example, 3);
+  const text = textField(model, "Text", model.example.text ?? model.example, 3);
   if (model.view.form !== "text-pair") return { nodes: [text.node], read: () => request(text.area.value) };
-  const pair = textField("Second text, for a model that compares two", model.example.text_pair ?? "", 1);
+  const pair = textField(model, "Second text, for a model that compares two", model.example.text_pair ?? "", 1);
   const read = () => request(pair.area.value ? { text: text.area.value, text_pair: pair.area.value } : text.area.value);
   return { nodes: [text.node, pair.node], read };
 }
 
-function fieldsForm({ example }) {
-  const fields = Object.entries(example).map(([key, value]) => {
+function textsForm(model) {
+  const { node, lines } = textField(model, "Texts, one on each line", [model.example, ...MORE_TEXTS].join("\n"), 4);
+  return { nodes: [node], read: () => request(lines(), lines()) };
+}
+
+function documentsForm(model) {
+  const query = textField(model, "Query", model.example.text ?? "a funny film", 1);
+  const usual = [model.example.text_pair ?? "A comedy that never lets up.", MORE_TEXTS[1]];
+  const { node, lines } = textField(model, "Documents, one on each line", usual.join("\n"), 4);
+  const pairs = () => lines().map((text_pair) => ({ text: query.area.value, text_pair }));
+  return { nodes: [query.node, node], read: () => (lines().length ? request(pairs(), lines()) : request(query.area.value)) };
+}
+
+function fieldsForm(model) {
+  const fields = Object.entries(model.example).map(([key, value]) => {
     const label = key[0].toUpperCase() + key.slice(1);
-    return { key, ...textField(label, value, value.length > SHORT_TEXT ? 5 : 1) };
+    return { key, ...textField(model, label, value, value.length > SHORT_TEXT ? 5 : 1) };
   });
   const read = () => request(Object.fromEntries(fields.map(({ key, area }) => [key, area.value])));
   return { nodes: fields.map(({ node }) => node), read };
 }
 
-function jsonForm({ example }) {
-  const { area, node } = textField("Inputs, as JSON", JSON.stringify(example ?? []), 5, "json");
-  // Sent as typed, since JavaScript would round a large integer.
-  return { nodes: [node], read: () => ({ body: `{"inputs":${area.value}}` }) };
+function jsonForm(model) {
+  const example = stringify(model.example ?? []);
+  const { area, node } = textField(model, "Inputs, as JSON", example, 5, "json");
+  const listed = (tensors) => tensors.map(({ name, dtype, shape }) => `${name}: ${dtype} [${shape.join(", ").replaceAll("-1", "any")}]`).join("; ");
+  const help = model.hooks ? [] : [quiet(`A list of rows. Each row is ${listed(model.inputs)}, and gives ${listed(model.outputs)}.`)];
+  // Sent as typed, so that the server's own parser judges it.
+  return { nodes: [node, ...help], read: () => ({ body: `${BODY_START}${area.value}}`, isExample: area.value === example }) };
 }
 
-function fileForm(kind) {
+function fileForm(kind, multiple) {
   const isPhoto = kind === "image";
-  const input = element("input", { type: "file", accept: isPhoto ? "image/*,.heic" : "audio/*,.webm", required: true });
-  const preview = isPhoto ? element("img", { alt: "The chosen photo" }) : element("audio", { controls: true });
-  const zone = element("label", { className: "drop" }, `Choose a ${isPhoto ? "photo" : "recording"}, or drop one here`, input, preview);
-  preview.hidden = true;
-  input.onchange = () => {
+  const input = element("input", { type: "file", accept: isPhoto ? "image/*,.heic" : "audio/*,.webm", required: true, multiple });
+  const previews = element("div", { className: "previews" });
+  const invitation = multiple ? "Choose photos to compare, or drop them" : `Choose a ${isPhoto ? "photo" : "recording"}, or drop one`;
+  const zone = element("label", { className: "drop" }, `${invitation} here`, input, previews);
+  let items = [];
+  input.onchange = async () => {
     if (!input.files.length) return;
-    URL.revokeObjectURL(preview.src);
-    preview.src = URL.createObjectURL(input.files[0]);
-    input.form.requestSubmit();
+    items = await Promise.all([...input.files].slice(0, multiple ? undefined : 1).map(async (file) => ({ file, url: await dataUrl(file) })));
+    const preview = ({ file, url }) => element("img", { src: url, alt: file.name, onerror: (event) => event.target.remove() });
+    previews.replaceChildren(...(isPhoto ? items.map(preview) : []));
+    input.form?.requestSubmit();
   };
-  preview.onload = preview.onloadedmetadata = preview.onerror = (event) => (preview.hidden = event.type === "error");
   zone.ondragover = (event) => event.preventDefault();
   zone.ondrop = (event) => {
     event.preventDefault();
     input.files = event.dataTransfer.files;
     input.onchange();
   };
-  const read = () => ({ body: input.files[0], file: input.files[0]?.name ?? (isPhoto ? "photo.jpg" : "speech.wav"), inputs: preview.src });
-  return { nodes: [zone], read, input };
+  const files = () => (items.length ? items.map(({ file }) => file) : [new File([], isPhoto ? "photo.jpg" : "speech.wav")]);
+  return { nodes: [zone], input, read: () => ({ files: files(), items }) };
 }
 
-function photoOrTextForm() {
-  const [photo, text] = [fileForm("image"), textField("Or a text, for its vector", "", 1)];
-  text.area.oninput = () => (photo.input.required = !text.area.value);
-  return { nodes: [...photo.nodes, text.node], read: () => (text.area.value ? request({ text: text.area.value }) : photo.read()) };
+const dataUrl = (file) =>
+  new Promise((resolve) => Object.assign(new FileReader(), { onloadend: (event) => resolve(event.target.result) }).readAsDataURL(file));
+
+function photosAndTextsForm(model) {
+  const [photos, texts] = [fileForm("image", true), textField(model, "Texts to compare, one on each line", "", 2)];
+  const requireOne = () => (photos.input.required = !texts.lines().length);
+  texts.area.addEventListener("input", requireOne);
+  requireOne();
+  const read = () => {
+    const [alone, lines] = [photos.read(), texts.lines()];
+    const inputs = [...alone.items.map(({ url }) => ({ image: url })), ...lines.map((text) => ({ text }))];
+    return lines.length ? request(inputs, [...alone.items, ...lines]) : alone;
+  };
+  return { nodes: [...photos.nodes, texts.node], read };
 }
 
-function withLabels({ nodes, read }) {
-  const { area, node } = textField("Your own labels, between commas", "", 1);
+function withLabels(model, { nodes, read }) {
+  const { area, node } = textField(model, "Your own labels, separated by commas", "", 1);
   const query = () => (area.value.trim() ? `?${new URLSearchParams({ candidate_labels: area.value })}` : "");
   return { nodes: [node, ...nodes], read: () => ({ ...read(), query: query() }) };
 }
 
 function inputForm(model) {
-  const { form } = model.view;
-  if (form === "image" || form === "audio") return fileForm(form);
-  if (form === "image-or-text") return photoOrTextForm();
+  const { form, compares_inputs, ranks_documents } = model.view;
+  if (form === "image" || form === "audio") return fileForm(form, compares_inputs);
+  if (form === "image-or-text") return photosAndTextsForm(model);
   if (form === "json") return jsonForm(model);
+  if (ranks_documents) return documentsForm(model);
+  if (compares_inputs) return textsForm(model);
   return form === "text-pair" || typeof model.example === "string" ? textForm(model) : fieldsForm(model);
 }
 
-export const formFor = (model) => (model.view.takes_labels ? withLabels(inputForm(model)) : inputForm(model));
+export const formFor = (model) => (model.view.takes_labels ? withLabels(model, inputForm(model)) : inputForm(model));

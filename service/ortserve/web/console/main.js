@@ -1,22 +1,27 @@
 // Polls the server, and keeps the page on the model that the URL names.
 
 import { byId, element, say } from "./dom.js";
-import { showFacts } from "./facts.js";
-import { record, showLive } from "./live.js";
-import { ask, askJson, hasKey, keepKey, modelPath } from "./server.js";
+import { showFacts, showState } from "./facts.js";
+import { forgetReadings, record, showLive } from "./live.js";
+import { ask, askJson, keepKey, modelPath, storedKey } from "./server.js";
 import { offerTrial } from "./trial.js";
 import { hasVersions, showVersions } from "./versions.js";
 
 const POLL_MS = 1000;
+const SILENCE_MS = 3500;
 // What is on the page, so that a poll rebuilds nothing that has focus or typed text.
-const shown = { list: "", form: "", facts: "" };
+const shown = { list: "", facts: "", form: "", formOf: "" };
+const heardAt = { models: Date.now(), metrics: Date.now() };
 let models = [];
 
-const anchor = (model) => `#${encodeURIComponent(model.name)}`;
+const anchor = (name) => `#${encodeURIComponent(name)}`;
+const pause = () => new Promise((resolve) => setTimeout(resolve, POLL_MS));
 
+/** The model whose form is open stays on the page, even while the server does not list it. */
 function chosenModel() {
-  const preferences = [(each) => anchor(each) === location.hash, (each) => each.default, (each) => each.state === "ready"];
-  return preferences.map((fits) => models.find(fits)).find(Boolean) ?? models[0];
+  const named = models.find((each) => anchor(each.name) === location.hash);
+  if (!named && shown.formOf && anchor(shown.formOf) === location.hash) return { name: shown.formOf, state: "gone", versions: {} };
+  return named ?? models.find((each) => each.default) ?? models.find((each) => each.state === "ready") ?? models[0];
 }
 
 function hasChanged(part, value) {
@@ -28,64 +33,95 @@ function hasChanged(part, value) {
 function showList(chosen) {
   const titles = models.map((each) => (each.state === "ready" ? each.name : `${each.name} (${each.state})`));
   if (hasChanged("list", titles)) {
-    byId("models").replaceChildren(...models.map((each, index) => element("a", { href: anchor(each) }, titles[index])));
+    byId("models").replaceChildren(...models.map((each, index) => element("a", { href: anchor(each.name) }, titles[index])));
   }
   models.forEach((each, index) => byId("models").children[index].setAttribute("aria-current", each === chosen));
+}
+
+async function showForm(model) {
+  byId("try").hidden = shown.formOf !== model.name;
+  if (model.state !== "ready" || !hasChanged("form", [model.name, model.view, model.hooks, model.inputs])) return;
+  const example = await askJson(`${modelPath("models", model.name)}/example`).catch(() => null);
+  if (!example || model.name !== chosenModel()?.name) return void (shown.form = "");
+  offerTrial({ ...model, example: example.inputs });
+  [shown.formOf, byId("try").hidden] = [model.name, false];
+  history.replaceState(null, "", anchor(model.name)); // so that no other model takes its place
 }
 
 async function show() {
   const model = chosenModel();
   showList(model);
   byId("model").hidden = !model;
-  if (!model) return say("notice", "No model is served.");
-  const ready = model.state === "ready";
-  say("name", model.name);
-  say("summary", [model.task, model.source].filter(Boolean).join(" · "));
-  say("state", [model.stage, model.error].filter(Boolean).join(". "));
-  byId("details").hidden = !ready;
-  if (ready && hasChanged("facts", { ...model, stage: null, rollout: null })) showFacts(model);
-  if (ready) showLive(model.name);
+  say("empty", model ? "" : "No model is served.");
+  if (!model) return;
+  const isReady = model.state === "ready";
+  showState(model);
+  byId("details").hidden = !isReady;
   byId("versions").hidden = !hasVersions(model);
-  if (ready && hasVersions(model)) {
-    const comparisons = await askJson(`${modelPath("models", model.name)}/comparison`);
-    if (model.name !== chosenModel()?.name) return;
-    showVersions(model, comparisons);
-  }
-  if (hasChanged("form", [model.name, ready, model.task, model.hooks, model.inputs])) {
-    byId("try").hidden = true;
-    const example = ready && (await askJson(`${modelPath("models", model.name)}/example`).catch(() => void (shown.form = "")));
-    if (example && model.name === chosenModel().name) offerTrial({ ...model, example: example.inputs });
-  }
-}
-
-async function poll() {
-  try {
-    const [list, metrics] = await Promise.all([askJson("models"), ask("metrics").then((response) => response.text())]);
-    models = list.models;
-    record(metrics);
-    say("notice", "");
-    byId("unlock").hidden = true;
-    await show();
-  } catch (error) {
-    if (error.status === 401) return askForKey();
-    say("notice", error.message);
-  }
-  setTimeout(poll, POLL_MS);
+  if (isReady && hasChanged("facts", { ...model, stage: null, rollout: null })) showFacts(model);
+  if (isReady) showLive(model.name);
+  await Promise.all([showForm(model), isReady && hasVersions(model) && showVersions(model, () => chosenModel()?.name)]);
 }
 
 function askForKey() {
-  say("notice", hasKey() ? "That key is wrong." : "");
+  say("notice", storedKey() === null ? "" : "That key is wrong.", "problem");
   byId("model").hidden = true;
   byId("unlock").hidden = false;
   byId("key").focus();
   byId("key").select();
-  byId("unlock").onsubmit = (event) => {
-    event.preventDefault();
-    byId("unlock").onsubmit = (again) => again.preventDefault();
-    keepKey(byId("key").value);
-    poll();
-  };
+  return new Promise((resolve) => {
+    byId("unlock").onsubmit = (event) => {
+      event.preventDefault();
+      keepKey(byId("key").value);
+      resolve();
+    };
+  });
 }
 
+async function pollModels() {
+  for (;;) {
+    try {
+      ({ models } = await askJson("models"));
+      heardAt.models = Date.now();
+      byId("unlock").hidden = true;
+      showSilence("");
+      show();
+      await pause();
+    } catch (error) {
+      if (error.status !== 401) showSilence(error.message);
+      await (error.status === 401 ? askForKey() : pause());
+    }
+  }
+}
+
+/** On its own, since a proxy may refuse /metrics and pass the rest. */
+async function pollMetrics() {
+  for (;;) {
+    try {
+      record(await ask("metrics"));
+      heardAt.metrics = Date.now();
+      say("no-metrics", "");
+    } catch (error) {
+      forgetReadings();
+      say("no-metrics", error.status ? `There are no live figures, because /metrics cannot be read. ${error.message}` : "", "warning");
+    }
+    await pause();
+  }
+}
+
+function showSilence(cause) {
+  const since = new Date(heardAt.models).toLocaleTimeString();
+  say("notice", cause && `${cause}${models.length ? ` What you see is from ${since}.` : ""}`, "problem");
+  byId("details").classList.toggle("outdated", Boolean(cause));
+}
+
+// A server that is paused or stuck refuses nothing, so only the time tells.
+setInterval(() => {
+  const isSilent = (source) => Date.now() - heardAt[source] > SILENCE_MS;
+  if (isSilent("metrics")) forgetReadings();
+  if (isSilent("metrics") && chosenModel()) showLive(chosenModel().name);
+  if (isSilent("models") && byId("unlock").hidden && byId("notice").hidden) showSilence("The server does not answer.");
+}, POLL_MS);
 addEventListener("hashchange", show);
-poll();
+pollModels();
+pollMetrics();

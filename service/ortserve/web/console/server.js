@@ -1,23 +1,30 @@
 // Paths are relative, so that the console also works behind a proxy that adds a prefix.
 
-const STORED_KEY = "ortserve-key";
+import { parse } from "./json.js";
 
-export const hasKey = () => sessionStorage.getItem(STORED_KEY) !== null;
+const STORED_KEY = "ortserve-key";
+const STATUS_TIMEOUT_MS = 20_000;
+
+export const storedKey = () => sessionStorage.getItem(STORED_KEY);
 export const keepKey = (key) => sessionStorage.setItem(STORED_KEY, key.trim());
 export const modelPath = (route, model) => `${route}/${encodeURIComponent(model)}`;
 
-/** Rejects with the server's own message, and its `status`. */
+/** Resolves with the response's text. Rejects with the server's own message, and its `status`. */
 export async function ask(path, options = {}) {
   // A header holds bytes, and the server compares the key's UTF-8.
-  const key = String.fromCharCode(...new TextEncoder().encode(sessionStorage.getItem(STORED_KEY) ?? ""));
+  const key = String.fromCharCode(...new TextEncoder().encode(storedKey() ?? ""));
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  const response = await fetch(path, { ...options, headers }).catch(() => {
+  let response, text;
+  try {
+    response = await fetch(path, { signal: AbortSignal.timeout(STATUS_TIMEOUT_MS), ...options, headers });
+    text = await response.text();
+  } catch {
     throw new Error("The server does not answer.");
-  });
-  if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  const message = body?.error?.message ?? `The server answered ${response.status}.`;
+  }
+  if (response.ok) return text;
+  const isOurs = response.headers.get("Content-Type") === "application/json";
+  const message = (isOurs && parse(text).error?.message) || `The server, or a proxy in front of it, answered ${response.status}.`;
   throw Object.assign(new Error(message), { status: response.status });
 }
 
-export const askJson = async (path, options) => (await ask(path, options)).json();
+export const askJson = async (path, options) => parse(await ask(path, options));

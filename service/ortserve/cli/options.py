@@ -1,0 +1,34 @@
+"""The flags that several commands share, and how a flag is described."""
+
+from typing import Annotated, Any
+
+import typer
+
+TARGET_HELP = (
+    "PATH_OR_HUB_ID is a Hugging Face hub id, a model's folder or file, or a folder of models. A folder or file may be "
+    "in an object store, as in s3://bucket/models."
+)
+
+
+def argument(name: str) -> Any:
+    """The command's own help explains it, since typer would list it with its Python type."""
+    return typer.Argument(metavar=name, hidden=True)
+
+
+def option(value: str, meaning: str) -> Any:
+    """`value` stands for the flag's value in the help, where its Python type would."""
+    return typer.Option(metavar=value, help=meaning, show_default=False)
+
+
+Target = Annotated[str, argument("PATH_OR_HUB_ID")]
+Only = Annotated[list[str] | None, option("NAME", "Use only this model of the folder. May be repeated.")]
+Name = Annotated[str | None, option("NAME", "A name for the model, if there is only one. Default: its folder's name.")]
+TaskOption = Annotated[
+    str | None, option("TASK", "The task, such as embedding, if there is only one model. Default: inferred.")
+]
+Provider = Annotated[str | None, option("NAME", "openvino, cuda, cpu or torch. Default: auto, the fastest that works.")]
+Backend = Annotated[str | None, option("DEVICE", "CPU, GPU or NPU; or several GPUs, as in GPU.0,GPU.1.")]
+Precision = Annotated[
+    str | None,
+    option("NAME", "fp32, fp16, bf16, int8, or auto: the fastest that keeps the answers. Default on a CPU: fp32."),
+]
