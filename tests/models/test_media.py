@@ -219,7 +219,7 @@ def test_inference_client_carries_each_task(served, folder):
     )
     expected = pipeline("zero-shot-image-classification", folder / "clip")(photo, candidate_labels=LABELS)
     assert scores(client("clip").zero_shot_image_classification(PHOTOS[0], LABELS)) == like(expected)
-    assert client("clip").feature_extraction(["a dog", "we"]).shape == (2, 16)
+    assert client("clip").feature_extraction(["a dog", "we"]).shape == (2, 8)
     expected = pipeline("zero-shot-classification", folder / "nli")("good", LABELS, multi_label=True)
     found = client("nli").zero_shot_classification("good", LABELS, multi_label=True)
     assert ([x.label for x in found], [x.score for x in found]) == (
