@@ -1,7 +1,10 @@
+import functools
 import os
 import random
+from contextlib import suppress
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -35,7 +38,15 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("zoo" if "zoo" in item.fixturenames else group))
 
 
+@functools.cache
+def reaches_the_hub():
+    with suppress(Exception):
+        return bool(huggingface_hub.model_info("sentence-transformers/all-MiniLM-L6-v2", timeout=20))
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("hub") and not reaches_the_hub():
+        pytest.skip("the Hugging Face hub cannot be reached")
     if item.get_closest_marker("openvino") and not is_present("openvino", "CPU"):
         pytest.skip("onnxruntime-openvino is not installed")
     for marker, device in HARDWARE.items():

@@ -1,4 +1,3 @@
-import huggingface_hub
 import numpy as np
 import pytest
 import transformers
@@ -12,14 +11,6 @@ pytestmark = pytest.mark.hub
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 EMBEDDINGS = "sentence-transformers/all-MiniLM-L6-v2"
 INPUTS = [*TEXTS, "An hour too long, and it shows. " * 200]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _reachable_hub():
-    try:
-        huggingface_hub.model_info(SENTIMENT, timeout=20)
-    except Exception as error:
-        pytest.skip(f"the Hugging Face hub cannot be reached: {type(error).__name__}")
 
 
 def test_sentiment_equals_transformers_and_starts_again_offline(tmp_path):

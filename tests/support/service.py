@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 from ortserve.config.discovery import Selection
 from ortserve.config.server import Settings
 from ortserve.serving.calls import Call
+from ortserve.serving.lifecycle import Lifecycle
 from ortserve.serving.repository import Repository
 from ortserve.serving.service import Service
 from tests.support.in_process import NoChildren
@@ -15,10 +16,11 @@ from tests.support.server import wait_until
 def service_for(folder, cache, wait=True, children=None, **flags):
     settings = Settings(cache_dir=cache, **{"provider": "cpu"} | flags)
     entries = settings.selection([str(folder)]).entries()
-    with closing(Repository(entries, settings, children or NoChildren)) as repository:
-        repository.start_loading(lambda: None)
-        wait_until(lambda: repository.settled or not wait, 600)
-        yield Service(repository)
+    service = Service(Repository(entries, settings))
+    with closing(Lifecycle(service.repository, children or NoChildren)) as service.lifecycle:  # for `start_reload`
+        service.lifecycle.start_loading(lambda: None)
+        wait_until(lambda: service.repository.settled or not wait, 600)
+        yield service
 
 
 async def answer(service, inputs, model="m", key=b"", **fields):
@@ -38,7 +40,7 @@ async def factor(service, model="m", **fields):
 
 
 def start_reload(service, folder):
-    return service.repository.start_reload(folder.name, lambda: Selection([str(folder)]).entries()[0])
+    return service.lifecycle.start_reload(folder.name, lambda: Selection([str(folder)]).entries()[0])
 
 
 def reload(service, folder):

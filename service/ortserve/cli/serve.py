@@ -16,6 +16,7 @@ from ortserve.protocols import all_protocols
 from ortserve.protocols.grpc import grpc_server, reserve_port
 from ortserve.runtime.ort import onnxruntime
 from ortserve.serving.control import Control
+from ortserve.serving.lifecycle import Lifecycle
 from ortserve.serving.repository import Repository
 from ortserve.serving.service import Service
 from ortserve.serving.watcher import Watcher
@@ -42,9 +43,10 @@ def run_server(selection: Selection, settings: Settings) -> int:
     entries = local.entries(may_be_empty=may_change)
     workers = worker_count(settings, [version for entry in entries for version in entry.versions().values()])
     board = Board.create(workers) if workers > 1 else None
-    repository = Repository(entries, settings, used_memory=board.memory() if board else None, downloads=downloads)
+    repository = Repository(entries, settings, used_memory=board.memory() if board else None)
+    lifecycle = Lifecycle(repository, downloads=downloads)
     onnxruntime()  # with no wheel, or two, say so once and not for each model
-    service = Service(repository, Control(selection, repository) if settings.allow_control else None)
+    service = Service(repository, Control(selection, lifecycle) if settings.allow_control else None)
     prepare_to_serve(repository.memory)
     app = App(service, all_protocols(service))
     grpc = None if board else grpc_server(service, partial(answer_forwarded, app.answer_other))
@@ -62,16 +64,16 @@ def run_server(selection: Selection, settings: Settings) -> int:
         log.info("gRPC is on %s", address(host, settings.grpc_port))
 
     changed = threading.Event()
-    repository.start_loading(changed.set)
+    lifecycle.start_loading(changed.set)
     threading.Thread(target=_report_loading, args=(repository, changed, server.stop, url), daemon=True).start()
     if watcher:
-        watcher.start(repository)
+        watcher.start(lifecycle)
     try:
         server.run([listener])
     finally:
         if watcher:
             watcher.stop()
-        ended = repository.close()
+        ended = lifecycle.close()
         if repository.tracer:
             repository.tracer.close()
     if not ended:  # a normal exit would wait for a stuck thread, or unload ONNX Runtime under it and crash

@@ -8,7 +8,7 @@ from functools import partial
 
 from ortserve.config.discovery import Location, Selection
 from ortserve.errors import NotReadyError, OrtserveError, UnknownModelError, quoted
-from ortserve.serving.repository import Repository
+from ortserve.serving.lifecycle import Lifecycle
 
 log = logging.getLogger(__name__)
 
@@ -16,10 +16,11 @@ _POLL_S = 0.02
 
 
 class Control:
-    def __init__(self, selection: Selection, repository: Repository) -> None:
+    def __init__(self, selection: Selection, lifecycle: Lifecycle) -> None:
         """`--model` says what is loaded at the start, and a request may add the others."""
         self._asked = selection if selection.name or selection.task else replace(selection, only=())
-        self._repository, self._downloads = repository, repository.loader.downloads
+        self._lifecycle, self._repository = lifecycle, lifecycle.repository
+        self._downloads = lifecycle.loader.downloads
         self._selection = self._downloads.local_selection(self._asked)
 
     def not_loaded(self) -> list[str]:
@@ -30,14 +31,14 @@ class Control:
 
     async def load(self, name: str) -> str | None:
         """Returns why it failed, if it did."""
-        repository = self._repository
+        lifecycle, repository = self._lifecycle, self._repository
         if problems := await asyncio.to_thread(self._fetch, name):
             return problems[0]
         location = await asyncio.to_thread(self._locate, name)
         log.info("%s: a request asks to load it", name)
-        with repository.lock:
-            repository.requested = repository.requested | {name: True}
-            repository.start_reload(name, partial(self._selection.read, name, location))
+        with lifecycle.lock:
+            lifecycle.requested = lifecycle.requested | {name: True}
+            lifecycle.start_reload(name, partial(self._selection.read, name, location))
             model = repository.models[name]
         while model.job and not model.rollout:
             if repository.draining:
@@ -48,13 +49,13 @@ class Control:
         return None if model.job else model.load_error
 
     async def unload(self, name: str) -> None:
-        repository = self._repository
+        lifecycle, repository = self._lifecycle, self._repository
         if name not in repository.models and name not in self._downloads.listed_models(self._asked):
             await asyncio.to_thread(self._locate, name)
         log.info("%s: a request asks to unload it", name)
-        with repository.lock:
-            repository.requested = repository.requested | {name: False}
-            repository.remove(name)
+        with lifecycle.lock:
+            lifecycle.requested = lifecycle.requested | {name: False}
+            lifecycle.remove(name)
 
     def _fetch(self, name: str) -> list[str]:
         """A store that is down is no problem: the load takes the cached copy, or says that there is none."""

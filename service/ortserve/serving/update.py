@@ -14,7 +14,7 @@ from ortserve.serving.routing import Routing
 from ortserve.serving.served_model import ServedModel
 
 if TYPE_CHECKING:
-    from ortserve.serving.repository import Repository
+    from ortserve.serving.lifecycle import Lifecycle
 
 log = logging.getLogger(__name__)
 
@@ -22,13 +22,13 @@ _POLL_S = 0.1
 
 
 class Update:
-    def __init__(self, repository: "Repository", model: ServedModel, job: LoadJob, entry: ModelEntry) -> None:
-        self._repository, self._model, self._job, self._entry = repository, model, job, entry
+    def __init__(self, lifecycle: "Lifecycle", model: ServedModel, job: LoadJob, entry: ModelEntry) -> None:
+        self._lifecycle, self._model, self._job, self._entry = lifecycle, model, job, entry
         self._loaded: dict[str, Deployment] = {}
 
     def run(self) -> list[Deployment]:
         """Returns the deployments that it replaced. If it raises, those serve on, and what it loaded is closed."""
-        repository, started, wanted = self._repository, time.monotonic(), self._entry.versions()
+        lifecycle, started, wanted = self._lifecycle, time.monotonic(), self._entry.versions()
         changed = [name for name, version in wanted.items() if not self._is_served(name, version)]
         if changed and self._can_move_traffic_before_loading(changed):
             self._require_safe_split()
@@ -37,14 +37,14 @@ class Update:
             for name in changed:
                 old = self._model.routing
                 self._job.turn_to(wanted[name], replaces=old.deployments.get(name, old.main))
-                self._loaded[name] = repository.loader.load(self._job)
+                self._loaded[name] = lifecycle.loader.load(self._job)
             self._job.turn_to(self._entry, replaces=None)  # what fails from here on is not one version's fault
             self._require_safe_split()
             self._guard()
             old_main = self._model.deployment
             replaced = self._apply(is_final=True)
         except BaseException:
-            repository.retire(list(self._loaded.values()))
+            lifecycle.retire(list(self._loaded.values()))
             raise
         finally:
             self._job.replaces = None
@@ -59,7 +59,7 @@ class Update:
         # Saving a config unchanged is the way to bring a version back from its fallback.
         if served.is_on_fallback and self._entry == self._model.entry:
             return False
-        return self._repository.loader.is_current(served, version)
+        return self._lifecycle.loader.is_current(served, version)
 
     def _can_move_traffic_before_loading(self, changed: list[str]) -> bool:
         """A rollback must not wait for a load, or fail with one.
@@ -100,9 +100,11 @@ class Update:
             )
             return
         against = {name: [serving[name]] if name in serving else list(serving.values()) for name in new}
-        with self._repository.shadows.guarding(model, [(new[name], against[name]) for name in new]) as comparisons:
-            self._repository.followers.note_change()
-            with self._repository.lock:
+        with self._lifecycle.repository.shadows.guarding(
+            model, [(new[name], against[name]) for name in new]
+        ) as comparisons:
+            self._lifecycle.repository.followers.note_change()
+            with self._lifecycle.lock:
                 self._job.require_wanted()
                 model.rollout = rollout = Rollout(config.rollout, comparisons)
             self._job.progress(rollout.progress)
@@ -112,20 +114,20 @@ class Update:
                 model.stage = rollout.progress
 
     def _apply(self, is_final: bool) -> list[Deployment]:
-        repository, model = self._repository, self._model
+        lifecycle, model = self._lifecycle, self._model
         with ExitStack() as introductions:
             for deployment in self._loaded.values():
-                introductions.enter_context(repository.followers.introducing(deployment, self._job))
-            with repository.lock:
+                introductions.enter_context(lifecycle.repository.followers.introducing(deployment, self._job))
+            with lifecycle.lock:
                 self._job.require_wanted()
-                repository.require_one_default(self._entry)
-                before, replaced = model.routing.traffic, repository.route(model, self._entry, self._routing(is_final))
+                lifecycle.require_one_default(self._entry)
+                before, replaced = model.routing.traffic, lifecycle.route(model, self._entry, self._routing(is_final))
                 if self._entry.config.versions and (shares := model.routing.traffic) != before:
                     split = ", ".join(f"{share * 100:g}% to {name}" for name, share in shares.items())
                     log.info("%s: the traffic goes %s", self._entry.name, split)
                 if is_final:
                     model.load_error, model.stage, model.job = None, None, None
-                    repository.metrics.note_load(self._entry.name, failed=False)
+                    lifecycle.repository.metrics.note_load(self._entry.name, failed=False)
         return replaced
 
 

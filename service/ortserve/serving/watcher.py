@@ -18,7 +18,7 @@ from ortserve.bundle.identity import FileStamps, named_files, stamp_files, visib
 from ortserve.config.discovery import Location, Selection
 from ortserve.config.triton import TRITON_CONFIG
 from ortserve.errors import OrtserveError
-from ortserve.serving.repository import Repository
+from ortserve.serving.lifecycle import Lifecycle
 from ortserve.storage.downloads import Downloads
 
 log = logging.getLogger(__name__)
@@ -50,14 +50,14 @@ class Watcher:
         self._had_default = False
         self._stopping = threading.Event()
 
-    def start(self, repository: Repository) -> None:
+    def start(self, lifecycle: Lifecycle) -> None:
         """Stores have a thread of their own, so that one which is slow holds up no edit of a local file."""
-        settings = repository.settings
+        settings = lifecycle.repository.settings
         for seconds, step in (
-            (settings.watch_seconds, partial(self.look, repository)),
+            (settings.watch_seconds, partial(self.look, lifecycle)),
             (
                 settings.store_seconds,
-                lambda: self._downloads.refresh(self._asked.including(repository.requested), is_poll=True),
+                lambda: self._downloads.refresh(self._asked.including(lifecycle.requested), is_poll=True),
             ),
         ):
             threading.Thread(target=self._repeat, args=(seconds, step), daemon=True).start()
@@ -65,23 +65,23 @@ class Watcher:
     def stop(self) -> None:
         self._stopping.set()
 
-    def look(self, repository: Repository) -> None:
+    def look(self, lifecycle: Lifecycle) -> None:
         """Starts the reloads that are due. A change counts once it is fully written: it looks the same twice."""
-        before, now = self._before, self._scan(repository)
+        before, now = self._before, self._scan(lifecycle)
         self._before = now
-        if self._had_default and not repository.default_name:  # another may have been refused that role
-            self._applied |= {name: None for name, model in repository.models.items() if model.error}
-        self._had_default = bool(repository.default_name)
+        if self._had_default and not lifecycle.repository.default_name:  # another may have been refused that role
+            self._applied |= {name: None for name, model in lifecycle.repository.models.items() if model.error}
+        self._had_default = bool(lifecycle.repository.default_name)
         for name in [*self._applied | now] if before is not None else []:
             seen, earlier = now.get(name), (before or {}).get(name)
             if seen and seen.same_model_as(earlier):
                 self._changing_since.pop(name, None)
-                self._reload_if_changed(repository, name, seen, is_quiet=seen == earlier)
+                self._reload_if_changed(lifecycle, name, seen, is_quiet=seen == earlier)
             elif seen and earlier:
                 self._note_changing(name, (seen.files ^ earlier.files) | (seen.changed_others ^ earlier.changed_others))
             elif not (seen or earlier):
                 del self._applied[name]
-                repository.remove(name)
+                lifecycle.remove(name)
 
     def _repeat(self, seconds: float, step: Callable[[], object]) -> None:
         complaint = ""
@@ -94,15 +94,15 @@ class Watcher:
                     log.error("cannot look for changes, so every model stays as it is: %s", error)
                 complaint = str(error)
 
-    def _reload_if_changed(self, repository: Repository, name: str, seen: _Snapshot, is_quiet: bool) -> None:
-        applied, model = self._applied.get(name), repository.models.get(name)
+    def _reload_if_changed(self, lifecycle: Lifecycle, name: str, seen: _Snapshot, is_quiet: bool) -> None:
+        applied, model = self._applied.get(name), lifecycle.repository.models.get(name)
         if applied and not seen.changed_others:  # a reload has caught up with them
             applied = self._applied[name] = applied._replace(changed_others=frozenset())
         may_be_fixed = applied and model and model.error and not model.job and is_quiet and seen.rest != applied.rest
         if may_be_fixed or not seen.same_model_as(applied):
             self._applied[name] = seen
-            if repository.requested.get(name, True):
-                repository.start_reload(name, partial(self._selection.read, name, seen.location))
+            if lifecycle.requested.get(name, True):
+                lifecycle.start_reload(name, partial(self._selection.read, name, seen.location))
 
     def _note_changing(self, name: str, stamps: FileStamps) -> None:
         if time.monotonic() - self._changing_since.setdefault(name, time.monotonic()) > _PATIENCE_S:
@@ -110,10 +110,10 @@ class Watcher:
             log.warning("%s is not reloaded while its files keep changing: %s", name, files)
             self._changing_since[name] = float("inf")
 
-    def _scan(self, repository: Repository | None) -> dict[str, _Snapshot]:
+    def _scan(self, lifecycle: Lifecycle | None) -> dict[str, _Snapshot]:
         snapshots = {}
-        for name, location in self._selection.including(repository.requested if repository else ()).locations().items():
-            served = model.routing.deployments if repository and (model := repository.models.get(name)) else {}
+        for name, location in self._selection.including(lifecycle.requested if lifecycle else ()).locations().items():
+            served = model.routing.deployments if lifecycle and (model := lifecycle.repository.models.get(name)) else {}
             loaded = frozenset(stamp for each in served.values() for stamp in each.built.other_files)
             changed = stamp_files(stamp[0] for stamp in loaded) ^ loaded
             named, rest = self._files(name, location)

@@ -7,15 +7,14 @@ from typing import Any
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.agreement import Agreement, OutputPairs, cosines
-from ortserve.tasks.common.base import Capability, Encoded, Task, View
+from ortserve.tasks.common.base import Capability, Encoded, View
 from ortserve.tasks.common.prompts import PromptParameters
-from ortserve.tasks.common.scoring import VECTOR, Scoring
 from ortserve.tasks.common.signature import Signature, column
 from ortserve.tasks.common.text import TextEncoder, require_text
+from ortserve.tasks.common.vectors import VectorTask
 
 
-class Embedding(Task[PromptParameters]):
+class Embedding(VectorTask[PromptParameters]):
     parameters = PromptParameters
     view = View(form="text", result="vector", compares_inputs=True)
     capabilities = frozenset({Capability.EMBED})
@@ -37,14 +36,6 @@ class Embedding(Task[PromptParameters]):
 
     def example(self) -> Any:
         return "The quick brown fox."
-
-    @staticmethod
-    def agreement(pairs: OutputPairs) -> Agreement:
-        return Agreement(cosine=cosines(pairs))
-
-    @staticmethod
-    def scoring(interface: Interface) -> Scoring:
-        return VECTOR
 
 
 TASK = Embedding

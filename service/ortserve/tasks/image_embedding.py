@@ -7,14 +7,13 @@ from typing import Any
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.agreement import Agreement, OutputPairs, cosines
 from ortserve.tasks.common.base import Encoded, Parameters, View
 from ortserve.tasks.common.image_task import ImageTask, only_output
-from ortserve.tasks.common.scoring import VECTOR, Scoring
 from ortserve.tasks.common.signature import Signature, column
+from ortserve.tasks.common.vectors import VectorTask
 
 
-class ImageEmbedding(ImageTask[Parameters]):
+class ImageEmbedding(ImageTask[Parameters], VectorTask[Parameters]):
     view = View(form="image", result="vector", compares_inputs=True)
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
@@ -24,14 +23,6 @@ class ImageEmbedding(ImageTask[Parameters]):
 
     def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: Parameters) -> Any:
         return only_output(outputs)
-
-    @staticmethod
-    def agreement(pairs: OutputPairs) -> Agreement:
-        return Agreement(cosine=cosines(pairs))
-
-    @staticmethod
-    def scoring(interface: Interface) -> Scoring:
-        return VECTOR
 
 
 TASK = ImageEmbedding

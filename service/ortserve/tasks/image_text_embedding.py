@@ -15,15 +15,15 @@ from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError, quoted
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.agreement import Agreement, OutputPairs, cosines
 from ortserve.tasks.common.base import Capability, Encoded, View
 from ortserve.tasks.common.image import example_image, is_image
 from ortserve.tasks.common.image_task import ImageTask
 from ortserve.tasks.common.labels import RANKING_OUTPUTS
 from ortserve.tasks.common.large_work import begin_large_work
-from ortserve.tasks.common.scoring import VECTOR, Scoring, sigmoid, softmax
+from ortserve.tasks.common.scoring import sigmoid, softmax
 from ortserve.tasks.common.signature import Signature, column
 from ortserve.tasks.common.text import TextEncoder, require_text
+from ortserve.tasks.common.vectors import VectorTask
 from ortserve.tasks.common.zero_shot import ZeroShotParameters
 
 TEXT_GRAPH = "text"
@@ -37,7 +37,7 @@ class _Labelling:
     image: NDArray[Any] | None = None  # its vector, once it has run
 
 
-class ImageTextEmbedding(ImageTask[ZeroShotParameters]):
+class ImageTextEmbedding(ImageTask[ZeroShotParameters], VectorTask[ZeroShotParameters]):
     parameters = ZeroShotParameters
     view = View(form="image-or-text", result="vector", takes_labels=True, compares_inputs=True)
     capabilities = frozenset({Capability.EMBED})
@@ -98,14 +98,6 @@ class ImageTextEmbedding(ImageTask[ZeroShotParameters]):
 
     def example(self) -> Any:
         return {"image": example_image()}
-
-    @staticmethod
-    def agreement(pairs: OutputPairs) -> Agreement:
-        return Agreement(cosine=cosines(pairs))
-
-    @staticmethod
-    def scoring(interface: Interface) -> Scoring:
-        return VECTOR
 
     def _known(self, parameters: ZeroShotParameters) -> list[NDArray[Any] | None]:
         with self._lock:

@@ -8,15 +8,15 @@ import numpy as np
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.agreement import Agreement, OutputPairs, cosines, difference
-from ortserve.tasks.common.base import Capability, Encoded, Task, View
+from ortserve.tasks.common.agreement import difference
+from ortserve.tasks.common.base import Capability, Encoded, View
 from ortserve.tasks.common.prompts import PromptParameters
-from ortserve.tasks.common.scoring import VECTOR, Scoring
 from ortserve.tasks.common.signature import Signature, column
 from ortserve.tasks.common.text import TextEncoder, require_text
+from ortserve.tasks.common.vectors import VectorTask
 
 
-class SparseEmbedding(Task[PromptParameters]):
+class SparseEmbedding(VectorTask[PromptParameters]):
     parameters = PromptParameters
     view = View(form="text", compares_inputs=True)
     capabilities = frozenset({Capability.EMBED_SPARSE})
@@ -40,14 +40,6 @@ class SparseEmbedding(Task[PromptParameters]):
 
     def example(self) -> Any:
         return "The quick brown fox."
-
-    @staticmethod
-    def agreement(pairs: OutputPairs) -> Agreement:
-        return Agreement(cosine=cosines(pairs))
-
-    @staticmethod
-    def scoring(interface: Interface) -> Scoring:
-        return VECTOR
 
     def difference(self, ours: Any, theirs: Any) -> str | None:
         """A value that is nearly zero may be listed by only one of the two."""
