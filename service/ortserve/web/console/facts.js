@@ -31,7 +31,7 @@ export function showFacts({ runs_on, verification, batching, tuning, skipped, dr
   const batches = batching.max_size === 1 ? "One row at a time" : `Up to ${batching.max_size} rows`;
   const facts = [
     ["Runs on", runs_on],
-    ["Threads", `${streams === 1 ? "One batch" : `${streams} batches`} at a time, with ${threads} for each`],
+    ["Threads", `${streams === 1 ? "One batch" : `${streams} batches`} at a time, on ${threads === 1 ? "one thread" : `${threads} threads`} each`],
     ["Fast paths", fast_paths.join(", ")],
     ["Second pass", second_pass && `About ${percent(second_pass.expected_share)} of rows run again in FP32`],
     ["Failed devices", Object.values(dropped_devices).join("; ")],

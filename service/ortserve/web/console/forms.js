@@ -54,7 +54,7 @@ function jsonForm(model) {
   const example = stringify(model.example ?? []);
   const { area, node } = textField(model, "Inputs, as JSON", example, 5, "json");
   const listed = (tensors) => tensors.map(({ name, dtype, shape }) => `${name}: ${dtype} [${shape.join(", ").replaceAll("-1", "any")}]`).join("; ");
-  const help = model.hooks ? [] : [quiet(`A list of rows. Each row is ${listed(model.inputs)}, and gives ${listed(model.outputs)}.`)];
+  const help = model.hooks ? [] : [quiet(`Send a list of rows. One row takes ${listed(model.inputs)}, and gives ${listed(model.outputs)}.`)];
   // Sent as typed, so that the server's own parser judges it.
   return { nodes: [node, ...help], read: () => ({ body: `${BODY_START}${area.value}}`, isExample: area.value === example }) };
 }
