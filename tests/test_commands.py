@@ -34,7 +34,9 @@ def test_a_missing_device_fails_at_load_and_says_what_is_available(tmp_path, cac
     if is_present(provider, backend):
         pytest.skip("this machine has the device")
     log = refusal("serve", tiny.save_scaler(tmp_path / "m.onnx"), *flags.split(), "--port", "0", cache=cache)
-    assert re.search(f"{provider} {backend} is not available: .*Available here: cpu CPU", log)
+    assert re.search(
+        f"(?i){provider} on the {backend} is not available: .*Available here: ONNX Runtime on the CPU", log
+    )
 
 
 @pytest.mark.openvino

@@ -159,7 +159,7 @@ def test_fallbacks_are_tried_in_order_and_each_skip_is_explained(tmp_path, cache
         status = fallen.status(tmp_path.name)
         assert (status["execution"]["provider"], status["execution"]["precision"]) == ("cpu", "fp32")
         (reason,) = status["skipped"]
-        assert reason.startswith("openvino NPU is not available")
+        assert reason.startswith("OpenVINO on the NPU is not available")
         assert reason in fallen.log
 
 

@@ -383,7 +383,7 @@ async def test_a_device_that_fails_its_checks_is_dropped_and_one_that_is_missing
         assert reload(service, tmp_path / "m")
         assert "no such device" in status(service).dropped_devices["GPU.1"]
     with on_cuda("double", "backend: GPU.0,GPU.1") as service:
-        assert "GPU.1 is not available" in status(service).error
+        assert "GPU 1 is not available" in status(service).error
 
 
 @pytest.mark.gpu

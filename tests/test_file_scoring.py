@@ -127,7 +127,7 @@ def test_bad_rows_get_their_own_error_among_many(predict, zoo):
         [np.log(n + 1) for n in range(3000) if n not in bad],
         atol=1e-5,
     )
-    assert (status, "prediction: 4." in summary, "The first is line 4" in summary) == (3, True, True)
+    assert (status, "failed: 4." in summary, "is in line 4" in summary) == (3, True, True)
 
 
 def test_columns_become_each_kind_of_input(predict, zoo, server):

@@ -74,7 +74,7 @@ def test_invalid_options_are_errors(make, error):
 def test_a_missing_device_is_an_error_even_with_a_fallback(options, device):
     if is_present(*device):
         pytest.skip("this machine has the device")
-    with pytest.raises(ortserve.ConversionError, match="Available here: cpu CPU"):
+    with pytest.raises(ortserve.ConversionError, match="Available here: ONNX Runtime on the CPU"):
         ORTInferenceModule(nn.ReLU(), provider_options=options, fallback="torch")(random(2))
 
 
@@ -82,4 +82,4 @@ def test_configure_checks_the_install_and_lists_the_devices(capsys):
     runpy.run_module("torch_ort.configure", run_name="__main__")
     output = capsys.readouterr().out
     assert "NPU" in output
-    assert "a test model ran on" in output
+    assert "a test model ran with" in output

@@ -73,7 +73,7 @@ def _summary(done: Checkpoint, display: _Display, run: Run, options: Options) ->
     resumed = f", resuming after {display.resumed_at:,}" if display.resumed_at else ""
     lines = [f"Wrote {done.rows:,} rows to {options.out} in {seconds:.1f} s ({rate:,.0f} a second){resumed}."]
     if done.failed:
-        lines.append(f"Rows with an `error` in place of a prediction: {done.failed:,}. The first is {done.first_error}")
+        lines.append(f"Rows that failed: {done.failed:,}. The first error is in {done.first_error}")
     if done.truncated:
         lines.append(f"Rows whose text was cut to fit the model: {done.truncated:,}.")
     return "\n".join(lines + run.source.notes)

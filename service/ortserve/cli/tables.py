@@ -43,20 +43,19 @@ def print_candidates(name: str, plan: Plan) -> None:
     def row(candidate: Candidate) -> Sequence[str]:
         setup = candidate.setup
         if setup is None:
-            return str(candidate), "", "", "", "", "", "", candidate.verdict
+            return str(candidate), "", "", "", "", "", candidate.verdict
         return (
             str(candidate),
             f"{setup.streams} x {setup.threads}",
             str(setup.limits.max_tokens),
             f"{candidate.rows_per_second:,.0f}" + (f" ({candidate.lone_ms:.2f} ms alone)" if candidate.lone_ms else ""),
             f"{candidate.memory_mb} MB",
-            f"{candidate.max_error:.1e}",
-            str(candidate.accuracy or ""),
+            _closeness(candidate, candidate.max_error),
             candidate.verdict,
         )
 
     _print_table(
-        (name, "Streams x threads", "Batch limit", "Rows/s", "Memory", "Difference", "Accuracy", "Verdict"),
+        (name, "Streams x threads", "Batch limit", "Rows/s", "Memory", "Against the original", "Verdict"),
         map(row, plan.candidates),
     )
 
@@ -69,7 +68,7 @@ def print_served(repository: Repository, url: str) -> None:
             deployment.entry.title + (" (default)" if model.entry.config.default else ""),
             deployment.manifest.task,
             str(deployment.execution),
-            f"{deployment.main.verification.max_error:.1e}",
+            _closeness(deployment.main.plan.winner, deployment.main.verification.max_error),
             "ready",
             "; ".join(filter(None, [_role(model, deployment.entry.version), deployment.main.verification.note])),
         )
@@ -79,11 +78,16 @@ def print_served(repository: Repository, url: str) -> None:
         for model in repository.models.values()
         for each in model.routing.deployments.values() or [None]
     ]
-    _print_table(("Model", "Task", "Runs on", "Difference", "State", "Note"), rows)
+    _print_table(("Model", "Task", "Runs on", "Against the original", "State", "Note"), rows)
     for deployment in repository.deployments()[:1]:
         has_key = bool(repository.settings.api_key)
         hint = ", after `export ORTSERVE_API_KEY=<your key>`" if has_key else ""
         print(f"Open {url}, or try this{hint}:\n\n  {_curl_line(deployment, url, has_key)}\n", flush=True)
+
+
+def _closeness(candidate: Candidate, relative_error: float | None) -> str:
+    """At a lower precision the largest error in any one value can be large, and says little about the answers."""
+    return str(candidate.accuracy) if candidate.accuracy else f"within {relative_error:.1e}"
 
 
 def _role(model: ServedModel, version: str) -> str:

@@ -152,7 +152,7 @@ def _numbers(text: str) -> Any:
     for parse in (int, float, lambda each: json.loads(each.lower())):  # spreadsheets write TRUE
         with suppress(ValueError, RecursionError):
             return parse(text)
-    raise InvalidInputError(f"{quoted(text)} is no number or JSON array; write decimals with a point, as in 0.5")
+    raise InvalidInputError(f"{quoted(text)} is not a number or a JSON array; write decimals with a point, as in 0.5")
 
 
 def _listed(source: Source) -> str:

@@ -48,7 +48,7 @@ class Output:
         self._lines_file = self._folder / "rows.jsonl" if self.is_parquet else self.file
         existing = next(filter(Path.exists, self.file.absolute().parents))
         if not (existing.is_dir() and os.access(existing, os.W_OK)):
-            raise ConfigError(f"--out: {existing} is no folder that can be written to")
+            raise ConfigError(f"--out: {existing} is not a folder that can be written to")
         self._require_not_anothers()
 
     @contextmanager

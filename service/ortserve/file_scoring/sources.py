@@ -53,7 +53,7 @@ def is_media(name: str) -> bool:
 def survey(path: Path) -> Source:
     try:
         if not (path.is_dir() or path.is_file()):
-            raise TableError(f"{path} is no file or folder")
+            raise TableError(f"{path}: there is no such file or folder")
         source = _survey_files(path) if path.is_dir() or is_media(path.name) else _survey_table(path)
     except OSError as error:
         raise TableError(f"{error.filename or path} cannot be read: {error.strerror}") from error

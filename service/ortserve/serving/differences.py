@@ -37,6 +37,9 @@ def differences(old: Deployment, new: Deployment) -> Iterator[Difference]:
         yield Difference("labels_changed", f"the labels changed: {_label_changes(labels_before, labels)}")
     elif gives_vectors(new) and (size_before := _vector_size(old)) != (size := _vector_size(new)):
         yield Difference("vector_size_changed", f"the vector size changed from {size_before} to {size}")
+    elif old.manifest.hooks != new.manifest.hooks:
+        change = "added" if new.manifest.hooks else "removed"
+        yield Difference("outputs_changed", f"hooks.py was {change}, so requests and responses have another format")
     elif (outputs_before := _outputs(old)) != (outputs := _outputs(new)):
         yield Difference("outputs_changed", f"the outputs changed from {outputs_before} to {outputs}")
 

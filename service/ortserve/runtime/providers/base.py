@@ -151,7 +151,7 @@ class Provider(ABC):
 
     def quantize_matrices(self, model: "ir.Model") -> None:
         """INT8 for a graph that is not convolutional."""
-        raise ConversionError(f"{self.name} runs int8 for convolutional nets only; for others, use provider cpu")
+        raise ConversionError(f"{self.title} runs INT8 only for convolutional networks; `provider: cpu` can for others")
 
     def save_graph(self, model: "ir.Model", file: Path) -> None:
         """With `saves_optimised`, the file is already optimised for this machine, and sessions do not repeat that."""

@@ -38,8 +38,9 @@ export function showFacts({ runs_on, verification, batching, tuning, skipped, dr
     ["Skipped devices", skipped.join("; ")],
     [
       "Outputs match",
-      `${verification.reference} within ${small(verification.max_error)} on ${verification.probes} test inputs; ` +
-        `the limit is ${small(verification.tolerance)}`,
+      !accuracyOf(winner) && // at a lower precision, that says more
+        `${verification.reference} within ${small(verification.max_error)} on ${verification.probes} test inputs; ` +
+          `the limit is ${small(verification.tolerance)}`,
     ],
     ["Answers match", verification.compared_with],
     ["Accuracy", accuracyOf(winner)],
@@ -51,7 +52,7 @@ export function showFacts({ runs_on, verification, batching, tuning, skipped, dr
   );
 
   const rows = tuning.candidates.map((each) => {
-    const figures = each.setup ? [number(each.rows_per_second), `${each.memory_mb} MB`, small(each.max_error)] : ["", "", ""];
+    const figures = each.setup ? [number(each.rows_per_second), `${each.memory_mb} MB`, each.accuracy ? "" : small(each.max_error)] : ["", "", ""];
     return [each.title, ...figures, [each.verdict, each.rejected ? "" : accuracyOf(each)].filter(Boolean).join("; ")];
   });
   const titles = ["Candidate", "Rows/s", "Memory", "Difference", "Verdict"];
