@@ -18,7 +18,7 @@ _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 def status_routes(service: Service) -> APIRouter:
     router, repository, settings = APIRouter(tags=["Hugging Face"]), service.repository, service.settings
 
-    @router.get("/health")
+    @router.get("/health", response_class=Response)
     @router.get("/hf/{model}/health", include_in_schema=False)
     async def tei_health(request: Request) -> Response:
         """Like /health/ready, with an empty body."""
