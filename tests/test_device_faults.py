@@ -6,8 +6,9 @@ import pytest
 
 from ortserve.errors import DeviceFailedError, RunError, TooLargeError
 from ortserve.runtime.providers import CPU
-from ortserve.runtime.session import Session, run_failure
+from ortserve.runtime.session import Session
 from tests.support import faulty_device, tiny
+from tests.support.devices import failure
 from tests.support.fakes import fake_model, until
 from tests.support.faulty_device import DEAD, OUT_OF_MEMORY
 from tests.support.in_process import fill_cache
@@ -15,10 +16,6 @@ from tests.support.server import error_of, running, wait_until
 from tests.support.service import factor, service_for
 
 pytestmark = pytest.mark.anyio
-
-
-def failure(message):
-    return run_failure(RuntimeError(message))
 
 
 async def test_a_run_that_fails_on_one_input_alone_is_the_callers_fault():

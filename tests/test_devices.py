@@ -12,18 +12,12 @@ from ortserve.runtime.providers import PROVIDERS
 from ortserve.runtime.providers.base import Resources, Target
 from ortserve.runtime.session import Session
 from tests.support import tiny
-from tests.support.devices import is_present
+from tests.support.devices import is_present, scores
 from tests.support.server import error_of, ortserve, serving
 from tests.support.wrapping import random, wrap
 
 gpu, intel_gpu, npu = pytest.mark.gpu, pytest.mark.intel_gpu, pytest.mark.npu
 TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2}
-
-
-def scores(predictions):
-    return [
-        [each["score"] for each in sorted(prediction, key=lambda each: each["label"])] for prediction in predictions
-    ]
 
 
 @pytest.mark.parametrize(

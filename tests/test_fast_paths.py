@@ -13,7 +13,6 @@ from types import SimpleNamespace
 import numpy as np
 import onnx_ir as ir
 import pytest
-from PIL import Image
 
 from ortserve.batching.buckets import BucketedRunner
 from ortserve.batching.queue import Limits
@@ -34,21 +33,19 @@ from ortserve.tuning import tuner
 from ortserve.tuning.fast_paths import improves
 from ortserve.tuning.plan import Candidate, Plan, Setup
 from tests.support import tiny
+from tests.support.devices import failure, scores
 from tests.support.fakes import until
 from tests.support.faulty_device import DEAD, OUT_OF_MEMORY
+from tests.support.networks import run
+from tests.support.pictures import PHOTOS
 from tests.support.service import reload, service_for
 from tests.support.simulated_cuda import simulate_cuda
-from tests.test_device_faults import failure
-from tests.test_devices import scores
-from tests.test_image_task import saved
-from tests.test_rewrites import run
 
 pytestmark = pytest.mark.anyio
 
 TEXT_PATHS = [FastPath.FUSED, FastPath.ROUNDED, FastPath.STAGED, FastPath.REPLAY]
 IMAGE_PATHS = [FastPath.BYTES, FastPath.FIXED, FastPath.STAGED, FastPath.REPLAY]
 TEXTS = [*tiny.TEXTS, *("good " * count for count in (6, 29, 31, 100))]
-PHOTOS = [saved(Image.fromarray(each)) for each in np.random.default_rng(0).integers(0, 256, (6, 40, 50, 3), np.uint8)]
 
 
 @pytest.fixture

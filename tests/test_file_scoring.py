@@ -19,8 +19,8 @@ from ortserve.cli import app
 from ortserve.errors import OrtserveError
 from tests.support import tiny
 from tests.support.in_process import fill_cache
+from tests.support.pictures import picture, saved
 from tests.support.server import COMMAND, environment, ortserve, wait_until
-from tests.test_image_task import picture, saved
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 

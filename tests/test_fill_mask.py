@@ -4,6 +4,7 @@ from huggingface_hub import InferenceClient
 
 import ortserve
 from tests.support import tiny
+from tests.support.references import as_ours
 from tests.support.server import error_of, serving
 
 
@@ -18,14 +19,6 @@ def filler(folder, cache):
         folder, "--task", "fill-mask", "--name", "filler", "--provider", "cpu", prepared=True, cache=cache
     ) as running:
         yield running
-
-
-def as_ours(prediction):
-    if isinstance(prediction, list):
-        return list(map(as_ours, prediction))
-    return {key: prediction[key] for key in ("token_str", "sequence")} | {
-        "score": pytest.approx(prediction["score"], abs=1e-5)
-    }
 
 
 def test_one_mask_or_several_equal_the_pipelines(filler, folder):

@@ -5,6 +5,7 @@ import pytest
 
 from tests.support import tiny
 from tests.support.server import error_of, ortserve, raw_post, serving, wait_until
+from tests.support.zoo import MISBEHAVING
 
 BOX = {"width": 1, "height": 2, "depth": 3}
 
@@ -71,24 +72,6 @@ def decode(row, over=2):
         assert server.predict("m", [[1, 2, 8]]) == [{"root": 2}]
         assert "NaN" in error_of(server.post("m", [[-2, 0, 0]]), 422)
         assert server.post("m", [[0, 0, 0]]).status_code == 500
-
-
-MISBEHAVING = """
-    import os, time
-
-    def encode(row):
-        if row == "hang":
-            time.sleep(10_000)
-        if row == "crash":
-            os.abort()
-        return row
-
-    def decode(row):
-        try:
-            return {2: "two"}[int(row[0])]
-        except KeyError as error:
-            raise ValueError(f"no name for {row[0]}") from error
-"""
 
 
 @pytest.fixture

@@ -6,22 +6,8 @@ import pytest
 import transformers
 from PIL import Image, ImageOps
 
+from tests.support.pictures import picture, saved, scores
 from tests.support.server import error_of
-
-
-def picture(size=(90, 61), seed=0):
-    noise = np.random.default_rng(seed).integers(0, 256, (5, 5, 3), np.uint8)
-    return Image.fromarray(noise).resize(size, Image.Resampling.BICUBIC)
-
-
-def saved(image, kind="PNG", **options):
-    file = io.BytesIO()
-    image.save(file, kind, **options)
-    return file.getvalue()
-
-
-def scores(prediction):
-    return {each["label"]: each["score"] for each in prediction}
 
 
 @pytest.fixture(scope="module")

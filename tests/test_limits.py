@@ -14,8 +14,8 @@ from ortserve.config.server import Settings
 from ortserve.errors import TooLargeError
 from ortserve.serving.memory import MemoryBudget, Reservation
 from ortserve.web.json_body import parse_json
+from tests.support.pictures import saved
 from tests.support.server import error_of, raw_post, serving
-from tests.test_image_task import saved
 
 LIMITS = {
     "MAX_BODY_BYTES": 5000,

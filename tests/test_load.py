@@ -11,7 +11,7 @@ import pytest
 import ortserve
 from tests.support import tiny
 from tests.support.in_process import fill_cache
-from tests.test_image_task import picture, saved
+from tests.support.pictures import picture, saved
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
@@ -81,3 +81,12 @@ def test_keywords_are_model_yamls_keys(scaler):
         ortserve.load(scaler, precison="auto")
     with pytest.raises(ortserve.OrtserveError, match="samples"):
         ortserve.load(scaler, provider="cpu", precision="int8")
+
+
+def test_random_weights_are_a_warning_even_when_the_model_comes_from_the_cache(tmp_path, cache, caplog):
+    config = "source: model.py:build\ninputs: {x: {shape: [3]}}\nprovider: cpu"
+    folder = tiny.write_model(tmp_path / "m", config, model="import torch\nbuild = lambda: torch.nn.Linear(3, 2)")
+    fill_cache(folder, cache=cache)
+    caplog.clear()
+    ortserve.load(folder).close()
+    assert [each.levelname for each in caplog.records if "returns random weights" in each.message] == ["WARNING"]

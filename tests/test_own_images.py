@@ -14,9 +14,9 @@ from ortserve.config.own_images import USUAL_IMAGE, read_labels
 from ortserve.errors import ConfigError
 from ortserve.tasks.common.image import is_image, open_upright_rgb
 from tests.support import tiny
+from tests.support.pictures import picture, saved, scores
+from tests.support.saved import refusal
 from tests.support.server import error_of, serving
-from tests.test_image_task import picture, saved, scores
-from tests.test_saved_models import refusal
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 

@@ -16,7 +16,7 @@ from ortserve.serving.threads import EncodingThreads, in_thread
 from ortserve.tasks.common.image import open_upright_rgb
 from tests.support import tiny
 from tests.support.fakes import fake_model, until
-from tests.test_image_task import saved
+from tests.support.pictures import saved
 
 pytestmark = pytest.mark.anyio
 

@@ -1,10 +1,8 @@
 """INT8, `precision: auto` and the accuracy budget, through a real server."""
 
-import json
 from contextlib import closing
 
 import numpy as np
-import onnx
 import pytest
 
 from ortserve.batching.queue import Limits
@@ -20,37 +18,11 @@ from ortserve.tuning.tuner import choose
 from tests.support import tiny
 from tests.support.devices import is_present
 from tests.support.in_process import NoChildren
+from tests.support.networks import CONVOLUTION, DENSE, MANY_ROWS, NEW_ROWS, ROWS, UNEVEN, write
 from tests.support.server import serving
 
-RANDOM = np.random.default_rng(0)
-DENSE = "g (float[N, 32] x) => (float[N, 4] y) { y = MatMul(x, w) }", RANDOM.standard_normal((32, 4), np.float32)
-CONVOLUTION = (
-    "g (float[N, 2, 4, 4] x) => (float[N, 4] y) { c = Conv(x, w)  r = Relu(c)  y = Flatten(r) }",
-    RANDOM.random((4, 2, 4, 4), np.float32),
-)
-ROWS = RANDOM.random((240, 32)).round(3)
-MANY_ROWS, NEW_ROWS = RANDOM.standard_normal((2, 1000, 32)).round(3)
-SCALES = np.float32([1000, 1, 1, 1])  # of the first layer's channels: one step of INT8 wipes out the small ones
-UNEVEN = (
-    """g (float[N, 2, 4, 4] x) => (float[N, 4] y) {
-        a = Conv(x, w)  b = Relu(a)  c = Div(b, v)  d = Conv(c, u)  y = Flatten(d)
-    }""",
-    RANDOM.standard_normal((4, 2, 1, 1), np.float32) * SCALES[:, None, None, None],
-    SCALES[:, None, None],
-    RANDOM.standard_normal((4, 4, 4, 4), np.float32),
-)
 HAS_BF16 = is_present("openvino", "CPU") and has_bfloat16()
 LENIENT = "accuracy: {same_label: 0.8, cosine: 0.9}"
-
-
-def write(folder, network, config, rows=ROWS, provider="cpu"):
-    graph, *weights = network
-    file = tiny.save_onnx(folder / "m.onnx", graph)
-    model = onnx.load(file)
-    model.graph.initializer.extend(map(onnx.numpy_helper.from_array, weights, "wvu"))
-    onnx.save(model, file)
-    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows.tolist())))
-    tiny.write_model(folder, f"source: m.onnx\nsamples: rows.jsonl\noptional: true\nprovider: {provider}\n{config}")
 
 
 @pytest.fixture(scope="module")

@@ -73,6 +73,8 @@ def test_a_model_is_added_edited_broken_mended_and_removed(watching, folder):
         wait_for_factor(watching, "scale", 2)
     assert sorted(factor for _, factor in seen) == [2, 3]
     assert len({version for version, _ in seen}) == 2
+    tripling = next(version for version, factor in seen if factor == 3)
+    watching.wait_for_log(f"(?s)scale: reloading.*scale: version {tripling} is unloaded", 10)
     assert watching.metric("ortserve_reloads_total", model="scale", outcome="failed") >= 2
     assert watching.metric("ortserve_model_load_failed", model="scale") == 0
     assert watching.metric("ortserve_model_info", model="scale") == 1

@@ -17,6 +17,7 @@ from ortserve.graph.packing import pack_tokens
 from ortserve.graph.pruning import prune_unread_positions
 from ortserve.runtime.offline import largest_int8_weight, save_for_this_cpu
 from tests.support import tiny
+from tests.support.networks import run
 
 WIDTH = 16
 # Each takes {x} of [batch, length, WIDTH] to {y} of the same shape.
@@ -59,14 +60,6 @@ def generated(steps, position):
 
 def random(*shape):
     return np.random.default_rng(0).standard_normal(shape, np.float32)
-
-
-def run(model, **inputs):
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 3, 1
-    ir.external_data.load_to_model(model)
-    session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options, ["CPUExecutionProvider"])
-    return session.run(None, inputs)[0]
 
 
 def operators(model, op_type):

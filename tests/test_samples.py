@@ -8,7 +8,7 @@ from ortserve.builder.samples import _texts
 from ortserve.config.discovery import Selection
 from ortserve.errors import ConfigError, SourceError
 from tests.support import tiny
-from tests.test_image_task import picture
+from tests.support.pictures import picture
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 

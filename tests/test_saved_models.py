@@ -13,21 +13,10 @@ import ortserve
 from ortserve.builder.tasks import _text
 from ortserve.tasks.common.labels import Labels
 from tests.support import saved, tiny
+from tests.support.saved import PAIRS, classifier, refusal
 from tests.support.server import error_of
 
 pytestmark = pytest.mark.usefixtures("own_cache")
-
-PAIRS = [("the dog", text) for text in (*tiny.TEXTS, "good " * 60)]
-
-
-def refusal(folder, **keys):
-    with pytest.raises(ortserve.OrtserveError) as error:
-        ortserve.load(folder, **{"provider": "cpu"} | keys)
-    return str(error.value)
-
-
-def classifier(folder, **config):
-    return tiny.save_text_model(folder, transformers.BertForSequenceClassification, **saved.ONE_LAYER | config)
 
 
 def test_a_cross_encoders_prompts_apply_on_every_protocol(server, zoo):

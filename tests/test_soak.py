@@ -16,7 +16,7 @@ from tests.support import faulty_device, tiny
 from tests.support.callers import HeavyCallers, OrdinaryCallers
 from tests.support.in_process import fill_cache
 from tests.support.server import running, wait_until
-from tests.test_hooks import MISBEHAVING
+from tests.support.zoo import MISBEHAVING
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", 12)) / 2  # for each test, and each number of workers
 DRAIN_S = 1

@@ -8,11 +8,10 @@ import pytest
 import tritonclient.grpc as triton
 
 from ortserve.serving.tracing import open_tracer
-from tests.clients.test_grpc import tensors
-from tests.clients.test_triton import ROWS
 from tests.support import tiny
 from tests.support.collector import collecting
 from tests.support.server import serving
+from tests.support.triton import ROWS, tensors
 
 PARENT = b"\x07" * 8
 HOOKS = """

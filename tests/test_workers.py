@@ -25,8 +25,8 @@ from ortserve.errors import ConfigError
 from ortserve.workers import count
 from ortserve.workers.channel import Channel, packed, unpacked
 from tests.support import tiny
+from tests.support.pictures import PHOTOS
 from tests.support.server import error_of, raw_post, serving, wait_until
-from tests.test_fast_paths import PHOTOS
 
 ROW = [[1, 2, 3]]
 HOOKS = """

@@ -21,7 +21,8 @@ import psutil
 
 from ortserve import errors
 
-Progress = Callable[[str], None]
+Progress = Callable[[str], None]  # takes the stage that the work has reached
+WARNING = "warning: "  # text for a `Progress` that starts with this is a warning, not a stage
 
 _PR_SET_PDEATHSIG = 1
 _LOW_PRIORITY = getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", 10)  # Windows has no niceness

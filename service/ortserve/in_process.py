@@ -72,7 +72,7 @@ def open_alone(entry: ModelEntry) -> Deployment:
     unbounded = {"max_queue_seconds": math.inf, "timeout_ms": math.inf, "max_inputs": _MOST_INPUTS_AT_ONCE}
     settings = load_settings().model_copy(update=unbounded | dict.fromkeys(("provider", "backend", "precision")))
     with closing(Loader(settings)) as loader:
-        deployment = loader.load(LoadJob(entry, partial(log.info, "%s: %s", entry.name)))
+        deployment = loader.load(LoadJob(entry))
     for warning in deployment.warnings:
         log.warning("%s: %s", entry.name, warning)
     return deployment

@@ -14,8 +14,8 @@ from playwright.sync_api import expect
 
 from tests.support import tiny
 from tests.support.browser import copied, predict
+from tests.support.networks import DENSE, MANY_ROWS, write
 from tests.support.server import COMMAND, running, serving, wait_until
-from tests.test_precision import DENSE, MANY_ROWS, write
 
 MARKUP = '🙂 the <img src=x> dog\'s "$HOME" was 🙂 a bad film'
 

@@ -20,16 +20,16 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.utils import InferenceServerException
 
 from ortserve.errors import MalformedBodyError
 from ortserve.protocols.grpc.messages import POOL, SERVICE
 from ortserve.protocols.grpc.tensors import split_raw_contents
-from tests.clients.test_triton import ROWS, column
 from tests.support import tiny
 from tests.support.foreign import run_client
 from tests.support.server import ortserve, serving, wait_until
 from tests.support.tiny import TEXTS
+from tests.support.triton import ROWS, column, tensors
 from tests.support.zoo import ROOT
 
 INFER = "/inference.GRPCInferenceService/ModelInfer"
@@ -47,13 +47,6 @@ def client(server):
 def channel(server):
     with grpc.insecure_channel(server.grpc_address) as connected:
         yield connected
-
-
-def tensors(**arrays):
-    return [
-        triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
-        for name, array in arrays.items()
-    ]
 
 
 def message(model, name, datatype, shape, raw=None, **contents):

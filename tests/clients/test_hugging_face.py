@@ -9,8 +9,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from tests.support import tiny
 from tests.support.foreign import run_client
+from tests.support.pictures import picture, saved
 from tests.support.server import serving
-from tests.test_image_task import picture, saved
 
 TEXTS = list(filter(None, tiny.TEXTS))  # TEI refuses an empty one
 LONG = "good " * 99

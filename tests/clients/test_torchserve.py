@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.test_image_task import picture, saved
+from tests.support.pictures import picture, saved
 
 
 @pytest.fixture

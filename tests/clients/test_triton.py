@@ -22,9 +22,8 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from tests.support import tiny
 from tests.support.server import running
 from tests.support.tiny import TEXTS
+from tests.support.triton import ROWS, column
 from tests.support.zoo import ROOT
-
-ROWS = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
 @pytest.fixture
@@ -38,10 +37,6 @@ def tensors(binary=True, **arrays):
         triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(array, binary)
         for name, array in arrays.items()
     ]
-
-
-def column(*values):
-    return np.array([[value.encode() if isinstance(value, str) else value] for value in values], object)
 
 
 def test_health_metadata_config_and_index(client, server):

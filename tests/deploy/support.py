@@ -1,9 +1,12 @@
 """The deployment tools, from PATH. Everything that they start listens on loopback only."""
 
+import csv
 import json
+import os
 import signal
 import socket
 import subprocess
+import sys
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -12,6 +15,9 @@ import yaml
 
 from tests.support.server import wait_until
 from tests.support.zoo import ROOT
+
+LOCUST = [sys.executable, "-m", "locust", "-f", ROOT / "loadtests/locustfile.py"]
+KEY = {"ORTSERVE_API_KEY": "sesame"}
 
 CHART = ROOT / "deploy/k8s"
 IMAGE = ["--set", "image.repository=localhost/ortserve"]
@@ -60,3 +66,27 @@ def wait_for_200(url):
             return httpx.get(url).status_code == 200
 
     wait_until(answers, 120)
+
+
+def locust(folder, url, *flags, env=KEY):
+    """Returns the exit status, the summary, and the count of requests under each name."""
+    command = [
+        *LOCUST,
+        "--headless",
+        "--host",
+        url,
+        "--users",
+        10,
+        "--run-time",
+        3,
+        "--csv",
+        "out",
+        "--summary",
+        "out.json",
+    ]
+    result = subprocess.run(
+        list(map(str, [*command, *flags])), cwd=folder, env=os.environ | env, capture_output=True, timeout=120
+    )
+    with (folder / "out_stats.csv").open() as file:
+        counts = {row["Name"]: int(row["Request Count"]) for row in csv.DictReader(file) if row["Type"] == "POST"}
+    return result.returncode, json.loads((folder / "out.json").read_text()), counts

@@ -1,11 +1,9 @@
 """The locust scenarios, the capacity run, and a rolling restart behind a real proxy."""
 
-import csv
 import json
 import os
 import re
 import signal
-import subprocess
 import sys
 import time
 from contextlib import ExitStack
@@ -14,43 +12,16 @@ import httpx
 import pytest
 
 from loadtests.traffic import Checker
-from tests.deploy.support import background, free_port, run, wait_for_200
+from tests.deploy.support import KEY, LOCUST, background, free_port, locust, run, wait_for_200
 from tests.support import tiny
 from tests.support.server import COMMAND, environment, serving, wait_until
 from tests.support.zoo import ROOT
-
-LOCUST = [sys.executable, "-m", "locust", "-f", ROOT / "loadtests/locustfile.py"]
-KEY = {"ORTSERVE_API_KEY": "sesame"}
 
 
 @pytest.fixture(scope="module")
 def loaded(zoo, cache):
     with serving(zoo, "--model", "bert,resnet,double", "--provider", "cpu", cache=cache, env=KEY) as running:
         yield running
-
-
-def locust(folder, url, *flags, env=KEY):
-    """Returns the exit status, the summary, and the count of requests under each name."""
-    command = [
-        *LOCUST,
-        "--headless",
-        "--host",
-        url,
-        "--users",
-        10,
-        "--run-time",
-        3,
-        "--csv",
-        "out",
-        "--summary",
-        "out.json",
-    ]
-    result = subprocess.run(
-        list(map(str, [*command, *flags])), cwd=folder, env=os.environ | env, capture_output=True, timeout=120
-    )
-    with (folder / "out_stats.csv").open() as file:
-        counts = {row["Name"]: int(row["Request Count"]) for row in csv.DictReader(file) if row["Type"] == "POST"}
-    return result.returncode, json.loads((folder / "out.json").read_text()), counts
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,9 @@ from sentence_transformers import SentenceTransformer, SparseEncoder
 
 import ortserve
 from tests.support import tiny
-from tests.support.references import answer_in_pytorch, entities_by_transformers
+from tests.support.pictures import picture, saved
+from tests.support.references import answer_in_pytorch, as_ours, entities_by_transformers
 from tests.support.zoo import ROOT
-from tests.test_fill_mask import as_ours
-from tests.test_image_task import picture, saved
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 

@@ -14,8 +14,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncod
 
 import ortserve
 from tests.support import saved, tiny
+from tests.support.saved import PAIRS, classifier, refusal
 from tests.support.server import serving
-from tests.test_saved_models import PAIRS, classifier, refusal
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 

@@ -15,13 +15,13 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import ortserve
-from tests.deploy.test_load import locust
+from tests.deploy.support import locust
 from tests.support import media, tiny
 from tests.support.browser import predict
 from tests.support.devices import is_present
+from tests.support.pictures import picture, saved, scores
+from tests.support.saved import refusal
 from tests.support.server import error_of, serving, wait_until
-from tests.test_image_task import picture, saved, scores
-from tests.test_saved_models import refusal
 
 pytestmark = [pytest.mark.xdist_group("media"), pytest.mark.usefixtures("own_cache")]
 

@@ -13,8 +13,8 @@ import orjson
 import pytest
 
 from tests.support import tiny
+from tests.support.pictures import picture, saved
 from tests.support.server import raw_post
-from tests.test_image_task import picture, saved
 
 
 class RefusedError(Exception):

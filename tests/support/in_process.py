@@ -42,4 +42,4 @@ def fill_cache(*targets, cache, **flags):
         for entry in settings.selection(list(map(str, targets))).entries():
             for version in entry.versions().values():
                 with suppress(OrtserveError):
-                    loader.load(LoadJob(version, lambda stage: None)).pipeline.close()
+                    loader.load(LoadJob(version)).pipeline.close()

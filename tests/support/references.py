@@ -37,3 +37,11 @@ def entities_by_transformers(pipeline, text):
         }
         for each in (pipeline(text) if text else [])
     ]
+
+
+def as_ours(prediction):
+    if isinstance(prediction, list):
+        return list(map(as_ours, prediction))
+    return {key: prediction[key] for key in ("token_str", "sequence")} | {
+        "score": pytest.approx(prediction["score"], abs=1e-5)
+    }

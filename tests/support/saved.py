@@ -2,10 +2,15 @@
 
 import json
 
+import pytest
 import torch
 import transformers
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
+import ortserve
 from tests.support import tiny
+
+PAIRS = [("the dog", text) for text in (*tiny.TEXTS, "good " * 60)]
 
 ONE_LAYER = {"num_hidden_layers": 1}
 RERANKER_TEMPLATE = (
@@ -24,14 +29,12 @@ def encoder(folder, model_class=transformers.BertModel, **config):
 
 
 def cross_encoder(folder, num_labels=1, **options):
-    from sentence_transformers import CrossEncoder
 
     base = encoder(folder, transformers.BertForSequenceClassification, num_labels=num_labels)
     return save(CrossEncoder(base, **options), folder / "m")
 
 
 def modular_cross_encoder(folder):
-    from sentence_transformers import CrossEncoder
     from sentence_transformers.base.modules import Dense, Transformer
     from sentence_transformers.sentence_transformer.modules import Pooling
 
@@ -40,7 +43,6 @@ def modular_cross_encoder(folder):
 
 
 def causal_cross_encoder(folder):
-    from sentence_transformers import CrossEncoder
     from sentence_transformers.base.modules import Transformer
     from sentence_transformers.cross_encoder.modules import LogitScore
 
@@ -57,7 +59,6 @@ def causal_cross_encoder(folder):
 
 
 def embedder(folder, include_prompt=True, **options):
-    from sentence_transformers import SentenceTransformer
     from sentence_transformers.base.modules import Normalize, Transformer
     from sentence_transformers.sentence_transformer.modules import Pooling
 
@@ -95,3 +96,13 @@ def only_onnx(source, folder, model_class, output):
     tokenizer.save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(model.config.to_dict() | {"_name_or_path": ""}))
     return folder
+
+
+def refusal(folder, **keys):
+    with pytest.raises(ortserve.OrtserveError) as error:
+        ortserve.load(folder, **{"provider": "cpu"} | keys)
+    return str(error.value)
+
+
+def classifier(folder, **config):
+    return tiny.save_text_model(folder, transformers.BertForSequenceClassification, **ONE_LAYER | config)

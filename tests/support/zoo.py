@@ -11,6 +11,23 @@ from torch import nn
 from tests.support import saved, tiny
 from tests.support.devices import is_present
 
+MISBEHAVING = """
+    import os, time
+
+    def encode(row):
+        if row == "hang":
+            time.sleep(10_000)
+        if row == "crash":
+            os.abort()
+        return row
+
+    def decode(row):
+        try:
+            return {2: "two"}[int(row[0])]
+        except KeyError as error:
+            raise ValueError(f"no name for {row[0]}") from error
+"""
+
 ROOT = Path(__file__).parents[2]
 
 SEQUENCE_MODEL = """

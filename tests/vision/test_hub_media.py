@@ -12,7 +12,7 @@ import timm
 import transformers
 
 from tests.support.server import serving
-from tests.vision.test_timm import timm_scores
+from tests.vision.support import timm_scores
 
 FOLDER = os.environ.get("TEST_MEDIA_DIR")
 LABELS = ["dog", "cat", "aeroplane", "cup"]

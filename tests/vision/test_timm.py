@@ -9,16 +9,12 @@ import transformers
 from PIL import Image
 
 import ortserve
-from tests.test_image_task import picture, saved
+from tests.support.pictures import picture, saved
+from tests.vision.support import timm_scores
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
 PHOTOS = [saved(picture(size, seed)) for seed, size in enumerate([(640, 427), (301, 500), (225, 224)])]
-
-
-def timm_scores(model, photo):
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    return model.eval()(transform(Image.open(io.BytesIO(photo)).convert("RGB"))[None])[0].softmax(0).detach()
 
 
 @pytest.mark.hub

@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
+from tests.support.pictures import picture, saved, scores
 from tests.support.server import serving
 from tests.support.zoo import ROOT
-from tests.test_image_task import picture, saved, scores
 
 
 def photo(colour, seed):

@@ -10,7 +10,7 @@ from ortserve.builder import samples
 from ortserve.builder.sources.original import SourceGraph, WrittenGraph
 from ortserve.bundle.folder import PROBES_FILE, Probe, graph_file, write_rows
 from ortserve.bundle.manifest import GraphSpec, OutputSpec
-from ortserve.child import Progress
+from ortserve.child import WARNING, Progress
 from ortserve.errors import ConversionError, SourceError, first_line
 from ortserve.graph.guards import Guard, describe, holds
 from ortserve.graph.rows import summarises_the_batch
@@ -33,7 +33,7 @@ def write_graph(
         if (broken := broken_guard(written.guards, probe.inputs, graph.spec)) is None:
             served.append(probe)
         elif graph.spec.raw_inputs:
-            progress(f"warning: the converted model is only valid where {broken}; other shapes will be refused")
+            progress(f"{WARNING}the converted model is only valid where {broken}; other shapes will be refused")
         else:
             raise ConversionError(
                 f"the model branches on its input's shape: the converted model would only be valid where {broken}"

@@ -4,7 +4,6 @@ import logging
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -40,7 +39,7 @@ def for_each_model(
             results = {}
             try:
                 for name, version in entry.versions().items():
-                    results[name] = work(loader, LoadJob(version, partial(log.info, "%s: %s", version.title)))
+                    results[name] = work(loader, LoadJob(version))
             except OrtserveError as error:
                 if not entry.config.optional or len(entries) == 1:
                     raise OrtserveError(f"{version.title}: {error}") from error

@@ -8,11 +8,7 @@ from functools import partial
 
 from ortserve.child import Children
 from ortserve.config.discovery import ModelEntry
-from ortserve.errors import (
-    ConfigError,
-    StoppedError,
-    message_of,
-)
+from ortserve.errors import ConfigError, StoppedError, message_of
 from ortserve.runtime.memory import release_unused_memory
 from ortserve.serving.deployment import Deployment
 from ortserve.serving.load_job import LoadJob
@@ -56,6 +52,7 @@ class Lifecycle:
         with self.lock:
             model = self.repository.models.get(name) or ServedModel(ModelEntry.unread(name))
             self.repository.models = self.repository.models | {name: model}
+            log.info("%s: %s", name, "reloading" if model.deployment else "loading")
             return _in_background(self._reload, model, self._new_job(model), read)
 
     def remove(self, name: str) -> None:
@@ -109,7 +106,6 @@ class Lifecycle:
     def _new_job(self, model: ServedModel, while_serving: bool = True) -> LoadJob:
         def progress(stage: str) -> None:
             model.stage = stage
-            log.info("%s: %s", job.entry.title, stage)
 
         if model.job:
             model.job.cancel()
@@ -139,6 +135,8 @@ class Lifecycle:
         else:
             self._note_settled(name)
             self.retire(replaced)
+            for version in sorted({each.id.version for each in replaced} - model.routing.by_version.keys()):
+                log.info("%s: version %s is unloaded", name, version)
 
     def _note_settled(self, name: str) -> None:
         self.repository.first_loads.discard(name)

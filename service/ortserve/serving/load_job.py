@@ -1,5 +1,6 @@
 """One load of one model: its time limit, its cancellation, and its turn at heavy work."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -7,10 +8,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from ortserve.child import Children, Progress
+from ortserve.child import WARNING, Children, Progress
 from ortserve.config.discovery import ModelEntry
 from ortserve.errors import SourceError, StoppedError
 from ortserve.serving.deployment import Deployment
+
+log = logging.getLogger(__name__)
 
 _POLL_S = 0.05
 _IDLE_S = 5  # a child that uses no CPU for this long disturbs nobody's timings
@@ -22,7 +25,7 @@ Value = TypeVar("Value")
 @dataclass(eq=False)
 class LoadJob:
     entry: ModelEntry
-    on_progress: Progress
+    on_progress: Progress = lambda stage: None
     retune: bool = False
     while_serving: bool = False  # so it runs at low priority, and its timings are not remembered
     replaces: Deployment | None = None
@@ -36,7 +39,11 @@ class LoadJob:
 
     def progress(self, stage: str) -> None:
         self.require_wanted()
+        if stage.startswith(WARNING):
+            log.warning("%s: %s", self.entry.title, stage.removeprefix(WARNING))
+            return
         self.stage = stage
+        log.info("%s: %s", self.entry.title, stage)
         self.on_progress(stage)
 
     def turn_to(self, entry: ModelEntry, replaces: Deployment | None) -> None:

@@ -22,14 +22,10 @@ def reopen(lifecycle: "Lifecycle", model: ServedModel, version: str) -> None:
     if not ((failed := model.routing.deployments.get(version)) and failed.is_reopening):
         return
     title = failed.entry.title
-
-    def progress(stage: str) -> None:
-        log.info("%s: %s", title, stage)
-
     for wait_s in chain(_AGAIN_AFTER_S, repeat(_AGAIN_AFTER_S[-1])):
         if lifecycle.closing.is_set() or failed not in model.routing.deployments.values():
             return
-        job, unused = LoadJob(failed.entry, progress, while_serving=True, replaces=failed, reopens=True), []
+        job, unused = LoadJob(failed.entry, while_serving=True, replaces=failed, reopens=True), []
         try:
             unused = [deployment := lifecycle.loader.load(job)]
             with lifecycle.repository.followers.introducing(deployment, job), lifecycle.lock:

@@ -6,11 +6,7 @@ from itertools import chain
 
 from ortserve.config.discovery import ModelEntry
 from ortserve.config.server import Settings
-from ortserve.errors import (
-    InvalidInputError,
-    UnknownModelError,
-    quoted,
-)
+from ortserve.errors import InvalidInputError, UnknownModelError, quoted
 from ortserve.serving.deployment import Deployment
 from ortserve.serving.load_job import LoadJob
 from ortserve.serving.memory import MemoryBudget

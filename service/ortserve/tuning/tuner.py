@@ -9,7 +9,7 @@ from ortserve import __version__
 from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import StoredGraph
 from ortserve.bundle.identity import digest
-from ortserve.child import Children, Progress
+from ortserve.child import WARNING, Children, Progress
 from ortserve.config.model import ModelConfig
 from ortserve.config.source import Source
 from ortserve.errors import ConversionError, OrtserveError, StoppedError
@@ -93,7 +93,7 @@ class Tuner:
         if is_asked_for and plan.is_provisional:
             remember &= not ((old := self.remembered()) and not old.is_provisional)
             kept = "" if remember else ", and the earlier result is kept"
-            progress(f"warning: the machine is busy with other work, so these timings are unreliable{kept}")
+            progress(f"{WARNING}the machine is busy with other work, so these timings are unreliable{kept}")
         if remember and not self._interrupted:
             self.cache.write("plans", self._key(), plan)
         return plan

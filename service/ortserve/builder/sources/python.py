@@ -26,15 +26,16 @@ def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
     with files_read(source.path.parent) as files:
         build = _import_builder(source)
         model = _built(build, source)
+    warnings = []
     if source.weights:
         _load_weights(model, source.weights)
     elif not all(map(torch.equal, model.parameters(), _built(build, source).parameters())):
-        progress(f"warning: {source.function}() returns random weights, and model.yaml names no `weights`")
+        warnings.append(f"{source.function}() returns random weights, and model.yaml names no `weights`")
     specs = tuple(
         InputSpec(name=name, dtype=spec.dtype, shape=spec.shape or ()) for name, spec in (source.inputs or {}).items()
     )
     call = partial(_call, by_name=_takes_names(model, [spec.name for spec in specs]))
-    return tensor_model(TorchOriginal(model.eval(), call), specs, files=files)
+    return tensor_model(TorchOriginal(model.eval(), call), specs, files=files).with_warnings(*warnings)
 
 
 def _call(model: nn.Module, inputs: dict[str, torch.Tensor], by_name: bool) -> Any:
