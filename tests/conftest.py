@@ -1,4 +1,6 @@
 import functools
+import io
+import logging
 import os
 import random
 from contextlib import suppress
@@ -90,3 +92,12 @@ def own_cache(cache, monkeypatch):
     """For `ortserve.load` in the test's own process, where it also builds and tunes."""
     monkeypatch.setenv("ORTSERVE_CACHE_DIR", str(cache))
     monkeypatch.setattr("ortserve.serving.loader.Children", NoChildren)
+
+
+@pytest.fixture
+def logged_warnings(monkeypatch):
+    """Returns all that ortserve has logged in this process at the level WARNING or above."""
+    handler = logging.StreamHandler(text := io.StringIO())
+    handler.setLevel(logging.WARNING)
+    monkeypatch.setattr(logging.getLogger("ortserve"), "handlers", [handler])
+    return text.getvalue

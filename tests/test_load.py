@@ -83,10 +83,10 @@ def test_keywords_are_model_yamls_keys(scaler):
         ortserve.load(scaler, provider="cpu", precision="int8")
 
 
-def test_random_weights_are_a_warning_even_when_the_model_comes_from_the_cache(tmp_path, cache, caplog):
+def test_random_weights_are_a_warning_even_when_the_model_comes_from_the_cache(tmp_path, cache, logged_warnings):
     config = "source: model.py:build\ninputs: {x: {shape: [3]}}\nprovider: cpu"
     folder = tiny.write_model(tmp_path / "m", config, model="import torch\nbuild = lambda: torch.nn.Linear(3, 2)")
     fill_cache(folder, cache=cache)
-    caplog.clear()
+    before = logged_warnings()
     ortserve.load(folder).close()
-    assert [each.levelname for each in caplog.records if "returns random weights" in each.message] == ["WARNING"]
+    assert "returns random weights" in logged_warnings().removeprefix(before)

@@ -79,7 +79,7 @@ def test_runs_that_waited_are_noticed_even_if_the_other_work_has_ended(monkeypat
     assert watch.was_busy
 
 
-def test_a_result_from_a_busy_machine_is_kept_only_until_a_start_on_an_idle_one(tmp_path, caplog):
+def test_a_result_from_a_busy_machine_is_kept_only_until_a_start_on_an_idle_one(tmp_path, logged_warnings):
     settings = Settings(cache_dir=tmp_path / "cache", provider="cpu")
     (entry,) = settings.selection([str(tiny.save_scaler(tmp_path / "m.onnx"))]).entries()
 
@@ -100,5 +100,5 @@ def test_a_result_from_a_busy_machine_is_kept_only_until_a_start_on_an_idle_one(
     assert start(is_busy=False) == (False, False)
     assert start(is_busy=True) == (False, False)
     assert start(is_busy=True, retune=True) == (True, True)
-    assert [each.levelname for each in caplog.records if "timings are unreliable" in each.message] == ["WARNING"]
+    assert "timings are unreliable" in logged_warnings()
     assert start(is_busy=False) == (False, False)

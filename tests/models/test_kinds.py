@@ -1,8 +1,6 @@
 """Every kind of retrieval model, adapter and tokenizer file, against the library's own call."""
 
-import io
 import json
-import logging
 import shutil
 
 import numpy as np
@@ -69,16 +67,12 @@ def test_pooling_that_leaves_the_prompt_out(tmp_path):
             )
 
 
-def test_a_family_that_needs_prefixes_warns_until_it_has_them(tmp_path, monkeypatch):
-    folder, handler = (
-        saved.embedder(tmp_path).rename(tmp_path / "e5-small-v2"),
-        logging.StreamHandler(log := io.StringIO()),
-    )
-    monkeypatch.setattr(logging.getLogger("ortserve"), "handlers", [handler])
+def test_a_family_that_needs_prefixes_warns_until_it_has_them(tmp_path, logged_warnings):
+    folder = saved.embedder(tmp_path).rename(tmp_path / "e5-small-v2")
     predictions(folder, "a", prompts={"query": "query: "})
-    assert not log.getvalue()
+    assert not logged_warnings()
     predictions(folder, "a")
-    assert 'Add `prompts: {query: "query: ", document: "passage: "}`' in log.getvalue()
+    assert 'Add `prompts: {query: "query: ", document: "passage: "}`' in logged_warnings()
 
 
 @pytest.mark.parametrize(
