@@ -34,11 +34,15 @@ class Running:
             process.resume()
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 @contextmanager
 def running(command: Callable[[int], list], first_request: bytes, env: dict | None = None) -> Iterator[Running]:
     """The start time runs until `first_request` is answered."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     arguments = list(map(str, command(port)))
     with tempfile.TemporaryFile("w+") as log, tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()

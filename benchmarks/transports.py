@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
@@ -15,7 +14,7 @@ import tritonclient.http
 
 from benchmarks import contenders
 from benchmarks.alternating import median_ms
-from benchmarks.process import running
+from benchmarks.process import free_port, running
 from benchmarks.workloads import MODELS
 
 _AVERAGE = "g (float[N, 3, 224, 224] x) => (float[N, 3, 1, 1] y) { y = GlobalAveragePool(x) }"
@@ -34,8 +33,7 @@ def grpc_and_http(texts: list[str]) -> None:
 
 
 def _compare(title: str, source: object, requests: int) -> None:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        grpc_port = free.getsockname()[1]
+    grpc_port = free_port()
     flags = ["--task", "tensor", "--name", "m", "--grpc-port", grpc_port]
     with running(contenders.ortserve(source, flags=flags).command, _READY) as server:
         addresses = {"http": f"127.0.0.1:{server.port}", "grpc": f"127.0.0.1:{grpc_port}"}

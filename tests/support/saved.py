@@ -5,13 +5,11 @@ import json
 import pytest
 import torch
 import transformers
-from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import ortserve
 from tests.support import tiny
 
 PAIRS = [("the dog", text) for text in (*tiny.TEXTS, "good " * 60)]
-
 ONE_LAYER = {"num_hidden_layers": 1}
 RERANKER_TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'system' %}{{ m.content }} ? {% elif m.role == 'query' %}"
@@ -29,12 +27,14 @@ def encoder(folder, model_class=transformers.BertModel, **config):
 
 
 def cross_encoder(folder, num_labels=1, **options):
+    from sentence_transformers import CrossEncoder
 
     base = encoder(folder, transformers.BertForSequenceClassification, num_labels=num_labels)
     return save(CrossEncoder(base, **options), folder / "m")
 
 
 def modular_cross_encoder(folder):
+    from sentence_transformers import CrossEncoder
     from sentence_transformers.base.modules import Dense, Transformer
     from sentence_transformers.sentence_transformer.modules import Pooling
 
@@ -43,6 +43,7 @@ def modular_cross_encoder(folder):
 
 
 def causal_cross_encoder(folder):
+    from sentence_transformers import CrossEncoder
     from sentence_transformers.base.modules import Transformer
     from sentence_transformers.cross_encoder.modules import LogitScore
 
@@ -59,6 +60,7 @@ def causal_cross_encoder(folder):
 
 
 def embedder(folder, include_prompt=True, **options):
+    from sentence_transformers import SentenceTransformer
     from sentence_transformers.base.modules import Normalize, Transformer
     from sentence_transformers.sentence_transformer.modules import Pooling
 

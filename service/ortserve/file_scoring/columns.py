@@ -94,9 +94,10 @@ class InputColumns:
                 found[spec.name] = column
         required = {spec.name for spec in self._specs} - signature.optional
         features = [column for column in columns if column not in kept and not _PANDAS_INDEX.fullmatch(column)]
+        is_vector = self._takes_numbers and len(self._specs) == 1
         if required <= found.keys() and (required or len(found) == 1):  # with none required, they are alternatives
             self.columns, self._keys = list(found.values()), list(found) if len(self._specs) > 1 else None
-        elif self._takes_numbers and len(self._specs) == 1 and self._specs[0].shape == (len(features),):
+        elif is_vector and self._specs[0].shape == (len(features),):
             if all(map(_NUMBER.fullmatch, features)) and features != list(map(str, range(len(features)))):
                 raise TableError(f"the first line of {self._source.path} holds numbers; add one that names the columns")
             self.columns = features
@@ -104,11 +105,10 @@ class InputColumns:
             wanted = (" and " if required else " or ").join(
                 x.name for x in self._specs if x.name in required or not required
             )
-            is_vector = self._takes_numbers and len(self._specs) == 1
             others = f". Or --keep all but the values: {len(features)} columns do not fit {list(self._specs[0].shape)}"
             raise TableError(
                 f"it is not clear which column of {self._source.path} holds the model's {wanted}; it has "
-                f"{_listed(self._source)}. Choose with --column{others * is_vector}"
+                f"{_listed(self._source)}. Choose with --column{others if is_vector else ''}"
             )
 
     def _cell(self, record: dict[str, Any], column: str, number: int) -> Any:

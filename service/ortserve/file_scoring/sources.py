@@ -99,7 +99,9 @@ def _survey_files(path: Path) -> Source:
         if is_media(name):
             stamp = (folder / name).lstat()
             digest.update(ascii((name, stamp.st_size, stamp.st_mtime_ns)).encode())
-        count, others = count + is_media(name), others + (not is_media(name))
+            count += 1
+        else:
+            others += 1
     notes = [f"Files that were left out, since they are not named like images or recordings: {others:,}."]
     return Source(path, None, [FILE_COLUMN], count, digest.hexdigest(), notes if others else [])
 

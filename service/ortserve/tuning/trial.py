@@ -113,10 +113,8 @@ class _Trial:
         candidate.memory_mb += _memory_mb() - before_mb
         candidate.rows_per_second = round(1 / (1 / plain.rows_per_second + share / exact_rate), 2)
         if not (candidate.rejected or plain.rejected):
-            plain.outdone, plain.verdict = (
-                True,
-                "inside the accuracy budget, but so narrowly that new inputs might miss it",
-            )
+            plain.outdone = True
+            plain.verdict = "inside the accuracy budget, but so narrowly that new inputs might miss it"
         return candidate
 
 

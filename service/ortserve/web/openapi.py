@@ -14,13 +14,11 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 
 from ortserve.serving.deployment import Deployment
-from ortserve.web.protocol import Endpoint, Protocol, small_example
+from ortserve.web.protocol import Endpoint, Protocol, Refer, small_example
 
 _SCHEMAS = "#/components/schemas/"
 FILE_SCHEMA = {"type": "string", "format": "binary"}
 _ANY_FILE = {"application/octet-stream": {"schema": FILE_SCHEMA}}
-
-Refer = Callable[[type[BaseModel]], dict[str, str]]
 
 
 def openapi_document(

@@ -24,6 +24,7 @@ _LARGEST_EXAMPLE_BYTES = 20_000
 
 Asked = TypeVar("Asked")
 Dumps = Callable[[Any], bytes]
+Refer = Callable[[type[BaseModel]], dict[str, str]]
 Version = Annotated[
     str | int | None, Field(description="Pins one of the model's versions. This field is ortserve's own.")
 ]
@@ -104,7 +105,7 @@ class Endpoint(ABC, Generic[Asked]):
         """A JSON body that this model answers, or None if it is not for this route. `inputs` are its example's."""
         return None
 
-    def describe(self, path: str, refer: Callable[[type[BaseModel]], dict[str, str]]) -> dict[str, Any]:
+    def describe(self, path: str, refer: Refer) -> dict[str, Any]:
         """More fields for its OpenAPI operation. `refer` adds a schema to the document."""
         return {}
 

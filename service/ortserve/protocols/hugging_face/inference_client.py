@@ -77,10 +77,8 @@ class AnyTask(Endpoint[Write]):
             call, asked = route.read_for(model, fields, request)
             return call, lambda result, dumps: route.write(result, asked, dumps)
         body = validated(TaskRequest, fields)
-        values, parameters = (
-            task.split(body.inputs),
-            {k: x for k, x in (body.parameters or {}).items() if x is not None},
-        )
+        values = task.split(body.inputs)
+        parameters = {key: x for key, x in (body.parameters or {}).items() if x is not None}
         if parameters.get("truncation") is True:  # which is always on
             del parameters["truncation"]
         if len(values) > self.settings.max_inputs:

@@ -1,9 +1,6 @@
 """POST /predict and /predict/{model}."""
 
-from collections.abc import Callable
 from typing import Any
-
-from pydantic import BaseModel
 
 from ortserve.protocols.native.body import read_call
 from ortserve.protocols.native.schemas import ErrorResponse, PredictRequest, PredictResponse, all_parameters
@@ -12,7 +9,7 @@ from ortserve.serving.deployment import Deployment
 from ortserve.web.errors import STATUSES, Reply
 from ortserve.web.json_arrays import holds_arrays
 from ortserve.web.openapi import FILE_SCHEMA, json_content
-from ortserve.web.protocol import Dumps, Endpoint, HttpRequest
+from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Refer
 
 
 class Predict(Endpoint[None]):
@@ -43,7 +40,7 @@ class Predict(Endpoint[None]):
     def example(self, deployment: Deployment, inputs: Any) -> Any:
         return {"model": deployment.id.model, "inputs": inputs}
 
-    def describe(self, path: str, refer: Callable[[type[BaseModel]], dict[str, str]]) -> dict[str, Any]:
+    def describe(self, path: str, refer: Refer) -> dict[str, Any]:
         names = ("model", "version") if path == "/predict" else ("version",)
         schemas = {name: {"type": "string"} for name in names} | all_parameters()
         # /docs would send every default, also to a model whose task has no such parameter.

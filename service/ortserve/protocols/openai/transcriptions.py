@@ -1,6 +1,5 @@
 """POST /v1/audio/transcriptions."""
 
-from collections.abc import Callable
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
@@ -11,7 +10,7 @@ from ortserve.tasks.common.base import Capability
 from ortserve.web.errors import PLAIN_TEXT, Reply
 from ortserve.web.json_body import unsupported, validated
 from ortserve.web.multipart import is_form, read_form
-from ortserve.web.protocol import Dumps, Endpoint, HttpRequest
+from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Refer
 
 _HINTS = ("language", "prompt", "temperature", "keywords[]", "chunking_strategy")  # a CTC model has no use for them
 
@@ -51,6 +50,6 @@ class Transcriptions(Endpoint[str]):
         text = result.predictions[0]["text"]
         return Reply(text.encode(), content_type=PLAIN_TEXT) if asked == "text" else Reply(dumps({"text": text}))
 
-    def describe(self, path: str, refer: Callable[[type[BaseModel]], dict[str, str]]) -> dict[str, Any]:
+    def describe(self, path: str, refer: Refer) -> dict[str, Any]:
         content = {"multipart/form-data": {"schema": refer(TranscriptionRequest)}}
         return {"requestBody": {"required": True, "content": content}}
