@@ -10,12 +10,8 @@ import psutil
 import pytest
 import torch
 
-from ortserve.config.discovery import Selection
-from ortserve.config.server import Settings
-from ortserve.serving.load_job import LoadJob
-from ortserve.serving.loader import Loader
 from tests.support import tiny
-from tests.support.in_process import NoChildren, fill_cache
+from tests.support.in_process import built_here, fill_cache
 from tests.support.server import COMMAND, environment, ortserve, serving, wait_until
 from tests.support.zoo import ROOT
 
@@ -26,11 +22,9 @@ def built_version(folder, cache):
     return re.search(r"version (\w+)", result.stdout)[1], "converting" in result.stderr
 
 
-def built_here(folder, cache):
-    """The same, in this process."""
-    (entry,), stages = Selection([str(folder)]).entries(), []
-    bundle = Loader(Settings(cache_dir=cache), children=NoChildren).bundle(LoadJob(entry, stages.append))
-    return bundle.manifest.version, "converting to ONNX" in stages
+def version_built_here(folder, cache):
+    bundle, was_converted = built_here(folder, cache)
+    return bundle.manifest.version, was_converted
 
 
 def test_a_second_start_converts_and_times_nothing_and_cannot_import_torch(server, zoo, cache, tmp_path):
@@ -53,7 +47,7 @@ def test_a_moved_model_keeps_its_bundle_and_serving_settings_do_not_touch_it(ser
 
 
 def test_a_changed_model_file_makes_a_new_bundle(cache, tmp_path):
-    versions = {built_here(tiny.save_scaler(tmp_path / "m.onnx", factor), cache)[0] for factor in (5, 6, 5)}
+    versions = {version_built_here(tiny.save_scaler(tmp_path / "m.onnx", factor), cache)[0] for factor in (5, 6, 5)}
     assert len(versions) == 2
 
 
@@ -102,11 +96,11 @@ def test_files_that_model_py_reads_are_part_of_its_bundle(cache, tmp_path):
         """,
     )
     (folder / "factor.txt").write_text("2")
-    first, _ = built_here(folder, cache)
+    first, _ = version_built_here(folder, cache)
     (folder / "notes.txt").write_text("not read by the model")
-    assert built_here(folder, cache) == (first, False)
+    assert version_built_here(folder, cache) == (first, False)
     (folder / "factor.txt").write_text("3")
-    second, _ = built_here(folder, cache)
+    second, _ = version_built_here(folder, cache)
     (folder / "helper.py").write_text("OFFSET = 7")
     with serving(folder, cache=cache) as changed:
         assert changed.predict("shift", [[10]]) == [[37]]

@@ -1,16 +1,22 @@
 """ONNX files as their exporters and the hub's cache leave them."""
 
+import json
+from itertools import product
+
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
 import skl2onnx
 from skl2onnx.common.data_types import FloatTensorType, StringTensorType
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_iris
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.tree import DecisionTreeClassifier
 
 import ortserve
 from ortserve.errors import InvalidInputError
@@ -122,3 +128,51 @@ def test_the_alarms_are_exact_on_a_device_that_computes_floats_in_fp16(tmp_path,
     else:
         with pytest.raises(InvalidInputError, match="out of range"):
             session.run({"i": np.array([index])})
+
+
+def with_gaps():
+    rows = IRIS.data.astype(np.float32)
+    rows[np.random.default_rng(0).random(rows.shape) < 0.2] = np.nan
+    return rows
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [(SimpleImputer(), LogisticRegression(max_iter=500)), (StandardScaler(), DecisionTreeClassifier(random_state=0))],
+    ids=["imputer", "tree"],
+)
+def test_missing_values_reach_a_model_that_takes_them(tmp_path, steps):
+    rows = with_gaps()
+    classifier = make_pipeline(*steps).fit(rows, IRIS.target)
+    onnx.save(skl2onnx.to_onnx(classifier, rows[:1]), file := tmp_path / "m.onnx")
+    expected = onnxruntime.InferenceSession(file).run(None, {"X": rows})[0].tolist()
+    with ortserve.load(file) as model:
+        for sent in (rows, [[None if np.isnan(x) else float(x) for x in row] for row in rows]):
+            assert [each["output_label"] for each in model.predict(sent)] == expected
+        with pytest.raises(InvalidInputError, match="infinity"):
+            model.predict([[np.inf, None, 1, 1]])
+
+
+def test_missing_values_on_every_protocol(tmp_path, cache):
+    rows = with_gaps()
+    classifier = make_pipeline(SimpleImputer(), LogisticRegression(max_iter=500)).fit(rows, IRIS.target)
+    onnx.save(skl2onnx.to_onnx(classifier, rows[:1]), tmp_path / "m.onnx")
+    rows = np.tile(rows, (12, 1))  # a large body is parsed in another way
+    with serving(tmp_path / "m.onnx", prepared=True, cache=cache) as server:
+        for count, word in product((9, len(rows)), ("NaN", "null")):
+            text = json.dumps(rows[:count].tolist()).replace("NaN", word)
+            answer = server.http.post("/predict", content=f'{{"inputs": {text}}}').json()
+            assert answer["predictions"] == as_served(classifier, rows[:count])
+            tensor = f'{{"name": "X", "shape": [{count}, 4], "datatype": "FP32", "data": {text}}}'
+            labels, _ = server.http.post("/v2/models/m/infer", content=f'{{"inputs": [{tensor}]}}').json()["outputs"]
+            assert labels["data"] == classifier.predict(rows[:count]).tolist()
+
+
+@pytest.mark.parametrize("gap", [None, float("nan")])
+def test_other_models_refuse_missing_values(tmp_path, gap):
+    graph = "g (float[N, 2] x) => (bool[N, 2] y) <float k = {0}> { y = Greater(x, k) }"
+    with (
+        ortserve.load(tiny.save_onnx(tmp_path / "m.onnx", graph), provider="cpu") as model,
+        pytest.raises(InvalidInputError, match=r"missing values|NaN"),
+    ):
+        model.predict([[1, gap]])

@@ -22,7 +22,7 @@ from tests.support import tiny
 from tests.support.fakes import SPEC, until
 from tests.support.in_process import fill_cache
 from tests.support.server import serving, wait_until
-from tests.support.service import answer, factor, reload, service_for, start_reload
+from tests.support.service import answer, factor, guarded, reload, service_for, start_reload
 
 pytestmark = pytest.mark.anyio
 
@@ -196,18 +196,6 @@ def test_tensors_must_keep_their_size_and_their_largest_value(tmp_path):
         assert judge.similarity({"y": np.array(other)}, {"y": np.array(served)}) < 0.99
 
 
-async def guarded(service, folder, *requests):
-    """Reloads, and sends these while the guard compares. Returns the model's error."""
-    model, loading = service.repository.find("m"), start_reload(service, folder)
-    await until(lambda: model.rollout or not loading.is_alive())
-    before = model.deployment
-    for inputs in requests:
-        assert (await answer(service, inputs)).answered_by == before.id
-    await asyncio.to_thread(loading.join, 30)
-    assert not loading.is_alive()
-    return model.error
-
-
 async def test_an_edit_takes_over_only_once_enough_live_inputs_agree(folder, cache):
     with service_for(tiny.write_model(folder, GUARDED), cache) as service:
         model = service.repository.find("m")
@@ -217,6 +205,7 @@ async def test_an_edit_takes_over_only_once_enough_live_inputs_agree(folder, cac
         assert (model.state, model.deployment.entry.config.source) == ("ready", "old.onnx")
         assert b'ortserve_rollout_stopped{model="m",reason="disagreement"} 1' in service.repository.metrics.render()
 
+        tiny.write_model(folder, GUARDED.replace("old", "new").replace("0.9", "0.85"))
         assert await guarded(service, folder, [NEGATIVE], [POSITIVE] * 9) is None
         assert (model.rollout.state, model.deployment.entry.config.source) == ("passed", "new.onnx")
         assert b'reason="disagreement"' not in service.repository.metrics.render()
@@ -255,7 +244,7 @@ async def test_a_refused_edit_is_freed_and_hides_no_shadow_and_a_repair_is_not_h
         assert b'agreement{model="m",version="v2-edited"}' not in service.repository.metrics.render()
 
         model.routing.deployments["v2"].pipeline.device.failure = "it is dead"
-        assert await guarded(service, tiny.write_model(folder, config % "new")) is None
+        assert await guarded(service, tiny.write_model(folder, config % "old" + "\nbackend: CPU")) is None
         assert model.state == "ready"
 
 

@@ -166,7 +166,8 @@ class _Worker:
     async def predict(self, inputs: Any, parameters: dict[str, Any]) -> list[Any]:
         timeout_ms = read_timeout(parameters.pop("timeout_ms", None))
         with Deadline(timeout_ms or math.inf):
-            return await self._predict_in_parts(inputs, parameters)
+            predictions = await self._predict_in_parts(inputs, parameters)
+        return list(self.deployment.task.signature.as_answer_to(inputs, predictions))
 
     async def _predict_in_parts(self, inputs: Any, parameters: dict[str, Any]) -> list[Any]:
         values = self.deployment.task.split(inputs)

@@ -346,3 +346,11 @@ def autograd_node_number(node: Any) -> int:
 
 def is_compiled_autograd_node(node: Any) -> bool:
     return bool(node.name() == "CompiledFunctionBackward")
+
+
+def named_arguments(node: torch.fx.Node) -> dict[str, Any]:
+    """Of a call of an ATen operator in an exported program, without those that it leaves at their defaults."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return {}
+    names = [argument.name for argument in node.target._schema.arguments]
+    return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)

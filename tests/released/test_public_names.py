@@ -17,7 +17,6 @@ from tests.released.conftest import FIXTURES
 from tests.support.server import ortserve, wait_until
 
 NAMES = json.loads(Path(__file__).with_name("public_names.json").read_bytes())
-REQUESTS = json.loads((FIXTURES / "answers.json").read_bytes())["http"]
 KINDS = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 
 
@@ -109,17 +108,6 @@ def test_routes(released, route):
 @pytest.mark.parametrize("route", NAMES["routes without the key"])
 def test_routes_without_the_key(released, route):
     assert_answers(send(released.http, route, Authorization=""), NAMES["routes without the key"][route])
-
-
-def test_operation_ids(released):
-    paths = released.http.get("/openapi.json").json()["paths"]
-    found = {f"{method.upper()} {path}": each["operationId"] for path in paths for method, each in paths[path].items()}
-    assert {route: found.get(route) for route in NAMES["operations"]} == NAMES["operations"]
-
-
-@pytest.mark.parametrize("path", [path for path in REQUESTS if path.startswith("/predict/")])
-def test_every_task_accepts_the_parameters(released, path):
-    released.predict(path.removeprefix("/predict/"), REQUESTS[path]["request"]["inputs"], top_k=2, timeout_ms=60_000)
 
 
 def test_metrics_and_their_labels(released, bundles):

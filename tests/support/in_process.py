@@ -8,6 +8,7 @@ from pkgutil import resolve_name
 from unittest import mock
 
 from ortserve.child import Children
+from ortserve.config.discovery import Selection
 from ortserve.config.server import Settings
 from ortserve.errors import OrtserveError
 from ortserve.runtime import contention
@@ -33,6 +34,14 @@ class NoChildren(Children):
             return json.loads(
                 json.dumps(resolve_name(function)(**json.loads(json.dumps(arguments)), progress=progress))
             )
+
+
+def built_here(folder, cache):
+    """As `ortserve build` does. Returns the bundle, and whether it had to be converted."""
+    (entry,) = Selection([str(folder)]).entries()
+    stages = []
+    bundle = Loader(Settings(cache_dir=cache), children=NoChildren).bundle(LoadJob(entry, stages.append))
+    return bundle, "converting to ONNX" in stages
 
 
 def fill_cache(*targets, cache, **flags):

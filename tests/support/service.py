@@ -1,5 +1,6 @@
 """A server's repository and request path in the test's own process."""
 
+import asyncio
 from contextlib import closing, contextmanager
 
 from ortserve.config.discovery import Selection
@@ -8,6 +9,7 @@ from ortserve.serving.calls import Call
 from ortserve.serving.lifecycle import Lifecycle
 from ortserve.serving.repository import Repository
 from ortserve.serving.service import Service
+from tests.support.fakes import until
 from tests.support.in_process import NoChildren
 from tests.support.server import wait_until
 
@@ -41,6 +43,19 @@ async def factor(service, model="m", **fields):
 
 def start_reload(service, folder):
     return service.lifecycle.start_reload(folder.name, lambda: Selection([str(folder)]).entries()[0])
+
+
+async def guarded(service, folder, *requests):
+    """Reloads, and sends these while the guard compares. Returns the model's error."""
+    loading = start_reload(service, folder)
+    model = service.repository.find("m")
+    await until(lambda: model.rollout or not loading.is_alive())
+    before = model.deployment
+    for inputs in requests:
+        assert (await answer(service, inputs)).answered_by == before.id
+    await asyncio.to_thread(loading.join, 30)
+    assert not loading.is_alive()
+    return model.error
 
 
 def reload(service, folder):

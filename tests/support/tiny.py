@@ -92,6 +92,16 @@ def write_model(folder, config, **files):
     return folder
 
 
+def write_scaling_module(folder, config, factor):
+    code = f"""
+        import torch
+        class build(torch.nn.Module):
+            def forward(self, x):
+                return x * {factor}
+    """
+    return write_model(folder, config, model=code)
+
+
 def save_onnx(path, graph, opset=20):
     """From ONNX's text format. These build in a second, so tests that are not about PyTorch use them."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -2,19 +2,18 @@
 
 import os
 import tempfile
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ortserve.builder import samples
 from ortserve.builder.end_to_end import compare_with_reference
-from ortserve.builder.files_read import files_read
-from ortserve.builder.graphs import broken_guard, original_outputs, record_probes, write_graph
-from ortserve.builder.hooks import copy_hooks, example_rows, try_decoding
+from ortserve.builder.examine import examine
+from ortserve.builder.graphs import broken_guard, offering_torch, original_outputs, write_graph
+from ortserve.builder.hooks import try_decoding
+from ortserve.builder.labelled_samples import check_labelled_samples
 from ortserve.builder.recording import record_evaluation
-from ortserve.builder.sources import load_source
 from ortserve.builder.sources.original import SourceGraph
+from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import (
     EVALUATION_FILE,
     USUAL_TEXTS,
@@ -24,15 +23,33 @@ from ortserve.bundle.folder import (
     write_manifest,
     write_rows,
 )
-from ortserve.bundle.identity import Origin, bundle_version
-from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec, Manifest
+from ortserve.bundle.identity import bundle_version
+from ortserve.bundle.manifest import BUILD_RULES, MAIN_GRAPH, GraphSpec, Manifest
 from ortserve.child import Progress
 from ortserve.config.source import Source
 from ortserve.runtime.cpu import usable_cores
 
 
+def identify(source: dict[str, Any], recipe: str, commit: str | None, cache_dir: str, progress: Progress) -> Any:
+    """The `Origin` that `build` would return. It converts nothing, and writes nothing to the cache."""
+    _share_the_cores()
+    with tempfile.TemporaryDirectory() as scratch:
+        tempfile.tempdir = scratch
+        examined = examine(
+            Source.model_validate(source), recipe, commit, Cache(Path(cache_dir)), Path(scratch), progress
+        )
+    return examined.origin.model_dump()
+
+
 def build(
-    source: dict[str, Any], name: str, recipe: str, commit: str | None, out: str, evaluate: bool, progress: Progress
+    source: dict[str, Any],
+    recipe: str,
+    commit: str | None,
+    cache_dir: str,
+    name: str,
+    out: str,
+    evaluate: bool,
+    progress: Progress,
 ) -> Any:
     """Fills the new folder `out` from a local `source`, which users know as `name`. Returns its `Origin`.
 
@@ -42,51 +59,40 @@ def build(
     local, folder = Source.model_validate(source), Path(out)
     folder.mkdir()
     tempfile.tempdir = str(folder.parent)  # the server removes this, even if we are killed
-    if local.hooks:
-        copy_hooks(local.hooks, folder)
-    progress("loading the model")
-    loaded = load_source(local, folder, progress)
-    graphs, interface = dict(loaded.graphs), loaded.interface.model_copy(update={"hooks": bool(local.hooks)})
-    own_rows = example_rows(interface, folder) if local.hooks else []
-    if interface.graph.raw_inputs:  # other tasks' loaders read `samples` themselves
-        own_rows += samples.sample_rows(local.samples, interface, folder)
-        graphs[MAIN_GRAPH] = replace(graphs[MAIN_GRAPH], evaluation=own_rows)
-    with files_read(local.path.parent) if local.kind == "python" else nullcontext(list[Path]()) as read_by_forward:
-        probes = {key: record_probes(graph, own_rows[: samples.SAMPLES_AS_PROBES]) for key, graph in graphs.items()}
-    files = sorted({*loaded.files, *read_by_forward})
-    origin = Origin(commit=commit, files=[os.path.relpath(file, local.path.parent) for file in files])
-    version = bundle_version(local, recipe, origin)
+    examined = examine(local, recipe, commit, Cache(Path(cache_dir)), folder, progress)
+    loaded, graphs = examined.loaded, examined.loaded.graphs
+    notes = [*loaded.notes, *check_labelled_samples(loaded, local, progress)]
 
-    specs = {
-        key: write_graph(key, graph, probes[key], folder, local.convert, progress) for key, graph in graphs.items()
-    }
+    specs, warnings = {}, list(loaded.warnings)
+    for key, graph in graphs.items():
+        specs[key], more = write_graph(key, graph, examined.probes[key], folder, local.convert, progress)
+        warnings += more
     has_no_samples = not any(graph.evaluation for graph in graphs.values())  # then no later build could add anything
-    evaluate = local.convert and (evaluate or bool(loaded.judge) or has_no_samples)
+    evaluate = local.convert and (evaluate or has_no_samples)
     for key, graph in graphs.items() if local.convert else ():
         _write_evaluation(key, graph, specs[key], folder, evaluate, progress)
     manifest = Manifest(
-        **dict(interface) | {"graphs": specs},
-        version=version,
+        **dict(examined.interface) | {"graphs": specs},
+        version=bundle_version(local, recipe, examined.origin),
+        build_rules=BUILD_RULES,
         source=name,
         has_evaluation=evaluate,
-        notes=loaded.notes,
-        warnings=loaded.warnings,
+        notes=tuple(notes),
+        warnings=tuple(warnings),
     )
-    if interface.graph.raw_inputs:
+    if manifest.graph.raw_inputs:
         example = StoredGraph(folder, manifest, MAIN_GRAPH).probes[0].inputs
         manifest.settings["example_shapes"] = {key: array.shape for key, array in example.items()}
         manifest.settings["example_words"] = {key: x.flat[0] for key, x in example.items() if x.dtype == object}
-    if loaded.judge and (finding := loaded.judge(StoredGraph(folder, manifest, MAIN_GRAPH).evaluation)):
-        kind = "warnings" if finding.is_warning else "notes"
-        manifest = manifest.model_copy(update={kind: (*getattr(manifest, kind), finding.text)})
     if loaded.reference:
         progress(f"comparing with {loaded.reference.name}")
-        compared_with = compare_with_reference(loaded.reference, manifest, graphs, folder, local.convert)
+        with offering_torch(graphs[MAIN_GRAPH], examined.probes[MAIN_GRAPH]):
+            compared_with = compare_with_reference(loaded.reference, manifest, graphs, folder, local.convert)
         manifest = manifest.model_copy(update={"compared_with": compared_with})
     if local.hooks:
         try_decoding(manifest, folder, lambda key, row: original_outputs(graphs[key], specs[key], row))
     write_manifest(folder, manifest)
-    return origin.model_dump()
+    return examined.origin.model_dump()
 
 
 def _share_the_cores() -> None:

@@ -1,6 +1,8 @@
 """Converts one graph of a model, and records the probes to check it against."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -10,35 +12,49 @@ from ortserve.builder import samples
 from ortserve.builder.sources.original import SourceGraph, WrittenGraph
 from ortserve.bundle.folder import PROBES_FILE, Probe, graph_file, write_rows
 from ortserve.bundle.manifest import GraphSpec, OutputSpec
-from ortserve.child import WARNING, Progress
+from ortserve.child import Progress
+from ortserve.config.model import WHOLE_ADVICE
 from ortserve.errors import ConversionError, SourceError, first_line
 from ortserve.graph.guards import Guard, describe, holds
+from ortserve.graph.missing_values import inputs_with_missing_values
 from ortserve.graph.rows import summarises_the_batch
+from ortserve.runtime.agreement import relative_error
 from ortserve.runtime.session import Tensors
 
+TORCH_ADVICE = ". `provider: torch` serves this model without converting it"
 _PROBED_SHAPES = 3
+_REPEATED_PROBES = 3
+_MOST_GAPS = 16  # in each input of a probe with missing values
+_SAME_RUN = 1e-4  # a relative error
 
 
 def write_graph(
     name: str, graph: SourceGraph, probes: list[Probe], folder: Path, convert: bool, progress: Progress
-) -> GraphSpec:
-    """Without `convert` only the probes are written, since PyTorch will run the model."""
-    file, batches = graph_file(folder, name), [_batch([probe.inputs], graph) for probe in probes]
+) -> tuple[GraphSpec, list[str]]:
+    """Also returns warnings. Without `convert` only the probes are written, since PyTorch will run the model."""
+    file, batches = graph_file(folder, name), [batch_of([probe.inputs], graph) for probe in probes]
     written = WrittenGraph({output: output for output in probes[0].outputs}, [])
     if convert:
         progress("converting to ONNX")
-        written = graph.original.write_graph(file, batches)
-    served = []
+        with offering_torch(graph, probes):
+            written = graph.original.write_graph(file, batches)
+    _require_repeatable(graph, probes)
+    _require_independent_rows(graph, probes)
+    served, warnings = [], []
     for probe in probes:
         if (broken := broken_guard(written.guards, probe.inputs, graph.spec)) is None:
             served.append(probe)
         elif graph.spec.raw_inputs:
-            progress(f"{WARNING}the converted model is only valid where {broken}; other shapes will be refused")
+            warnings.append(f"the converted model is only valid where {broken}; other shapes will be refused")
         else:
             raise ConversionError(
                 f"the model branches on its input's shape: the converted model would only be valid where {broken}"
+                f"{TORCH_ADVICE * graph.original.runs_in_torch}"
             )
 
+    written_model = ir.load(file) if convert and graph.spec.raw_inputs else None
+    missing = inputs_with_missing_values(written_model.graph) if written_model else set()
+    served += _probes_with_missing_values(served[0], missing, graph)
     batch_first = _batch_first_outputs(graph, served[0])
     served = [_without_batch_axis(probe, batch_first) for probe in served]
     write_rows(folder, name, PROBES_FILE, served)
@@ -47,12 +63,76 @@ def write_graph(
         for output, graph_name in written.output_names.items()
     )
     found = {
+        "inputs": tuple(each.model_copy(update={"takes_missing": each.name in missing}) for each in graph.spec.inputs),
         "outputs": outputs,
         "reference": graph.original.name,
         "guards": tuple(written.guards),
-        "summarises_the_batch": convert and graph.spec.raw_inputs and summarises_the_batch(ir.load(file)),
+        "summarises_the_batch": written_model is not None and summarises_the_batch(written_model),
     }
-    return graph.spec.model_copy(update=found)
+    return graph.spec.model_copy(update=found), list(dict.fromkeys(warnings))
+
+
+@contextmanager
+def offering_torch(graph: SourceGraph, probes: list[Probe]) -> Iterator[None]:
+    """Names `provider: torch` in the error of a failed conversion, if that would serve the model."""
+    try:
+        yield
+    except ConversionError as error:
+        if graph.original.runs_in_torch and _is_repeatable(graph, probes):
+            raise ConversionError(f"{error}{TORCH_ADVICE}") from error
+        raise
+
+
+def are_alike(outputs: Tensors, others: Tensors) -> bool:
+    """Of two runs on this machine's CPU, or on one like it."""
+    return outputs.keys() == others.keys() and all(
+        relative_error(outputs[name], others[name]) <= _SAME_RUN for name in outputs
+    )
+
+
+def _is_repeatable(graph: SourceGraph, probes: list[Probe]) -> bool:
+    return all(are_alike(_probe(each.inputs, graph).outputs, each.outputs) for each in probes[:_REPEATED_PROBES])
+
+
+def _require_repeatable(graph: SourceGraph, probes: list[Probe]) -> None:
+    if not _is_repeatable(graph, probes):
+        fix = (
+            "Pass `training=self.training` to any F.dropout, and keep no state between calls"
+            if graph.original.runs_in_torch
+            else "Export it again in eval mode, without random operators"
+        )
+        raise SourceError(f"the model is random or stateful: it gives two answers for one input. {fix}")
+
+
+def _require_independent_rows(graph: SourceGraph, probes: list[Probe]) -> None:
+    """A fixed batch is filled with copies of a row, which is only right if the others do not change its answer."""
+    if (size := graph.spec.fixed_batch or 1) == 1:
+        return
+    first, *others = [each for each in probes if _shapes(each.inputs) == _shapes(probes[0].inputs)]
+    for other in others:
+        batch = {name: np.stack([x, *[other.inputs[name]] * (size - 1)]) for name, x in first.inputs.items()}
+        for name, together in graph.original.run(batch).items():
+            alone = first.outputs[name]
+            is_by_row = alone.shape[:1] == together.shape[:1] == (size,)
+            if relative_error(*(x[:1] if is_by_row else x for x in (together, alone))) > _SAME_RUN:
+                raise SourceError(
+                    f"the model takes exactly {size} rows, and its output {name!r} mixes them; {WHOLE_ADVICE}"
+                )
+
+
+def _probes_with_missing_values(probe: Probe, names: set[str], graph: SourceGraph) -> list[Probe]:
+    """So that each device is checked on them. A model may take them in only some of its columns."""
+    places = [(name, at) for name in sorted(names) for at in islice(np.ndindex(probe.inputs[name].shape), _MOST_GAPS)]
+    for name, at in places:
+        row = probe.inputs | {name: probe.inputs[name].copy()}
+        row[name][at] = np.nan
+        with suppress(SourceError):
+            probe = _probe(row, graph)
+    return [probe] if places else []
+
+
+def _shapes(row: Tensors) -> dict[str, list[int]]:
+    return {name: list(array.shape) for name, array in row.items()}
 
 
 def original_outputs(graph: SourceGraph, spec: GraphSpec, row: Tensors) -> Tensors:
@@ -86,19 +166,18 @@ def _without_batch_axis(probe: Probe, batch_first: set[str]) -> Probe:
     )
 
 
-def _batch(rows: Sequence[Tensors], graph: SourceGraph) -> Tensors:
+def batch_of(rows: Sequence[Tensors], graph: SourceGraph) -> Tensors:
     rows = [rows[0]] * graph.spec.fixed_batch if graph.spec.fixed_batch else rows
     return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
 
 
 def _probe(row: Tensors, graph: SourceGraph) -> Probe:
     try:
-        outputs = graph.original.run(_batch([row], graph))
+        outputs = graph.original.run(batch_of([row], graph))
     except ConversionError:
         raise
     except Exception as error:
-        shapes = {name: list(array.shape) for name, array in row.items()}
-        raise SourceError(f"the model fails on a row with the shapes {shapes}: {first_line(error)}") from error
+        raise SourceError(f"the model fails on a row with the shapes {_shapes(row)}: {first_line(error)}") from error
     if any(array.dtype.kind == "f" and np.isnan(array).any() for array in outputs.values()):
         raise SourceError("the model returns NaN")
     return Probe(row, outputs)
@@ -109,7 +188,10 @@ def record_probes(graph: SourceGraph, sampled: list[Tensors]) -> list[Probe]:
     if not graph.spec.raw_inputs:
         return [_probe(row, graph) for row in graph.rows]
     specs = graph.spec.inputs
-    probes = [_probe(row, graph) for row in sampled]
+    try:
+        probes = [_probe(row, graph) for row in sampled]
+    except SourceError as error:
+        raise SourceError(f"on one of its `samples`, or on the EXAMPLE of its hooks, {error}") from error
     failures: list[SourceError] = []
 
     def add_probes(shapes: dict[str, tuple[int, ...]]) -> bool:
@@ -129,7 +211,8 @@ def record_probes(graph: SourceGraph, sampled: list[Tensors]) -> list[Probe]:
     if (smallest := samples.smallest_shapes(specs)) not in candidates:
         add_probes(smallest)
     if not probes:
-        raise SourceError(f"{failures[0]}. Check `inputs`, or give real rows as `samples`")
+        whole = "" if graph.spec.whole else f"; {WHOLE_ADVICE}"
+        raise SourceError(f"{failures[0]}. Check the shapes of its inputs, or give real rows as `samples`{whole}")
     return probes
 
 
@@ -140,7 +223,7 @@ def _batch_first_outputs(graph: SourceGraph, probe: Probe) -> set[str]:
     if graph.spec.fixed_batch:
         return names
     try:
-        outputs = graph.original.run(_batch([probe.inputs] * 3, graph))
+        outputs = graph.original.run(batch_of([probe.inputs] * 3, graph))
     except Exception:  # the model takes one row at a time; the check at load finds that again, and reports it
         return names
     return {name for name in names if name in outputs and outputs[name].shape[:1] == (3,)}

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortserve.builder.sample_files import read_json_samples, read_samples
-from ortserve.bundle.manifest import InputSpec, Interface
+from ortserve.bundle.manifest import MAIN_GRAPH, InputSpec, Interface
 from ortserve.errors import RequestError, SourceError, quoted
 from ortserve.runtime.session import Tensors
 from ortserve.tasks import load_task
@@ -46,6 +46,13 @@ def evaluation_texts(samples: Path | None) -> list[str]:
     return (own + built_in)[: max(len(own), len(built_in))] if len(own) < _ENOUGH_TEXTS else own
 
 
+def labelled_texts(samples: Path | None) -> Iterator[tuple[str, object]]:
+    """Those of a table with a column `label`."""
+    for each in read_samples(samples).values() if samples else ():
+        if samples and isinstance(each, dict) and "label" in each:
+            yield each[_text_column(each, samples)], each["label"]
+
+
 def evaluation_questions(samples: Path | None) -> list[dict[str, str]]:
     """A line that is not a question and its context in JSON is a context, and is asked about its own words."""
     questions = []
@@ -73,7 +80,10 @@ def _question_on(context: str, number: int) -> dict[str, str]:
 
 def sample_rows(samples: Path | None, interface: Interface, folder: Path) -> list[Tensors]:
     """From a file with one JSON row a line."""
-    task = load_task(interface, folder)
+    # Whether the graph takes missing values is known only once it is written. If not, the model fails on them.
+    inputs = tuple(each.model_copy(update={"takes_missing": True}) for each in interface.graph.inputs)
+    graphs = {MAIN_GRAPH: interface.graph.model_copy(update={"inputs": inputs})}
+    task = load_task(interface.model_copy(update={"graphs": graphs}), folder)
     rows = []
     for number, value in (read_json_samples(samples) if samples else {}).items():
         try:

@@ -5,6 +5,7 @@ origins/<recipe>.json     which bundle a source made last
 variants/<version>-<key>/ a bundle's graph, adapted to a target
 plans/<key>.json          the tuner's results
 downloads/<key>/          copies of what is in object stores
+accepted/<key>/           what a model with `rollout` last served, and the verdict on a refused edit
 compiled/                 OpenVINO's own
 loading/<start>-<id>.lock held by each load in progress
 """
@@ -31,7 +32,10 @@ from ortserve.errors import BundleError
 
 log = logging.getLogger(__name__)
 
-LOADS, DOWNLOADS = "loading", "downloads"
+LOADS = "loading"
+DOWNLOADS = "downloads"
+ACCEPTED = "accepted"
+MODEL_FOLDER_FILE = "model-folder.txt"  # in an entry of `ACCEPTED`, the path of the model that it is about
 _SIZES_FILE = "sizes.json"
 
 Record = TypeVar("Record", bound=BaseModel)
@@ -43,11 +47,7 @@ class Cache:
     def __init__(self, root: Path) -> None:
         self.root = root
 
-    def find(self, source: Source, recipe: str, origin: Origin | None = None) -> Bundle | None:
-        """The bundle for `origin`, by default the one that `recipe` had when it was last built."""
-        origin = origin or self.read("origins", recipe, Origin)
-        if origin is None:
-            return None
+    def find(self, source: Source, recipe: str, origin: Origin) -> Bundle | None:
         folder = self.root / "bundles" / bundle_version(source, recipe, origin)
         try:
             return Bundle(_used(folder)) if folder.exists() else None
@@ -86,7 +86,8 @@ class Cache:
 
     def publish(self, built: Path) -> Bundle:
         """Moves a finished bundle out of its workspace."""
-        folder = self.root / "bundles" / Bundle(built).manifest.version
+        folder = self.root / "bundles" / (version := Bundle(built).manifest.version)
+        self.drop_derived(version)
         _move_whole(built, folder)
         return Bundle(folder)
 

@@ -14,6 +14,8 @@ from ortserve.config.source import Source
 
 # Raise this when a change to the converter makes earlier graphs worth rebuilding.
 _CONVERTER_REVISION = 3
+# A new setting belongs here, so that it changes no other model's id: callers pin ids, and checkpoints hold them.
+_COUNTED_IF_SET = ("pooling", "whole", "allow_chance", "ignore_language_model")
 _MODEL_FILE_SUFFIXES = {
     ".json",
     ".safetensors",
@@ -38,6 +40,10 @@ class Origin(BaseModel):
 
     commit: str | None = None  # of a hub source
     files: list[str] = []  # other files that loading read, relative to the source's folder
+    # Of the loaded model, if its code may take something from where we cannot see it. Only loading it again then
+    # shows whether it has changed.
+    state: str | None = None
+    answers: str | None = None  # of its test inputs, if only they tell it from an earlier bundle
 
 
 def digest(*parts: Any) -> str:
@@ -46,7 +52,10 @@ def digest(*parts: Any) -> str:
 
 def recipe_key(source: Source) -> str:
     """Covers the source's settings and the content of every file that they name, but not where those are."""
-    settings = source.model_dump(exclude={"location", "weights", "samples", "hooks", "labels_file"})
+    unset = {key for key in _COUNTED_IF_SET if not getattr(source, key)}
+    settings = source.model_dump(
+        exclude={"location", "weights", "samples", "hooks", "labels_file", "has_weights", *unset}
+    )
     if source.kind == "hub":
         content: Any = source.location
     elif source.kind == "folder":
@@ -77,7 +86,8 @@ def _model_files(folder: Path) -> Iterator[Path]:
 
 def bundle_version(source: Source, recipe: str, origin: Origin) -> str:
     folder = source.path.parent
-    return digest(recipe, origin.commit, _hashes(folder, (folder / name for name in origin.files)))
+    hashes = _hashes(folder, (folder / name for name in origin.files))
+    return digest(recipe, origin.commit, hashes, *filter(None, (origin.state, origin.answers)))
 
 
 def is_visible(relative: PurePath) -> bool:

@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict
 from ortserve.graph.guards import holds
 
 FORMAT = 2
+# Raise this when the build refuses or decides something new. Cached bundles are then built again, under the same ids.
+BUILD_RULES = 1
 MAIN_GRAPH = "model"
 
 
@@ -28,6 +30,7 @@ class TensorSpec(_Record):
 class InputSpec(TensorSpec):
     length_axis: int | None = None  # of a row: the axis that counts its tokens. Batches are formed by this length
     pad_value: int | float | None = None  # fills the end of that axis
+    takes_missing: bool = False  # the graph reads NaN as a missing value
 
 
 class OutputSpec(TensorSpec):
@@ -45,6 +48,7 @@ class GraphSpec(_Record):
     summarises_the_batch: bool = False  # see ortserve.graph.rows
     raw_inputs: bool = False  # callers send the tensors themselves, so they may hold any values
     fixed_batch: int | None = None  # the graph takes exactly this many rows
+    whole: bool = False  # a row is all of a request's tensors. The graph was given a batch axis of 1 in front of them
     max_length: int | None = None
     mask: str | None = None  # the input that is 1 for a real token and 0 for padding
 
@@ -87,6 +91,7 @@ class Interface(_Record):
 class Manifest(Interface):
     format: int = FORMAT
     version: str
+    build_rules: int = 0
     source: str
     compared_with: str | None = None  # the reference library's call, where the task has one
     has_evaluation: bool = True  # false if it was built for FP32 alone, and recording that was skipped

@@ -1,6 +1,7 @@
 """Lists and prunes the cache."""
 
 import math
+import os
 import shutil
 import time
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ortserve.bundle.cache import DOWNLOADS, LOADS
+from ortserve.bundle.cache import ACCEPTED, DOWNLOADS, LOADS, MODEL_FOLDER_FILE
 from ortserve.bundle.folder import Bundle
 from ortserve.errors import BundleError
 
@@ -19,6 +20,7 @@ _KINDS = {
     "variants": "variant",
     "compiled": "compiled",
     DOWNLOADS: "download",
+    ACCEPTED: "accepted",
     "building": "unfinished",
 }
 _CLOCK_SLACK_S = 2
@@ -51,7 +53,7 @@ def prune(root: Path, days: float) -> Iterator[CacheEntry]:
             if entry.kind == "unfinished":
                 with FileLock(entry.path.with_suffix(".lock"), timeout=0):
                     shutil.rmtree(entry.path)
-            elif entry.unused_days < days or entry.path.stat().st_mtime >= _oldest_running_load(root) - _CLOCK_SLACK_S:
+            elif entry.unused_days < days or _is_needed(entry, root):
                 continue
             elif entry.path.is_dir():
                 shutil.rmtree(entry.path)
@@ -62,6 +64,11 @@ def prune(root: Path, days: float) -> Iterator[CacheEntry]:
         except OSError as error:
             raise BundleError(f"cannot prune the cache: {error}") from error
         yield entry
+
+
+def _is_needed(entry: CacheEntry, root: Path) -> bool:
+    is_guarding = entry.kind == "accepted" and Path(entry.source).is_dir()  # else a refused edit would be served
+    return is_guarding or entry.path.stat().st_mtime >= _oldest_running_load(root) - _CLOCK_SLACK_S
 
 
 def _oldest_running_load(root: Path) -> float:
@@ -82,6 +89,8 @@ def _oldest_running_load(root: Path) -> float:
 
 
 def _source(root: Path, path: Path) -> str:
+    if path.parent.name == ACCEPTED:
+        return os.fsdecode((path / MODEL_FOLDER_FILE).read_bytes())
     if path.parent.name == DOWNLOADS:
         return ", ".join(sorted(each.name for each in path.glob("[!.]*")))
     try:

@@ -31,5 +31,7 @@ def configure_logging(settings: Settings) -> None:
     handler.setFormatter(_JsonFormatter() if settings.log_format == "json" else text)
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
-    logging.getLogger("ortserve").setLevel(settings.log_level.upper())
+    level = logging.getLevelNamesMapping()[settings.log_level.upper()]
+    handler.setLevel(level)
+    logging.getLogger("ortserve").setLevel(min(level, logging.WARNING))  # /models shows warnings at any level
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # it quotes the malformed body

@@ -19,6 +19,7 @@ from ortserve.serving.control import Control
 from ortserve.serving.lifecycle import Lifecycle
 from ortserve.serving.repository import Repository
 from ortserve.serving.service import Service
+from ortserve.serving.warning_log import WarningLog
 from ortserve.serving.watcher import Watcher
 from ortserve.storage.downloads import Downloads
 from ortserve.web.app import App
@@ -35,6 +36,8 @@ _HEARTBEAT_S = 15
 
 def run_server(selection: Selection, settings: Settings) -> int:
     """Answers health checks at once, and each model as soon as it is ready. Returns the exit status."""
+    warnings = WarningLog()
+    logging.getLogger("ortserve").addHandler(warnings)
     if settings.grpc_port is not None:
         settings = settings.model_copy(update={"grpc_port": reserve_port(settings.host, settings.grpc_port)})
     downloads, may_change = Downloads(settings), settings.watch or settings.allow_control
@@ -43,7 +46,7 @@ def run_server(selection: Selection, settings: Settings) -> int:
     entries = local.entries(may_be_empty=may_change)
     workers = worker_count(settings, [version for entry in entries for version in entry.versions().values()])
     board = Board.create(workers) if workers > 1 else None
-    repository = Repository(entries, settings, used_memory=board.memory() if board else None)
+    repository = Repository(entries, settings, used_memory=board.memory() if board else None, warnings=warnings)
     lifecycle = Lifecycle(repository, downloads=downloads)
     onnxruntime()  # with no wheel, or two, say so once and not for each model
     service = Service(repository, Control(selection, lifecycle) if settings.allow_control else None)

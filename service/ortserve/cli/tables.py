@@ -93,7 +93,8 @@ def _closeness(candidate: Candidate, relative_error: float | None) -> str:
 def _role(model: ServedModel, version: str) -> str:
     if not version:
         return ""
-    shadow = model.entry.config.versions[version].shadow
+    configs = model.entry.config.versions
+    shadow = configs[version].shadow if version in configs else 0
     return f"{model.routing.traffic.get(version, 0) * 100:g}% of traffic" + (
         f", shadows {shadow * 100:g}%" if shadow else ""
     )

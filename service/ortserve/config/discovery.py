@@ -14,7 +14,7 @@ from ortserve.config.device import DeviceChoice
 from ortserve.config.fields import explain
 from ortserve.config.model import ModelConfig, read_model_config
 from ortserve.config.source import FILE_KINDS, HOOKS_FILE, MANIFEST_FILE, Source, resolve_source
-from ortserve.config.triton import MODEL_FILE, TRITON_CONFIG, VERSION_FOLDER, triton_versions
+from ortserve.config.triton import MODEL_FILE, TRITON_CONFIG, VERSION_FOLDER, with_triton_keys
 from ortserve.errors import ConfigError, quoted
 
 log = logging.getLogger(__name__)
@@ -90,14 +90,16 @@ class Selection:
 
     def read(self, name: str, location: Location) -> ModelEntry:
         if isinstance(location, Path) and (file := _config_file(location) if location.is_dir() else location):
-            config = read_model_config(file, lambda: triton_versions(file.parent) if _is_tritons(file.parent) else {})
+            config = read_model_config(
+                file, lambda keys: with_triton_keys(file.parent, keys) if _is_tritons(file.parent) else keys
+            )
             entry = ModelEntry(name, config, file.parent, has_config_file=True)
         elif (
             isinstance(location, Path)
             and (not _has_description(location) or (location / TRITON_CONFIG).exists())
             and _is_tritons(location)
         ):
-            entry = ModelEntry(name, ModelConfig.model_validate({"versions": triton_versions(location)}), location)
+            entry = ModelEntry(name, ModelConfig.model_validate(with_triton_keys(location, {})), location)
         else:
             entry = ModelEntry(name, ModelConfig(source=str(location)), Path.cwd())
         return entry.with_keys({"task": self.task}) if self.task else entry

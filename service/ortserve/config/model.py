@@ -15,6 +15,7 @@ from ortserve.errors import ConfigError, quoted
 from ortserve.plugins import plugin_names
 
 FORMAT = 1
+WHOLE_ADVICE = "if the first axis is the model's own, set `batching: {enabled: false}` in model.yaml"
 
 TaskName = Annotated[
     str,
@@ -25,6 +26,8 @@ DType = Annotated[
     Literal["float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool"],
     LOWER,
 ]
+
+Pooling = Annotated[Literal["cls", "mean"], LOWER]
 
 
 def _check_size(size: int) -> int:
@@ -59,6 +62,7 @@ class InputConfig(Section):
 
 
 class BatchingConfig(Section):
+    enabled: bool = True  # if not, the first axis is the model's own, and each request's tensors run whole
     max_size: int | None = Field(None, ge=1)
     max_wait_ms: float = Field(0, ge=0, le=60_000)
 
@@ -67,6 +71,7 @@ class AccuracyConfig(Section):
     same_label: float = Field(0.99, ge=0, le=1)
     cosine: float = Field(0.99, ge=0, le=1)
     max_score_error: float | None = Field(None, gt=0, allow_inf_nan=False)
+    allow_chance: bool = False  # serves a model that is no better than guessing on its labelled `samples`
 
 
 class BucketsConfig(Section):
@@ -87,6 +92,8 @@ class LoadConfig(DeviceChoice):
     prompts: dict[str, str] = Field(default_factory=dict)
     default_prompt: str | None = None
     max_length: int | None = Field(None, ge=8)
+    pooling: Pooling | None = None
+    ignore_language_model: bool = False
     batching: BatchingConfig = BatchingConfig()
     accuracy: AccuracyConfig = AccuracyConfig()
     buckets: BucketsConfig | None = None
@@ -154,15 +161,15 @@ class _WordLoader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_model_config(path: Path, versions_found: Callable[[], Any] = dict) -> ModelConfig:
-    """`versions_found` is asked only if the file names no source."""
+def read_model_config(path: Path, completed: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> ModelConfig:
+    """If the file names no source, `completed` adds what its folder says to its keys."""
     try:
         with path.open("rb") as file:
             written = yaml.load(file, _WordLoader)
         if not isinstance(written, dict):
             raise ConfigError(f"{path}: expected `key: value` lines, at least `source: <hub id or file>`")
         if {"source", "versions"}.isdisjoint(str(key).lower() for key in written):
-            written["versions"] = versions_found()
+            written = completed(written)
         return ModelConfig.model_validate(written)
     except (OSError, yaml.YAMLError) as error:
         if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark and r"'\t'" in str(error.problem):

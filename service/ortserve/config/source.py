@@ -2,22 +2,29 @@
 
 import os
 import re
+import zipfile
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from ortserve.config.model import InputConfig, ModelConfig, TaskName
+from ortserve.config.fields import RAW_TASK
+from ortserve.config.model import InputConfig, ModelConfig, Pooling, TaskName
 from ortserve.config.own_images import ImageConfig, own_task, read_labels
 from ortserve.errors import ConfigError, quoted
 
 MANIFEST_FILE = "bundle.json"
 HOOKS_FILE = "hooks.py"
+TORCHSCRIPT_ADVICE = (
+    "is a TorchScript program. Return `torch.jit.load(<file>)` from the function of a `model.py:build` source, and "
+    "set `provider: torch`"
+)
 SourceKind = Literal["hub", "folder", "python", "pt2", "onnx", "bundle"]
 FILE_KINDS: dict[str, SourceKind] = {".onnx": "onnx", ".pt2": "pt2"}
 
 _OWN_KINDS = ("python", "pt2", "onnx")
+_HUGGING_FACE_KEYS = ("prompts", "default_prompt", "max_length", "pooling", "ignore_language_model")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _PYTHON = re.compile(r"(?P<file>.+\.py)(:(?P<function>\w+))?", re.IGNORECASE)
 
@@ -44,6 +51,11 @@ class Source(BaseModel):
     labels_file: Path | None = None  # that they were read from
     image: ImageConfig | None = None
     convert: bool = True  # if not, the bundle has probes but no graph, and PyTorch runs the model
+    pooling: Pooling | None = None
+    whole: bool = False  # the first axis of its tensors is the model's own, and not the batch
+    allow_chance: bool = False
+    ignore_language_model: bool = False
+    has_weights: bool = True  # false while only the settings of a hub model have been downloaded
 
     @property
     def path(self) -> Path:
@@ -62,6 +74,8 @@ def resolve_source(config: ModelConfig, folder: Path) -> Source:
     kind, written, function = _classify(config.source, folder)
     if kind in _OWN_KINDS:
         config = config.model_copy(update={"task": own_task(config.task, config.image, bool(config.labels))})
+    if config.image and not config.batching.enabled:
+        raise ConfigError(only_for_tensors(str(config.task)))
     if kind == "python" and config.image and not config.inputs:
         config = config.model_copy(update={"inputs": {"pixel_values": InputConfig(shape=config.image.shape)}})
     if kind == "python" and not (config.inputs and all(each.shape is not None for each in config.inputs.values())):
@@ -77,8 +91,8 @@ def resolve_source(config: ModelConfig, folder: Path) -> Source:
         raise ConfigError(f"`{key}` has no effect here, because the source already contains it; remove the key")
     labels_file = existing("labels", config.labels) if isinstance(config.labels, str) else None
     if kind not in ("hub", "folder"):
-        for key in filter(partial(getattr, config), ("prompts", "default_prompt", "max_length")):
-            fix = "set it where the bundle is built" if kind == "bundle" else "it is for Hugging Face text models"
+        for key in filter(partial(getattr, config), _HUGGING_FACE_KEYS):
+            fix = "set it where the bundle is built" if kind == "bundle" else "it is for Hugging Face models"
             raise ConfigError(f"`{key}` has no effect on this source; {fix}")
     return Source(
         kind=kind,
@@ -98,7 +112,25 @@ def resolve_source(config: ModelConfig, folder: Path) -> Source:
         labels=read_labels(labels_file) if labels_file else config.labels,
         labels_file=labels_file,
         image=config.image,
+        pooling=config.pooling,
+        whole=not config.batching.enabled,
+        allow_chance=config.accuracy.allow_chance,
+        ignore_language_model=config.ignore_language_model,
     )
+
+
+def only_for_tensors(task: str) -> str:
+    return (
+        f"`batching.enabled: false` is for the task {RAW_TASK}, and this model's is {task}; to run its inputs one at a "
+        "time, set `batching.max_size: 1`"
+    )
+
+
+def is_torchscript(file: Path) -> bool:
+    if not zipfile.is_zipfile(file):
+        return False
+    with zipfile.ZipFile(file) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
 
 
 def _classify(written: str, folder: Path) -> tuple[SourceKind, str, str | None]:
@@ -109,6 +141,8 @@ def _classify(written: str, folder: Path) -> tuple[SourceKind, str, str | None]:
         return "python", python["file"], python["function"] or "build"
     if kind := FILE_KINDS.get(path.suffix.lower()):
         return kind, written, None
+    if is_torchscript(path):
+        raise ConfigError(f"source: {path} {TORCHSCRIPT_ADVICE}")
     if path.exists():
         raise ConfigError(
             f"source: {path} is not a .onnx, .pt2 or .py file. For a file of weights, write a model.yaml "

@@ -26,6 +26,7 @@ message_type {
   field { name: "sequence_batching" number: 3 type_name: "Empty" }
   field { name: "input" number: 4 label: LABEL_REPEATED type_name: "Tensor" }
   field { name: "output" number: 5 label: LABEL_REPEATED type_name: "Tensor" }
+  field { name: "max_batch_size" number: 6 type: TYPE_INT32 }
 }
 message_type {
   name: "Policy"
@@ -40,9 +41,26 @@ message_type { name: "Empty" }
 """
 
 
-def triton_versions(folder: Path) -> dict[str, dict[str, str]]:
-    """As `versions` in model.yaml. The highest is first, so it takes the requests that name none."""
+def with_triton_keys(folder: Path, written: dict[str, Any]) -> dict[str, Any]:
+    """The keys that are `written` in a model.yaml, and those that Triton's files amount to."""
     config = _read_config(folder / TRITON_CONFIG)
+    keys = written | {"versions": _versions(folder, config)}
+    own = {str(key).lower(): key for key in written}
+    # With `image`, the server prepares the tensors itself, and so knows that the first axis counts images.
+    if _is_unbatched(config) and "image" not in own:
+        batching = keys.pop(own.get("batching", ""), None) or {}
+        is_open = isinstance(batching, dict) and "enabled" not in map(str.lower, batching)
+        keys["batching"] = batching | {"enabled": False} if is_open else batching
+    return keys
+
+
+def _is_unbatched(config: Any) -> bool:
+    """The default of max_batch_size is 0. Triton replaces it only if the config leaves the tensors to the graph too."""
+    return bool(not config.max_batch_size and (config.HasField("max_batch_size") or config.input or config.output))
+
+
+def _versions(folder: Path, config: Any) -> dict[str, dict[str, str]]:
+    """The highest is first, so it takes the requests that name none."""
     files = {each.name: each / (config.default_model_filename or MODEL_FILE) for each in _numbered(folder)}
     files = {name: file / MODEL_FILE if file.is_dir() else file for name, file in files.items()}
     names, policy = [name for name, file in files.items() if file.exists()], config.version_policy

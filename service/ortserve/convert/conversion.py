@@ -1,21 +1,19 @@
 """Finds the most general graph that gives a module's answers for one call and the calls like it."""
 
 import logging
-import pickle
-import random
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import nn
 
 from ortserve.convert.checked_graph import CheckedGraph, Placement, difference
 from ortserve.convert.export import Dynamism, UntraceableError, export
 from ortserve.convert.options import LogLevel
+from ortserve.convert.random_draws import ignores_its_draws, random_state
 from ortserve.convert.reference import Outcome, Reference
 from ortserve.convert.state import overwrite_attributes
 from ortserve.convert.structure import Layout, flatten
@@ -60,19 +58,24 @@ class Conversion:
         self._placement = placement
         self._counterexample: Inputs | None = None
         self._reference = reference = Reference(module)
-        generators = _global_random_state()
+        generators = random_state()
         self._expected = reference.run(layout, tensors)
         self._writes_attributes = bool(reference.changed_attributes())
-        drew, generators = generators != _global_random_state(), _global_random_state()
+        drew, generators = generators != random_state(), random_state()
         repeated = reference.run(layout, tensors)
-        if drew and generators != _global_random_state():
+        if (
+            drew
+            and generators != random_state()
+            and not ignores_its_draws(lambda: Reference(module).run(layout, tensors))
+        ):
             raise ConversionError("forward draws from Python's or NumPy's random numbers, which a graph would freeze")
         # A cache is filled once; what changes again on the same input is state that later answers may depend on.
         if changed := reference.changed_attributes():
             raise ConversionError(f"forward changes the attribute {changed[0]!r} on every call; a graph keeps no state")
         if difference(repeated, self._expected, TOLERANCE["fp32"]):
             raise ConversionError(
-                "the module is random or stateful in eval mode: two equal calls gave different answers"
+                "the module is random or stateful in eval mode: two equal calls gave different answers. Pass "
+                "`training=self.training` to any F.dropout, and keep no state between calls"
             )
         self._refuse_running_state()
 
@@ -169,8 +172,3 @@ class Conversion:
 
 def _shapes(tensors: Inputs) -> list[torch.Size]:
     return [tensor.shape for tensor in tensors]
-
-
-def _global_random_state() -> bytes:
-    """Those that tracing does not see."""
-    return pickle.dumps((random.getstate(), np.random.get_state()))

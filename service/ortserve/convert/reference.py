@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ortserve.convert.state import attribute_values, summarise
+from ortserve.convert.state import attributes, summarise
 from ortserve.convert.structure import Layout, flatten, unflatten
 from ortserve.errors import ConversionError, first_line
 from ortserve.torch_internals import tensor_version
@@ -70,7 +70,7 @@ class Reference:
 def _eval_copy(module: nn.Module) -> nn.Module:
     memo: dict[int, Any] = {}
     closures = []
-    for value in attribute_values(module):
+    for _, value in attributes(module):
         if nn.parameter.is_lazy(value):
             raise ConversionError("the module has lazy parameters: call it once in PyTorch to initialise them")
         if isinstance(value, torch.Tensor) and not value.is_leaf:  # deepcopy refuses these; weight_norm leaves one

@@ -184,9 +184,10 @@ def summarise(module: nn.Module) -> dict[str, Any]:
     return summary
 
 
-def attribute_values(module: nn.Module) -> Iterator[Any]:
-    for _, container, keys in _containers(module):
-        yield from (container[key] for key in keys)
+def attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    """The path and the value of each, also inside submodules, containers and plain objects."""
+    for path, container, keys in _containers(module):
+        yield from ((f"{path}{key}", container[key]) for key in keys)
 
 
 def overwrite_attributes(module: nn.Module, paths: Container[str]) -> None:

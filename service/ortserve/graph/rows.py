@@ -1,10 +1,34 @@
-"""What a graph's shapes tell of how it treats the rows of a batch."""
+"""A graph's batch axis: adds one, and tells from the graph's shapes how it treats the rows."""
 
 from pathlib import Path
 
 import onnx_ir as ir
 
-from ortserve.graph.editing import data_dependent_values, infer_types
+from ortserve.graph.alarm_outputs import MESSAGES
+from ortserve.graph.editing import Editor, data_dependent_values, infer_types
+
+
+def add_batch_axis(model: ir.Model) -> None:
+    """Puts an axis of size 1 in front of every input and output."""
+    editor, graph = Editor(model), model.graph
+
+    def on_first_axis(op_type: str, value: ir.Value) -> ir.Value:
+        takes_axes_as_input = graph.opset_imports.setdefault("", 13) >= 13
+        return editor.add(op_type, value, [0]) if takes_axes_as_input else editor.add(op_type, value, axes=[0])
+
+    for index, value in enumerate(list(graph.outputs)):
+        if value.name not in MESSAGES:  # an alarm is about the whole batch
+            batch = on_first_axis("Unsqueeze", value)
+            batch.type = value.type
+            batch.name, value.name = value.name, batch.name
+            graph.outputs[index] = batch
+    for value in [each for each in graph.inputs if not each.is_initializer()]:
+        readers = list(value.uses())
+        row = on_first_axis("Squeeze", value)
+        for node, index in readers:
+            node.replace_input_with(index, row)
+        value.shape = ir.Shape([1, *(value.shape or ())])
+    editor.finish()
 
 
 def summarises_the_batch(model: ir.Model) -> bool:

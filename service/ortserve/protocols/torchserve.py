@@ -11,6 +11,7 @@ from fastapi.responses import JSONResponse
 from ortserve.errors import InvalidInputError, MalformedBodyError
 from ortserve.serving.calls import Call, Result
 from ortserve.serving.service import Service
+from ortserve.tasks import all_parameters
 from ortserve.tasks.common.base import Capability, Task
 from ortserve.web.errors import BAD_VALUE_IS_400, PLAIN_TEXT, ErrorFormat, Reply
 from ortserve.web.json_body import parse_json
@@ -44,7 +45,7 @@ class Predictions(Endpoint[Task[Any]]):
             value = self._value(fields[name] if name else fields.popitem()[1], task, request)
         else:  # such as a question and its context
             value = {key: _text_or_file(content) for key, content in fields.items()}
-        query = {key: values for key, values in request.query().items() if key in task.parameters.model_fields}
+        query = {key: values for key, values in request.query().items() if key in all_parameters()}
         if Capability.CLASSIFY_TEXT in task.capabilities and "candidate_labels" not in query:
             query.setdefault("top_k", [str(len(task.interface.settings["labels"]))])
         return Call([value], model, version, text_parameters=query), task

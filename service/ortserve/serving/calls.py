@@ -35,7 +35,7 @@ class Call:
     has_files: bool = False
     parameters: Mapping[str, Any] = field(default_factory=dict)  # the task's own
     text_parameters: Mapping[str, Sequence[str]] = field(default_factory=dict)  # more, as a URL gives and repeats them
-    ignores_unknown_parameters: bool = False
+    ignores_unknown_parameters: bool = False  # those that no task has, since a client may add its own
     timeout_ms: float | None = None  # can only shorten the server's
     first_index: int = 0  # of its inputs, if they are a part of a longer list; errors count from it
 

@@ -12,8 +12,8 @@ from ortserve.config.fields import explain
 from ortserve.errors import InvalidInputError, TooLargeError
 from ortserve.runtime.session import Tensors
 from ortserve.serving.calls import Call
+from ortserve.tasks import all_parameters
 from ortserve.tasks.common.base import Parameters, Task
-from ortserve.tasks.common.labels import RankingParameters
 
 _OBJECT_BYTES = 48
 _FEW_VALUES = 32  # NumPy takes longer to start on so few than Python takes to finish
@@ -27,12 +27,8 @@ def read_parameters(task: Task[Any], call: Call) -> Parameters:
         for name, texts in call.text_parameters.items()
     }
     try:
-        if "top_k" not in known:  # released clients send it to every task
-            _validated(
-                RankingParameters, *({"top_k": x.pop("top_k")} if "top_k" in x else {} for x in (given, as_text))
-            )
         if call.ignores_unknown_parameters:
-            given = {name: given[name] for name in known & given}
+            given = {name: given[name] for name in given if name in known or name in all_parameters()}
         return _validated(task.parameters, given, as_text)
     except ValidationError as error:
         raise InvalidInputError(

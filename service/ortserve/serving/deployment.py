@@ -55,9 +55,6 @@ class Deployment:
         self.second_pass_share = RunningRatio(0)  # of recent rows
         self.pipeline = Pipeline(self.id, task, queues, device, settings, metrics.encoding_observer(self.id), shares)
 
-    def answers_like(self, other: "Deployment") -> bool:
-        return (self.manifest.version, self.entry.config) == (other.manifest.version, other.entry.config)
-
     def example(self) -> Any:
         """An `inputs` value that it answers: the config's, or else its task's. None if none is known."""
         if (value := self.entry.config.example) is None:
@@ -74,7 +71,8 @@ class Deployment:
     def warnings(self) -> list[str]:
         unlimited = [_NO_ROW_LIMIT for queue in self.queues.values() if not queue.sizes.is_limited]
         dropped = [f"not using {backend}: {reason}" for backend, reason in self.pipeline.device.dropped.items()]
-        return [*self.manifest.warnings, *unlimited, *dropped]
+        fallback = [f"it runs on a fallback, because {reason}" for reason in self.skipped]
+        return [*self.manifest.warnings, *unlimited, *fallback, *dropped]
 
     @property
     def execution(self) -> Execution:

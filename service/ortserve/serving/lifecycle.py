@@ -65,7 +65,7 @@ class Lifecycle:
                 model.job.cancel()
             gone = model.swap(Routing())
             self.repository.shadows.follow_config(model)
-            self._note_settled(name)
+            self.note_settled(name)
         _in_background(self._forget, name, gone)
 
     def close(self) -> bool:
@@ -133,12 +133,12 @@ class Lifecycle:
                 if model.job is job and self.repository.models.get(name) is model and not is_stopping:
                     self._note_failure(model, job, error)
         else:
-            self._note_settled(name)
+            self.note_settled(name)
             self.retire(replaced)
             for version in sorted({each.id.version for each in replaced} - model.routing.by_version.keys()):
                 log.info("%s: version %s is unloaded", name, version)
 
-    def _note_settled(self, name: str) -> None:
+    def note_settled(self, name: str) -> None:
         self.repository.first_loads.discard(name)
         self.repository.followers.note_change()
         self._on_change()
@@ -148,6 +148,8 @@ class Lifecycle:
         log.debug("%s failed to load", name, exc_info=error)
         model.load_error = (f"version {job.entry.version}: " if job.entry.version else "") + message_of(error)
         model.stage, model.job = None, None
+        if isinstance(error, RolloutStoppedError):
+            model.rollout = error.comparison
         self._metrics.note_load(name, True, error.reason if isinstance(error, RolloutStoppedError) else None)
         if model.deployment:
             log.error(
@@ -160,7 +162,7 @@ class Lifecycle:
         else:
             log.error("%s failed to load: %s", name, model.load_error)
             self.repository.broken |= at_start
-        self._note_settled(name)
+        self.note_settled(name)
 
     def _note_drop(self, model: ServedModel, reason: str) -> None:
         with self.lock:

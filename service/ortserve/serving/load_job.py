@@ -11,6 +11,7 @@ from typing import TypeVar
 from ortserve.child import WARNING, Children, Progress
 from ortserve.config.discovery import ModelEntry
 from ortserve.errors import SourceError, StoppedError
+from ortserve.serving.bundles import Built
 from ortserve.serving.deployment import Deployment
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,8 @@ class LoadJob:
     retune: bool = False
     while_serving: bool = False  # so it runs at low priority, and its timings are not remembered
     replaces: Deployment | None = None
-    reopens: bool = False  # the bundle of `replaces`, whose device has failed
+    reopens: bool = False  # `replaces`, whose device has failed
+    must_be: Built | None = None  # the model to load, even if its files have been edited since it was built
     skipped: list[str] = field(default_factory=list)  # why each device so far was not used
     children: Children = field(default_factory=Children)
     stage: str = "starting"

@@ -2,8 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 from weakref import WeakSet
@@ -15,10 +15,10 @@ from ortserve.child import Children
 from ortserve.config.device import DeviceChoice
 from ortserve.config.discovery import ModelEntry
 from ortserve.config.server import Settings
-from ortserve.config.source import Source
 from ortserve.errors import BundleError, ConversionError, DeviceError, OrtserveError
 from ortserve.runtime.providers import AUTO, provider_of, targets_for
 from ortserve.runtime.providers.base import Target
+from ortserve.serving.accepted import Accepted
 from ortserve.serving.bundles import Built, BundleBuilder
 from ortserve.serving.deployment import Deployment, open_deployment
 from ortserve.serving.graph_queue import CheckedEngine
@@ -74,12 +74,12 @@ class Loader:
         return self._run(job, self._load, discard=lambda deployment: deployment.pipeline.close(0))
 
     def bundle(self, job: LoadJob) -> Bundle:
-        """The bundle alone. Unlike `load`, this asks the hub whether a hub source has a newer commit."""
+        """The bundle alone. Unlike `load`, this asks the hub for a newer commit, and trusts no cached bundle."""
 
         def build(job: LoadJob) -> Bundle:
             self.downloads.fetch_entry(job.entry)
             return (
-                self._builder(job, True).bundle_for(self.downloads.local_entry(job.entry).source(), ask_hub=True).bundle
+                self._builder(job, True).bundle_for(self.downloads.local_entry(job.entry).source(), refresh=True).bundle
             )
 
         return self._run(job, build)
@@ -92,6 +92,9 @@ class Loader:
             self._stamps(entry),
             stamp_files(stamp[0] for stamp in others),
         )
+
+    def accepted(self, entry: ModelEntry) -> Accepted:
+        return Accepted(self._cache, entry)
 
     def _stamps(self, entry: ModelEntry) -> FileStamps | None:
         with suppress(OrtserveError, OSError):  # its load will report that
@@ -110,8 +113,8 @@ class Loader:
             self._turns.give_up(job)
 
     def _load(self, job: LoadJob) -> Deployment:
-        if job.replaces and job.reopens:
-            stamps = job.replaces.stamps
+        if job.must_be:
+            stamps = job.replaces.stamps if job.replaces else None
         else:
             self.downloads.fetch_entry(job.entry)
             stamps = self._stamps(job.entry)
@@ -154,29 +157,36 @@ class Loader:
 
     def _load_with(self, planner: Planner, choice: DeviceChoice, targets: list[Target]) -> Deployment:
         job = planner.job
-        source = self.downloads.local_entry(job.entry).source(convert=not choice.runs_original)
-        built = self._build(source, job)
+        built = self._build(choice, job)
         try:
             engines = self._plan(built, choice, targets, planner)
         except (ConversionError, BundleError):
             if not self._discard_if_damaged(built):
                 raise
-            built = self._build(source, job)
+            built = self._build(choice, job)
             engines = self._plan(built, choice, targets, planner)
         self._turns.give_up(job)  # a user's hooks.py is imported next
         deployment = open_deployment(job.entry, built, engines, self._settings, self._metrics)
         deployment.skipped, deployment.pipeline.device.dropped = list(job.skipped), planner.dropped
         return deployment
 
-    def _build(self, source: Source, job: LoadJob) -> Built:
-        # A reopened model must stay the same one, even if its files have changed since.
-        old = job.replaces.built if job.replaces and job.reopens else None
-        if old and old.source.convert == source.convert and old.bundle.folder.exists():
-            return old
+    def _build(self, choice: DeviceChoice, job: LoadJob) -> Built:
+        kept, convert = job.must_be, not choice.runs_original
+        if kept and convert and kept.source.convert and kept.is_on_disk:
+            return kept
+        source = self.downloads.local_entry(job.entry).source(convert)
         choices = job.entry.config.device_choices(self._settings.device)
-        evaluate = source.convert and any(each.implied_precision != "fp32" for each in choices)
-        with _offering_torch(source):
-            return self._builder(job, evaluate).bundle_for(source, ask_hub=not source.convert)
+        evaluate = convert and any(each.implied_precision != "fp32" for each in choices)
+        try:
+            built = self._builder(job, evaluate).bundle_for(source)
+        except ConversionError as error:
+            raise _UnconvertibleError(str(error)) from error
+        if kept and not built.is_same_model(source, kept):
+            raise DeviceError(
+                f"provider {choice.implied_provider} needs the files of version {kept.bundle.manifest.version}, and "
+                "they have been edited since"
+            )
+        return built
 
     def _plan(
         self, built: Built, choice: DeviceChoice, targets: list[Target], planner: Planner
@@ -208,19 +218,6 @@ class Loader:
         return BundleBuilder(self._cache, job.children, job.progress, take_turn, evaluate, job.while_serving)
 
 
-@contextmanager
-def _offering_torch(source: Source) -> Iterator[None]:
-    try:
-        yield
-    except ConversionError as error:
-        hint = (
-            ". `provider: torch` serves a model without converting it"
-            if source.convert and source.kind != "onnx"
-            else ""
-        )
-        raise _UnconvertibleError(f"{error}{hint}") from error
-
-
 def _usable_devices(choice: DeviceChoice, dropped: dict[str, str], may_drop: bool) -> dict[str, list[Target]]:
     """The targets of each backend. At the start a missing one is a mistake in the config, and later it has failed."""
     backends, usable = (choice.backend or "").split(","), {}
@@ -238,7 +235,7 @@ def _able_to_take_any_input(targets: list[Target], bundle: Bundle) -> list[Targe
     """Which requests get an answer must not depend on which provider happened to be faster."""
     raw = [spec for spec in bundle.manifest.graphs.values() if spec.raw_inputs]
     if any(
-        "float" not in tensor.dtype and tensor.dtype != "bool"
+        ("float" not in tensor.dtype and tensor.dtype != "bool") or getattr(tensor, "takes_missing", False)
         for spec in raw
         for tensor in (*spec.inputs, *spec.outputs)
     ):

@@ -106,6 +106,7 @@ class Metrics:
         self.shadow_seconds = histogram("shadow_seconds", "Running one request as a shadow.")
         self.rollout_stopped = gauge("rollout_stopped", "1 while the latest edit is refused by the guard.", "reason")
         self.rollout_waiting = gauge("rollout_waiting", "1 while an edit waits for the guard's live inputs.")
+        self.rollout_unchecked = gauge("rollout_unchecked", "1 if the guard had no accepted version to compare with.")
         self.store_failures = Gauge("ortserve_store_failures", "URLs that cannot be read now.", registry=registry)
 
     def render(self) -> bytes:

@@ -25,7 +25,7 @@ def reopen(lifecycle: "Lifecycle", model: ServedModel, version: str) -> None:
     for wait_s in chain(_AGAIN_AFTER_S, repeat(_AGAIN_AFTER_S[-1])):
         if lifecycle.closing.is_set() or failed not in model.routing.deployments.values():
             return
-        job, unused = LoadJob(failed.entry, while_serving=True, replaces=failed, reopens=True), []
+        job, unused = LoadJob(failed.entry, while_serving=True, replaces=failed, reopens=True, must_be=failed.built), []
         try:
             unused = [deployment := lifecycle.loader.load(job)]
             with lifecycle.repository.followers.introducing(deployment, job), lifecycle.lock:

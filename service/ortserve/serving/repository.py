@@ -15,6 +15,7 @@ from ortserve.serving.served_model import ServedModel
 from ortserve.serving.shadows import Shadows
 from ortserve.serving.shares import Share
 from ortserve.serving.tracing import open_tracer
+from ortserve.serving.warning_log import WarningLog
 
 
 class Followers:
@@ -32,7 +33,14 @@ class Followers:
 
 
 class Repository:
-    def __init__(self, entries: Sequence[ModelEntry], settings: Settings, used_memory: Share | None = None) -> None:
+    def __init__(
+        self,
+        entries: Sequence[ModelEntry],
+        settings: Settings,
+        used_memory: Share | None = None,
+        warnings: WarningLog | None = None,
+    ) -> None:
+        self.warnings = warnings or WarningLog()
         # Replaced, never edited, so that readers need no lock.
         self.models = {entry.name: ServedModel(entry) for entry in entries}
         self.settings, self.memory = settings, MemoryBudget(settings.max_queue_bytes, used_memory)

@@ -11,15 +11,29 @@ from ortserve.serving.comparison import Comparison, ComparisonReport
 
 
 class RolloutStoppedError(OrtserveError):
-    def __init__(self, message: str, reason: str) -> None:
+    def __init__(self, message: str, reason: str, comparison: "RolloutReport") -> None:
         super().__init__(message)
         self.reason = reason  # for a metric's label
+        self.comparison = comparison
 
 
 class RolloutReport(BaseModel):
     state: Literal["shadowing", "passed", "stopped"]
     needs: RolloutConfig
     versions: dict[str, ComparisonReport] = Field(description="The new or edited ones.")
+
+    def report(self) -> "RolloutReport":
+        """So that it can stand in for a `Rollout` that has ended."""
+        return self
+
+
+class Verdict(BaseModel):
+    """On an edit that was refused."""
+
+    edit: str  # a digest of the edit, of what it was compared with, and of what it had to reach
+    message: str
+    reason: str
+    comparison: RolloutReport
 
 
 class Rollout:
@@ -57,4 +71,4 @@ class Rollout:
         ]
         mostly_errors = 2 * report.errors > (1 - agreement) * report.compared
         reasons = [*(each.reason for each in comparison.changes), "errors" if mostly_errors else "disagreement"]
-        return RolloutStoppedError("; ".join(causes), reasons[0])
+        return RolloutStoppedError("; ".join(causes), reasons[0], self.report())

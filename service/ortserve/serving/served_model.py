@@ -10,9 +10,14 @@ from ortserve.errors import NotReadyError, UnknownModelError, quoted
 from ortserve.serving.comparison import Comparison
 from ortserve.serving.deployment import Deployment
 from ortserve.serving.load_job import LoadJob
-from ortserve.serving.rollout import Rollout
+from ortserve.serving.rollout import Rollout, RolloutReport
 from ortserve.serving.routing import Routing
 from ortserve.serving.shadow import Listener
+
+UNCHECKED = (
+    "the cache has no record of a version that `rollout` accepted, so this one is served without a comparison. That "
+    "is normal at a first start. Otherwise it may be an edit that was refused; keep the cache on a lasting volume"
+)
 
 
 @dataclass
@@ -27,7 +32,8 @@ class ServedModel:
     job: LoadJob | None = None  # in progress
     shadows: Sequence[Listener] = ()
     comparisons: dict[str, Comparison] = field(default_factory=dict)  # by version; they outlast their shadows
-    rollout: Rollout | None = None  # of the latest edit, if that was guarded
+    rollout: Rollout | RolloutReport | None = None  # of the latest edit, if that was guarded
+    is_unchecked: bool = False  # it has `rollout`, but there was no accepted version to compare it with
     _swapping: threading.Lock = field(default_factory=threading.Lock)
 
     @property
@@ -38,6 +44,16 @@ class ServedModel:
     @property
     def error(self) -> str | None:
         return self.device_error or self.load_error
+
+    @property
+    def warnings(self) -> list[str]:
+        """Those that hold now, of all its versions."""
+        of_versions = [
+            f"version {name}: {text}" if name else text
+            for name, deployment in self.routing.deployments.items()
+            for text in deployment.warnings
+        ]
+        return [UNCHECKED, *of_versions] if self.is_unchecked else of_versions
 
     @property
     def state(self) -> Literal["loading", "ready", "failed"]:

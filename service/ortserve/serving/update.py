@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from ortserve.config.discovery import ModelEntry
 from ortserve.serving.deployment import Deployment
 from ortserve.serving.differences import differences, require_same_vectors
+from ortserve.serving.guard import Guard
 from ortserve.serving.load_job import LoadJob
-from ortserve.serving.rollout import Rollout
 from ortserve.serving.routing import Routing
 from ortserve.serving.served_model import ServedModel
 
@@ -18,13 +18,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_POLL_S = 0.1
-
 
 class Update:
     def __init__(self, lifecycle: "Lifecycle", model: ServedModel, job: LoadJob, entry: ModelEntry) -> None:
         self._lifecycle, self._model, self._job, self._entry = lifecycle, model, job, entry
         self._loaded: dict[str, Deployment] = {}
+        self._guard = Guard(lifecycle, model, job, entry, needs) if (needs := entry.config.rollout) else None
 
     def run(self) -> list[Deployment]:
         """Returns the deployments that it replaced. If it raises, those serve on, and what it loaded is closed."""
@@ -34,13 +33,9 @@ class Update:
             self._require_safe_split()
             self._apply(is_final=False)
         try:
-            for name in changed:
-                old = self._model.routing
-                self._job.turn_to(wanted[name], replaces=old.deployments.get(name, old.main))
-                self._loaded[name] = lifecycle.loader.load(self._job)
-            self._job.turn_to(self._entry, replaces=None)  # what fails from here on is not one version's fault
-            self._require_safe_split()
-            self._guard()
+            self._load({name: wanted[name] for name in changed})
+            if self._guard:
+                self._guard.admit(self._loaded)
             old_main = self._model.deployment
             replaced = self._apply(is_final=True)
         except BaseException:
@@ -51,6 +46,19 @@ class Update:
         for deployment in self._loaded.values():
             _log_loaded(deployment, old_main, time.monotonic() - started)
         return replaced
+
+    def _load(self, versions: dict[str, ModelEntry]) -> None:
+        try:
+            for name, version in versions.items():
+                old = self._model.routing
+                self._job.turn_to(version, replaces=old.deployments.get(name, old.main))
+                self._loaded[name] = self._lifecycle.loader.load(self._job)
+            self._job.turn_to(self._entry, replaces=None)  # what fails from here on is not one version's fault
+            self._require_safe_split()
+        except Exception:
+            if self._guard:
+                self._guard.restore()
+            raise
 
     def _is_served(self, name: str, version: ModelEntry) -> bool:
         """A model without versions is loaded again whenever it is saved."""
@@ -82,42 +90,17 @@ class Update:
         if not self._entry.config.allow_mixed_vectors:
             require_same_vectors([routing.deployments[name] for name in routing.traffic])
 
-    def _guard(self) -> None:
-        """Waits until each new version that is to take traffic has shadowed the serving ones well enough."""
-        model, config, routing = self._model, self._entry.config, self._model.routing
-        serving = {name: routing.deployments[name] for name in routing.traffic}
-        new = {
-            name: deployment
-            for name, deployment in self._loaded.items()
-            if name in config.traffic and not any(map(deployment.answers_like, serving.values()))
-        }
-        if not (config.rollout and serving and new):
-            return
-        if not model.is_working:
-            log.warning(
-                "%s: the edit takes over without a comparison, because the serving version is not answering",
-                self._entry.name,
-            )
-            return
-        against = {name: [serving[name]] if name in serving else list(serving.values()) for name in new}
-        with self._lifecycle.repository.shadows.guarding(
-            model, [(new[name], against[name]) for name in new]
-        ) as comparisons:
-            self._lifecycle.repository.followers.note_change()
-            with self._lifecycle.lock:
-                self._job.require_wanted()
-                model.rollout = rollout = Rollout(config.rollout, comparisons)
-            self._job.progress(rollout.progress)
-            while not rollout.has_passed():
-                time.sleep(_POLL_S)
-                self._job.require_wanted()
-                model.stage = rollout.progress
-
     def _apply(self, is_final: bool) -> list[Deployment]:
         lifecycle, model = self._lifecycle, self._model
+        accepted = lifecycle.loader.accepted(self._entry)
         with ExitStack() as introductions:
             for deployment in self._loaded.values():
                 introductions.enter_context(lifecycle.repository.followers.introducing(deployment, self._job))
+            self._job.require_wanted()
+            if self._guard:  # first, so that whoever has seen the new version serve can count on a restart
+                accepted.keep(self._entry.config, self._routing(is_final))
+            elif is_final:
+                accepted.forget()
             with lifecycle.lock:
                 self._job.require_wanted()
                 lifecycle.require_one_default(self._entry)
@@ -127,7 +110,9 @@ class Update:
                     log.info("%s: the traffic goes %s", self._entry.name, split)
                 if is_final:
                     model.load_error, model.stage, model.job = None, None, None
+                    model.is_unchecked &= bool(self._guard)
                     lifecycle.repository.metrics.note_load(self._entry.name, failed=False)
+                    lifecycle.repository.metrics.rollout_unchecked.labels(self._entry.name).set(model.is_unchecked)
         return replaced
 
 

@@ -1,5 +1,6 @@
 """Each module here is a task, named after its file, whose class is `TASK`. Its loader is in ortserve.builder.tasks."""
 
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,13 @@ def task_class(name: str) -> type[Task[Any]]:
         raise BundleError(f"this ortserve does not know the task {name!r}; upgrade it")
     found: type[Task[Any]] = import_module(plugin_module(__name__, name)).TASK
     return found
+
+
+@cache
+def all_parameters() -> dict[str, Any]:
+    """The JSON schema of each parameter that some task has."""
+    schemas = [task_class(name).parameters.model_json_schema() for name in plugin_names(__name__)]
+    return {name: field for schema in schemas for name, field in schema["properties"].items()}
 
 
 def load_task(

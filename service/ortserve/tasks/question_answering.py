@@ -1,7 +1,8 @@
 """Extractive question answering: the answer is a span of the context.
 
-Windows and scores are those of transformers 4.57's pipeline. The one deliberate difference: an answer ends at whole
-words even where a window ends inside one.
+Windows and scores are those of transformers 4.57's pipeline. There are two deliberate differences. An answer ends at
+whole words even where a window ends inside one. And an answer that several windows hold gets its best score, where the
+pipeline adds them up.
 """
 
 from dataclasses import dataclass
@@ -74,16 +75,19 @@ class QuestionAnswering(Task[Parameters]):
         return Encoded(rows, len(asked) < len(question), notes)
 
     def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: Parameters) -> Any:
-        """Spans with the same words, in any letter case, add up their scores."""
+        """Within a window, spans with the same words in any letter case add up their scores. The best window counts."""
         context: _Context = encoded.notes
         answers: dict[str, dict[str, Any]] = {}
         count = 2 * (context.most_answers or 1) + _SPARE_SPANS
         for row, output, window in zip(encoded.rows, outputs, context.windows, strict=True):
+            in_window: dict[str, dict[str, Any]] = {}
             for first, last, score in _best_spans(output, window, self._no_answer_positions(row), count):
                 span = context.word_spans[first, 0], context.word_spans[last, 1]
                 start, end = whole_characters(context.text, *map(int, span))
                 found = {"answer": context.text[start:end], "score": 0.0, "start": start, "end": end}
-                answers.setdefault(context.text[start:end].lower(), found)["score"] += score
+                in_window.setdefault(context.text[start:end].lower(), found)["score"] += score
+            for words, found in in_window.items():
+                answers[words] = max(answers.get(words, found), found, key=lambda answer: answer["score"])
         ranked = sorted(answers.values(), key=lambda answer: -answer["score"])
         return ranked[: context.most_answers] if context.most_answers else ranked[0]
 

@@ -25,9 +25,13 @@ class Tensor(Task[Parameters]):
         super().__init__(interface, folder, limits)
         self._specs = interface.graph.inputs
         self._classes = interface.settings.get("classes", {})  # by output, for one that has a score for each class
-        self.signature = Signature(self._specs, interface.graph.outputs, takes="numbers", gives="arrays")
+        self.signature = Signature(
+            self._specs, interface.graph.outputs, takes="numbers", gives="arrays", whole=interface.graph.whole
+        )
 
     def split(self, inputs: Any) -> Sequence[Any]:
+        if self.signature.whole and (isinstance(inputs, dict) or self.signature.is_bare_tensor(inputs)):
+            return [inputs]
         if not isinstance(inputs, list | np.ndarray):
             raise InvalidInputError(f"inputs: expected a list of rows, not {json_type(inputs)}; wrap one row in [...]")
         return cast(Sequence[Any], inputs)
@@ -87,12 +91,12 @@ class Tensor(Task[Parameters]):
 
 def _feature(value: Any, spec: TensorSpec) -> Any:
     """A named input of one value, such as a column of a table, needs no brackets."""
-    return [value] if spec.shape == (1,) and isinstance(value, int | float | str | np.generic) else value
+    return [value] if spec.shape == (1,) and isinstance(value, int | float | str | np.generic | None) else value
 
 
 def _as_json(array: NDArray[Any], classes: list[str] | None) -> Any:
     if classes:
-        return dict(zip(classes, array, strict=True))
+        return [_as_json(row, classes) for row in array] if array.ndim > 1 else dict(zip(classes, array, strict=True))
     return array.tolist() if array.dtype == BYTES or not array.ndim else np.ascontiguousarray(array)
 
 

@@ -9,7 +9,7 @@ same.
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -30,6 +30,8 @@ _FEW_LABELS = 16
 
 
 class TextClassificationParameters(ZeroShotParameters, LabelParameters, PromptParameters):
+    needs_labels: ClassVar[tuple[str, ...]] = ("multi_label", "hypothesis_template")
+
     @property
     def multiplies_work(self) -> bool:
         return len(self.candidate_labels or ()) > _FEW_LABELS

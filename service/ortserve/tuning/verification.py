@@ -14,6 +14,7 @@ from ortserve.batching.engine import Engine
 from ortserve.batching.queue import Limits
 from ortserve.bundle.folder import Probe
 from ortserve.bundle.manifest import GraphSpec
+from ortserve.config.model import WHOLE_ADVICE
 from ortserve.errors import ConversionError, InvalidInputError, RunError, RuntimeFailedError
 from ortserve.runtime.agreement import TOLERANCE, in_order_of, relative_error
 from ortserve.runtime.session import Tensors
@@ -68,8 +69,11 @@ def verify(engine: Engine, probes: Sequence[Probe], setup: Setup, skip_long: boo
     padding_problem = batching_problem or neighbours.padding_problem()
     varies = any(-1 in spec.shape for spec in engine.spec.inputs)
     note = None
-    if batching_problem:
-        note = f"rows run one at a time, because {batching_problem}"
+    if engine.spec.whole:
+        note = "each request runs whole, because the first axis is the model's own"
+    elif batching_problem:
+        may_be_whole = engine.spec.raw_inputs and setup.limits.max_rows > 1
+        note = f"rows run one at a time, because {batching_problem}{f'; {WHOLE_ADVICE}' * may_be_whole}"
     elif padding_problem and varies:
         note = f"only rows of equal shape share a batch, because {padding_problem}"
     return Verification(

@@ -118,7 +118,7 @@ def _array(text: bytes, start: int, end: int, rank: int) -> NDArray[Any]:
 
 
 def _piece(text: bytes, rank: int) -> NDArray[Any]:
-    if any(mark in text for mark in (b'"', b"{", b"n")):
+    if any(mark in text for mark in (b'"', b"{", b"n", b"N")):
         raise ValueError("not only numbers")
     array = np.array(orjson.loads(text))
     kinds = "b" if b"t" in text or b"f" in text else "if"

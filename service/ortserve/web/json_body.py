@@ -83,12 +83,21 @@ def _loads(text: bytes, memory: Reservation) -> Any:
         problem = str(error)
     # JavaScript makes these by cutting a string inside an emoji. They become U+FFFD, as they do in a browser.
     fixed, count = _LONE_SURROGATE.subn(rb"\\ufffd", text.replace(rb"\\", rb"\u005c"), _MOST_LONE_SURROGATES)
+    if b"NaN" in fixed:  # as Python's json module writes a missing value
+        fixed = _with_null_for_nan(fixed)
     try:
-        if count:
+        if count or b"NaN" in text:
             return _loads_without_collecting(fixed)
     except orjson.JSONDecodeError as error:
         problem = str(error)
     raise MalformedBodyError(f"the body is not valid JSON: {problem}")
+
+
+def _with_null_for_nan(text: bytes) -> bytes:
+    """`text` has no escaped backslash. Once it has no escaped quote either, every second piece is inside a string."""
+    pieces = text.replace(rb"\"", rb"\u0022").split(b'"')
+    pieces[::2] = [piece.replace(b"NaN", b"null") for piece in pieces[::2]]
+    return b'"'.join(pieces)
 
 
 def _loads_without_collecting(text: bytes) -> Any:

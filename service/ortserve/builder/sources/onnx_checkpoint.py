@@ -1,5 +1,6 @@
 """A Hugging Face folder that has an ONNX file in place of PyTorch weights."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import onnx_ir as ir
 import torch
 import transformers
 
-from ortserve.builder.hub import ONNX_FILES
+from ortserve.builder.hub import ONNX_FILES, is_pytorch_weights
 from ortserve.builder.sources.onnx_file import OnnxFile, OnnxOriginal
 from ortserve.builder.sources.original import Original
 from ortserve.builder.sources.torch_original import TorchOriginal
@@ -18,7 +19,7 @@ from ortserve.graph.editing import Editor
 
 def onnx_file_of(folder: Path) -> Path | None:
     """None for a folder that has PyTorch weights, which are the original."""
-    if any(folder.glob("*.safetensors")) or any(folder.glob("*_model*.bin")):
+    if any(map(is_pytorch_weights, os.listdir(folder))):
         return None
     return next(filter(Path.exists, (folder / name for name in ONNX_FILES)), None)
 
@@ -56,9 +57,12 @@ def original_of(model: Any, *outputs: str) -> Original:
     return OnnxOriginal(graph)
 
 
-def require_pytorch_weights(model: Any, task: str) -> None:
-    if isinstance(model, OnnxModule):
-        raise SourceError(f"the task {task} needs PyTorch weights, and this folder has only {model.file.name}")
+def require_pytorch_weights(source: Source, task: str) -> None:
+    if file := onnx_file_of(source.path):
+        raise SourceError(
+            f"the task {task} needs PyTorch weights, and this folder has only {file.name}; serve the original model, "
+            "or set `task: tensor` for this file's raw tensors"
+        )
 
 
 def _picked(result: Any, names: tuple[str, ...]) -> dict[str, torch.Tensor]:

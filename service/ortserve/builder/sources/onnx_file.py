@@ -16,6 +16,7 @@ from ortserve.config.source import Source
 from ortserve.errors import SourceError, first_line
 from ortserve.graph.alarms import guard_integer_division
 from ortserve.graph.files import save_graph
+from ortserve.graph.rows import add_batch_axis
 from ortserve.graph.scatter import serialise_scatters
 from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.providers import CPU
@@ -39,6 +40,10 @@ class OnnxOriginal(Original):
     def write_graph(self, path: Path, batches: Sequence[Tensors]) -> WrittenGraph:
         save_graph(ir.load(self._file), path)
         return WrittenGraph({name: name for name in self._session.output_names}, [])
+
+    def with_batch_axis(self) -> "OnnxOriginal":
+        add_batch_axis(model := ir.load(self._file))
+        return OnnxOriginal(model)
 
 
 class OnnxFile:
@@ -91,27 +96,23 @@ def _follow_links(model: ir.Model, file: Path) -> list[Path]:
 
 
 def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
-    return load_tensor_model(source.path)
+    return load_tensor_model(source.path, source)
 
 
-def load_tensor_model(path: Path) -> LoadedModel:
+def load_tensor_model(path: Path, source: Source) -> LoadedModel:
     file = OnnxFile(path)
     inputs = [value for value in file.model.graph.inputs if not value.is_initializer()]
     for value in (*inputs, *file.model.graph.outputs):
         if not value.dtype or value.dtype.numpy().kind not in "biufO":
             raise SourceError(f"{value.name!r} in {path} is not a tensor of numbers, booleans or strings")
-    specs, batch_sizes = [], set()
+    specs = []
     for value in inputs:
-        if not value.shape or not value.dtype:
-            raise SourceError(f"input {value.name!r} of {path} needs a declared shape with a batch axis first")
-        batch, *row = (size if isinstance(size, int) and size > 0 else -1 for size in value.shape)
-        batch_sizes.add(batch)
-        specs.append(InputSpec(name=str(value.name), dtype=value.dtype.numpy().name, shape=tuple(row)))
-    fixed = batch_sizes - {-1}
-    if not specs or len(fixed) > 1:
-        raise SourceError(f"the inputs of {path} must share a first axis, for the batch")
+        if value.shape is None or not value.dtype:
+            raise SourceError(f"input {value.name!r} of {path} declares no shape; export the model with one")
+        shape = tuple(size if isinstance(size, int) and size > 0 else -1 for size in value.shape)
+        specs.append(InputSpec(name=str(value.name), dtype=value.dtype.numpy().name, shape=shape))
+    if not specs:
+        raise SourceError(f"{path} has no input")
     words = known_categories(file.model.graph)
-    loaded = tensor_model(
-        OnnxOriginal(file.model), specs, fixed_batch=max(fixed, default=None), files=file.data_files, known_words=words
-    )
-    return replace(loaded, settings={"classes": file.classes})
+    loaded = tensor_model(source, OnnxOriginal(file.model), specs, known_words=words)
+    return replace(loaded, files=file.data_files, settings={"classes": file.classes})

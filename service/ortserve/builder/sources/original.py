@@ -6,11 +6,23 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ortserve.bundle.folder import Probe
 from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec, InputSpec, Interface
 from ortserve.config.fields import RAW_TASK
+from ortserve.config.model import WHOLE_ADVICE
+from ortserve.config.source import Source
+from ortserve.errors import SourceError
 from ortserve.graph.guards import Guard
 from ortserve.runtime.session import Tensors
+
+
+class WeightsNeeded(BaseException):
+    """A loader has found nothing wrong with a hub model's settings, and cannot go on without its weights."""
+
+
+def require_weights(source: Source) -> None:
+    """Call before reading a Hugging Face folder's weights, and after every check that needs only its settings."""
+    if not source.has_weights:
+        raise WeightsNeeded
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,7 @@ class Original(ABC):
     """The model as its author ran it."""
 
     name: str
+    runs_in_torch = False
 
     @abstractmethod
     def run(self, batch: Tensors) -> Tensors: ...
@@ -30,6 +43,10 @@ class Original(ABC):
     @abstractmethod
     def write_graph(self, path: Path, batches: Sequence[Tensors]) -> WrittenGraph:
         """Writes a graph that serves the first of `batches`, and as many of the others as it can."""
+
+    @abstractmethod
+    def with_batch_axis(self) -> "Original":
+        """The same model, with an axis of size 1 in front of each of its inputs and outputs."""
 
 
 @dataclass(frozen=True)
@@ -61,9 +78,7 @@ class Reference:
     cases: Sequence[Case]
 
 
-class Finding(NamedTuple):
-    text: str
-    is_warning: bool
+LabelledRows = Iterable[tuple[Tensors, int]]  # each with the number of its label
 
 
 @dataclass(frozen=True)
@@ -75,7 +90,10 @@ class LoadedModel:
     notes: tuple[str, ...] = ()  # for the user, at each start
     warnings: tuple[str, ...] = ()
     reference: Reference | None = None  # raw tensors have none
-    judge: Callable[[Sequence[Probe]], Finding | None] | None = None  # of the main graph's answers for its `evaluation`
+    labelled: LabelledRows = ()  # of a classifier's `samples`, for its main graph
+    # For a user's own code. Loads it a second time, and raises unless that gives the same model, also for the batch
+    # that it is given. Returns a digest of what the model holds.
+    load_again: Callable[[Tensors], str] | None = None
 
     @property
     def interface(self) -> Interface:
@@ -86,14 +104,15 @@ class LoadedModel:
         return replace(self, warnings=(*self.warnings, *warnings))
 
 
-def tensor_model(
-    original: Original,
-    inputs: Sequence[InputSpec],
-    *,
-    fixed_batch: int | None = None,
-    files: Sequence[Path] = (),
-    **known: Any,
-) -> LoadedModel:
-    """`known` are the fields of `SourceGraph` that start so."""
-    spec = GraphSpec(inputs=tuple(inputs), raw_inputs=True, fixed_batch=fixed_batch)
-    return LoadedModel(RAW_TASK, {MAIN_GRAPH: SourceGraph(original, spec, **known)}, files=files)
+def tensor_model(source: Source, original: Original, inputs: Sequence[InputSpec], **known: Any) -> LoadedModel:
+    """`inputs` have the shapes that the model itself takes. `known` are the fields of `SourceGraph` that start so."""
+    if source.whole:
+        spec = GraphSpec(inputs=tuple(inputs), raw_inputs=True, fixed_batch=1, whole=True)
+        return LoadedModel(RAW_TASK, {MAIN_GRAPH: SourceGraph(original.with_batch_axis(), spec, **known)})
+    fixed = {each.shape[:1] for each in inputs} - {(-1,)}
+    if () in fixed or len(fixed) > 1:
+        shapes = {each.name: list(each.shape) for each in inputs}
+        raise SourceError(f"its inputs {shapes} share no first axis for the batch; {WHOLE_ADVICE}")
+    rows = tuple(each.model_copy(update={"shape": each.shape[1:]}) for each in inputs)
+    spec = GraphSpec(inputs=rows, raw_inputs=True, fixed_batch=fixed.pop()[0] if fixed else None)
+    return LoadedModel(RAW_TASK, {MAIN_GRAPH: SourceGraph(original, spec, **known)})

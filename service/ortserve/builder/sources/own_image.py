@@ -11,12 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ortserve.builder.sample_media import as_png, class_folder_judge, probe_images, sample_images
+from ortserve.builder.labelled_samples import in_class_folders
+from ortserve.builder.sample_media import as_png, probe_images, sample_images
 from ortserve.builder.sources.original import Case, LoadedModel, Reference, SourceGraph
 from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec
 from ortserve.config.own_images import CLASSIFIES_IMAGES, ImageConfig
 from ortserve.config.source import Source
 from ortserve.errors import ConfigError, SourceError, first_line
+from ortserve.runtime.session import Tensors
+from ortserve.tasks.common.image import open_upright_rgb
 from ortserve.tasks.common.image_recipe import ImageRecipe
 from ortserve.tasks.common.labels import LabelParameters, Labels
 
@@ -40,6 +43,10 @@ def with_image_task(loaded: LoadedModel, source: Source, image: ImageConfig) -> 
     outputs = np.array([run(row[name]) for row in rows])
     labels = _labels(source, outputs) if source.task == CLASSIFIES_IMAGES else None
     evaluation = ({name: recipe.apply(each)} for each in sample_images(source.samples))
+
+    def row_of(file: bytes) -> Tensors:
+        return {name: recipe.apply(open_upright_rgb(file))}
+
     cases = [Case(as_png(each), {}) for each in images]
     reference = Reference("torchvision's transforms and the model", partial(_open_reference, image, run, labels), cases)
     return replace(
@@ -48,7 +55,7 @@ def with_image_task(loaded: LoadedModel, source: Source, image: ImageConfig) -> 
         graphs={MAIN_GRAPH: SourceGraph(raw.original, spec, rows, evaluation)},
         settings=recipe.model_dump() | (labels.model_dump() if labels else {}),
         reference=reference if find_spec("torchvision") else None,
-        judge=class_folder_judge(source.samples, labels.labels) if labels else None,
+        labelled=in_class_folders(source.samples, labels.labels, row_of) if labels else (),
     )
 
 

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from ortserve.builder.sources.onnx_checkpoint import OnnxModule, onnx_file_of
+from ortserve.builder.sources.original import require_weights
 from ortserve.config.source import Source
 from ortserve.errors import SourceError
 from ortserve.tasks.common.labels import Labels
@@ -100,10 +101,11 @@ def location_of(source: Source, *files: str) -> str:
 def load_pretrained(model_class: Any, source: Source, subfolder: str = "", unused: tuple[str, ...] = ()) -> Any:
     """Refuses a model that would not use its checkpoint's weights. Those that start with `unused` may be missing."""
     folder = source.path / subfolder
-    if file := onnx_file_of(folder):
-        return OnnxModule(read_config(source), file, source)
     if has_adapter := bool(_adapter(folder)):
         require_package("peft", f"its adapter ({_ADAPTER_CONFIG})", "convert")
+    require_weights(source)
+    if file := onnx_file_of(folder):
+        return OnnxModule(read_config(source), file, source)
 
     def load() -> Any:
         options = MODEL_OPTIONS | ({"config": read_config(source)} if is_timm(source) else {})

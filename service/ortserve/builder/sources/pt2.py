@@ -8,33 +8,35 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, TensorArgument
+from torch.fx import GraphModule, Node
 
 from ortserve.builder.sources.original import LoadedModel, tensor_model
 from ortserve.builder.sources.torch_original import TorchOriginal
 from ortserve.bundle.manifest import InputSpec
 from ortserve.child import Progress
-from ortserve.config.source import Source
+from ortserve.config.source import TORCHSCRIPT_ADVICE, Source, is_torchscript
 from ortserve.errors import SourceError, first_line
-from ortserve.torch_internals import example_size
+from ortserve.torch_internals import example_size, named_arguments
 
 _WEIGHTS_ONLY = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
 
 
 def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
-    try:
-        _refuse_pickled_objects(source.path)
-        with source.path.open("rb") as file, _weights_only():
-            program = torch.export.load(file)
-    except Exception as error:
-        raise SourceError(f"{source.path} is not a program from torch.export.save: {first_line(error)}") from error
+    program = _read(source.path)
+    if operator := next(filter(_is_in_training_mode, _nodes(program)), None):
+        raise SourceError(
+            f"{source.path} was exported in training mode: its {operator.name} would give other answers than your "
+            "model does. Call model.eval() before torch.export.export, and save it again"
+        )
     arguments: list[Any] = [
         spec.arg for spec in program.graph_signature.input_specs if spec.kind is InputKind.USER_INPUT
     ]
     values = {node.name: node.meta["val"] for node in program.graph.nodes if node.op == "placeholder"}
     examples = {each.name: values[each.name] for each in arguments if isinstance(each, TensorArgument)}
-    if not examples or not all(example.ndim for example in examples.values()):
-        raise SourceError(f"every input of {source.path} needs a batch axis first")
+    if not examples:
+        raise SourceError(f"{source.path} takes no tensor")
     structure = program.call_spec.in_spec
 
     def call(model: Any, inputs: dict[str, torch.Tensor]) -> Any:
@@ -47,17 +49,45 @@ def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
         InputSpec(
             name=name,
             dtype=str(example.dtype).removeprefix("torch."),
-            shape=tuple(size if isinstance(size, int) else -1 for size in example.shape[1:]),
+            shape=tuple(size if isinstance(size, int) else -1 for size in example.shape),
         )
         for name, example in examples.items()
     )
-    batch = next(iter(examples.values())).shape[0]
-    return tensor_model(
-        TorchOriginal(program.module(), call),
-        specs,
-        fixed_batch=batch if isinstance(batch, int) else None,
-        known_shapes={name: tuple(map(example_size, example.shape[1:])) for name, example in examples.items()},
-    )
+    first = 0 if source.whole else 1
+    shapes = {name: tuple(map(example_size, example.shape[first:])) for name, example in examples.items()}
+    return tensor_model(source, TorchOriginal(program.module(), call), specs, known_shapes=shapes)
+
+
+def _read(file: Path) -> ExportedProgram:
+    if is_torchscript(file):
+        raise SourceError(f"{file} {TORCHSCRIPT_ADVICE}")
+    try:
+        _refuse_pickled_objects(file)
+        with file.open("rb") as stream, _weights_only():
+            return torch.export.load(stream)
+    except SourceError:
+        raise
+    except Exception as error:
+        raise SourceError(f"torch.export.load cannot read {file}: {first_line(error)}") from error
+
+
+def _nodes(program: ExportedProgram) -> Iterator[Node]:
+    """Also those inside `torch.cond`, `torch.no_grad` and the like."""
+    for module in program.graph_module.modules():
+        if isinstance(module, GraphModule):
+            yield from module.graph.nodes
+
+
+def _is_in_training_mode(node: Node) -> bool:
+    """Whether it drops values at random, or normalises by the batch although it has running statistics."""
+    arguments = named_arguments(node)
+    if arguments.get("dropout_p"):  # attention has no other switch
+        return True
+    if not any(arguments.get(name) for name in ("train", "training", "use_input_stats")):
+        return False
+    if "momentum" in arguments:
+        return arguments.get("running_mean") is not None
+    return bool(arguments.get("p", arguments.get("dropout", True))) and arguments.get("num_layers") != 1
 
 
 @contextmanager
@@ -75,4 +105,4 @@ def _weights_only() -> Iterator[None]:
 def _refuse_pickled_objects(file: Path) -> None:
     with zipfile.ZipFile(file) as archive:
         if any("_obj_" in name.rpartition("/")[2].lower() for name in archive.namelist()):
-            raise ValueError("it holds pickled objects, which are never loaded")
+            raise SourceError(f"{file} holds pickled objects, which are never loaded; serve it as `model.py:build`")

@@ -3,39 +3,95 @@
 import importlib.util
 import inspect
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, cast
 
 import safetensors.torch
 import torch
 from torch import nn
 
 from ortserve.builder.files_read import files_read
-from ortserve.builder.sources.original import LoadedModel, tensor_model
+from ortserve.builder.graphs import are_alike
+from ortserve.builder.model_state import ModelState, state_of
+from ortserve.builder.sources.original import LoadedModel, SourceGraph, tensor_model
 from ortserve.builder.sources.torch_original import TorchOriginal
-from ortserve.bundle.manifest import InputSpec
+from ortserve.bundle.identity import digest
+from ortserve.bundle.manifest import MAIN_GRAPH, InputSpec
 from ortserve.child import Progress
-from ortserve.config.source import Source
+from ortserve.config.source import TORCHSCRIPT_ADVICE, Source, is_torchscript
 from ortserve.errors import SourceError, first_line
+from ortserve.runtime.session import Tensors
 
+_MODULE_NAME = "ortserve_user_model"
 _model_folders: list[Path] = []
 
 
 def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
     with files_read(source.path.parent) as files:
-        build = _import_builder(source)
-        model = _built(build, source)
-    warnings = []
-    if source.weights:
-        _load_weights(model, source.weights)
-    elif not all(map(torch.equal, model.parameters(), _built(build, source).parameters())):
-        warnings.append(f"{source.function}() returns random weights, and model.yaml names no `weights`")
+        module = _imported(source)
+        model = _built(module, source)
+    _load_weights(model, source.weights)
+    batch = () if source.whole else (-1,)
     specs = tuple(
-        InputSpec(name=name, dtype=spec.dtype, shape=spec.shape or ()) for name, spec in (source.inputs or {}).items()
+        InputSpec(name=name, dtype=spec.dtype, shape=(*batch, *(spec.shape or ())))
+        for name, spec in (source.inputs or {}).items()
     )
     call = partial(_call, by_name=_takes_names(model, [spec.name for spec in specs]))
-    return tensor_model(TorchOriginal(model.eval(), call), specs, files=files).with_warnings(*warnings)
+    loaded = tensor_model(source, TorchOriginal(model, call), specs)
+    state = state_of(model, _modules_of(files))  # before a run fills any cache
+
+    def load_again(batch: Tensors) -> str:
+        _forget_modules(files)
+        try:
+            fresh = _imported(source)
+        except SourceError:  # it registers something, which can be done only once in a process
+            fresh = sys.modules[_MODULE_NAME] = module
+        twin = _built(fresh, source)
+        _load_weights(twin, source.weights)
+        twins_state = state_of(twin, _modules_of(files))
+        first, second = [
+            tensor_model(source, TorchOriginal(each, call), specs).graphs[MAIN_GRAPH] for each in (model, twin)
+        ]
+        _require_same_tensors(state, twins_state, source)
+        _require_same_answers(first, second, batch, source)
+        # What differs without changing the answers, such as the time of loading, is no part of the model.
+        return digest(sorted(state.tensors.items()), sorted(state.others.items() & twins_state.others.items()))
+
+    return replace(loaded, files=files, load_again=load_again)
+
+
+def _require_same_tensors(first: ModelState, second: ModelState, source: Source) -> None:
+    if differing := [path for path, hashed in first.tensors.items() if second.tensors.get(path, hashed) != hashed]:
+        name = differing[0].removeprefix("model.").removeprefix(f"{_MODULE_NAME}.")
+        fix = (
+            f"It is not in {source.weights.name}; make it a buffer and save the weights again, or seed it"
+            if source.weights
+            else "Name your trained checkpoint as `weights` in model.yaml, or load it in that function"
+        )
+        raise SourceError(f"{source.function}() returns random weights: {name} differs between two calls. {fix}")
+
+
+def _require_same_answers(first: SourceGraph, second: SourceGraph, batch: Tensors, source: Source) -> None:
+    """A model that differs even from itself is left to the checks of its graph, which name the cause."""
+    answer = first.original.run(batch)
+    if are_alike(first.original.run(batch), answer) and not are_alike(second.original.run(batch), answer):
+        raise SourceError(
+            f"{source.function}() returns a model with random settings: two calls gave models that answer "
+            "differently. Seed whatever it draws at random"
+        )
+
+
+def _modules_of(files: list[Path]) -> list[ModuleType]:
+    names = set(map(str, files))
+    return [each for each in list(sys.modules.values()) if getattr(each, "__dict__", {}).get("__file__") in names]
+
+
+def _forget_modules(files: list[Path]) -> None:
+    for module in _modules_of(files):
+        sys.modules.pop(module.__name__, None)
 
 
 def _call(model: nn.Module, inputs: dict[str, torch.Tensor], by_name: bool) -> Any:
@@ -44,6 +100,8 @@ def _call(model: nn.Module, inputs: dict[str, torch.Tensor], by_name: bool) -> A
 
 def _takes_names(model: nn.Module, names: list[str]) -> bool:
     """Inputs go by name; if `forward` has none of the names, in the order written."""
+    if isinstance(model, torch.jit.ScriptModule):  # its `forward` has no Python signature
+        return set(names) <= {argument.name for argument in cast(Any, model.forward).schema.arguments}
     parameters = inspect.signature(model.forward).parameters
     unknown = [name for name in names if name not in parameters]
     kinds = {parameter.kind for parameter in parameters.values()}
@@ -56,8 +114,8 @@ def _takes_names(model: nn.Module, names: list[str]) -> bool:
     raise SourceError(f"inputs: forward has no parameter {unknown[0]!r}; it has {', '.join(parameters)}")
 
 
-def _import_builder(source: Source) -> Any:
-    spec = importlib.util.spec_from_file_location("ortserve_user_model", source.path)
+def _imported(source: Source) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(_MODULE_NAME, source.path)
     if spec is None:
         raise SourceError(f"{source.path} is not a Python file")
     # Under `provider: torch` several models load in one process, and each may have a `utils.py` of its own.
@@ -75,23 +133,27 @@ def _import_builder(source: Source) -> Any:
         exec(compile(source.path.read_bytes(), source.path, "exec", dont_inherit=True), vars(module))
     except Exception as error:
         raise SourceError(f"importing {source.path} failed: {first_line(error)}") from error
+    return module
+
+
+def _built(module: ModuleType, source: Source) -> nn.Module:
     build = getattr(module, source.function or "", None)
     if not callable(build):
         raise SourceError(f"{source.path} has no function {source.function}()")
-    return build
-
-
-def _built(build: Any, source: Source) -> nn.Module:
     try:
         model = build()
     except Exception as error:
         raise SourceError(f"{source.path}:{source.function}() failed: {first_line(error)}") from error
     if not isinstance(model, nn.Module):
         raise SourceError(f"{source.function}() must return a torch.nn.Module, not {type(model).__name__}")
-    return model
+    return model.eval()
 
 
-def _load_weights(model: nn.Module, file: Path) -> None:
+def _load_weights(model: nn.Module, file: Path | None) -> None:
+    if file is None:
+        return
+    if is_torchscript(file):
+        raise SourceError(f"weights: {file} {TORCHSCRIPT_ADVICE}, without `weights`")
     try:
         if file.suffix.lower() == ".safetensors":
             safetensors.torch.load_model(model, file)

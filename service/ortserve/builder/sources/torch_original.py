@@ -1,6 +1,7 @@
 """Any PyTorch model as an `Original`, converted through `ORTInferenceModule`."""
 
 from collections.abc import Callable, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +16,8 @@ from ortserve.errors import ConversionError
 from ortserve.runtime.session import Tensors
 
 Call = Callable[[Any, dict[str, torch.Tensor]], Any]
+
+_seeds = count()
 
 
 class _NamedTensors(nn.Module):
@@ -41,6 +44,7 @@ class _NamedTensors(nn.Module):
 
 class TorchOriginal(Original):
     name = f"PyTorch {torch.__version__}"
+    runs_in_torch = True
 
     def __init__(self, model: nn.Module, call: Call) -> None:
         """`model` is in eval mode, and `call(model, inputs)` returns tensors in any structure."""
@@ -48,12 +52,21 @@ class TorchOriginal(Original):
 
     def run(self, batch: Tensors) -> Tensors:
         with converting():
+            torch.default_generator.manual_seed(next(_seeds))  # else a random model would repeat itself
             outputs = self.module(**_tensors(batch))
         return {name: tensor.numpy(force=True).copy() for name, tensor in outputs.items()}
 
     def write_graph(self, path: Path, batches: Sequence[Tensors]) -> WrittenGraph:
         saved = save_portable_graph(self.module, list(map(_tensors, batches)), path)
         return WrittenGraph(saved.output_names, saved.guards)
+
+    def with_batch_axis(self) -> "TorchOriginal":
+        return TorchOriginal(self.module, _call_on_only_row)
+
+
+def _call_on_only_row(module: nn.Module, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    outputs = module(**{name: tensor[0] for name, tensor in inputs.items()})
+    return {name: tensor[None] for name, tensor in outputs.items()}
 
 
 def _tensors(batch: Tensors) -> dict[str, torch.Tensor]:

@@ -38,16 +38,18 @@ class AudioModel:
                 f"{type(extractor).__name__} makes a spectrogram, and ortserve only serves models that read "
                 "the waveform, such as wav2vec 2.0, HuBERT and WavLM"
             )
-        self.model, self._samples = load_pretrained(model_class, source), source.samples
-        require_pytorch_weights(self.model, task)
-        rate, self.frame = extractor.sampling_rate, getattr(self.model.config, "inputs_to_logits_ratio", 1)
+        require_pytorch_weights(source, task)
+        self.model = load_pretrained(model_class, source)
+        self.frame = _samples_in_a_frame(self.model.config)
+        self._samples = source.samples
+        rate = extractor.sampling_rate
         window, margin = (round(seconds * rate / self.frame) * self.frame for seconds in (WINDOW_S, WINDOW_S / 6))
         self.recipe = AudioRecipe(rate=rate, normalises=extractor.do_normalize, window=window, margin=margin)
 
     def graph(self) -> SourceGraph:
-        rows = [self._first_row(self._babble(seconds, seed)) for seed, seconds in enumerate(_PROBE_SECONDS)]
+        rows = [self.row_of(self._babble(seconds, seed)) for seed, seconds in enumerate(_PROBE_SECONDS)]
         spec = GraphSpec(inputs=(InputSpec(name="input_values", dtype="float32", shape=(-1,), length_axis=0),))
-        evaluation = (row for _, row in opened_samples(self._samples, self._first_row, "sound files"))
+        evaluation = (row for _, row in opened_samples(self._samples, self.row_of, "sound files"))
         return SourceGraph(original_of(self.model, "logits"), spec, rows, evaluation)
 
     def cases(self, longest_s: float) -> list[Case]:
@@ -66,8 +68,14 @@ class AudioModel:
             np.pad(self._start(file), (0, self.recipe.rate))[: self.recipe.window].clip(-1, 1), self.recipe.rate
         )
 
-    def _first_row(self, file: bytes) -> Tensors:
+    def row_of(self, file: bytes) -> Tensors:
         return self.recipe.row(self._start(file))
+
+
+def _samples_in_a_frame(config: Any) -> int:
+    """transformers' own figure leaves out an adapter, which shortens the sequence further."""
+    adapter = config.adapter_stride**config.num_adapter_layers if getattr(config, "add_adapter", False) else 1
+    return int(getattr(config, "inputs_to_logits_ratio", 1) * adapter)
 
 
 def samples_of(wav: bytes) -> Any:

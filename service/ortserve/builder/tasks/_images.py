@@ -16,7 +16,11 @@ from ortserve.bundle.manifest import GraphSpec, InputSpec
 from ortserve.config.source import Source
 from ortserve.errors import SourceError
 from ortserve.runtime.agreement import TOLERANCE, relative_error
+from ortserve.runtime.session import Tensors
+from ortserve.tasks.common.image import open_upright_rgb
 from ortserve.tasks.common.image_recipe import ImageRecipe
+
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 class Preprocessing:
@@ -37,13 +41,21 @@ class Preprocessing:
         evaluation = ({"pixel_values": self.recipe.apply(image)} for image in sample_images(self._samples))
         return SourceGraph(original, spec, rows, evaluation)
 
+    def row_of(self, file: bytes) -> Tensors:
+        return {"pixel_values": self.recipe.apply(open_upright_rgb(file))}
+
     def cases(self, **parameters: Any) -> list[Case]:
         return [Case(as_png(image), parameters) for image in self.images]
 
 
 def open_processor(source: Source) -> Any:
     # The other backend resizes with torchvision, where that is installed, and gives slightly different pixels.
-    location = location_of(source, "preprocessor_config.json", "processor_config.json")
+    location = location_of(source, *_PROCESSOR_FILES)
+    if location == source.location and not any((source.path / name).exists() for name in _PROCESSOR_FILES):
+        raise SourceError(
+            "the folder has no preprocessor_config.json, so it is not known how to prepare its images; save its "
+            "processor there with processor.save_pretrained(folder), or set `task: tensor` to send the pixels yourself"
+        )
     return AutoImageProcessor.from_pretrained(location, backend="pil", trust_remote_code=source.trust_remote_code)
 
 

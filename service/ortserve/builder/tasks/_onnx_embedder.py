@@ -10,22 +10,22 @@ import onnxscript.version_converter
 import torch
 from onnx_ir.passes.common import NameFixPass
 
-from ortserve.builder.hub import with_retries
+from ortserve.builder.hub import NotOnHubError, download_settings
 from ortserve.builder.samples import evaluation_texts, probe_texts
 from ortserve.builder.sources.onnx_file import OnnxOriginal
 from ortserve.builder.sources.original import LoadedModel, Reference
 from ortserve.builder.sources.pretrained import read_json
-from ortserve.builder.tasks._sentence_transformers import pooling_settings
+from ortserve.builder.tasks._sentence_transformers import has_saved_modules, pooling_settings
 from ortserve.builder.tasks._text import TextModel
 from ortserve.config.source import Source
-from ortserve.errors import SourceError, first_line
+from ortserve.errors import SourceError
 from ortserve.graph.editing import Editor
 
 _OPSET = 18
 _POOLED_OUTPUT = "sentence_embedding"
-_NO_POOLING_KNOWN = (
-    "the model has no pooling settings, so ortserve averages its token vectors and does not normalise the result. "
-    "If that is wrong, put modules.json and 1_Pooling/ of the original model beside it"
+_ASK_FOR_POOLING = (
+    "Set `pooling: cls` or `pooling: mean` in model.yaml, as the original model's card says; or put that model's "
+    "modules.json and 1_Pooling/ beside it"
 )
 
 
@@ -39,7 +39,7 @@ def load_onnx_embedder(source: Source, folder: Path) -> tuple[LoadedModel, TextM
     if not source.max_length:
         text.limit = min(text.limit, read_json(home / "sentence_bert_config.json").get("max_seq_length") or text.limit)
     is_pooled = _POOLED_OUTPUT in text.model.output_names
-    modules = [] if is_pooled else _pooling_modules(home, text)
+    modules = [] if is_pooled else _pooling_modules(home, text, source)
 
     def encode(value: str, prompt_name: str | None = None) -> Any:
         cut = {"truncation": True, "max_length": text.limit}
@@ -55,43 +55,40 @@ def load_onnx_embedder(source: Source, folder: Path) -> tuple[LoadedModel, TextM
     loaded = text.loaded(
         "embedding", original, pooling_settings(modules), probes, evaluation_texts(source.samples), reference
     )
-    guessed = not (is_pooled or (home / "modules.json").exists())
-    return loaded.with_warnings(_NO_POOLING_KNOWN) if guessed else loaded, text
+    return loaded, text
 
 
 def _settings_folder(source: Source) -> Path:
     """The folder itself; or, for an export that left sentence-transformers' files out, those of its original."""
-    import huggingface_hub as hub
-    from huggingface_hub.errors import RepositoryNotFoundError
-
     original = read_json(source.path / "config.json").get("_name_or_path", "")
-    if (source.path / "modules.json").exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", original):
+    if source.pooling or has_saved_modules(source.path) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", original):
         return source.path
-    files = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "*Pooling/config.json"]
     try:
-        return Path(with_retries(lambda: hub.snapshot_download(original, allow_patterns=files), lambda stage: None))
-    except RepositoryNotFoundError:
+        return download_settings(original, "main", with_code=False, progress=lambda stage: None).folder
+    except NotOnHubError:
         return source.path
-    except Exception as error:
+    except SourceError as error:
         raise SourceError(
-            f"it was exported from {original}, whose pooling settings cannot be downloaded ({first_line(error, 100)}); "
-            "put that model's modules.json and 1_Pooling/ beside it"
+            f"it was exported from {original}, whose pooling settings cannot be downloaded ({error}). "
+            f"{_ASK_FOR_POOLING}"
         ) from error
 
 
-def _pooling_modules(home: Path, text: TextModel) -> list[Any]:
+def _pooling_modules(home: Path, text: TextModel, source: Source) -> list[Any]:
     from sentence_transformers.base.modules import Normalize
     from sentence_transformers.sentence_transformer.modules import Pooling
 
-    listed = (
-        [(each["type"].rpartition(".")[2], each["path"]) for each in read_json(home / "modules.json")[1:]]
-        if (home / "modules.json").exists()
-        else []
-    )
+    listed = [(each["type"].rpartition(".")[2], each["path"]) for each in list(read_json(home / "modules.json"))[1:]]
     kinds = [kind for kind, _ in listed]
-    pooling = (
-        Pooling.load(str(home / listed[0][1])) if kinds[:1] == ["Pooling"] else Pooling(text.model.config.hidden_size)
-    )
+    if kinds[:1] == ["Pooling"]:
+        pooling = Pooling.load(str(home / listed[0][1]))
+    elif source.pooling:
+        pooling = Pooling(text.model.config.hidden_size, source.pooling)
+    else:
+        raise SourceError(
+            f"{text.model.file.name} gives a vector for each token, and nothing says how to pool them. "
+            f"{_ASK_FOR_POOLING}"
+        )
     if (
         kinds not in ([], ["Pooling"], ["Pooling", "Normalize"])
         or pooling.pooling_mode not in ("mean", "cls")

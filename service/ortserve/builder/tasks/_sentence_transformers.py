@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ortserve.builder.sources.original import require_weights
 from ortserve.builder.sources.pretrained import (
     MODEL_OPTIONS,
     describe_checkpoint,
@@ -34,10 +35,15 @@ def pooling_settings(modules: Any) -> dict[str, Any]:
     return {"pooling": modes if isinstance(modes, str | None) else "+".join(modes)}
 
 
+def has_saved_modules(folder: Path) -> bool:
+    return (folder / "modules.json").exists()
+
+
 class SentenceModel(TextModel):
     def __init__(self, class_name: str, source: Source, folder: Path) -> None:
         """`class_name` is SentenceTransformer, CrossEncoder or SparseEncoder."""
         _require_supported_modules(source, class_name)
+        require_weights(source)
         self._class_name, self._source = class_name, source
         self.library_model = model = self.open()
         encoder = merge_adapters(model[0].auto_model)
@@ -60,6 +66,8 @@ class SentenceModel(TextModel):
         model = getattr(sentence_transformers, self._class_name)(
             source.location, device="cpu", trust_remote_code=source.trust_remote_code, model_kwargs=dict(MODEL_OPTIONS)
         ).eval()
+        if source.pooling and not has_saved_modules(source.path):
+            model[1] = type(model[1])(model.get_embedding_dimension(), source.pooling)
         model.max_seq_length = real_limit(model[0].auto_model, model.tokenizer, source)
         model.prompts |= source.prompts
         model.default_prompt_name = source.default_prompt or model.default_prompt_name

@@ -43,12 +43,13 @@ class TextModel:
 
     @classmethod
     def from_pretrained(cls, model_class: Any, source: Source, folder: Path) -> Self:
-        model = load_pretrained(model_class, source)
         location = location_of(source, "tokenizer_config.json", TOKENIZER_FILE, "config.json")
         tokenizer = transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=source.trust_remote_code)
+        _require_usable(tokenizer)
+        model = load_pretrained(model_class, source)
         if isinstance(model, OnnxModule):
             if others := [name for name in model.input_names if name not in _TOKEN_INPUTS]:
-                raise SourceError(f"{model.file.name} needs the input {others[0]}; serve that file itself, as `tensor`")
+                raise SourceError(f"{model.file.name} needs the input {others[0]}; set `task: tensor` to send it")
             tokenizer.model_input_names = model.input_names
         return cls(model, tokenizer, source, folder)
 
@@ -189,7 +190,10 @@ def _require_usable(tokenizer: Any) -> None:
         )
     # With no tokenizer files, transformers makes one that knows only its special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
-        raise SourceError("the folder has no tokenizer files; save them with tokenizer.save_pretrained(folder)")
+        raise SourceError(
+            "the folder has no tokenizer files; save them with tokenizer.save_pretrained(folder), or set "
+            "`task: tensor` to send token ids yourself"
+        )
     tokenizer.backend_tokenizer.no_truncation()
 
 

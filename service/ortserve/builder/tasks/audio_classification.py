@@ -7,14 +7,13 @@ from typing import Any
 
 import transformers
 
+from ortserve.builder.labelled_samples import in_class_folders
 from ortserve.builder.sources.original import LoadedModel, Reference
 from ortserve.builder.sources.pretrained import Checkpoint, labels_of, open_pipeline
 from ortserve.builder.tasks._audio import WINDOW_S, AudioModel, samples_of
 from ortserve.bundle.manifest import MAIN_GRAPH
 from ortserve.config.source import Source
 from ortserve.tasks.common.labels import RankingParameters
-
-INFERRED = True
 
 
 def fits(checkpoint: Checkpoint) -> bool:
@@ -25,11 +24,13 @@ def fits(checkpoint: Checkpoint) -> bool:
 def load(source: Source, folder: Path) -> LoadedModel:
     audio = AudioModel(transformers.AutoModelForAudioClassification, source, "audio-classification")
     name = "transformers' audio-classification pipeline"
+    labels = labels_of(audio.model.config)
     return LoadedModel(
         "audio-classification",
         {MAIN_GRAPH: audio.graph()},
-        audio.recipe.model_dump() | labels_of(audio.model.config),
+        audio.recipe.model_dump() | labels,
         reference=Reference(name, partial(_open_pipeline, source), audio.cases(longest_s=WINDOW_S)),
+        labelled=in_class_folders(source.samples, labels["labels"], audio.row_of),
     )
 
 

@@ -11,11 +11,11 @@ from ortserve.builder.sources.pretrained import (
     read_json,
 )
 from ortserve.builder.tasks._onnx_embedder import load_onnx_embedder
-from ortserve.builder.tasks._sentence_transformers import SentenceModel, pooling_settings
+from ortserve.builder.tasks._sentence_transformers import SentenceModel, has_saved_modules, pooling_settings
 from ortserve.builder.tasks._text import TextModel
 from ortserve.config.source import Source
+from ortserve.errors import ConfigError
 
-INFERRED = True
 _SEARCH = '{query: "Represent this sentence for searching relevant passages: "}'
 _FAMILIES = {
     r"\be5-(small|base|large)(?!-instruct)": '{query: "query: ", document: "passage: "}',
@@ -35,6 +35,16 @@ def fits(checkpoint: Checkpoint) -> bool:
 
 def load(source: Source, folder: Path) -> LoadedModel:
     loaded, text = load_onnx_embedder(source, folder) if onnx_file_of(source.path) else _load_saved(source, folder)
+    pooling = loaded.settings["pooling"]
+    if source.pooling not in (None, pooling):
+        raise ConfigError(
+            f"pooling is {source.pooling}, but the model has its own ({pooling or 'inside its graph'}); remove the key"
+        )
+    if not (source.pooling or has_saved_modules(source.path) or onnx_file_of(source.path)):
+        loaded = loaded.with_warnings(
+            f"it was saved without pooling settings, so it gets sentence-transformers' default, {pooling}. If it was "
+            "trained with another, set `pooling` in model.yaml"
+        )
     if not any(text.prompts.values()) and (prompts := _prompts_of_family(source)):
         return loaded.with_warnings(
             f"this family of models was trained with prefixes, and has none stored; without them it retrieves worse. "

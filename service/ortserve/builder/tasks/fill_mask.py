@@ -18,19 +18,19 @@ from ortserve.bundle.manifest import InputSpec
 from ortserve.config.source import Source
 from ortserve.errors import SourceError
 
-INFERRED = False  # clients of earlier releases send such a model tensors
-
 
 def fits(checkpoint: Checkpoint) -> bool:
     return "ForMaskedLM" in checkpoint.architecture
 
 
 def load(source: Source, folder: Path) -> LoadedModel:
+    require_pytorch_weights(source, "fill-mask")
     text = TextModel.from_pretrained(transformers.AutoModelForMaskedLM, source, folder)
-    require_pytorch_weights(text.model, "fill-mask")
     tokenizer = text.tokenizer
     if tokenizer.mask_token_id is None:
-        raise SourceError("the tokenizer has no mask token, so there is nothing to fill in")
+        raise SourceError(
+            "the tokenizer has no mask token, so there is nothing to fill in; set `task: tensor` for its logits"
+        )
     tokenizer.truncation_side = "right"
 
     def masked(sentence: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 
-from ortserve.builder.sample_media import class_folder_judge
+from ortserve.builder.labelled_samples import in_class_folders
 from ortserve.builder.sources.onnx_checkpoint import original_of
 from ortserve.builder.sources.original import LoadedModel, Reference
 from ortserve.builder.sources.pretrained import Checkpoint, labels_of, load_pretrained, open_pipeline
@@ -17,8 +17,6 @@ from ortserve.bundle.manifest import MAIN_GRAPH
 from ortserve.config.source import Source
 from ortserve.errors import ConfigError
 from ortserve.tasks.common.labels import LabelParameters, Labels
-
-INFERRED = True
 
 
 def fits(checkpoint: Checkpoint) -> bool:
@@ -41,7 +39,7 @@ def load(source: Source, folder: Path) -> LoadedModel:
         {MAIN_GRAPH: images.graph(original_of(model, "logits"))},
         images.recipe.model_dump() | labels.model_dump(),
         reference=Reference(name, partial(open_reference, source, labels), images.cases()),
-        judge=class_folder_judge(source.samples, labels.labels),
+        labelled=in_class_folders(source.samples, labels.labels, images.row_of),
     )
 
 

@@ -19,20 +19,18 @@ from ortserve.bundle.manifest import MAIN_GRAPH
 from ortserve.config.source import Source
 from ortserve.errors import SourceError
 
-INFERRED = False  # clients of earlier releases send such a model tensors
-
 
 def fits(checkpoint: Checkpoint) -> bool:
     return checkpoint.reads == "image" and checkpoint.architecture.endswith("Model")
 
 
 def load(source: Source, folder: Path) -> LoadedModel:
+    require_pytorch_weights(source, "image-embedding")
     images = Preprocessing(source)
     try:
         model, pools = load_pretrained(transformers.AutoModel, source), True
     except SourceError:  # a ViT that was saved without its pooling layer is represented by its first token
         model, pools = load_pretrained(transformers.AutoModel, source, unused=("pooler.",)), False
-    require_pytorch_weights(model, "image-embedding")
     if model.main_input_name != "pixel_values":
         raise SourceError(f"{type(model).__name__} reads more than images; for CLIP, use `task: image-text-embedding`")
     if images.processor:
@@ -47,7 +45,9 @@ def load(source: Source, folder: Path) -> LoadedModel:
 def _embedding(model: Any, inputs: dict[str, torch.Tensor], pools: bool) -> dict[str, torch.Tensor]:
     outputs = model(**inputs, return_dict=True)
     if pools and "pooler_output" not in outputs:
-        raise SourceError(f"{type(model).__name__} does not pool an image to one vector; serve it as `tensor`")
+        raise SourceError(
+            f"{type(model).__name__} does not pool an image to one vector; set `task: tensor` for its outputs"
+        )
     return {"embedding": outputs.pooler_output.flatten(1) if pools else outputs.last_hidden_state[:, 0]}
 
 

@@ -22,7 +22,6 @@ from ortserve.config.source import Source
 from ortserve.errors import SourceError
 from ortserve.tasks.image_text_embedding import TEXT_GRAPH
 
-INFERRED = True
 _LABELS = ["a dog", "the cat", "a very good meal"]
 
 
@@ -31,8 +30,9 @@ def fits(checkpoint: Checkpoint) -> bool:
 
 
 def load(source: Source, folder: Path) -> LoadedModel:
-    model, images = load_pretrained(transformers.AutoModel, source), Preprocessing(source)
-    require_pytorch_weights(model, "image-text-embedding")
+    require_pytorch_weights(source, "image-text-embedding")
+    images = Preprocessing(source)
+    model = load_pretrained(transformers.AutoModel, source)
     if not all(hasattr(model, name) for name in ("get_image_features", "text_model", "logit_scale")):
         raise SourceError(f"{type(model).__name__} does not have an image tower and a text tower, as CLIP has")
     tokenizer = transformers.AutoTokenizer.from_pretrained(source.location, trust_remote_code=source.trust_remote_code)

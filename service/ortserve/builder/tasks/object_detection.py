@@ -13,7 +13,7 @@ import transformers
 from ortserve.builder.sample_media import as_png, probe_images, sample_images
 from ortserve.builder.sources.onnx_checkpoint import require_pytorch_weights
 from ortserve.builder.sources.original import Case, LoadedModel, Reference, SourceGraph
-from ortserve.builder.sources.pretrained import Checkpoint, labels_of, load_pretrained, open_pipeline, read_config
+from ortserve.builder.sources.pretrained import Checkpoint, labels_of, load_pretrained, open_pipeline
 from ortserve.builder.sources.torch_original import TorchOriginal
 from ortserve.builder.tasks._images import open_processor, opened, recipe_like
 from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec, InputSpec
@@ -25,23 +25,16 @@ _MOST_PROBES = 4  # each may take a second, at every start
 _MOST_JUDGED = 264  # each takes megabytes in the bundle
 
 
-def _was_refused_as_tensor(source: Source) -> bool:
-    """DETR and its kin were. Clients of earlier releases send YOLOS tensors."""
-    return bool(read_config(source).is_encoder_decoder)
-
-
-INFERRED = _was_refused_as_tensor
-
-
 def fits(checkpoint: Checkpoint) -> bool:
     return checkpoint.architecture.endswith("ForObjectDetection")
 
 
 def load(source: Source, folder: Path) -> LoadedModel:
-    model, processor = load_pretrained(transformers.AutoModelForObjectDetection, source), open_processor(source)
-    require_pytorch_weights(model, "object-detection")
+    require_pytorch_weights(source, "object-detection")
+    processor = open_processor(source)
     images = probe_images(source.samples, _SIZES)[:_MOST_PROBES]
     recipe = recipe_like(processor, images, one_size=False)
+    model = load_pretrained(transformers.AutoModelForObjectDetection, source)
     rows = [{"image": recipe.as_bytes(image)} for image in images]
     spec = GraphSpec(inputs=(InputSpec(name="image", dtype="uint8", shape=(3, *(recipe.fixed_size or (-1, -1)))),))
     evaluation = ({"image": recipe.as_bytes(x)} for x in islice(sample_images(source.samples), _MOST_JUDGED))

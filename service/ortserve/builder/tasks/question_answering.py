@@ -18,7 +18,6 @@ from ortserve.errors import SourceError
 from ortserve.tasks.common.words import whole_characters, words_of_tokens
 from ortserve.tasks.question_answering import LONGEST_ANSWER, OVERLAP, SPANS_PER_WINDOW
 
-INFERRED = True
 _WINDOW = 384  # tokens. SQuAD models are tuned at this length, and miss answers that lie further into a row
 
 
@@ -37,7 +36,7 @@ def load(source: Source, folder: Path) -> LoadedModel:
         return text.tokenizer(*asked.values(), truncation="only_second", max_length=text.limit, return_tensors="np")
 
     probes = [{"question": "Who?", "context": each} for each in (*probe_texts(None), text.longest_text())]
-    name = "transformers' tokenizer and model, scored as by its 4.57 pipeline"
+    name = "transformers' tokenizer and model, with each window scored as by its 4.57 pipeline"
     return text.loaded(
         "question-answering",
         original_of(text.model, "start_logits", "end_logits"),
@@ -60,17 +59,19 @@ def _open_reference(source: Source, folder: Path, limit: int) -> Callable[[dict[
         positions = [index for index, owner in enumerate(whole.sequence_ids()) if owner == 1]
         words = words_of_tokens(context, whole.encodings[0], positions)
         windows = text.tokenizer(*asked.values(), **windowing, return_overflowing_tokens=True)
-        answers: dict[str, dict[str, Any]] = {}
+        best: list[dict[str, Any]] = []  # of each window
         seen = 0
         for number in range(len(windows["input_ids"])):
             inside = [index for index, owner in enumerate(windows.sequence_ids(number)) if owner == 1]
             inputs = {name: torch.tensor([windows[name][number]]) for name in text.tokenizer.model_input_names}
+            answers: dict[str, dict[str, Any]] = {}
             for score, first, last in _scored_spans(text, inputs, inside):
                 start, end = whole_characters(context, words[seen + first].start, words[seen + last].end)
                 found = {"answer": context[start:end], "score": 0.0, "start": start, "end": end}
                 answers.setdefault(context[start:end].lower(), found)["score"] += score
+            best.append(max(answers.values(), key=lambda answer: answer["score"]))
             seen += len(inside) - min(OVERLAP, limit // 2)
-        return max(answers.values(), key=lambda answer: answer["score"])
+        return max(best, key=lambda answer: answer["score"])
 
     return predict
 

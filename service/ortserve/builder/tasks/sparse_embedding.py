@@ -11,8 +11,6 @@ from ortserve.builder.tasks._sentence_transformers import SentenceModel
 from ortserve.config.source import Source
 from ortserve.errors import SourceError
 
-INFERRED = True
-
 
 def fits(checkpoint: Checkpoint) -> bool:
     return checkpoint.saved_as == "SparseEncoder"

@@ -17,13 +17,7 @@ from ortserve.config.source import Source
 from ortserve.errors import SourceError
 from ortserve.tasks.speech_recognition import Alphabet
 
-
-def _is_set_up_for_files(source: Source) -> bool:
-    """Earlier releases served such a model as `tensor`, given a file of rows as its `samples`."""
-    return (source.path / "vocab.json").exists() and not (source.samples and source.samples.is_file())
-
-
-INFERRED = _is_set_up_for_files
+_VOCABULARY_FILES = ("vocab.json", "tokenizer.json")
 
 
 def fits(checkpoint: Checkpoint) -> bool:
@@ -31,22 +25,27 @@ def fits(checkpoint: Checkpoint) -> bool:
 
 
 def load(source: Source, folder: Path) -> LoadedModel:
+    if (source.path / "language_model").exists() and not source.ignore_language_model:
+        raise SourceError(
+            "it comes with a language_model/, which ortserve cannot use, so its transcripts would be worse than its "
+            "authors'. To accept those of the acoustic model alone, set `ignore_language_model: true` in model.yaml"
+        )
+    if not any((source.path / name).exists() for name in _VOCABULARY_FILES):
+        raise SourceError(
+            "the folder has no vocab.json, so its tokens cannot be written as text; save its processor there with "
+            "processor.save_pretrained(folder), or set `task: tensor` for its logits"
+        )
     audio = AudioModel(transformers.AutoModelForCTC, source, "speech-recognition")
     tokenizer = transformers.AutoTokenizer.from_pretrained(source.location, trust_remote_code=source.trust_remote_code)
     name = "transformers' automatic-speech-recognition pipeline"
-    loaded = LoadedModel(
+    return LoadedModel(
         "speech-recognition",
         {MAIN_GRAPH: audio.graph()},
         audio.recipe.model_dump()
         | _alphabet(tokenizer, audio.model.config.vocab_size).model_dump()
         | {"frame": audio.frame},
-        reference=Reference(name, partial(_open_pipeline, source), audio.cases(longest_s=WINDOW_S + 1.5)),
+        reference=Reference(name, partial(_open_pipeline, source, audio.frame), audio.cases(longest_s=WINDOW_S + 1.5)),
     )
-    if (source.path / "language_model").exists():
-        return loaded.with_warnings(
-            "its language_model/ is not used, so transcripts come from the acoustic model alone"
-        )
-    return loaded
 
 
 def _alphabet(tokenizer: Any, size: int) -> Alphabet:
@@ -63,7 +62,10 @@ def _alphabet(tokenizer: Any, size: int) -> Alphabet:
     return alphabet
 
 
-def _open_pipeline(source: Source) -> Callable[[bytes], Any]:
+def _open_pipeline(source: Source, frame: int) -> Callable[[bytes], Any]:
     pipeline = open_pipeline("automatic-speech-recognition", source)
+    # With an adapter it would count too many frames for a window, and repeat the words where two overlap.
+    config = pipeline.model.config
+    config.__class__ = type(type(config).__name__, (type(config),), {"inputs_to_logits_ratio": frame})
     pipeline.type = "ctc"  # also where a language model is installed
     return lambda file: pipeline(samples_of(file), chunk_length_s=WINDOW_S)

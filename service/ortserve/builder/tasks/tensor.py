@@ -7,7 +7,7 @@ import transformers
 
 from ortserve.builder.sources.onnx_checkpoint import onnx_file_of
 from ortserve.builder.sources.onnx_file import load_tensor_model
-from ortserve.builder.sources.original import LoadedModel, tensor_model
+from ortserve.builder.sources.original import LoadedModel, require_weights, tensor_model
 from ortserve.builder.sources.pretrained import (
     Checkpoint,
     describe_checkpoint,
@@ -20,7 +20,8 @@ from ortserve.bundle.manifest import InputSpec
 from ortserve.config.source import Source
 from ortserve.errors import SourceError
 
-INFERRED = True
+# Some models with these heads, such as DETR and BART, are encoder-decoders too.
+_ANSWER_IN_ONE_PASS = ("ForObjectDetection", "ForSegmentation", "ForSequenceClassification", "ForQuestionAnswering")
 
 
 def fits(checkpoint: Checkpoint) -> bool:
@@ -29,9 +30,11 @@ def fits(checkpoint: Checkpoint) -> bool:
 
 def load(source: Source, folder: Path) -> LoadedModel:
     if file := onnx_file_of(source.path):
-        return load_tensor_model(file)
+        require_weights(source)
+        return load_tensor_model(file, source)
     config = read_config(source)
-    refuse_generator(config)
+    if not (config.architectures or [""])[0].endswith(_ANSWER_IN_ONE_PASS):
+        refuse_generator(config)
     own_class = getattr(
         transformers, describe_checkpoint(source).architecture or (config.architectures or [""])[0], None
     )
@@ -49,8 +52,8 @@ def load(source: Source, folder: Path) -> LoadedModel:
             f"no task fits {type(model).__name__}, and the shape of its input {model.main_input_name} is not known. To "
             "serve its raw tensors, return it from a `model.py:build` source, and declare its `inputs`"
         )
-    specs = [InputSpec(name=name, dtype=dtype, shape=shape) for name, (dtype, shape) in inputs.items()]
-    return tensor_model(TorchOriginal(model, _all_outputs), specs)
+    specs = [InputSpec(name=name, dtype=dtype, shape=(-1, *shape)) for name, (dtype, shape) in inputs.items()]
+    return tensor_model(source, TorchOriginal(model, _all_outputs), specs)
 
 
 def _all_outputs(model: Any, inputs: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """Text classifiers and cross-encoders."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,17 +10,17 @@ import numpy as np
 import torch
 import transformers
 
-from ortserve.builder.samples import evaluation_texts, probe_texts
+from ortserve.builder.labelled_samples import label_numbers
+from ortserve.builder.samples import evaluation_texts, labelled_texts, probe_texts
 from ortserve.builder.sources.onnx_checkpoint import original_of
-from ortserve.builder.sources.original import Case, LoadedModel, Reference
+from ortserve.builder.sources.original import Case, LabelledRows, LoadedModel, Reference
 from ortserve.builder.sources.pretrained import Checkpoint, describe_checkpoint, labels_of, open_pipeline, read_json
 from ortserve.builder.tasks._sentence_transformers import SentenceModel
 from ortserve.builder.tasks._text import TextModel
 from ortserve.config.source import Source
 from ortserve.errors import SourceError
+from ortserve.tasks import load_task
 from ortserve.tasks.common.labels import Labels
-
-INFERRED = True
 
 
 def fits(checkpoint: Checkpoint) -> bool:
@@ -51,12 +52,27 @@ def load(source: Source, folder: Path) -> LoadedModel:
     if pair in probes and config.num_labels == 1:  # most likely a reranker, which is only ever given pairs
         inputs = _as_pairs(inputs)
     cases = text.cases(probes, top_k=config.num_labels)
-    if pair in probes and any(label.lower().startswith("entail") for label in config.label2id or ()):
+    if pair in probes and _is_zero_shot(config.label2id or ()):
         chosen = {"candidate_labels": ["a good meal", "the cat", "no"]}
         cases += [Case(probes[0], chosen | {"multi_label": True}), Case(text.longest_text(), chosen)]
     reference = Reference("transformers' text-classification pipeline", partial(_open_pipeline, source, text), cases)
     settings = labels_of(config) | {"cross_encoder": bool(checkpoint.saved_as)}
-    return text.loaded("text-classification", original_of(text.model, "logits"), settings, probes, inputs, reference)
+    loaded = text.loaded("text-classification", original_of(text.model, "logits"), settings, probes, inputs, reference)
+    return replace(loaded, labelled=_labelled_rows(loaded, source, folder))
+
+
+def _labelled_rows(loaded: LoadedModel, source: Source, folder: Path) -> LabelledRows:
+    labels = loaded.settings["labels"]
+    if _is_zero_shot(labels):  # its labels are about pairs, and `samples` give only the first text
+        return
+    task, number_of = load_task(loaded.interface, folder), label_numbers(labels)
+    for value, label in labelled_texts(source.samples):
+        if (number := number_of(label)) is not None:
+            yield task.encode(value, task.parameters()).rows[0], number
+
+
+def _is_zero_shot(labels: Iterable[str]) -> bool:
+    return any(label.lower().startswith("entail") for label in labels)
 
 
 def _require_plain_scores(source: Source, activation: str, labels: int) -> None:

@@ -15,8 +15,6 @@ from ortserve.builder.tasks._text import TextModel
 from ortserve.config.source import Source
 from ortserve.tasks.common.words import whole_characters, words_of_tokens
 
-INFERRED = True
-
 
 def fits(checkpoint: Checkpoint) -> bool:
     return "ForTokenClassification" in checkpoint.architecture

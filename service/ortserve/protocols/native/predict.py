@@ -3,7 +3,7 @@
 from typing import Any
 
 from ortserve.protocols.native.body import read_call
-from ortserve.protocols.native.schemas import ErrorResponse, PredictRequest, PredictResponse, all_parameters
+from ortserve.protocols.native.schemas import ErrorResponse, PredictRequest, PredictResponse, request_parameters
 from ortserve.serving.calls import Call, Result
 from ortserve.serving.deployment import Deployment
 from ortserve.web.errors import STATUSES, Reply
@@ -12,29 +12,29 @@ from ortserve.web.openapi import FILE_SCHEMA, json_content
 from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Refer
 
 
-class Predict(Endpoint[None]):
+class Predict(Endpoint[Call]):
     """Send JSON, or for a model of images or sound the file itself: as the raw body or as multipart."""
 
     paths = ("/predict", "/predict/{model}")
     schema = PredictRequest
     takes_any_model = is_listed_by_model = True
 
-    def read(self, request: HttpRequest) -> tuple[Call, None]:
+    def read(self, request: HttpRequest) -> tuple[Call, Call]:
         if self.is_quick(request):
-            return read_call(request, self.settings, arrays=False), None
+            call = read_call(request, self.settings, arrays=False)
+            return call, call
         # The body may name the model, so it has to be read before we know whether that takes arrays. Hooks get lists.
         named = request.path_parameters.get("model")
         call = read_call(request, self.settings, arrays=named is None or self._takes_numbers(named))
         if named is None and not call.has_files and not self._takes_numbers(call.model) and holds_arrays(call.inputs):
             call = read_call(request, self.settings, arrays=False)
-        return call, None
+        return call, call
 
-    def write(self, result: Result, asked: None, dumps: Dumps) -> Reply:
+    def write(self, result: Result, asked: Call, dumps: Dumps) -> Reply:
         model, version = result.answered_by
+        predictions = result.signature.as_answer_to(asked.inputs, result.predictions)
         return Reply(
-            dumps(
-                {"model": model, "version": version, "predictions": result.predictions, "truncated": result.truncated}
-            )
+            dumps({"model": model, "version": version, "predictions": predictions, "truncated": result.truncated})
         )
 
     def example(self, deployment: Deployment, inputs: Any) -> Any:
@@ -42,7 +42,7 @@ class Predict(Endpoint[None]):
 
     def describe(self, path: str, refer: Refer) -> dict[str, Any]:
         names = ("model", "version") if path == "/predict" else ("version",)
-        schemas = {name: {"type": "string"} for name in names} | all_parameters()
+        schemas = {name: {"type": "string"} for name in names} | request_parameters()
         # /docs would send every default, also to a model whose task has no such parameter.
         in_query = [
             {"name": name, "in": "query", "schema": {key: x for key, x in schema.items() if key != "default"}}

@@ -5,21 +5,19 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from ortserve.bundle.manifest import TensorSpec
-from ortserve.plugins import plugin_names
 from ortserve.runtime.session import Execution
 from ortserve.serving.calls import TIMEOUT_MS
 from ortserve.serving.rollout import RolloutReport
-from ortserve.tasks import task_class
+from ortserve.serving.warning_log import LoggedWarning
+from ortserve.tasks import all_parameters
 from ortserve.tasks.common.base import View
 from ortserve.tuning.plan import Plan, SecondPass
 from ortserve.tuning.verification import Verification
 
 
-def all_parameters() -> dict[str, Any]:
-    """The JSON schema of each parameter that some task has."""
-    schemas = [task_class(name).parameters.model_json_schema() for name in plugin_names("ortserve.tasks")]
-    by_name = {name: field for schema in schemas for name, field in schema["properties"].items()}
-    return by_name | {"timeout_ms": TIMEOUT_MS.json_schema()}
+def request_parameters() -> dict[str, Any]:
+    """The JSON schema of each."""
+    return all_parameters() | {"timeout_ms": TIMEOUT_MS.json_schema()}
 
 
 class TextPair(BaseModel):
@@ -38,7 +36,7 @@ class PredictRequest(BaseModel):
     parameters: dict[str, Any] | None = Field(
         None,
         description="`timeout_ms`, and those of the model's task.",
-        json_schema_extra=lambda schema: schema.update(properties=all_parameters()),
+        json_schema_extra=lambda schema: schema.update(properties=request_parameters()),
     )
 
 
@@ -94,6 +92,7 @@ class ModelStatus(BaseModel):
     default: bool
     stage: str | None = Field(None, description="What a load or reload is busy with.")
     error: str | None = Field(None, description="Why the latest load failed. An earlier version may still be ready.")
+    warnings: list[str] = Field([], description="What may make its answers or its safety worse than you expect.")
     version: str | None = None
     versions: dict[str, VersionStatus] = Field({}, description="All that are served.")
     rollout: RolloutReport | None = Field(None, description="Set if the latest edit was guarded.")
@@ -121,3 +120,4 @@ class ModelStatus(BaseModel):
 
 class ModelList(BaseModel):
     models: list[ModelStatus]
+    warnings: list[LoggedWarning] = Field(description="The last 100 different ones in the server's log, latest first.")

@@ -38,7 +38,8 @@ def status_routes(repository: Repository) -> APIRouter:
 
     @router.get("/models", responses={401: {"model": ErrorResponse}})
     async def list_models() -> ModelList:
-        return ModelList(models=list(map(describe, repository.models.values())))
+        warnings = [x.model_copy(update={"message": without_folders(x.message)}) for x in repository.warnings.recent()]
+        return ModelList(models=list(map(describe, repository.models.values())), warnings=warnings)
 
     @router.get("/models/{model}", responses={401: {"model": ErrorResponse}, 404: {"model": ErrorResponse}})
     def get_model(model: str, version: str | None = None) -> ModelStatus:
@@ -95,6 +96,7 @@ def describe(model: ServedModel, deployment: Deployment | None = None) -> ModelS
     return ModelStatus(
         **common,
         state=model.state,
+        warnings=list(map(without_folders, model.warnings)),
         version=deployment.id.version,
         versions=_versions(model),
         rollout=model.rollout and model.rollout.report(),

@@ -22,7 +22,7 @@ class EmbeddingsRequest(BaseModel, strict=True, extra="forbid"):
     model: str | None = Field(None, description="Optional when one embedding model is served.")
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[PositiveInt, WHOLE] | None = Field(
-        None, description="Cuts each vector, and scales it to length 1."
+        None, description="Cuts each vector to this size, before it is scaled to length 1."
     )
     prompt_name: str | None = Field(None, description="One of the model's prompts. This field is ortserve's own.")
     version: Version = None
@@ -30,7 +30,7 @@ class EmbeddingsRequest(BaseModel, strict=True, extra="forbid"):
 
 
 class Embeddings(Endpoint[EmbeddingsRequest]):
-    """Vectors for texts, from an embedding model."""
+    """Vectors of length 1 for texts, from an embedding model."""
 
     paths = ("/v1/embeddings",)
     schema = EmbeddingsRequest
@@ -51,7 +51,7 @@ class Embeddings(Endpoint[EmbeddingsRequest]):
         model, version = result.answered_by
         data = [
             {"object": "embedding", "index": index, "embedding": _written(vector, asked)}
-            for index, vector in enumerate(vectors_of(result, asked.dimensions, normalises=bool(asked.dimensions)))
+            for index, vector in enumerate(vectors_of(result, asked.dimensions, normalises=True))
         ]
         usage = {"prompt_tokens": result.tokens, "total_tokens": result.tokens}
         return Reply(

@@ -1,5 +1,6 @@
 """An inference request as a `Call`, and its `Result` as tensors, for both REST and gRPC."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any, NamedTuple
@@ -7,17 +8,20 @@ from typing import Annotated, Any, NamedTuple
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, NonNegativeInt
 
+from ortserve.bundle.manifest import TensorSpec
 from ortserve.config.fields import WHOLE
 from ortserve.config.server import Settings
-from ortserve.errors import InvalidInputError, NotReadyError, quoted
+from ortserve.errors import InvalidInputError, NotReadyError, TooLargeError, quoted
 from ortserve.protocols.v2.signatures import to_inputs, to_tensor
-from ortserve.protocols.v2.wire import InputTensor, read_tensor
+from ortserve.protocols.v2.wire import InputTensor, datatype, read_tensor
 from ortserve.serving.calls import Call, Result
 from ortserve.serving.memory import Reservation
 from ortserve.serving.served_model import ServedModel
-from ortserve.tasks.common.signature import Signature
+from ortserve.tasks.common.signature import BYTES, Signature
 from ortserve.web.json_body import parse_json, unsupported
 from ortserve.web.protocol import Version
+
+_ELEMENT_BYTES = 100  # a string's objects, besides its characters
 
 
 class OutputParameters(BaseModel, strict=True):
@@ -32,7 +36,7 @@ class RequestedOutput(BaseModel, strict=True):
 
 
 class InferParameters(BaseModel, strict=True, extra="allow"):
-    """Also those of the model's task, such as `top_k`. Any others are ignored."""
+    """Also those of the model's task, such as `top_k`. Those that no task has are ignored."""
 
     binary_data_output: bool = False
     timeout: Annotated[NonNegativeInt, WHOLE] = Field(0, description="In microseconds; 0 is the server's own.")
@@ -64,8 +68,9 @@ def to_call(
     """`raws` has the bytes of each input, or None for one that has its own `data`."""
     version = pinned_version(served, version)
     signature = served.choose(version, routing_key).task.signature
-    if signature.takes != "numbers":
-        memory.grow(2 * sum(len(raw) for raw in raws if raw))  # the elements, and those as text
+    for tensor, raw in zip(asked.inputs, raws, strict=True):
+        if raw and tensor.datatype == datatype(BYTES):  # the elements, and those as text; each takes 4 bytes or more
+            memory.grow(2 * len(raw) + _ELEMENT_BYTES * min(math.prod(tensor.shape), len(raw) // 4))
     tensors = _tensors(asked, raws, signature, settings.max_inputs)
     parameters = asked.parameters or InferParameters()
     call = Call(
@@ -98,11 +103,27 @@ def pinned_version(model: ServedModel, version: str | None) -> str | None:
 def _tensors(
     asked: InferRequest, raws: Sequence[memoryview | None], signature: Signature, most_rows: int
 ) -> dict[str, Any]:
-    dtypes, names = {spec.name: spec.dtype for spec in signature.inputs}, [tensor.name for tensor in asked.inputs]
-    missing = [name for name in dtypes if name not in names and name not in signature.optional]
-    if missing or not names or len(dtypes.keys() & names) != len(names):
-        raise InvalidInputError(f"expected the inputs {list(dtypes)}, not {quoted(names, 200)}")
-    return {x.name: read_tensor(x, raw, dtypes[x.name], most_rows) for x, raw in zip(asked.inputs, raws, strict=True)}
+    specs = {spec.name: spec for spec in signature.inputs}
+    names = [tensor.name for tensor in asked.inputs]
+    missing = [name for name in specs if name not in names and name not in signature.optional]
+    if missing or not names or len(specs.keys() & names) != len(names):
+        raise InvalidInputError(f"expected the inputs {list(specs)}, not {quoted(names, 200)}")
+    for tensor in asked.inputs:
+        _require_axes(tensor, specs[tensor.name], signature, most_rows)
+    return {x.name: read_tensor(x, raw, specs[x.name]) for x, raw in zip(asked.inputs, raws, strict=True)}
+
+
+def _require_axes(tensor: InputTensor, spec: TensorSpec, signature: Signature, most_rows: int) -> None:
+    name, shape, wanted = tensor.name, tensor.shape, signature.shape_of(spec)
+    is_column = spec.dtype == BYTES and not signature.whole and spec.shape in ((), (1,))
+    if is_column and not (shape and math.prod(shape) == shape[0]):
+        raise InvalidInputError(f"{name} must have one element a row, as in the shape [rows, 1]")
+    if not is_column and len(shape) != len(wanted):
+        raise InvalidInputError(
+            f"{name} has shape {shape}, but must have {wanted}{'' if signature.whole else ', batch first'}"
+        )
+    if not signature.whole and shape[0] > most_rows:
+        raise TooLargeError(f"{name} has {shape[0]} rows, and max_inputs is {most_rows}; split the request")
 
 
 def _wanted_outputs(asked: InferRequest, signature: Signature, binary: bool) -> dict[str, bool]:

@@ -76,7 +76,7 @@ def _version(request: Request) -> str | None:
 
 def _metadata(model: Deployment, versions: list[str]) -> dict[str, Any]:
     def tensor(spec: TensorSpec) -> dict[str, Any]:
-        return {"name": spec.name, "datatype": datatype(spec.dtype), "shape": [-1, *spec.shape]}
+        return {"name": spec.name, "datatype": datatype(spec.dtype), "shape": signature.shape_of(spec)}
 
     signature = model.task.signature
     return {
@@ -98,8 +98,7 @@ def _config(model: Deployment, most_rows: int) -> dict[str, Any]:
         "name": model.id.model,
         "platform": "onnxruntime_onnx",
         "backend": "onnxruntime",
-        "max_batch_size": most_rows,  # of a request; the server forms its own batches
+        "max_batch_size": 0 if signature.whole else most_rows,  # of a request; the server forms its own batches
         "input": [tensor(spec) | {"optional": spec.name in signature.optional} for spec in signature.inputs],
         "output": list(map(tensor, signature.outputs)),
-        "dynamic_batching": {},
-    }
+    } | ({} if signature.whole else {"dynamic_batching": {}})

@@ -12,23 +12,24 @@ from ortserve.errors import InvalidInputError, MalformedBodyError
 from ortserve.tasks.common.signature import BYTES, Signature
 
 
-def to_inputs(signature: Signature, tensors: dict[str, Any], parse_json: Callable[[bytes], Any]) -> list[Any]:
+def to_inputs(signature: Signature, tensors: dict[str, NDArray[Any]], parse_json: Callable[[bytes], Any]) -> list[Any]:
+    if signature.takes == "numbers":
+        for spec in (each for each in signature.inputs if each.dtype == BYTES):
+            given = tensors[spec.name]
+            texts = np.array([_value(signature, each, spec.name, parse_json) for each in given.flat], BYTES)
+            # One string a row may come with or without an axis of its own.
+            tensors[spec.name] = texts.reshape(
+                given.shape if given.ndim == len(signature.shape_of(spec)) else (-1, *spec.shape)
+            )
+    if signature.whole:
+        return [tensors]
     counts = {len(tensor) for tensor in tensors.values()}
     if len(counts) > 1:
         raise InvalidInputError("the inputs must have the same first dimension, which is the batch")
     if signature.takes == "numbers":
-        for spec in signature.inputs:
-            if spec.dtype == BYTES:
-                texts = [_value(signature, each, spec.name, parse_json) for each in tensors[spec.name]]
-                tensors[spec.name] = np.array(texts, BYTES).reshape(-1, *[1] * len(spec.shape))
-            if tensors[spec.name].ndim != 1 + len(spec.shape):
-                given = list(tensors[spec.name].shape)
-                raise InvalidInputError(
-                    f"{spec.name} has shape {given}, but must have {[-1, *spec.shape]}, batch first"
-                )
         return [{name: tensor[index, ...] for name, tensor in tensors.items()} for index in range(counts.pop())]
     rows = [
-        {name: _value(signature, tensor[index], f"{name}[{index}]", parse_json) for name, tensor in tensors.items()}
+        {name: _value(signature, x.flat[index], f"{name}[{index}]", parse_json) for name, x in tensors.items()}
         for index in range(counts.pop())
     ]
     return rows if len(signature.inputs) > 1 else [row[signature.inputs[0].name] for row in rows]
@@ -40,7 +41,8 @@ def example_tensors(signature: Signature, value: Any) -> dict[str, NDArray[Any]]
         value = orjson.dumps(value).decode()
     named = value if isinstance(value, dict) else {signature.inputs[0].name: value}
     specs = {spec.name: spec for spec in signature.inputs}
-    return {name: np.array(x, specs[name].dtype, ndmin=len(specs[name].shape))[None] for name, x in named.items()}
+    row = {name: np.array(x, specs[name].dtype, ndmin=len(specs[name].shape)) for name, x in named.items()}
+    return row if signature.whole else {name: array[None] for name, array in row.items()}
 
 
 def _value(signature: Signature, element: str | bytes, place: str, parse_json: Callable[[bytes], Any]) -> Any:
@@ -74,7 +76,13 @@ def to_tensor(signature: Signature, spec: TensorSpec, predictions: list[Any]) ->
         rows = [[orjson.dumps(each, option=orjson.OPT_SERIALIZE_NUMPY).decode()] for each in predictions]
     else:
         rows = [each[spec.name] for each in predictions] if len(signature.outputs) > 1 else predictions
-        rows = [list(row.values()) if isinstance(row, dict) else row for row in rows]  # scores by class
+        rows = list(map(_without_classes, rows))
         if len(set(map(np.shape, rows))) > 1:
             raise InvalidInputError(f"the rows' {spec.name} differ in shape; send them in separate requests")
-    return np.array(rows, spec.dtype)
+    return np.array(rows[0] if signature.whole else rows, spec.dtype)
+
+
+def _without_classes(scores: Any) -> Any:
+    if isinstance(scores, dict):
+        return list(scores.values())
+    return list(map(_without_classes, scores)) if isinstance(scores, list) else scores

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
 from ortserve.bundle.manifest import TensorSpec
 from ortserve.config.fields import WHOLE
-from ortserve.errors import InvalidInputError, MalformedBodyError, TooLargeError, quoted
+from ortserve.errors import InvalidInputError, MalformedBodyError, quoted
 from ortserve.tasks.common.arrays import checked_array
 from ortserve.tasks.common.signature import BYTES
 from ortserve.web.json_body import unsupported
@@ -25,7 +25,7 @@ class InputParameters(BaseModel, strict=True, extra="allow"):
 
 class InputTensor(BaseModel, strict=True):
     name: str
-    shape: Annotated[list[Annotated[PositiveInt, WHOLE]], Field(min_length=1, max_length=32)]
+    shape: Annotated[list[Annotated[PositiveInt, WHOLE]], Field(max_length=32)]
     datatype: str
     parameters: InputParameters | None = None
     data: Any = None
@@ -39,25 +39,22 @@ def datatype(dtype: str) -> str:
     return "BYTES" if dtype == BYTES else dtype.upper().replace("FLOAT", "FP")
 
 
-def read_tensor(tensor: InputTensor, raw: memoryview | None, dtype: str, most_rows: int) -> Any:
-    """An array; or, for BYTES, a flat list of strings or bytes."""
-    name, count = tensor.name, math.prod(tensor.shape)
+def read_tensor(tensor: InputTensor, raw: memoryview | None, spec: TensorSpec) -> NDArray[Any]:
+    """The elements of a BYTES tensor are strings or bytes."""
+    name, count, dtype = tensor.name, math.prod(tensor.shape), spec.dtype
     if tensor.datatype != datatype(dtype):
         raise InvalidInputError(f"{name} must have the datatype {datatype(dtype)}, not {quoted(tensor.datatype)}")
-    if tensor.shape[0] > most_rows:
-        raise TooLargeError(f"{name} has {tensor.shape[0]} rows, and max_inputs is {most_rows}; split the request")
     if (raw is None) == (tensor.data is None):
         raise InvalidInputError(
             f"{name} needs either `data` or parameters.binary_data_size; in gRPC, contents or raw_input_contents"
         )
     if dtype == BYTES:
-        if count != tensor.shape[0]:
-            raise InvalidInputError(f"{name} must have one element a row, as in the shape [rows, 1]")
-        return _json_elements(tensor) if raw is None else _binary_elements(name, raw, count)
+        elements = _json_elements(tensor) if raw is None else _binary_elements(name, raw, count)
+        return np.array(elements, BYTES).reshape(tensor.shape)
     if raw is None:
         is_nested = _is_list(tensor.data) and len(tensor.data) and _is_list(tensor.data[0])
-        spec = TensorSpec(name=name, dtype=dtype, shape=tuple(tensor.shape) if is_nested else (count,))
-        return checked_array(tensor.data, spec).reshape(tensor.shape)
+        as_sent = spec.model_copy(update={"shape": tuple(tensor.shape) if is_nested else (count,)})
+        return checked_array(tensor.data, as_sent).reshape(tensor.shape)
     if len(raw) != (needed := count * np.dtype(dtype).itemsize):
         raise InvalidInputError(f"{name} has {len(raw)} bytes, and its shape needs {needed}")
     array = np.frombuffer(raw, np.uint8) != 0 if dtype == "bool" else np.frombuffer(raw, dtype)
@@ -69,10 +66,14 @@ def _is_list(value: Any) -> bool:
 
 
 def _json_elements(tensor: InputTensor) -> list[str | bytes]:
-    rows = tensor.data if isinstance(tensor.data, list) else []
-    elements = [row[0] if isinstance(row, list) and len(row) == 1 else row for row in rows]
-    if len(elements) != tensor.shape[0] or not all(isinstance(element, str | bytes) for element in elements):
-        raise InvalidInputError(f"{tensor.name}: data must be {tensor.shape[0]} strings")
+    """They may be flat, or nested as the shape says."""
+    elements = tensor.data if isinstance(tensor.data, list) else []
+    for size in (*tensor.shape[1:], 1):
+        if all(isinstance(each, list) and len(each) == size for each in elements):
+            elements = [element for each in elements for element in each]
+    count = math.prod(tensor.shape)
+    if len(elements) != count or not all(isinstance(element, str | bytes) for element in elements):
+        raise InvalidInputError(f"{tensor.name}: data must be {count} strings")
     return elements
 
 

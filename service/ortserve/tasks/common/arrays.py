@@ -1,13 +1,15 @@
 """JSON values to arrays, without any silent coercion."""
 
+import math
 import struct
 from contextlib import suppress
+from types import NoneType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ortserve.bundle.manifest import TensorSpec
+from ortserve.bundle.manifest import InputSpec, TensorSpec
 from ortserve.errors import InvalidInputError, quoted
 from ortserve.tasks.common.signature import BYTES
 
@@ -15,16 +17,17 @@ _JSON_TYPES: dict[str, set[type]] = {"b": {int, bool}, "O": {str}}  # by the kin
 
 
 def checked_array(value: Any, spec: TensorSpec) -> NDArray[Any]:
-    """Refuses what NumPy would silently coerce: strings, null, fractions for integers, and values out of range."""
+    """Refuses what NumPy would silently coerce: strings, null, fractions for integers, and values out of range.
+
+    For an input that takes missing values, null and NaN stand for those.
+    """
     if spec.dtype == "float32" and type(value) is list and spec.shape == (len(value),):
         # The commonest row, without a Python object for each step of each value. struct refuses any overflow.
-        with suppress(struct.error, OverflowError):
-            if bool not in map(type, value):
+        with suppress(struct.error, OverflowError, TypeError):
+            if bool not in map(type, value) and math.isfinite(sum(value)):
                 return np.frombuffer(struct.pack(f"={len(value)}f", *value), np.float32)
     if type(value) is np.ndarray and value.dtype == spec.dtype != BYTES and _fits(value.shape, spec.shape):
-        if value.dtype.kind == "f" and not np.isfinite(value).all():
-            raise InvalidInputError(f"{spec.name} holds NaN or infinity")
-        return value
+        return _held(value, spec)
     if type(value) is np.ndarray and value.dtype.kind in "iuf" and np.dtype(spec.dtype).kind in "iuf":
         _require_shape(value.shape, spec)
         return _held(_converted_numbers(value, np.dtype(spec.dtype)), spec)
@@ -40,10 +43,13 @@ def checked_array(value: Any, spec: TensorSpec) -> NDArray[Any]:
         raise InvalidInputError(f"{spec.name} has lists of unequal length or depth")
     _require_shape(cells.shape, spec)
     dtype = np.dtype(spec.dtype)
+    if NoneType in kinds and dtype.kind == "f" and _takes_missing(spec):
+        kinds.remove(NoneType)  # NumPy converts it to NaN
     if strays := kinds - _JSON_TYPES.get(dtype.kind, {int, float}):
         stray = next(cell for cell in cells.ravel() if type(cell) in strays)
         wanted = "string" if spec.dtype == BYTES else spec.dtype
-        raise InvalidInputError(f"{spec.name} must hold {wanted} values, not {quoted(stray)}")
+        found = "null; the model takes no missing values" if stray is None else quoted(stray)
+        raise InvalidInputError(f"{spec.name} must hold {wanted} values, not {found}")
     if spec.dtype == BYTES:
         return cells
     return _held(_converted(cells, dtype, float in kinds), spec)
@@ -58,7 +64,16 @@ def _require_shape(shape: tuple[int, ...], spec: TensorSpec) -> None:
 def _held(array: NDArray[Any] | None, spec: TensorSpec) -> NDArray[Any]:
     if array is None:
         raise InvalidInputError(f"{spec.name} has a value that {spec.dtype} cannot hold")
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        if not _takes_missing(spec):
+            raise InvalidInputError(f"{spec.name} holds NaN or infinity, or a value that {spec.dtype} cannot hold")
+        if np.isinf(array).any():
+            raise InvalidInputError(f"{spec.name} holds infinity, or a value that {spec.dtype} cannot hold")
     return array
+
+
+def _takes_missing(spec: TensorSpec) -> bool:
+    return isinstance(spec, InputSpec) and spec.takes_missing
 
 
 def _fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
@@ -72,7 +87,7 @@ def _converted_numbers(numbers: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[A
     with np.errstate(over="ignore", invalid="ignore"):
         array = numbers.astype(dtype)
     if dtype.kind == "f":
-        return array if np.isfinite(array).all() else None
+        return array
     has_lost_digits = numbers.dtype.kind == "f" and np.abs(numbers).max() >= 2**53
     return array if not has_lost_digits and (array == numbers).all() else None
 
@@ -84,7 +99,7 @@ def _converted(cells: NDArray[Any], dtype: np.dtype[Any], has_floats: bool) -> N
     except (OverflowError, ValueError):
         return None
     if dtype.kind == "f":
-        return array if np.isfinite(array).all() else None
+        return array
     # Past 2**53 a float has lost digits already; so has an integer too large for JSON's parser, which arrives as one.
     if has_floats and any(type(cell) is float and abs(cell) > 2**53 for cell in cells.ravel()):
         return None

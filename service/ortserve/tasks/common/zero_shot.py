@@ -15,6 +15,7 @@ def _between_commas(labels: Any) -> Any:
 
 class ZeroShotParameters(RankingParameters):
     repeatable: ClassVar[tuple[str, ...]] = ("candidate_labels",)
+    needs_labels: ClassVar[tuple[str, ...]] = ("top_k", "multi_label", "hypothesis_template")
 
     candidate_labels: Annotated[
         Annotated[list[_Text], Field(min_length=1, max_length=2000)] | None, BeforeValidator(_between_commas)
@@ -23,9 +24,13 @@ class ZeroShotParameters(RankingParameters):
     hypothesis_template: _Text | None = Field(None, description="A sentence with {} where a candidate label goes.")
 
     @model_validator(mode="after")
-    def _check_template(self) -> Self:
+    def _check(self) -> Self:
         if self.hypothesis_template and self.hypothesis_template.count("{}") != 1:
             raise ValueError('hypothesis_template: write {} once, where the label goes, as in "This is about {}."')
+        if not self.candidate_labels and (
+            idle := [name for name in self.needs_labels if getattr(self, name) and name in self.model_fields_set]
+        ):
+            raise ValueError(f"{idle[0]}: it has no effect without candidate_labels")
         return self
 
     def sentences(self, usual_template: str) -> list[str]:

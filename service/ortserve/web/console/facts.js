@@ -14,6 +14,10 @@ export function showState({ name, task, source, state, stage, error, version }) 
   else say("state", error ? `This model is not served: ${error}` : "", "problem");
 }
 
+export function showWarnings(warnings) {
+  byId("warnings").replaceChildren(...warnings.map((text) => element("p", { className: "message warning" }, `Warning: ${text}.`)));
+}
+
 function accuracyOf(candidate) {
   const { same_label, cosine, max_score_error, inputs } = candidate?.accuracy ?? {};
   if (!inputs) return "";

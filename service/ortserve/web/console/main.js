@@ -1,7 +1,7 @@
 // Polls the server, and keeps the page on the model that the URL names.
 
 import { byId, element, say } from "./dom.js";
-import { showFacts, showState } from "./facts.js";
+import { showFacts, showState, showWarnings } from "./facts.js";
 import { forgetReadings, record, showLive } from "./live.js";
 import { ask, askJson, keepKey, modelPath, storedKey } from "./server.js";
 import { offerTrial } from "./trial.js";
@@ -10,7 +10,7 @@ import { hasVersions, showVersions } from "./versions.js";
 const POLL_MS = 1000;
 const SILENCE_MS = 3500;
 // What is on the page, so that a poll rebuilds nothing that has focus or typed text.
-const shown = { list: "", facts: "", form: "", formOf: "" };
+const shown = { list: "", facts: "", warnings: "", form: "", formOf: "" };
 const heardAt = { models: Date.now(), metrics: Date.now() };
 let models = [];
 
@@ -56,6 +56,7 @@ async function show() {
   if (!model) return;
   const isReady = model.state === "ready";
   showState(model);
+  if (hasChanged("warnings", model.warnings ?? [])) showWarnings(model.warnings ?? []);
   byId("details").hidden = !isReady;
   byId("versions").hidden = !hasVersions(model);
   if (isReady && hasChanged("facts", { ...model, stage: null, rollout: null })) showFacts(model);

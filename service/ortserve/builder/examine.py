@@ -1,0 +1,79 @@
+"""Loads a source and runs its test inputs, which is all that it takes to know the id of its bundle."""
+
+import hashlib
+import os
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ortserve.builder import samples
+from ortserve.builder.files_read import files_read, is_self_contained, with_weights_beside
+from ortserve.builder.graphs import are_alike, batch_of, original_outputs, record_probes
+from ortserve.builder.hooks import copy_hooks, example_rows
+from ortserve.builder.sources import load_source
+from ortserve.builder.sources.original import LoadedModel
+from ortserve.bundle.cache import Cache
+from ortserve.bundle.folder import Bundle, Probe
+from ortserve.bundle.identity import Origin, digest
+from ortserve.bundle.manifest import MAIN_GRAPH, Interface
+from ortserve.child import Progress
+from ortserve.config.source import Source
+from ortserve.errors import OrtserveError
+
+_COMPARED_PROBES = 3
+
+
+@dataclass(frozen=True)
+class Examined:
+    loaded: LoadedModel
+    interface: Interface
+    probes: dict[str, list[Probe]]  # by graph
+    origin: Origin
+
+
+def examine(
+    source: Source, recipe: str, commit: str | None, cache: Cache, folder: Path, progress: Progress
+) -> Examined:
+    """`source` is local. The files that its task needs are written into `folder`."""
+    if source.hooks:
+        copy_hooks(source.hooks, folder)
+    progress("loading the model")
+    loaded = load_source(source, folder, progress)
+    interface = loaded.interface.model_copy(update={"hooks": bool(source.hooks)})
+    own_rows = example_rows(interface, folder) if source.hooks else []
+    if interface.graph.raw_inputs:  # other tasks' loaders read `samples` themselves
+        own_rows += samples.sample_rows(source.samples, interface, folder)
+        loaded = replace(loaded, graphs={MAIN_GRAPH: replace(loaded.graphs[MAIN_GRAPH], evaluation=own_rows)})
+    with files_read(source.path.parent) if source.kind == "python" else nullcontext(list[Path]()) as read_by_forward:
+        sampled = own_rows[: samples.SAMPLES_AS_PROBES]
+        probes = {name: record_probes(graph, sampled) for name, graph in loaded.graphs.items()}
+
+    files, state = sorted({*loaded.files, *read_by_forward}), None
+    if loaded.load_again:
+        state = loaded.load_again(batch_of([probes[MAIN_GRAPH][0].inputs], loaded.graphs[MAIN_GRAPH]))
+        state = None if is_self_contained(files) else state
+        files = with_weights_beside(files)
+    # A commit stands for all the files of a hub model.
+    names = [] if commit else [os.path.relpath(file, source.path.parent) for file in files]
+    origin = Origin(commit=commit, files=names, state=state)
+    if (earlier := cache.find(source, recipe, origin)) and not _answers_like(earlier, loaded):
+        origin.answers = digest(loaded.task, [_hash(probe) for each in probes.values() for probe in each])
+    return Examined(loaded, interface, probes, origin)
+
+
+def _answers_like(bundle: Bundle, loaded: LoadedModel) -> bool:
+    """If not, it was built from something that its id does not cover, such as another version of a library."""
+    if (bundle.manifest.task, set(bundle.graphs)) != (loaded.task, set(loaded.graphs)):
+        return False
+    with suppress(OrtserveError):
+        return bool(bundle.damage()) or all(
+            are_alike(original_outputs(loaded.graphs[name], stored.spec, probe.inputs), probe.outputs)
+            for name, stored in bundle.graphs.items()
+            for probe in stored.probes[:_COMPARED_PROBES]
+        )
+    return False
+
+
+def _hash(probe: Probe) -> list[str]:
+    contents = (repr(x.tolist()).encode() if x.dtype == object else x.tobytes() for x in probe.outputs.values())
+    return [hashlib.sha256(each).hexdigest() for each in contents]
