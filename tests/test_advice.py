@@ -103,7 +103,8 @@ def detector_with_padding(folder):
     ids=["detector", "backbone", "speech", "masked"],
 )
 def test_raw_tensors_are_served_as_advised(tmp_path, save):
-    assert "`task: tensor`" in saved.refusal(folder := save(tmp_path / "m"))
+    folder = save(tmp_path / "m")
+    assert "`task: tensor`" in saved.refusal(folder)
     with ortserve.load(folder, task="tensor", provider="torch") as model:
         assert model.version
 

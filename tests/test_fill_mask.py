@@ -2,7 +2,6 @@ import pytest
 import transformers
 from huggingface_hub import InferenceClient
 
-import ortserve
 from tests.support import tiny
 from tests.support.references import as_ours
 from tests.support.server import error_of, serving
@@ -15,9 +14,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def filler(folder, cache):
-    with serving(
-        folder, "--task", "fill-mask", "--name", "filler", "--provider", "cpu", prepared=True, cache=cache
-    ) as running:
+    with serving(folder, "--name", "filler", "--provider", "cpu", prepared=True, cache=cache) as running:
         yield running
 
 
@@ -42,11 +39,3 @@ def test_a_mask_that_is_missing_or_would_be_cut_off_is_named(filler):
     assert "write [MASK]" in error_of(filler.post("filler", "the <mask>"), 422)
     assert "beyond the model's 48 tokens" in error_of(filler.post("filler", "[MASK] " + "a " * 50 + "[MASK]"), 422)
     assert filler.post("filler", "[MASK] " + "a " * 50).json()["truncated"] == [0]
-
-
-@pytest.mark.usefixtures("own_cache")
-def test_without_the_task_it_stays_a_tensor_model_and_says_what_it_could_be(folder, cache):
-    with ortserve.load(folder, provider="cpu") as model:
-        assert len(model.predict([{"input_ids": [2, 4, 3], "attention_mask": [1, 1, 1]}])[0]) == 3
-    with serving(folder, "--provider", "cpu", cache=cache) as server:
-        assert "could also be served with `--task fill-mask`" in server.log

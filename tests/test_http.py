@@ -16,6 +16,18 @@ def test_the_model_comes_from_the_path_the_body_or_the_default(server):
     assert "names both" in error_of(server.http.post("/predict/bert", json={"model": "gpt2", "inputs": "a"}), 422)
 
 
+@pytest.mark.parametrize("path", ["/predict/embedder", "/predictions/embedder"])
+def test_top_k_is_refused_where_it_means_nothing(server, path):
+    response = server.http.post(f"{path}?top_k=2", content='{"inputs": "good"}')
+    assert (response.is_client_error, "top_k" in response.text) == (True, True)
+
+
+def test_the_warnings_of_the_log_are_shown_without_paths(server):
+    messages = [each["message"] for each in server.http.get("/models").json()["warnings"]]
+    assert any(each.startswith("headless is optional, and is not served") for each in messages)
+    assert "/tmp/" not in "".join(messages)
+
+
 def test_top_k(server):
     assert server.predict("bert", "good", top_k=1)[0] == server.predict("bert", "good")[0][:1]
 

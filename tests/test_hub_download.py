@@ -3,10 +3,15 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
+from huggingface_hub import constants
 
-from ortserve.child import Children
+from ortserve.builder.download import download
+from ortserve.config.source import Source
 from ortserve.errors import SourceError
 
 COMMIT = "a" * 40
@@ -28,7 +33,9 @@ def hub(tmp_path, monkeypatch):
                 content = [{"type": "file", "path": name, "size": 2, "oid": name} for name in server.files]
             elif "/tree/" in self.path or self.path.endswith(NOT_MIRRORED):
                 status = 404
-            body = json.dumps(content if is_listing else {}).encode()
+            name = self.path.partition("/resolve/")[2].partition("/")[2]
+            body = json.dumps(content if is_listing else server.contents.get(name, {})).encode()
+            server.paths.append(self.path)
             self.send_response(status)
             for name, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(name, str(value))
@@ -42,28 +49,71 @@ def hub(tmp_path, monkeypatch):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.refuse = ["config.json", "model.safetensors"], lambda is_listing: None
+        server.paths, server.contents = [], {"config.json": {"model_type": "bert", "architectures": ["BertModel"]}}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("HF_HOME", str(tmp_path))
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(huggingface_hub, "list_repo_files", huggingface_hub.HfApi(endpoint).list_repo_files)
         yield server
         server.shutdown()
 
 
-def download(tmp_path):
-    arguments = {"hub_id": "org/m", "revision": "main", "with_code": False}
-    folder = tmp_path / Children().call("ortserve.builder.hub:download", arguments, print)["folder"]
+def downloaded():
+    folder = Path(download(Source(kind="hub", location="org/m").model_dump(), None, print)["folder"])
     return sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())
 
 
-def test_a_gated_model_whose_files_are_refused_says_what_to_do(hub, tmp_path):
+def test_a_gated_model_whose_files_are_refused_says_what_to_do(hub):
     hub.refuse = lambda is_listing: not is_listing and (401, {"X-Error-Code": "GatedRepo"})
     with pytest.raises(SourceError, match="accept its terms on the hub, and set HF_TOKEN"):
-        download(tmp_path)
+        downloaded()
 
 
-def test_a_busy_hub_is_asked_again_and_onnx_files_are_taken_when_there_are_no_weights(hub, tmp_path):
-    refusals = [(429, {"Retry-After": 0})] * 2
+def test_a_busy_hub_is_asked_again_after_the_time_that_it_names(hub, monkeypatch):
+    refusals, waits = [(429, {"RateLimit": '"api";r=0;t=70'})] * 2, []
     hub.refuse = lambda is_listing: refusals and refusals.pop()
-    hub.files = ["config.json", "onnx/model.onnx", "onnx/model.onnx_data", "onnx/model_int8.onnx"]
-    assert download(tmp_path) == hub.files[:3]
-    assert not refusals
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=waits.append))
+    assert downloaded() == hub.files
+    assert len(waits) == 2
+    assert min(waits) >= 70
+
+
+@pytest.mark.parametrize(
+    ("needed", "others"),
+    [
+        (["pytorch_model.bin"], ["optimizer.safetensors", "tf_model.h5"]),
+        (["model.safetensors"], ["pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx"]),
+        (["model.safetensors.index.json", "part-1.safetensors"], ["part-2.safetensors", "pytorch_model.bin"]),
+        (["onnx/model.onnx", "onnx/model.onnx_data"], ["onnx/model_int8.onnx", "extras.safetensors"]),
+    ],
+)
+def test_only_the_weights_that_will_be_loaded_are_downloaded(hub, needed, others):
+    hub.files = ["config.json", *needed, *others]
+    hub.contents["config.json"] = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
+    hub.contents["model.safetensors.index.json"] = {"weight_map": {"w": "part-1.safetensors"}}
+    assert downloaded() == ["config.json", *needed]
+
+
+@pytest.mark.parametrize(
+    ("config", "more_files", "cause"),
+    [
+        ({"model_type": "whisper", "architectures": ["WhisperForConditionalGeneration"]}, [], "does not generate"),
+        ({"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}, [], "its own Python code"),
+        (
+            {"model_type": "wav2vec2", "architectures": ["Wav2Vec2ForCTC"]},
+            ["language_model/attrs.json"],
+            "language_model/",
+        ),
+        ({"model_type": "bert", "architectures": ["BertForTokenClassification"]}, [], "no tokenizer files"),
+    ],
+)
+def test_a_model_that_its_settings_rule_out_is_refused_before_its_weights_are_asked_for(hub, config, more_files, cause):
+    hub.files += more_files
+    hub.contents["config.json"] = config
+    with pytest.raises(SourceError, match=cause):
+        downloaded()
+    assert not [path for path in hub.paths if "safetensors" in path]

@@ -83,10 +83,12 @@ def test_keywords_are_model_yamls_keys(scaler):
         ortserve.load(scaler, provider="cpu", precision="int8")
 
 
-def test_random_weights_are_a_warning_even_when_the_model_comes_from_the_cache(tmp_path, cache, logged_warnings):
-    config = "source: model.py:build\ninputs: {x: {shape: [3]}}\nprovider: cpu"
-    folder = tiny.write_model(tmp_path / "m", config, model="import torch\nbuild = lambda: torch.nn.Linear(3, 2)")
+def test_a_warning_is_logged_even_when_the_model_comes_from_the_cache(tmp_path, cache, logged_warnings):
+    code = "import torch\nclass build(torch.nn.Module):\n    forward = lambda self, x: x * 2 if x.shape[1] > 4 else x"
+    folder = tiny.write_model(
+        tmp_path / "m", "source: model.py:build\ninputs: {x: {shape: [-1]}}\nprovider: cpu", model=code
+    )
     fill_cache(folder, cache=cache)
     before = logged_warnings()
     ortserve.load(folder).close()
-    assert "returns random weights" in logged_warnings().removeprefix(before)
+    assert "other shapes will be refused" in logged_warnings().removeprefix(before)

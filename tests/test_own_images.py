@@ -91,18 +91,32 @@ def test_a_map_from_label_to_index_is_refused(tmp_path):
         read_labels(tmp_path / "a.json")
 
 
-@pytest.mark.parametrize(
-    ("labels", "kind", "finding"),
-    [(COLOURS, "notes", "100.0% of 12 samples"), (["blue", "red", "green"], "warnings", "no better than guessing")],
-)
-def test_class_folders_show_a_wrong_order_of_labels(tmp_path, cache, labels, kind, finding):
+@pytest.fixture
+def class_folders(tmp_path):
+    """The keys of a model that tells colours apart, with samples of each."""
     for channel, colour in enumerate(COLOURS):
         (folder := tmp_path / "samples" / colour.title()).mkdir(parents=True)
         for shade in range(4):
             Image.new("RGB", (9, 9), tuple(np.roll([200 + shade, 0, 0], channel))).save(folder / f"{shade}.PNG")
-    keys = {"labels": labels, "image": IMAGE, "samples": tmp_path / "samples", "provider": "cpu"}
-    with ortserve.load(colour_model(tmp_path / "m.onnx"), **keys) as model:
-        assert finding in json.loads((cache / "bundles" / model.version / "bundle.json").read_text())[kind][0]
+    return {
+        "source": colour_model(tmp_path / "m.onnx"),
+        "image": IMAGE,
+        "samples": tmp_path / "samples",
+        "provider": "cpu",
+    }
+
+
+def test_class_folders_give_the_models_accuracy(class_folders, cache):
+    with ortserve.load(**class_folders, labels=COLOURS) as model:
+        (note,) = json.loads((cache / "bundles" / model.version / "bundle.json").read_text())["notes"]
+    assert "100.0% of 12 labelled samples" in note
+
+
+def test_a_wrong_order_of_labels_is_refused_unless_it_is_meant(class_folders):
+    keys = class_folders | {"labels": ["blue", "red", "green"]}
+    ortserve.load(**keys, accuracy={"allow_chance": True}).close()
+    with pytest.raises(ortserve.OrtserveError, match=r"no better than guessing.*allow_chance"):
+        ortserve.load(**keys)
 
 
 def test_an_iphones_photo_is_read_upright():

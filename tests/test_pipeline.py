@@ -91,10 +91,9 @@ async def test_a_batch_is_stuck_only_once_it_has_run_for_stuck_seconds():
 
 async def test_parameters_are_the_tasks_own():
     with fake_model() as model:
-        for top_k in (2, 2.0):
-            assert await model.predict([1], parameters={"top_k": top_k}) == [2]
-        with pytest.raises(InvalidInputError, match="top_k"):
-            await model.predict([1], parameters={"top_k": 2.5})
+        for is_lenient in (False, True):
+            with pytest.raises(InvalidInputError, match="top_k"):
+                await model.predict([1], parameters={"top_k": 2}, ignores_unknown_parameters=is_lenient)
         assert await model.predict([1], parameters={"colour": 2}, ignores_unknown_parameters=True) == [2]
         for fields in ({"parameters": {"colour": 2}}, {"text_parameters": {"colour": ["2"]}}):
             with pytest.raises(InvalidInputError, match=r"parameters\.colour"):

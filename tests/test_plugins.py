@@ -48,7 +48,6 @@ LOADER = """
     from ortserve.builder.sources.torch_original import TorchOriginal
     from ortserve.bundle.manifest import GraphSpec, InputSpec
 
-    INFERRED = False
 
     def fits(checkpoint):
         return False

@@ -6,6 +6,7 @@ import transformers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from ortserve.bundle.folder import Bundle
 from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec, InputSpec, Interface
 from ortserve.tasks import load_task
 from tests.support.references import answer_in_pytorch, entities_by_transformers
@@ -127,3 +128,16 @@ def test_windows_find_every_entity_once_with_its_context(tmp_path_factory, piece
         folder, "token-classification", vocabulary, " ".join(pieces), logits, **settings
     )
     assert [each["word"] for each in entities] == [piece for piece in pieces if piece != "the"]
+
+
+def test_an_answer_that_two_windows_hold_gets_the_better_score(server, zoo, cache):
+    bundle = Bundle(cache / "bundles" / server.status("answerer")["version"])
+    task = load_task(bundle.manifest, bundle.folder)
+    encoded = task.encode({"question": "a", "context": "the " * 300 + "dog " + "the " * 150}, task.parameters())
+    dog, outputs = task.encoder.tokenizer.token_to_id("dog"), []
+    for row, certainty in zip(encoded.rows, (8, 20), strict=True):
+        logits = np.float32(certainty) * (row["input_ids"] == dog)
+        assert logits.any()
+        outputs.append({"start_logits": logits, "end_logits": logits})
+    answer = task.decode(outputs, encoded, task.parameters())
+    assert (answer["answer"], answer["score"]) == ("dog", pytest.approx(1, abs=1e-4))

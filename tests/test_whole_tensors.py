@@ -42,7 +42,7 @@ def triton(tmp_path_factory, cache):
 def infer(server, transport, model, **arrays):
     if transport == "grpc":
         return tritonclient.grpc.InferenceServerClient(server.grpc_address).infer(model, tensors(**arrays))
-    inputs = [tritonclient.http.InferInput(x.name(), x.shape(), x.datatype()) for x in tensors(**arrays)]
+    inputs = [tritonclient.http.InferInput(x.name(), list(x.shape()), x.datatype()) for x in tensors(**arrays)]
     for each in inputs:
         each.set_data_from_numpy(arrays[each.name()], binary_data=transport == "binary")
     return tritonclient.http.InferenceServerClient(server.url.removeprefix("http://")).infer(model, inputs)
@@ -57,7 +57,6 @@ class TestWithTritonsClient:
         x, senders = np.arange(6, dtype=np.float32).reshape(3, 2), np.array([2, 0, 0, 2, 1])
         result = infer(triton, transport, "messages", x=x, senders=senders, gain=np.array(2, np.float32))
         np.testing.assert_array_equal(result.as_numpy("sent"), x[senders] * 2)
-        assert result.get_output("total") is not None
         assert result.as_numpy("total").item() == 50
 
     def test_several_strings_in_a_row(self, triton, transport):
@@ -148,7 +147,8 @@ def test_any_source_of_tensors(tmp_path, save, provider):
 
 @pytest.mark.parametrize("graph", [MESSAGES, SOFTMAX.replace("N", "3")], ids=["no shared axis", "a fixed axis"])
 def test_a_model_that_cannot_take_rows_is_told_what_to_set(tmp_path, graph):
-    assert "`batching: {enabled: false}`" in saved.refusal(file := tiny.save_onnx(tmp_path / "m.onnx", graph))
+    file = tiny.save_onnx(tmp_path / "m.onnx", graph)
+    assert "`batching: {enabled: false}`" in saved.refusal(file)
     ortserve.load(file, provider="cpu", **WHOLE).close()
 
 

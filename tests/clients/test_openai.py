@@ -1,7 +1,10 @@
 import numpy as np
 import openai
 import pytest
+import transformers
 
+from tests.support import tiny
+from tests.support.server import serving
 from tests.support.tiny import TEXTS
 
 
@@ -16,6 +19,20 @@ def test_embeddings_equal_the_native_ones(client, server, options):
     answer = client.embeddings.create(model="embedder", input=TEXTS, **options)
     assert [each.index for each in answer.data] == list(range(len(TEXTS)))
     np.testing.assert_allclose([each.embedding for each in answer.data], server.predict("embedder", TEXTS), atol=1e-5)
+
+
+def test_every_vector_has_length_one(tmp_path, cache):
+    folder = tiny.write_model(
+        tiny.save_text_model(tmp_path / "m", transformers.BertModel, num_hidden_layers=1), "source: .\ntask: embedding"
+    )
+    with serving(folder, "--provider", "cpu", prepared=True, cache=cache) as server:
+        (native,) = server.predict("m", "the dog")
+        answer = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused").embeddings.create(
+            model="m", input="the dog"
+        )
+        assert "saved without pooling settings" in server.status("m")["warnings"][0]
+    assert np.linalg.norm(native) > 2
+    np.testing.assert_allclose(answer.data[0].embedding, native / np.linalg.norm(native), atol=1e-6)
 
 
 def test_usage_counts_the_tokens_that_ran(client):

@@ -9,6 +9,8 @@ import sentencepiece
 import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
+from sentence_transformers.base.modules import Transformer
+from sentence_transformers.sentence_transformer.modules import Pooling
 
 import ortserve
 from tests.support import saved, tiny
@@ -158,16 +160,22 @@ def test_a_cross_encoder_that_is_only_an_onnx_file_keeps_its_prompt_and_does_not
     assert "Tanh; serve the original" in refusal(folder)
 
 
-def test_an_embedder_that_is_only_an_onnx_file_pools_as_its_modules_say(tmp_path):
+def test_an_embedder_that_is_only_an_onnx_file_pools_as_its_config_or_its_modules_say(tmp_path):
     original = saved.embedder(tmp_path)
     folder = saved.only_onnx(original, tmp_path / "onnx", transformers.BertModel, "last_hidden_state")
-    np.testing.assert_allclose(
-        predictions(folder, TEXTS), SentenceTransformer(str(tmp_path / ".encoder")).encode(TEXTS), atol=1e-5
-    )
+    assert "`pooling: cls` or `pooling: mean`" in refusal(folder)
+    for mode in ("mean", "cls"):
+        expected = SentenceTransformer(modules=[Transformer(str(tmp_path / ".encoder")), Pooling(16, mode)]).encode(
+            TEXTS
+        )
+        for source in (folder, tmp_path / ".encoder"):
+            with ortserve.load(source, task="embedding", pooling=mode, provider="cpu") as model:
+                np.testing.assert_allclose(model.predict(TEXTS), expected, atol=1e-5)
     pooling = original / "1_Pooling/config.json"
     pooling.write_text(json.dumps(json.loads(pooling.read_text()) | {"pooling_mode": "cls"}))
     shutil.copytree(original, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
     np.testing.assert_allclose(predictions(folder, TEXTS), SentenceTransformer(str(original)).encode(TEXTS), atol=1e-5)
+    assert "the model has its own (cls)" in refusal(folder, pooling="mean")
 
 
 def test_the_longest_input_is_checked_beyond_1024_tokens(tmp_path, cache):

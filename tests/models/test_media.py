@@ -29,22 +29,22 @@ SIZES = [(640, 427), (301, 500), (96, 200), (225, 224), (640, 427), (900, 200)]
 PHOTOS = [saved(picture(size, seed)) for seed, size in enumerate(SIZES)]
 LABELS = ["a dog", "The cat!", "we"]
 MODELS = {
-    "backbone": (media.backbone, "image-embedding"),
-    "clip": (media.clip, None),
-    "siglip": (media.siglip, None),
-    "detr": (media.detr, None),
-    "yolos": (media.yolos, "object-detection"),
-    "rt_detr": (media.rt_detr, None),
-    "transcriber": (media.transcriber, None),
-    "sounds": (media.sound_classifier, None),
+    "backbone": media.backbone,
+    "clip": media.clip,
+    "siglip": media.siglip,
+    "detr": media.detr,
+    "yolos": media.yolos,
+    "rt_detr": media.rt_detr,
+    "transcriber": media.transcriber,
+    "sounds": media.sound_classifier,
 }
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("media")
-    for name, (save, task) in MODELS.items():
-        tiny.write_model(save(folder / name), f"source: .\ntask: {task or ''}")
+    for name, save in MODELS.items():
+        tiny.write_model(save(folder / name), "source: .")
     labels = dict(enumerate(["contradiction", "neutral", "ENTAILMENT"]))
     options = {"id2label": labels, "label2id": {label: index for index, label in labels.items()}}
     tokenizer = tiny.wordpiece_tokenizer(model_max_length=48)
@@ -317,11 +317,18 @@ def test_a_weight_that_only_training_uses_may_be_missing(tmp_path):
         assert model.predict(media.sound_file(sound)) == [pipeline("automatic-speech-recognition", tmp_path)(sound)]
 
 
-def test_what_was_served_as_tensors_still_is(tmp_path):
-    (rows := tmp_path / "rows.jsonl").write_text(str(media.speech(0.2).tolist()))
-    for folder, keys in ((media.yolos(tmp_path / "a"), {}), (media.transcriber(tmp_path / "b"), {"samples": rows})):
-        with ortserve.load(folder, provider="torch", **keys) as model:
-            assert model._worker.deployment.manifest.task == "tensor"
+def test_a_speech_model_with_an_adapter(tmp_path):
+    folder = media.transcriber(tmp_path, add_adapter=True, num_adapter_layers=2)
+    reference, short, long = pipeline("automatic-speech-recognition", folder), media.speech(3), media.speech(50)
+    with torch.no_grad():  # two windows of 30 s, each of which answers up to the middle of their overlap
+        first, second = (
+            reference.model(torch.tensor((x - x.mean()) / x.std())[None]).logits[0]
+            for x in (long[:480_000], long[321_280:])
+        )
+    tokens = torch.cat([first[:313], second[62:]]).argmax(-1)
+    with ortserve.load(folder, provider="cpu") as model:
+        heard = model.predict([media.sound_file(short), media.sound_file(long)])
+    assert heard == [reference(short), {"text": reference.tokenizer.decode(tokens)}]
 
 
 @pytest.mark.parametrize("task", [None, "speech-recognition"])

@@ -221,3 +221,14 @@ def test_fallback_warns_once_exports_once_and_advances_the_real_state():
         assert len([each for each in caught if "runs in PyTorch" in str(each.message)]) == 1
         assert export.call_count == (1 if step is branch else 0)
         assert (wrapper.execution.provider, model.training, model[0].training) == ("torch", True, True)
+
+
+class LayerDrop(nn.Linear):
+    def forward(self, x):
+        chance = np.random.random()
+        return super().forward(x) if not self.training or chance > 0.1 else x
+
+
+def test_a_random_number_that_eval_mode_ignores_is_no_obstacle():
+    model = LayerDrop(3, 3).eval()
+    assert_runs_like(wrap(model), model, random(2, 3))
