@@ -1,6 +1,7 @@
 """`ortserve predict`, in process except where a kill or the memory is the point."""
 
 import json
+import os
 import signal
 import subprocess
 from datetime import date
@@ -13,13 +14,14 @@ import pyarrow.parquet as pq
 import pytest
 import transformers
 from sentence_transformers import SentenceTransformer
-from typer.testing import CliRunner
 
-from ortserve.cli import app
 from ortserve.errors import OrtserveError
+from ortserve.file_scoring.job import Job
+from ortserve.file_scoring.output import Output
 from tests.support import tiny
 from tests.support.in_process import fill_cache
 from tests.support.pictures import picture, saved
+from tests.support.scoring import like, score
 from tests.support.server import COMMAND, environment, ortserve, wait_until
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -38,32 +40,15 @@ WAITING_HOOKS = """
 
 @pytest.fixture
 def predict(tmp_path, monkeypatch):
-    """Returns the exit status, the summary and the rows."""
+    """Writes the input, unless its content is None, and scores it."""
     monkeypatch.chdir(tmp_path)
 
     def run(model, name, content, *flags, out="out.jsonl"):
         if content is not None:
             (tmp_path / name).write_bytes(content.encode())
-        with (
-            mock.patch("ortserve.cli.predict.prepare_to_run"),
-            mock.patch("ortserve.cli.configure_logging"),
-            mock.patch("signal.signal"),
-        ):
-            result = CliRunner().invoke(
-                app, ["predict", str(model), name, "--out", out, *flags], catch_exceptions=False
-            )
-        assert not list(tmp_path.glob("*.unfinished"))
-        return result.exit_code, result.stderr, pq.read_table(out) if out.endswith("parquet") else lines(tmp_path / out)
+        return score(model, name, *flags, out=out)
 
     return run
-
-
-def lines(file):
-    return [json.loads(line) for line in file.read_bytes().splitlines()]
-
-
-def like(ranking):
-    return [each | {"score": pytest.approx(each["score"], abs=1e-4)} for each in ranking]
 
 
 @pytest.mark.parametrize(
@@ -153,7 +138,7 @@ def test_columns_become_each_kind_of_input(predict, zoo, server):
 @pytest.mark.parametrize(
     ("name", "content", "note"),
     [
-        ("a.csv", 'id,text\n1,a\n2,"great\n3,bad\n4,size 5"', "inside quotes: 1. The first starts on line 3"),
+        ("a.csv", 'id,text\n1,a\n2,"great\nWell, bad"', "inside quotes: 1. The first starts on line 3"),
         ("a.txt", "id\ttext\n1\tgood", "name it .tsv"),
         ("a.txt", "good\n\nbad", "have no index: 1."),
     ],
@@ -179,12 +164,14 @@ def test_a_folder_of_images_and_a_table_of_their_paths(predict, zoo, server, tmp
 @pytest.mark.parametrize(
     ("name", "content", "flags", "cause"),
     [
-        ("a.csv", "review,stars\ngood,5", [], r"\['review', 'stars'\]. Choose with --column"),
+        ("a.csv", "review,stars\ngood,5", [], r"\['review', 'stars'\] .* Choose with --column"),
         ("a.csv", "good\nbad", [], "not clear which column"),
         ("a.csv", "text\ngood", ["--keep", "id"], "no column 'id'"),
         ("a.csv", "text,error\ngood,1", ["--keep", "error"], "its own column"),
         ("a.csv", "text\ngood", ["--parameter", "top=1"], "--parameter top"),
         ("a.csv", "text\n", [], "has no rows"),
+        ("a.csv", "Reviews,\nid,text\n1,good", [], "no title above it"),
+        ("a.csv", "text,text\ngood,bad", [], "two columns named 'text'"),
         ("a.xlsx", "PK", [], "must be one of"),
         ("out.jsonl", '"good"', ["--overwrite"], "the input itself"),
     ],
@@ -193,6 +180,166 @@ def test_a_mistake_is_named_before_anything_is_written(predict, zoo, tmp_path, n
     with pytest.raises(OrtserveError, match=cause):
         predict(zoo / "bert", name, content, *flags)
     assert [file.name for file in tmp_path.iterdir()] == [name]
+
+
+def test_a_text_that_is_cut_at_its_comma_is_an_error(predict, zoo):
+    status, _, rows = predict(zoo / "bert", "a.csv", "id,text,note\n1,good,\n2,not bad, but boring,\n")
+    assert (status, "error" in rows[0]) == (3, False)
+    assert "line 3: it has 4 fields" in rows[1]["error"]
+
+
+@pytest.mark.parametrize("name", ["id", "ID", "user_id", "PassengerId", "Row", "index", "label"])
+def test_an_id_or_a_label_does_not_make_up_the_count_of_features(predict, zoo, name):
+    with pytest.raises(OrtserveError, match=f"only with '{name}'"):
+        predict(zoo / "double.onnx", "a.csv", f"{name},a,b\n1,2,3")
+
+
+def test_an_id_is_a_feature_when_it_is_named_as_one(predict, zoo):
+    rows = predict(zoo / "double.onnx", "a.csv", "id,a,b\n1,2,3", "--column", "id", "--column", "a", "--column", "b")[2]
+    assert rows[0]["prediction"] == [2, 4, 6]
+
+
+def test_the_summary_lists_the_features_that_were_chosen(predict, zoo):
+    assert "['width', 'humid', 'id_2']" in predict(zoo / "double.onnx", "a.csv", "width,humid,id_2\n1,2,3")[1]
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "content", "expected"),
+    [
+        ("double.onnx", "a.csv", "a,b,c\n1,,NA", [1, None, None]),
+        ("double.onnx", "a.csv", 'x\n"[1, NaN, null]"', [1, np.nan, None]),
+        ("double.onnx", "a.jsonl", '{"a": 1, "b": null, "c": NaN}', [1, None, np.nan]),
+        ("double.onnx", "a.parquet", None, [1, None, np.nan]),
+        ("remainder", "a.csv", "d,x\n4,", {"d": [4], "x": [None]}),
+    ],
+)
+def test_a_missing_number_is_left_to_the_task(predict, zoo, model, name, content, expected):
+    pq.write_table(pa.table({"a": [1], "b": pa.array([None], pa.float32()), "c": [np.nan]}), "a.parquet")
+    given = []
+
+    async def answer(job, part):
+        given.extend(each.value for each in part)
+
+    with mock.patch.object(Job, "_answer", answer):
+        predict(zoo / model, name, content)
+    np.testing.assert_equal(given, [expected])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [("a.csv", "a,b,c\n1,2,3\n1,2", "fewer fields"), ("a.jsonl", '{"a": 1, "b": 2, "c": 3}\n{"a": 1}', "no key 'b'")],
+)
+def test_a_row_that_is_cut_short_has_no_missing_values(predict, zoo, name, content, cause):
+    assert cause in predict(zoo / "double.onnx", name, content)[2][1]["error"]
+
+
+def test_a_point_that_may_mark_thousands_is_not_guessed(predict, zoo):
+    assert "may mark thousands" in predict(zoo / "double.onnx", "a.csv", "a;b;c\n1.250;1;1")[2][0]["error"]
+
+
+def test_one_plain_decimal_shows_what_a_point_means(predict, zoo):
+    assert predict(zoo / "double.onnx", "a.csv", "a;b;c\n1.250;1;1\n1;0.5;1")[2][0]["prediction"] == [2.5, 2, 2]
+
+
+def times():
+    """For each column: a value as Arrow counts it, its type, and its JSON."""
+    stamp, text = pa.timestamp("ns"), "1970-01-01T00:00:01.000000001"
+    return {
+        "stamp": (10**9 + 1, stamp, text),
+        "round": (10**9, stamp, "1970-01-01T00:00:01"),
+        "zoned": (-1, pa.timestamp("ns", "Asia/Tokyo"), "1970-01-01T08:59:59.999999999+09:00"),
+        "time": (10**9 + 1, pa.time64("ns"), "00:00:01.000000001"),
+        "duration": (10**9 + 1, pa.duration("ns"), "0:00:01.000000001"),
+        "list": ([10**9 + 1, None], pa.list_(stamp), [text, None]),
+        "pair": ([10**9 + 1] * 2, pa.large_list(stamp), [text] * 2),
+        "struct": ({"at": 10**9 + 1, "n": 1}, pa.struct({"at": stamp, "n": pa.int8()}), {"at": text, "n": 1}),
+        "map": ([("at", 10**9 + 1)], pa.map_(pa.string(), stamp), [["at", text]]),
+        "far": (3_000_000, pa.date32(), "10183-09-21"),
+    }
+
+
+@pytest.mark.parametrize("out", ["out.jsonl", "out.parquet"])
+def test_kept_times_have_every_digit(predict, zoo, monkeypatch, out):
+    monkeypatch.setattr("ortserve.file_scoring.parquet._GROUP_BYTES", 10_000)  # unlike the input's batches
+    kept = {name: pa.array([value, None] * 50, kind) for name, (value, kind, _) in times().items()}
+    pq.write_table(pa.table({"x": [[1, 2, 3]] * 100, "n": range(100), **kept}), "a.parquet")
+    flags = [word for name in ("n", *kept) for word in ("--keep", name)]
+    status, _, rows = predict(zoo / "double.onnx", "a.parquet", None, *flags, out=out)
+    assert status == 0
+    if out == "out.parquet":
+        assert rows.select(["n", *kept]).equals(pq.read_table("a.parquet").drop_columns("x"))
+    else:
+        assert {name: rows[0][name] for name in kept} == {name: text for name, (_, _, text) in times().items()}
+
+
+def after_the_first_rows(change):
+    """Calls `change` once, when the run has written some rows."""
+    append = Output.append
+    changes = [change]
+
+    def append_and_change(*arguments):
+        append(*arguments)
+        if changes:
+            changes.pop()()
+
+    return mock.patch.object(Output, "append", append_and_change)
+
+
+def write_numbers(file, number):
+    if file.suffix == ".parquet":
+        pq.write_table(pa.table({"x": [[number] * 3] * 3000}), file, row_group_size=100)
+    else:
+        file.write_text(f"[{number}, {number}, {number}]\n" * 3000)
+
+
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [("a.txt", "edited"), ("a.txt", "replaced"), ("a.txt", "appended"), ("a.txt", "removed"), ("a.parquet", "edited")],
+)
+def test_a_table_that_changes_stops_the_run_which_resumes_once_it_is_put_back(predict, zoo, tmp_path, name, how):
+    def change():
+        before = file.stat()
+        if how == "edited":
+            write_numbers(file, 2)
+            os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+        elif how == "replaced":
+            write_numbers(tmp_path / "new.txt", 2)
+            (tmp_path / "new.txt").replace(file)
+        elif how == "appended":
+            with file.open("a") as text:
+                text.write("[2, 2, 2]\n")
+        else:
+            file.unlink()
+
+    write_numbers(file := tmp_path / name, 1)
+    with after_the_first_rows(change), pytest.raises(OrtserveError, match=f"{name} changed during the run"):
+        predict(zoo / "double.onnx", name, None)
+    write_numbers(file, 1)
+    status, summary, rows = predict(zoo / "double.onnx", name, None)
+    assert (status, "resuming" in summary, [row["prediction"] for row in rows]) == (0, True, [[2, 2, 2]] * 3000)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """Links to files that lie elsewhere, as in a hub's cache, and a table of them."""
+    (tmp_path / "photos").mkdir()
+    for name in "abc":
+        (tmp_path / f"{name}.png").write_bytes(saved(picture((20, 20), 0)))
+        (tmp_path / f"photos/{name}.png").symlink_to(tmp_path / f"{name}.png")
+    (tmp_path / "list.csv").write_text("path\na.png\nb.png\nc.png")
+
+
+@pytest.mark.parametrize(
+    ("name", "changed"), [("photos", "a.png"), ("photos", "c.png"), ("photos", "photos/d.png"), ("list.csv", "c.png")]
+)
+def test_an_image_that_changes_stops_the_run_and_its_resuming(predict, zoo, tmp_path, photos, name, changed):
+    with (
+        after_the_first_rows(lambda: (tmp_path / changed).write_bytes(saved(picture((30, 30), 1)))),
+        pytest.raises(OrtserveError, match="changed during the run"),
+    ):
+        predict(zoo / "resnet", name, None)
+    with pytest.raises(OrtserveError, match=r"differs in its .*images or recordings"):
+        predict(zoo / "resnet", name, None)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,11 @@ def test_only_the_texts_of_a_table_are_samples(tmp_path, name, content):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [("good,1\nbad,0", "Name that column `text`"), ("text,label\ngood,1\nbad, very,0", "line 3 .* has 3 fields")],
+    [
+        ("good,1\nbad,0", "Name that column `text`"),
+        ("text,label\ngood,1\nbad, very,0", "line 3 .* has 3 fields"),
+        ('text,label\n"so" good,1', "line 2 .* written twice"),
+    ],
 )
 def test_an_ambiguous_table_is_refused(tmp_path, content, cause):
     (tmp_path / "a.csv").write_text(content)

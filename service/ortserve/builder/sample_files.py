@@ -16,7 +16,7 @@ Sample = TypeVar("Sample")
 
 def read_samples(file: Path) -> dict[int, Any]:
     """By line number, shuffled. A line is a string; a table's row or JSON object is a dict (lower-case keys)."""
-    samples = _some_of(Table(file, strict_quotes=False).rows(), file)
+    samples = _some_of(Table(file).rows(), file)
     for number, sample in samples.items():
         if not isinstance(sample, str | dict):
             raise SourceError(f"samples: line {number} of {file} must be a string or an object")

@@ -76,4 +76,4 @@ def _summary(done: Checkpoint, display: _Display, run: Run, options: Options) ->
         lines.append(f"Rows that failed: {done.failed:,}. The first error is in {done.first_error}")
     if done.truncated:
         lines.append(f"Rows whose text was cut to fit the model: {done.truncated:,}.")
-    return "\n".join(lines + run.source.notes)
+    return "\n".join(lines + run.notes)

@@ -40,7 +40,7 @@ class Job:
         if deployment.task.takes_files:
             self._most_rows = min(self._most_rows, max(_FILES_FOR_EACH_STREAM * self._queue.streams, _FEWEST_AHEAD))
 
-    async def answers(self, rows: Iterator[Row], value_of: Callable[[Any], Any]) -> AsyncGenerator[list[Answer], None]:
+    async def answers(self, rows: Iterator[Row], value_of: Callable[[Row], Any]) -> AsyncGenerator[list[Answer], None]:
         running: deque[tuple[list[Answer], int, asyncio.Task[None]]] = deque()
         rows_ahead = bytes_ahead = 0
         try:
@@ -65,13 +65,13 @@ class Job:
                 task.cancel()
             await asyncio.gather(*(task for _, _, task in running), return_exceptions=True)
 
-    def _next_part(self, rows: Iterator[Row], value_of: Callable[[Any], Any], count: int) -> tuple[list[Answer], int]:
+    def _next_part(self, rows: Iterator[Row], value_of: Callable[[Row], Any], count: int) -> tuple[list[Answer], int]:
         part: list[Answer] = []
         size = 0
         while len(part) < count and size <= self._most_bytes // _PARTS_AHEAD and (row := next(rows, None)):
             part.append(answer := Answer(row, error=row.problem and f"it {row.problem}"))
             try:
-                answer.value = None if row.problem else value_of(row.value)
+                answer.value = None if row.problem else value_of(row)
             except RequestError as error:
                 answer.error = str(error)
             values = answer.value.values() if isinstance(answer.value, dict) else [answer.value]

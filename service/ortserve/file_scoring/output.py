@@ -20,12 +20,13 @@ from ortserve.errors import ConfigError
 from ortserve.extras import require_extra
 from ortserve.tables import FORMATS
 
+NAMED_FILES = "images or recordings"  # a key of `Checkpoint.run`
 _CHECKPOINT_EVERY_S = 1
 _START_AGAIN = "choose another --out, or pass --overwrite to replace it"
 
 
 class Checkpoint(BaseModel):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     run: dict[str, Any]  # all that decides the output, by the name that a message gives it
     rows: int = 0
     size: int = 0
@@ -52,8 +53,11 @@ class Output:
         self._require_not_anothers()
 
     @contextmanager
-    def opened(self, run: dict[str, Any]) -> Iterator[Checkpoint]:
-        """Gives the counts so far, which `append` updates. The caller follows with `finish`, inside the block."""
+    def opened(self, run: dict[str, Any], suits_format_1: bool) -> Iterator[Checkpoint]:
+        """Gives the counts so far, which `append` updates. The caller follows with `finish`, inside the block.
+
+        Without `suits_format_1`, a checkpoint of that format may cover misread rows, so the run starts again.
+        """
         self._folder.mkdir(parents=True, exist_ok=True)
         try:
             lock = FileLock(self._folder / "lock").acquire(blocking=False)
@@ -61,7 +65,8 @@ class Output:
             raise ConfigError(f"another run is writing {self.file} now; wait for it, or choose another --out") from None
         with lock:
             self._require_not_anothers()
-            self._progress, self._is_finished = self._resumed(run) or self._started(run), False
+            self._progress = self._resumed(run, suits_format_1) or self._started(run)
+            self._is_finished = False
             with self._lines_file.open("ab") as self._lines:
                 self._lines.truncate(self._progress.size)
                 try:
@@ -69,7 +74,7 @@ class Output:
                 finally:
                     self._save()
         if self._is_finished:
-            for name in ("checkpoint.json", "rows.jsonl", "lock"):
+            for name in ("checkpoint.json", "rows.jsonl", "whole.parquet", "lock"):
                 (self._folder / name).unlink(missing_ok=True)
             with suppress(OSError):  # someone has put a file of their own there
                 self._folder.rmdir()
@@ -90,14 +95,18 @@ class Output:
             if saved_rows != (saved_rows := self._progress.rows):
                 self._save()
 
-    def finish(self, to_parquet: Callable[[Path, Path], None]) -> None:
+    def finish(self, to_parquet: Callable[[Path, Path], None], check_input: Callable[[], None]) -> None:
+        """`check_input` comes last, since the conversion reads the input too."""
         if not (
             self._lines_file.exists() and os.path.samestat(self._lines_file.stat(), os.fstat(self._lines.fileno()))
         ):
             raise ConfigError(f"{self._lines_file} was removed or replaced while it was being written")
+        whole = self._folder / "whole.parquet"
         if self.is_parquet:
             self._save()
-            to_parquet(self._lines_file, whole := self._folder / "whole.parquet")
+            to_parquet(self._lines_file, whole)
+        check_input()
+        if self.is_parquet:
             with whole.open("rb+") as written:
                 os.fsync(written.fileno())
             if self.file.exists():
@@ -116,13 +125,15 @@ class Output:
         self._write(progress := Checkpoint(run=run))
         return progress
 
-    def _resumed(self, run: dict[str, Any]) -> Checkpoint | None:
+    def _resumed(self, run: dict[str, Any], suits_format_1: bool) -> Checkpoint | None:
         if self._overwrite or not (self._checkpoint_file.exists() and self._lines_file.exists()):
             return None
         try:
             progress = Checkpoint.model_validate_json(self._checkpoint_file.read_bytes())
         except ValidationError:
             raise ConfigError(f"{self._checkpoint_file} is damaged, or from a later ortserve; {_START_AGAIN}") from None
+        if progress.format == 1:  # it has no record of the files that rows name
+            progress.run[NAMED_FILES] = run[NAMED_FILES]
         if changed := [name for name in run if progress.run.get(name) != run[name]]:
             raise ConfigError(
                 f"{self.file} was begun by a run that differs in its {', '.join(changed)}; {_START_AGAIN}"
@@ -135,6 +146,9 @@ class Output:
             # After a power cut, the part that was not yet on disk may be zeros.
             if crc32 != progress.crc32 or not next_row.startswith(lines.read(len(next_row)).rstrip(b"\0")):
                 raise ConfigError(f"{self._lines_file} has changed since its run was stopped; {_START_AGAIN}")
+        if progress.format == 1 and not suits_format_1:
+            return None
+        progress.format = 2
         return progress
 
     def _save(self) -> None:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ortserve.file_scoring.sources import Source
+from ortserve.tables.parquet import open_parquet, parquet_batches
 
 _GROUP_BYTES = 2**22  # of JSON, in one row group
 _NO_COMMON_TYPE = (pa.ArrowException, OverflowError)
@@ -18,21 +18,41 @@ _NO_COMMON_TYPE = (pa.ArrowException, OverflowError)
 
 def to_parquet(lines: Path, out: Path, source: Source, kept: Mapping[str, str], is_float32: bool) -> None:
     """Kept columns of a Parquet input keep their type. A column whose values share no type holds JSON text."""
-    stored = source.arrow_types()
-    copied = {name: stored[column] for name, column in kept.items() if stored}
+    copied = _stored_types(source, kept)
     found = _common_types(lines, [name for name in ("prediction", *kept) if name not in copied])
     if is_float32 and found["prediction"]:
         found["prediction"] = _as_float32(found["prediction"])
     types = {"index": pa.int64(), "error": pa.string(), **found, **copied}
     schema = pa.schema([(name, types[name] or pa.string()) for name in ("index", "prediction", "error", *kept)])
-    originals = source.rows(set(kept.values())) if copied else iter(())
+    batches = parquet_batches(source.path, set(kept.values()))
+    unwritten = None  # rows of the input that are read already
     with pq.ParquetWriter(out, schema) as writer:
         for rows in _groups(lines):
             columns = {name: [row.get(name) for row in rows] for name in schema.names}
-            records = [row.value for row in islice(originals, len(rows))]
-            columns |= {name: [record[kept[name]] for record in records] for name in copied}
             columns |= {name: list(map(_json_text, columns[name])) for name in found if found[name] is None}
+            if copied:  # as Arrow's arrays, since Python's values cannot hold all that those can
+                unwritten = _extended(unwritten, batches, len(rows))
+                columns |= {name: unwritten[kept[name]][: len(rows)] for name in copied}
+                unwritten = unwritten.slice(len(rows))
             writer.write_table(pa.table(columns, schema))
+
+
+def _stored_types(source: Source, kept: Mapping[str, str]) -> dict[str, Any]:
+    """Empty unless the input is Parquet."""
+    if not (source.table and source.table.format == "parquet"):
+        return {}
+    with open_parquet(source.path) as parquet:
+        return {name: parquet.schema_arrow.field(column).type for name, column in kept.items()}
+
+
+def _extended(table: Any, batches: Iterator[Any], count: int) -> Any:
+    """To at least `count` rows."""
+    parts = [] if table is None else [table]
+    missing = count - sum(map(len, parts))
+    while missing > 0:
+        parts.append(pa.table(next(batches)))
+        missing -= len(parts[-1])
+    return pa.concat_tables(parts)
 
 
 def _groups(lines: Path) -> Iterator[list[dict[str, Any]]]:

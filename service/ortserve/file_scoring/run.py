@@ -13,10 +13,11 @@ from typing import Any
 import orjson
 
 from ortserve.config.server import Settings
-from ortserve.errors import ConfigError, RequestError, TableError
+from ortserve.errors import ConfigError, RequestError
+from ortserve.file_scoring.changes import ChangeGuard, blaming_changes
 from ortserve.file_scoring.columns import InputColumns, cell_of, kept_columns, named_columns
 from ortserve.file_scoring.job import Answer, Job
-from ortserve.file_scoring.output import Checkpoint, Output
+from ortserve.file_scoring.output import NAMED_FILES, Checkpoint, Output
 from ortserve.file_scoring.sources import survey
 from ortserve.serving.calls import Call
 from ortserve.serving.codec import read_parameters
@@ -54,6 +55,7 @@ class Run:
         self.source = survey(options.input)
         self._named = list(named_columns("--column", options.columns, self.source).values())
         self._kept = kept_columns(options.keep, self.source)
+        self.notes = list(self.source.notes)  # for the summary
 
     @_explaining_file_errors()
     def score(self, deployment: Deployment, report: Callable[[Checkpoint], None]) -> Checkpoint:
@@ -63,28 +65,38 @@ class Run:
         except RequestError as error:
             raise ConfigError(f"--parameter {str(error).removeprefix('parameters.')}") from None
         inputs = InputColumns(self.source, deployment.task, self._named, list(self._kept.values()), self._settings)
-        identity = {
-            "input": self.source.fingerprint,
-            "model": deployment.manifest.version,
-            "precision": deployment.execution.precision,
-            "columns": [inputs.columns, list(self._kept)],
-            "parameters": self._parameters,
-        }
-        with self._output.opened(identity) as progress:
-            report(progress)
-            asyncio.run(self._write_rows(deployment, inputs, progress, report))
-            if progress.rows != self.source.count:
-                raise TableError(f"{self.source.path} changed while it was scored; run again with --overwrite")
-            self._output.finish(lambda lines, out: self._to_parquet(lines, out, deployment))
+        self.notes += inputs.notes
+        with blaming_changes(self.source):
+            guard = ChangeGuard(self.source, inputs)
+            identity = {
+                "input": self.source.fingerprint,
+                NAMED_FILES: guard.files_fingerprint,
+                "model": deployment.manifest.version,
+                "precision": deployment.execution.precision,
+                "columns": [inputs.columns, list(self._kept)],
+                "parameters": self._parameters,
+            }
+            with self._output.opened(identity, self.source.suits_format_1) as progress:
+                report(progress)
+                asyncio.run(self._write_rows(deployment, inputs, guard, progress, report))
+                self._output.finish(
+                    lambda lines, out: self._to_parquet(lines, out, deployment), lambda: guard.check_all(progress.rows)
+                )
         return progress
 
     async def _write_rows(
-        self, deployment: Deployment, inputs: InputColumns, progress: Checkpoint, report: Callable[[Checkpoint], None]
+        self,
+        deployment: Deployment,
+        inputs: InputColumns,
+        guard: ChangeGuard,
+        progress: Checkpoint,
+        report: Callable[[Checkpoint], None],
     ) -> None:
         rows = islice(self.source.rows({*inputs.columns, *self._kept.values()}), progress.rows, None)
         saving = asyncio.create_task(self._output.keep_saving())  # asyncio.run ends it
         async with aclosing(Job(deployment, self._parameters, self._settings).answers(rows, inputs.value)) as parts:
             async for part in parts:
+                guard.check_rows(progress.rows, [answer.row for answer in part])
                 lines = [self._line(index, answer) for index, answer in enumerate(part, progress.rows)]
                 errors = [self._error(answer) for answer in part if answer.error is not None]
                 self._output.append(lines, errors, sum(answer.truncated for answer in part))

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +24,12 @@ class Source:
 
     path: Path
     table: Table | None  # None for a folder, or for one image or recording
-    columns: list[str]  # empty if the rows are bare values
-    count: int
     fingerprint: str  # changes with the content
-    notes: list[str]  # on what was left out, or may have been misread
+    stamp: tuple[int, ...] | None = None  # of a table's file, from before it was first read
+    columns: list[str] = field(default_factory=list)  # empty if the rows are bare values
+    count: int = 0
+    notes: list[str] = field(default_factory=list)  # on what was left out, or may surprise
+    suits_format_1: bool = True  # the releases that wrote checkpoints of that format read the same rows from it
 
     @property
     def folder(self) -> Path:
@@ -40,10 +42,12 @@ class Source:
             return self.table.rows(columns)
         return (Row(0, {FILE_COLUMN: name}) for name in _files(self.path) if is_media(name))
 
-    def arrow_types(self) -> dict[str, Any]:
-        """Of its columns, if it is Parquet."""
-        is_typed = self.table and self.table.format == "parquet"
-        return {each.name: each.type for each in self.table.parquet().schema_arrow} if self.table and is_typed else {}
+    def has_been_written(self) -> bool:
+        """Quick, and only for a table. It is also true if the file was removed or replaced."""
+        return self.table is not None and _stamp(self.path) != self.stamp
+
+    def has_other_content(self) -> bool:
+        return (_content_hash(self.path) if self.table else _survey_files(self.path).fingerprint) != self.fingerprint
 
 
 def is_media(name: str) -> bool:
@@ -68,29 +72,61 @@ def survey(path: Path) -> Source:
 def _survey_table(file: Path) -> Source:
     if file.suffix and file.suffix.lower() not in FORMATS:
         raise TableError(f"{file} must be one of {', '.join(FORMATS)}, or a folder of images or recordings")
-    table, columns, count, notes = Table(file), dict[str, Any](), 0, []
+    table = Table(file)
+    stamp = _stamp(file)
+    source = Source(file, table, _content_hash(file), stamp)
     if table.format == "parquet":
-        parquet = table.parquet()
-        columns, count = dict.fromkeys(parquet.schema_arrow.names), parquet.metadata.num_rows
+        from ortserve.tables.parquet import open_parquet
+
+        with open_parquet(file) as parquet:
+            source.columns = list(dict.fromkeys(parquet.schema_arrow.names))
+            source.count = parquet.metadata.num_rows
     else:
-        with_tabs = with_breaks = first_break = 0
-        for row in table.rows():
-            count += 1
-            if isinstance(row.value, dict) and len(columns) < _MOST_COLUMNS:
-                columns |= dict.fromkeys(row.value)
-            if table.format == "csv" and row.value and any("\n" in cell for cell in row.value.values()):
-                with_breaks, first_break = with_breaks + 1, first_break or row.line
-            with_tabs += table.format == "text" and "\t" in (row.value or "")
-        if table.empty_rows:
-            notes.append(f"Empty rows that were left out, and have no index: {table.empty_rows:,}.")
-        if with_breaks:  # as stray quotation marks also cause
-            notes.append(
-                f"Rows with a line break inside quotes: {with_breaks:,}. The first starts on line {first_break}."
-            )
-        if with_tabs == count:
-            notes.append("Every line has a tab, and was read as one text. If the file is a table, name it .tsv.")
+        _survey_lines(table, source)
+    return source
+
+
+def _survey_lines(table: Table, source: Source) -> None:
+    delimited = table.delimited
+    columns: dict[str, Any] = {}
+    with_tabs = with_breaks = first_break = 0
+    for row in table.rows():
+        source.count += 1
+        if isinstance(row.value, dict) and len(columns) < _MOST_COLUMNS:
+            columns |= dict.fromkeys(row.value)
+        if table.format == "json":
+            continue
+        text = "".join(row.value.values()) if isinstance(row.value, dict) else row.value or ""
+        with_tabs += table.format == "text" and "\t" in text
+        if "\n" in text:
+            with_breaks += 1
+            first_break = first_break or row.line
+        if "\r" in text or (delimited and (row.problem or ('"' in text and delimited.delimiter == "\t"))):
+            source.suits_format_1 = False
+    if delimited and (delimited.has_repeated_header or delimited.has_spaced_fields):
+        source.suits_format_1 = False
+    source.columns = list(columns)
+    if table.left_out:
+        source.notes.append(f"Empty rows and repeated headers, which have no index: {table.left_out:,}.")
+    if with_breaks:
+        source.notes.append(
+            f"Rows with a line break inside quotes: {with_breaks:,}. The first starts on line {first_break}."
+        )
+    if with_tabs == source.count:
+        source.notes.append("Every line has a tab, and was read as one text. If the file is a table, name it .tsv.")
+
+
+def _stamp(file: Path) -> tuple[int, ...] | None:
+    try:
+        status = file.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _content_hash(file: Path) -> str:
     with file.open("rb") as content:
-        return Source(file, table, list(columns), count, hashlib.file_digest(content, "sha256").hexdigest(), notes)
+        return hashlib.file_digest(content, "sha256").hexdigest()
 
 
 def _survey_files(path: Path) -> Source:
@@ -103,7 +139,7 @@ def _survey_files(path: Path) -> Source:
         else:
             others += 1
     notes = [f"Files that were left out, since they are not named like images or recordings: {others:,}."]
-    return Source(path, None, [FILE_COLUMN], count, digest.hexdigest(), notes if others else [])
+    return Source(path, None, digest.hexdigest(), columns=[FILE_COLUMN], count=count, notes=notes if others else [])
 
 
 def _files(path: Path, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
