@@ -3,7 +3,6 @@
 import hashlib
 import socket
 import sys
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -19,7 +18,7 @@ from ortserve.storage.downloads import Downloads
 from ortserve.storage.store import Store
 from tests.support import tiny
 from tests.support.in_process import fill_cache
-from tests.support.s3 import free_ports, s3_server
+from tests.support.s3 import fetched, nobody, s3_server
 from tests.support.server import ortserve as command
 from tests.support.server import serving, wait_until
 
@@ -39,16 +38,6 @@ def bucket(s3, monkeypatch):
     for name, value in (s3[0] | QUICK).items():
         monkeypatch.setenv(name, value)
     return s3[1]
-
-
-def nobody():
-    return f"http://127.0.0.1:{free_ports(1)[0]}"
-
-
-def fetched(url, cache):
-    """Every file of the copy, as a new process would see it."""
-    (target,) = Downloads(Settings(cache_dir=cache)).fetch_selection(Selection([url])).targets
-    return {x.relative_to(target).as_posix(): x.read_bytes() for x in Path(target).rglob("*") if x.is_file()}
 
 
 def test_only_what_changed_is_downloaded_and_what_was_deleted_goes(bucket, tmp_path):

@@ -5,11 +5,15 @@ import shutil
 import socket
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import pytest
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
+from ortserve.config.discovery import Selection
+from ortserve.config.server import Settings
+from ortserve.storage.downloads import Downloads
 from tests.support.server import wait_until
 
 _PORTS = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
@@ -18,6 +22,16 @@ _PORTS = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") f
 def free_ports(count):
     with ExitStack() as held:
         return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def nobody():
+    return f"http://127.0.0.1:{free_ports(1)[0]}"
+
+
+def fetched(url, cache):
+    """Every file of the copy, as a new process would see it."""
+    (target,) = Downloads(Settings(cache_dir=cache)).fetch_selection(Selection([url])).targets
+    return {x.relative_to(target).as_posix(): x.read_bytes() for x in Path(target).rglob("*") if x.is_file()}
 
 
 @contextmanager

@@ -1,8 +1,8 @@
 """Whether a model's upload is finished, as far as its files tell."""
 
 import re
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import pairwise
 from pathlib import Path, PurePosixPath
 
 from ortserve.bundle.folder import PROBES_FILE, Bundle
@@ -13,30 +13,54 @@ from ortserve.storage.store import StoredFile
 
 CHECKSUMS_FILE = "SHA256SUMS"
 WEIGHTS_ENDINGS = (".data", "_data")  # after the name of an .onnx file
-RECENT_S = 600  # an upload may still be in progress so long after its last file
+_SAME_UPLOAD_GAP_S = 3600  # the longest pause between two files of one upload
+_TORCH_WEIGHTS = (re.compile(r"model(-\d+-of-\d+)?\.safetensors"), re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin"))
+# What a Hugging Face model saves beside its weights, and which fits only those.
+_SAVED_WITH_WEIGHTS = re.compile(
+    r"(\w+_)?config\.json|.*\.index\.json|(tokenizer|vocab|added_tokens|special_tokens_map|modules)\.json"
+    r"|(vocab|merges)\.txt|.*\.(model|spm)"
+)
 _CHECKSUM_LINE = re.compile(r"([0-9a-fA-F]{64}) [ *]?(.+)")
 
 
 def awaited_weights(files: Mapping[Path, StoredFile], is_in_copy: Callable[[Path, StoredFile], bool]) -> str | None:
-    """For a model that is being overwritten, and has no checksums. Its small files arrive long before its weights."""
+    """For a model without checksums. New files must never be served with the weights of an earlier upload."""
     if any(path.name in (MANIFEST_FILE, CHECKSUMS_FILE) for path in files):
         return None
-    for path, file in files.items():
-        if not path.exists() or is_in_copy(path, file) or time.time() - file.modified.timestamp() > RECENT_S:
+    for weights, companions in _saved_together(files):
+        times = {path: files[path].modified.timestamp() for path in (*weights, *companions)}
+        changed = [path for path in times if not is_in_copy(path, files[path])]
+        if not changed:
             continue
-        for other, weights in files.items():
-            if _are_weights_of(other, path) and is_in_copy(other, weights) and weights.modified <= file.modified:
+        pauses = pairwise(sorted(times.values()))
+        latest_upload = max((after for before, after in pauses if after - before > _SAME_UPLOAD_GAP_S), default=0)
+        # A file of the copy has the time of its download. Weights from before then went with its earlier content.
+        replaced = max((path.stat().st_mtime for path in changed if path.exists()), default=0)
+        for path in weights:
+            if times[path] < latest_upload or (path not in changed and times[path] < replaced):
+                newest = max(changed, key=times.__getitem__)
                 return (
-                    f"{path.name} has changed and {other.name} has not. If it is not going to, add a {CHECKSUMS_FILE} "
-                    f"file, or wait {RECENT_S // 60} minutes"
+                    f"{newest.name} is from a later upload than {path.name}. If they do belong together, upload "
+                    f"{path.name} again, or add a {CHECKSUMS_FILE} file; if the model no longer has it, delete it"
                 )
     return None
 
 
-def _are_weights_of(weights: Path, file: Path) -> bool:
-    if file.name == "config.json":
-        return weights.parent == file.parent and weights.suffix == ".safetensors"
-    return file.suffix == ".onnx" and str(weights).removeprefix(str(file)) in WEIGHTS_ENDINGS
+def _saved_together(paths: Collection[Path]) -> Iterator[tuple[list[Path], list[Path]]]:
+    """Each set of weights files, with the other files that describe them."""
+    for path in paths:
+        if path.suffix == ".onnx":
+            yield _onnx_weights(path, paths), [path]
+        elif path.name == "config.json":
+            beside = [other for other in paths if other.parent == path.parent]
+            graphs = [x for x in (path.parent / "model.onnx", path.parent / "onnx/model.onnx") if x in paths][:1]
+            kinds = [[other for other in beside if kind.fullmatch(other.name)] for kind in _TORCH_WEIGHTS]
+            weights = next(filter(None, kinds), graphs)  # the first kind that is there is the one that is loaded
+            yield weights, [other for other in beside if _SAVED_WITH_WEIGHTS.fullmatch(other.name)]
+
+
+def _onnx_weights(graph: Path, paths: Collection[Path]) -> list[Path]:
+    return [weights for ending in WEIGHTS_ENDINGS if (weights := Path(f"{graph}{ending}")) in paths]
 
 
 def missing_part(folder: Path) -> str | None:

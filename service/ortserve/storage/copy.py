@@ -20,10 +20,12 @@ from ortserve.bundle.identity import digest, is_visible, visible_files
 from ortserve.config.discovery import describes_a_model, is_triton_layout
 from ortserve.config.triton import TRITON_CONFIG
 from ortserve.errors import StoreError
-from ortserve.storage.completeness import CHECKSUMS_FILE, RECENT_S, WEIGHTS_ENDINGS, awaited_weights, missing_part
+from ortserve.storage.completeness import CHECKSUMS_FILE, WEIGHTS_ENDINGS, awaited_weights, missing_part
 from ortserve.storage.store import Store, StoredFile
 
 log = logging.getLogger(__name__)
+
+_RECENT_S = 600  # an upload may still be in progress so long after its last file
 
 Files = dict[Path, StoredFile]  # by their place in the copy
 Models = dict[Path, Files]  # by the model's folder; or by its file, which may have its weights beside it
@@ -53,7 +55,7 @@ class Copy:
             with self._cache.workspace(f"download-{self._root.name}") as scratch:
                 held |= {path: why for path, files in stale.items() if (why := self._download(files, scratch))}
                 newest = max((x.modified.timestamp() for files in stale.values() for x in files.values()), default=0)
-                if self.path.exists() or time.time() - newest < RECENT_S:
+                if self.path.exists() or time.time() - newest < _RECENT_S:
                     time.sleep(max(listed_at + self._quiet_s - time.monotonic(), 0))
                 now = self._list()
                 for path in stale.keys() - held.keys():

@@ -1,5 +1,7 @@
 """One folder or file in an object store. The library reads the credentials from each cloud's usual variables."""
 
+import logging
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,10 +12,20 @@ from typing import Any, NamedTuple
 
 from ortserve.errors import ConfigError, StoreError, quoted
 
+log = logging.getLogger(__name__)
+
 _URL = re.compile(r"(s3a?|gs|az|azure|abfss?)://([^/]*)/*(.*?)/*", re.IGNORECASE)
 _PIECE_BYTES = 2**24  # each has its own time limit, which a whole model may exceed
 _LIST_S, _TRANSFER_S = 10, 120
 _SPECIAL_PARTS = {"", ".", ".."}
+_BAD_KEY = re.compile(r'Path "(.*?)" contained empty path segment|Error parsing Path "(.*?)": ', re.DOTALL)
+_VARIABLE_PREFIXES = {"s3": "AWS_", "s3a": "AWS_", "gs": "GOOGLE_"}  # all other schemes are Azure's
+_CLIENT_OPTIONS = (
+    *("proxy_url", "proxy_ca_certificate", "proxy_excludes", "allow_http", "allow_invalid_certificates"),
+    *("connect_timeout", "read_timeout", "pool_idle_timeout", "pool_max_idle_per_host", "randomize_addresses"),
+    *("http1_only", "http2_only", "http2_keep_alive_interval", "http2_keep_alive_timeout"),
+    *("http2_keep_alive_while_idle", "user_agent", "default_content_type"),
+)
 
 
 class StoredFile(NamedTuple):
@@ -38,11 +50,12 @@ class Store:
         self.url = f"{self.bucket}/{self.prefix}".rstrip("/")
         self._client = cache(partial(_client, self.bucket))
         self.name = self.url.rpartition("/")[2]
+        self._skipped_keys: set[str] = set()
 
     def files(self) -> dict[str, StoredFile]:
         """Those below the prefix, by their path from there."""
         with self._reporting("list"):
-            listed = self._client(_LIST_S).list(self.prefix or None).collect()
+            listed = self._list(self.prefix)
         found = {each["path"].removeprefix(self.prefix).lstrip("/"): _stored(each) for each in listed}
         # Some tools mark a folder with an empty object.
         folders = {parent.as_posix() for name in found for parent in Path(name).parents}
@@ -87,6 +100,36 @@ class Store:
         with self._reporting("delete from"):
             self._client(_LIST_S).delete(file.key)
 
+    def _list(self, folder: str) -> list[Any]:
+        """The library fails a whole listing for one key such as `a//b`, so this goes around the folder that has it."""
+        client = self._client(_LIST_S)
+        with self._skipping_bad_key():
+            return list(client.list(folder or None).collect())
+        with self._skipping_bad_key():
+            level = client.list_with_delimiter(folder or None)
+            return [*level["objects"], *(each for inner in level["common_prefixes"] for each in self._list(inner))]
+        # The bad key is right in this folder. "/" and "." sort before "0", and every letter and other digit after it.
+        first = f"{folder}/0".lstrip("/")
+        listed = list(client.list(folder or None, offset=first).collect())
+        with suppress(FileNotFoundError):
+            listed.append(client.head(first))
+        return listed
+
+    @contextmanager
+    def _skipping_bad_key(self) -> Iterator[None]:
+        from obstore.exceptions import BaseError
+
+        try:
+            yield
+        except (BaseError, ValueError) as error:
+            if (key := _bad_key(error)) is None:
+                raise
+            if not any(each.startswith(key) for each in self._skipped_keys):
+                log.warning(
+                    "%s has the key %s, which is no file's path, so it is left out", self.bucket, quoted(key, 200)
+                )
+                self._skipped_keys.add(key)
+
     @contextmanager
     def _reporting(self, verb: str) -> Iterator[None]:
         try:
@@ -95,7 +138,11 @@ class Store:
             raise ConfigError(f"{self.url} needs the cloud extra: pip install 'ortserve[cloud]'") from None
         try:
             yield
-        except (BaseError, OSError) as error:
+        except (BaseError, OSError, ValueError) as error:
+            if key := _bad_key(error):
+                raise StoreError(
+                    f"cannot {verb} {self.url}: the key {quoted(key, 200)} is no file's path; rename or delete it"
+                ) from error
             cause = " ".join(str(error).partition("Debug source")[0].split())
             if explained := re.search(r"(\d{3} [A-Z][\w ]+):.*<Message>(.*?)</Message>", cause):
                 cause = f"{explained[2]} ({explained[1]})"
@@ -105,12 +152,31 @@ class Store:
 def _client(bucket: str, timeout_s: float) -> Any:
     from obstore.store import from_url
 
-    # Plain HTTP happens only if the user names such an endpoint. The library would retry for three minutes.
+    # No retry starts after `retry_timeout`, so this allows one after a timeout. The library's is three minutes.
     return from_url(
         bucket,
-        client_options={"allow_http": True, "timeout": timedelta(seconds=timeout_s)},
-        retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=timeout_s)},
+        client_options=_client_options(bucket.partition(":")[0], timeout_s),
+        retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=timeout_s * 1.5)},
     )
+
+
+def _client_options(scheme: str, timeout_s: float) -> Any:
+    """Once the library is given any of these, it ignores its variables for all of them."""
+    prefix = _VARIABLE_PREFIXES.get(scheme, "AZURE_")
+    # Plain HTTP happens only if the user names such an endpoint.
+    options: dict[str, Any] = {"allow_http": True, "timeout": timedelta(seconds=timeout_s)}
+    options |= {name: value for name in _CLIENT_OPTIONS if (value := os.environ.get(prefix + name.upper()))}
+    if prefix == "AWS_" and (certificates := os.environ.get("AWS_CA_BUNDLE")):
+        try:
+            options["root_certificate"] = Path(certificates).read_bytes()
+        except OSError as error:
+            raise StoreError(f"AWS_CA_BUNDLE: {certificates} cannot be read: {error.strerror}") from error
+    return options
+
+
+def _bad_key(error: Exception) -> str | None:
+    match = _BAD_KEY.search(str(error))
+    return match and (match[1] or match[2])
 
 
 def _stored(listed: Any) -> StoredFile:
