@@ -1,13 +1,15 @@
 import json
+import os
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from itertools import pairwise
 
 import pytest
 import tritonclient.grpc as triton
 
-from ortserve.serving.tracing import open_tracer
+from ortserve.serving.tracing import drop_unknown_propagators, open_tracer
 from tests.support import tiny
 from tests.support.collector import collecting
 from tests.support.server import serving
@@ -50,6 +52,7 @@ def models(tmp_path_factory):
 def test_each_request_is_a_span_with_its_phases_and_its_batch(models, cache, protocol, workers):
     with collecting() as collector:
         env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.endpoints[protocol], "OTEL_EXPORTER_OTLP_PROTOCOL": protocol}
+        env["OTEL_PROPAGATORS"] = "tracecontext,xray"  # the second is not installed
         flags = ("--log-format", "json", "--grpc-port", 0, "--workers", workers)
         with serving(models, *flags, prepared=True, cache=cache, env=env) as server:
 
@@ -139,3 +142,18 @@ def test_tracing_that_cannot_work_is_a_warning(monkeypatch, exporter, cause):
     warnings = []
     assert open_tracer() is None
     assert cause in warnings[0]
+
+
+@pytest.mark.parametrize(("names", "kept"), [("TraceContext, xray,", "tracecontext"), ("xray", None), ("none", "none")])
+def test_a_propagator_that_is_not_installed_is_left_out(monkeypatch, logged_warnings, names, kept):
+    monkeypatch.setenv("OTEL_PROPAGATORS", names)
+    drop_unknown_propagators()
+    assert os.environ.get("OTEL_PROPAGATORS") == kept
+    assert ("not installed: xray" in logged_warnings()) == ("xray" in names)
+
+
+def test_an_unknown_exporter_does_not_stop_the_others(monkeypatch, logged_warnings):
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "zipkin,console")
+    with closing(open_tracer()) as tracer:
+        assert tracer.start("request", {}, {}).is_recording()
+    assert "not 'zipkin'" in logged_warnings()

@@ -117,6 +117,9 @@ def serve(
         trusted_proxy=trusted_proxy or None,
         log_format=log_format,
     )
+    from ortserve.serving.tracing import drop_unknown_propagators
+
+    drop_unknown_propagators()
     from ortserve.cli.serve import run_server
 
     raise typer.Exit(run_server(settings.selection(targets or ["./models"]), settings))

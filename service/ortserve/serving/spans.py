@@ -4,6 +4,7 @@ The spans below a request are made when it ends, from the times that the pipelin
 nor the message of an error, which may quote one.
 """
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -23,6 +24,8 @@ from ortserve.batching.batcher import BatchRun
 from ortserve.errors import ConfigError, quoted
 from ortserve.serving.calls import PHASES, DeploymentId, Result
 from ortserve.serving.tracing import exporter_names, otlp_setting
+
+log = logging.getLogger(__name__)
 
 _CLOSE_S = 2  # that the last spans may delay the exit
 _REMEMBERED_BATCHES = 20_000
@@ -52,8 +55,8 @@ class Tracer:
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         # A batch has no parent. It is exported exactly when a sampled request links to it.
         of_batches = TracerProvider(ALWAYS_ON, resource, shutdown_on_exit=False, id_generator=self._batch_ids)
-        for name in exporter_names():
-            self._provider.add_span_processor(processor := BatchSpanProcessor(_exporter(name)))
+        for exporter in _exporters():
+            self._provider.add_span_processor(processor := BatchSpanProcessor(exporter))
             of_batches.add_span_processor(processor)
         self._requests, self._batches = (x.get_tracer("ortserve", __version__) for x in (self._provider, of_batches))
         self.on_batch: Callable[[DeploymentId, BatchRun], None] = self.export_batch  # a worker asks the server instead
@@ -111,6 +114,22 @@ def _span_id(batch_number: int) -> int:
 
 def _in_epoch_ns(monotonic_s: float) -> int:
     return time.time_ns() + int((monotonic_s - time.monotonic()) * 1e9)
+
+
+def _exporters() -> list[SpanExporter]:
+    """Raises `ConfigError` only if none of them can work."""
+    exporters = []
+    problems = []
+    for name in exporter_names():
+        try:
+            exporters.append(_exporter(name))
+        except ConfigError as error:
+            problems.append(error)
+    if not exporters:
+        raise problems[0]
+    for problem in problems:
+        log.warning("OTEL_TRACES_EXPORTER: tracing goes on with the others, but %s", problem)
+    return exporters
 
 
 def _exporter(name: str) -> SpanExporter:

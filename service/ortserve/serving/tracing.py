@@ -2,6 +2,7 @@
 
 import logging
 import os
+from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
 
 from ortserve.errors import ConfigError, message_of
@@ -24,10 +25,26 @@ def exporter_names() -> list[str]:
     return [] if names == "none" or _variable("OTEL_SDK_DISABLED") == "true" else [x.strip() for x in names.split(",")]
 
 
+def drop_unknown_propagators() -> None:
+    """Call it before importing FastAPI, whose import of OpenTelemetry fails on a name that is not installed.
+
+    It edits the variable, so workers get the corrected one. With no name left, the library takes its default.
+    """
+    names = [name.strip() for name in _variable("OTEL_PROPAGATORS").split(",") if name.strip()]
+    known = {"none", *entry_points(group="opentelemetry_propagator").names} if names else set()
+    if unknown := [name for name in names if name not in known]:
+        log.warning("OTEL_PROPAGATORS: going on without what is not installed: %s", ", ".join(unknown))
+    if kept := [name for name in names if name in known]:
+        os.environ["OTEL_PROPAGATORS"] = ",".join(kept)
+    else:
+        os.environ.pop("OTEL_PROPAGATORS", None)
+
+
 def open_tracer() -> "Tracer | None":
     """A cluster may set these variables in every pod, so they never stop a start."""
     if not exporter_names():
         return None
+    drop_unknown_propagators()
     try:
         require_extra("otel", "it", "opentelemetry.sdk.trace", "opentelemetry.exporter.otlp.proto")
         from ortserve.serving.spans import Tracer
