@@ -52,7 +52,7 @@ resources:
 
 replicaCount: 2             # when autoscaling.mode is none
 autoscaling:
-  mode: cpu                 # cpu, queue (needs KEDA and Prometheus) or none
+  mode: cpu                 # cpu, queue (needs KEDA, monitoring.enabled and prometheusUrl) or none
   minReplicas: 2
   maxReplicas: 8
   cpuPercent: 70

@@ -83,6 +83,11 @@ def test_a_mistake_in_the_values_is_refused(setting):
     assert setting.partition("=")[0].rpartition(".")[2] in result.stderr
 
 
+def test_scaling_on_the_queue_is_refused_while_nothing_scrapes_it():
+    with pytest.raises(AssertionError, match=r"queue needs monitoring\.enabled"):
+        rendered({"autoscaling": EVERYTHING["autoscaling"]})
+
+
 def test_the_schema_knows_every_key_of_model_yaml():
     models = json.loads((CHART / "values.schema.json").read_text())["properties"]["models"]
     assert set(models["additionalProperties"]["propertyNames"]["enum"]) == set(ModelConfig.model_fields)

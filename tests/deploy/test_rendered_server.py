@@ -41,6 +41,7 @@ ALERT_CASES = {
     ),
     "OrtserveLoadFailed": ("model_load_failed", {"": "1x30"}, {"": "0x30"}),
     "OrtserveRolloutStopped": ("rollout_stopped", {'reason="disagreement"': "1x30"}, {'reason="errors"': "1x9 stale"}),
+    "OrtserveRolloutUnchecked": ("rollout_unchecked", {"": "1x30"}, {"": "1x9 0x20"}),
     "OrtserveStoreUnreachable": ("store_failures", {"": "1x30"}, {"": "0x20 1x3 0x7"}),
     "OrtserveOnFallback": ("model_on_fallback", {"": "1x30"}, {"": "0x30"}),
 }

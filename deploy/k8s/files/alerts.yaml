@@ -60,7 +60,14 @@ groups:
           > 0
         labels: {severity: warning}
         annotations:
-          summary: "The guard refused an edit of {{ $labels.model }} ({{ $labels.reason }}). Undo the edit: a pod that starts now would serve it."
+          summary: "The guard refused an edit of {{ $labels.model }} ({{ $labels.reason }}). Undo the edit: only a pod whose cache holds the accepted version keeps refusing it, and one with an empty cache would serve it."
+      - alert: OrtserveRolloutUnchecked
+        expr: |
+          max by (job, namespace, model) (ortserve_rollout_unchecked{job="ortserve"})
+          > 0
+        labels: {severity: info}
+        annotations:
+          summary: "A pod serves {{ $labels.model }} without comparing it, since its cache held no accepted version. That is normal at a first deployment; otherwise set cache.existingClaim."
       - alert: OrtserveStoreUnreachable
         expr: |
           max by (job, namespace) (ortserve_store_failures{job="ortserve"})

@@ -14,6 +14,9 @@ spec:
         name: cpu
         target: {type: Utilization, averageUtilization: {{ .cpuPercent }}}
 {{- else if eq .mode "queue" }}
+{{- if not $.Values.monitoring.enabled }}
+{{- fail "autoscaling.mode queue needs monitoring.enabled: its ServiceMonitor is what gives Prometheus the queue's metric" }}
+{{- end }}
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
@@ -28,6 +31,8 @@ spec:
       metadata:
         serverAddress: {{ required "autoscaling.mode queue needs autoscaling.prometheusUrl" .prometheusUrl | quote }}
         query: sum(avg_over_time(ortserve_queued_work_seconds{ {{- include "ortserve.series" $ -}} }[1m]))
+        # Otherwise KEDA takes a query without data for an empty queue, and scales down.
+        ignoreNullValues: "false"
         threshold: {{ quote .queuedSeconds }}
 {{- end }}
 {{- end }}
