@@ -43,6 +43,7 @@ def test_booleans_and_small_integers_and_scalar_tensors():
         (lambda x: (x * 100).long() + 1, [1.0, 2.0], [1.0, 1e9], "int64"),
         (lambda x: (x.byte() - 1).float(), [1, 2], [0, 2], "overflows"),
         (lambda x: x.relu() + 1, [1.0, -1.0], [1.0, float("nan")], "NaN"),
+        (lambda x: (x / x.norm()).relu(), [1.0, -1.0], [0.0, 0.0], "NaN"),
     ],
 )
 def test_openvino_refuses_the_calls_that_it_would_get_wrong(function, harmless, harmful, cause):

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from ortserve.graph.alarm_outputs import BAD_DIVISOR, BAD_INDEX
 from ortserve.graph.editing import Editor, data_dependent_values, infer_types
 
+INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 _FLOAT = ir.DataType.FLOAT.value
 
 
@@ -46,7 +47,7 @@ def watch_indices(model: ir.Model) -> None:
     editor = Editor(model)
     dependent = data_dependent_values(model.graph)
     faults = []
-    for node in editor.nodes("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"):
+    for node in editor.nodes(*INDEXING):
         table, indices = node.inputs[:2]
         if indices not in dependent:
             continue
@@ -77,6 +78,10 @@ def outside(editor: Editor, values: ir.Value, low: object, high: object) -> ir.V
     """
     beyond = editor.add("Or", editor.add("Less", values, low), editor.add("Greater", values, high))
     return _total(editor, editor.add("Cast", beyond, to=_FLOAT))
+
+
+def count_false(editor: Editor, conditions: ir.Value) -> ir.Value:
+    return _total(editor, editor.add("Cast", editor.add("Not", conditions), to=_FLOAT))
 
 
 def _total(editor: Editor, values: ir.Value) -> ir.Value:

@@ -75,13 +75,31 @@ def fix_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
 
 
 def data_dependent_values(graph: ir.Graph) -> set[ir.Value]:
-    """The values that depend on what the inputs hold, and not only on their shapes."""
+    """The values that depend on what the inputs hold, and not only on their shapes. Also those in nodes' bodies."""
     dependent = {value for value in graph.inputs if not value.is_initializer()}
-    for node in graph:
-        has_body = any(attribute.type is ir.AttributeType.GRAPH for attribute in node.attributes.values())
-        if node.op_type not in ("Shape", "Size") and (has_body or not dependent.isdisjoint(node.inputs)):
+    for node in graph.all_nodes():
+        bodies = bodies_of(node)
+        dependent.update(value for body in bodies for value in body.inputs)
+        if node.op_type not in ("Shape", "Size") and (bodies or not dependent.isdisjoint(node.inputs)):
             dependent.update(node.outputs)
     return dependent
+
+
+def bodies_of(node: ir.Node) -> list[ir.Graph]:
+    """The branches of an If, or the body of a Loop or Scan."""
+    return [each.as_graph() for each in node.attributes.values() if each.type is ir.AttributeType.GRAPH]
+
+
+def values_read_by(node: ir.Node) -> Iterator[ir.Value]:
+    """Its inputs, and the values beside it that its bodies read."""
+    yield from filter(None, node.inputs)
+    for body in bodies_of(node):
+        for inner in body.all_nodes():
+            yield from (value for value in inner.inputs if value and value.graph is node.graph)
+
+
+def is_float(value: ir.Value | None) -> bool:
+    return value is not None and isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
 
 
 def same_size(first: int | ir.SymbolicDim, second: int | ir.SymbolicDim) -> bool:

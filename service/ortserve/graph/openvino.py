@@ -1,21 +1,24 @@
 """Makes a graph say when OpenVINO would get it wrong.
 
 Without raising, OpenVINO computes float64 in float32, computes some integer operators in float32 too (exact only up to
-2**24), and saturates small integers where PyTorch wraps them. What is certain to go wrong is refused here, and the rest
-gets an alarm.
+2**24), saturates small integers where PyTorch wraps them, and turns NaN into numbers. What is certain to go wrong is
+refused here, and the rest is mended or gets an alarm.
 """
 
 import numpy as np
 import onnx_ir as ir
 
 from ortserve.errors import ConversionError
-from ortserve.graph.alarm_outputs import EXACT_INTEGERS, LARGE_INTEGER, USE_CPU
-from ortserve.graph.alarms import add_alarm, outside
-from ortserve.graph.editing import Editor, constant_of, data_dependent_values, infer_types
+from ortserve.graph.alarm_outputs import EXACT_INTEGERS, LARGE_INTEGER, LARGE_QUOTIENT, USE_CPU
+from ortserve.graph.alarms import INDEXING, add_alarm, outside
+from ortserve.graph.edge_cases import ALWAYS_MENDED, mend_for_openvino
+from ortserve.graph.editing import Editor, constant_of, data_dependent_values, infer_types, is_float
+from ortserve.graph.non_finite import Suspects, watch_non_finite
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Neg", "Pow", "MatMul")
 _ACCUMULATING = ("CumSum", "ReduceSum", "ReduceProd")  # the second input is an axis
 _FLOAT = ir.DataType.FLOAT.value
+_LARGEST_QUOTIENT = np.float32(2**13)  # up to here, a remainder is right to a thousandth of the divisor
 _SIGNS = {1: "detect_positive", -1: "detect_negative"}
 
 
@@ -23,11 +26,24 @@ def guard_for_openvino(model: ir.Model, floats_are_half: bool) -> None:
     infer_types(model)
     editor = Editor(model)
     dependent = data_dependent_values(model.graph)
+    suspects = Suspects(model.graph, dependent)
+    for node in model.graph.all_nodes():
+        if node.outputs[0] in dependent:
+            _refuse_what_is_narrowed(node)
+            if node.graph is not model.graph:
+                _refuse_what_needs_an_alarm(node, dependent, suspects)
     nodes = [node for node in model.graph if node.outputs[0] in dependent]
-    for node in nodes:
-        _refuse_what_is_narrowed(node)
+    watch_non_finite(editor, suspects, nodes)
     add_alarm(editor, LARGE_INTEGER, [fault for node in nodes if (fault := _overflow(editor, node, floats_are_half))])
-    # It lacks these two operators, and the graph would be split at each.
+    remainders = [node for node in nodes if node.op_type == "Mod" and is_float(node.outputs[0])]
+    add_alarm(editor, LARGE_QUOTIENT, [_inexact_remainders(editor, node) for node in remainders])
+    mend_for_openvino(editor, suspects, nodes)
+    _replace_what_it_lacks(editor)
+    editor.finish()
+
+
+def _replace_what_it_lacks(editor: Editor) -> None:
+    # The graph would be split at each of these two operators.
     for node in editor.nodes("IsInf"):
         signs = [sign for sign, name in _SIGNS.items() if node.attributes.get_int(name, 1)]
         if signs:
@@ -39,10 +55,29 @@ def guard_for_openvino(model: ir.Model, floats_are_half: bool) -> None:
     for node in editor.nodes("GridSample"):  # it only knows the modes by their names before opset 20
         if (mode := node.attributes.get_string("mode", "linear")) in ("linear", "cubic"):
             node.attributes["mode"] = ir.AttrString("mode", f"bi{mode}")
-    for output in list(model.graph.outputs):
+    for output in list(editor.graph.outputs):
         if (array := constant_of(output)) is not None:  # it cannot find an output that no node makes
             editor.replace(output, editor.constant(array))
-    editor.finish()
+
+
+def _refuse_what_needs_an_alarm(node: ir.Node, dependent: set[ir.Value], suspects: Suspects) -> None:
+    """For a node in the body of another, which has no way to raise one."""
+    dtype = node.outputs[0].dtype
+    if (
+        node in suspects.sources
+        or node.op_type in ("Mod", *ALWAYS_MENDED)
+        or (node.op_type in INDEXING and node.inputs[1] in dependent)
+        or (dtype is not None and dtype.is_integer() and (node.op_type == "Div" or _may_overflow(node, dtype)))
+    ):
+        raise ConversionError(
+            f"a branch or loop of the model holds a {node.op_type}, whose faults OpenVINO would not report; {USE_CPU}"
+        )
+
+
+def _inexact_remainders(editor: Editor, node: ir.Node) -> ir.Value:
+    """It subtracts a rounded multiple of the divisor, so the error grows with the quotient."""
+    dividend, divisor = (editor.add("Abs", editor.add("Cast", value, to=_FLOAT)) for value in node.inputs)
+    return outside(editor, editor.add("Div", dividend, divisor), np.float32(0), _LARGEST_QUOTIENT)
 
 
 def _refuse_what_is_narrowed(node: ir.Node) -> None:
@@ -70,27 +105,28 @@ def remove_unused_inputs(model: ir.Model) -> None:
 def _overflow(editor: Editor, node: ir.Node, floats_are_half: bool) -> ir.Value | None:
     """Positive if the node's integer result is too large for its type, or for OpenVINO."""
     dtype = node.outputs[0].dtype
-    if dtype is None or not dtype.is_integer() or node.domain or not (exact := _in_floats(editor, node, dtype)):
+    if dtype is None or not dtype.is_integer() or not _may_overflow(node, dtype):
         return None
     limits = np.iinfo(dtype.numpy())
     low, high = max(limits.min, -EXACT_INTEGERS), min(limits.max, EXACT_INTEGERS)
-    if (
-        floats_are_half and dtype.itemsize > 2
-    ):  # ordinary token ids are infinite in FP16, so the result itself is watched
+    if floats_are_half and dtype.itemsize > 2:
+        # Ordinary token ids are infinite in FP16, so the result itself is watched.
         return outside(editor, editor.add("Cast", node.outputs[0], to=ir.DataType.INT64.value), low, high)
-    return outside(editor, exact, np.float32(low), np.float32(high))
+    return outside(editor, _in_floats(editor, node), np.float32(low), np.float32(high))
 
 
-def _in_floats(editor: Editor, node: ir.Node, dtype: ir.DataType) -> ir.Value | None:
-    """For a node whose integer result may be too large: that result again, in floats, where its size shows."""
+def _may_overflow(node: ir.Node, dtype: ir.DataType) -> bool:
     if node.op_type == "Cast":
         source = node.inputs[0].dtype if node.inputs[0] else None
-        if source is None or np.can_cast(source.numpy(), dtype.numpy()):
-            return None
+        return source is not None and not np.can_cast(source.numpy(), dtype.numpy())
+    return not node.domain and node.op_type in _ARITHMETIC + _ACCUMULATING
+
+
+def _in_floats(editor: Editor, node: ir.Node) -> ir.Value:
+    """The node's integer result again, in floats, where its size shows."""
+    if node.op_type == "Cast":
         values = editor.add("Cast", node.inputs[0], to=_FLOAT)
         return editor.add("Mul", editor.add("Sign", values), editor.add("Floor", editor.add("Abs", values)))
-    if node.op_type not in _ARITHMETIC + _ACCUMULATING:
-        return None
     numbers = 1 if node.op_type in _ACCUMULATING else len(node.inputs)
     inputs = [*(editor.add("Cast", value, to=_FLOAT) for value in node.inputs[:numbers]), *node.inputs[numbers:]]
     return editor.add(node.op_type, *inputs, **{name: each.value for name, each in node.attributes.items()})

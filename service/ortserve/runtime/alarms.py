@@ -3,19 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ortserve.errors import InvalidInputError
-from ortserve.graph.alarm_outputs import EXACT_INTEGERS, LARGE_INTEGER, MESSAGES, USE_CPU
+from ortserve.graph.alarm_outputs import EXACT_INTEGERS, LARGE_INTEGER, MESSAGES
 
 
 def check_inputs(inputs: Mapping[str, NDArray[Any]]) -> None:
     for name, array in inputs.items():
-        if array.dtype.kind == "f":
-            if array.size and np.isnan(array.max()):
-                raise InvalidInputError(f"{name} holds NaN, which some of OpenVINO's operators turn into 0; {USE_CPU}")
-        elif array.dtype.kind != "O" and array.itemsize > 2 and array.size and _magnitude(array) > EXACT_INTEGERS:
+        if array.dtype.kind in "iu" and array.itemsize > 2 and array.size and _magnitude(array) > EXACT_INTEGERS:
             raise InvalidInputError(f"in {name}, {MESSAGES[LARGE_INTEGER]}")
 
 

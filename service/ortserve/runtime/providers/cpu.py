@@ -26,10 +26,12 @@ class CPUProvider(Provider):
     def make_safe(self, model: "ir.Model", target: Target) -> None:
         """It raises for an index out of range by itself."""
         from ortserve.graph.alarms import guard_integer_division
+        from ortserve.graph.edge_cases import mend_for_cpu
         from ortserve.graph.half import to_half
         from ortserve.graph.scatter import serialise_scatters
 
         serialise_scatters(model)
+        mend_for_cpu(model)
         if target.precision == "fp16":
             to_half(model)
         guard_integer_division(model)

@@ -1,0 +1,110 @@
+"""Rewrites the operators that a provider gets wrong for NaN, infinity or other values at the edge of their range."""
+
+import numpy as np
+import onnx_ir as ir
+
+from ortserve.graph.editing import Editor, data_dependent_values, infer_types, is_float, producer_of
+from ortserve.graph.non_finite import Suspects, exponent_of
+
+ALWAYS_MENDED = ("LpNormalization", "ReduceLogSumExp")
+_MIRRORED = {"Greater": "Less", "GreaterOrEqual": "LessOrEqual"}
+_REGISTER_FLOATS = 16
+_EMPTY_EXTREMES = {"ReduceMax": -np.inf, "ReduceMin": np.inf}
+
+
+def mend_for_cpu(model: ir.Model) -> None:
+    """ONNX Runtime's largest and smallest values may pass over a NaN, and its error function makes it 1."""
+    editor = Editor(model)
+    nodes = [node for node in editor.nodes(*_EMPTY_EXTREMES, "Erf") if not _is_cast_from_integers(node.inputs[0])]
+    if not nodes:
+        return
+    infer_types(model)
+    dependent = data_dependent_values(model.graph)
+    suspects = Suspects(model.graph, dependent)
+    for node in reversed(nodes):
+        numbers = node.inputs[0]
+        if numbers not in dependent or not is_float(numbers):
+            continue
+        if node.op_type != "Erf":
+            editor.replace(node.outputs[0], _extreme_or_nan(editor, node))
+        elif suspects.may_be_nan(numbers):  # after a layer it is part of a GELU, which keeps NaN and must stay whole
+            is_nan = editor.add("IsNaN", numbers)
+            editor.replace(node.outputs[0], editor.add("Where", is_nan, numbers, editor.add("Erf", numbers)))
+    editor.finish()
+
+
+def mend_for_openvino(editor: Editor, suspects: Suspects, nodes: list[ir.Node]) -> None:
+    for node in reversed(nodes):  # so that each still has the inputs of which `suspects` knows
+        if node.domain or not (node.inputs and is_float(node.inputs[0])):
+            continue
+        if node.op_type in _MIRRORED:  # it finds NaN greater than anything, but rightly not less
+            editor.replace(node.outputs[0], editor.add(_MIRRORED[node.op_type], *reversed(node.inputs)))
+        elif node.op_type in _EMPTY_EXTREMES and suspects.may_be_infinite(node.inputs[0]):
+            editor.replace(node.outputs[0], _extreme(editor, node))
+        elif node.op_type == "ReduceLogSumExp":
+            editor.replace(node.outputs[0], _log_sum_exp(editor, node))
+        elif _squares_short_vectors(node):
+            editor.replace(node.outputs[0], editor.add("Mul", node.inputs[0], node.inputs[0]))
+        elif node.op_type == "LpNormalization":
+            editor.replace(node.outputs[0], _normalised(editor, node))
+
+
+def _is_cast_from_integers(value: ir.Value | None) -> bool:
+    """As an attention mask is."""
+    source = cast.inputs[0] if (cast := producer_of(value, "Cast")) else None
+    return source is not None and source.dtype is not None and not is_float(source)
+
+
+def _extreme_or_nan(editor: Editor, node: ir.Node) -> ir.Value:
+    """The mean finds NaN in one pass. It is also NaN for infinities of both signs, where the result is right."""
+    result, mean = (_reduce(editor, op_type, node.inputs[0], node) for op_type in (node.op_type, "ReduceMean"))
+    is_infinite = editor.add("Equal", result, _like(editor, -_EMPTY_EXTREMES[node.op_type], node))
+    missed_nan = editor.add("And", editor.add("IsNaN", mean), editor.add("Not", is_infinite))
+    return editor.add("Where", missed_nan, mean, result)
+
+
+def _extreme(editor: Editor, node: ir.Node) -> ir.Value:
+    """The largest of nothing but minus infinity would be the lowest finite number."""
+    infinity = _like(editor, _EMPTY_EXTREMES[node.op_type], node)
+    is_infinite = editor.add("Cast", editor.add("Equal", node.inputs[0], infinity), to=ir.DataType.FLOAT.value)
+    all_are = editor.add("Cast", _reduce(editor, "ReduceMin", is_infinite, node), to=ir.DataType.BOOL.value)
+    return editor.add("Where", all_are, infinity, _reduce(editor, node.op_type, node.inputs[0], node))
+
+
+def _log_sum_exp(editor: Editor, node: ir.Node) -> ir.Value:
+    """It does not subtract the largest value first, and so overflows from 89."""
+    largest = _reduce(editor, "ReduceMax", node.inputs[0], node, keepdims=1)
+    is_finite = editor.add("Less", editor.add("Abs", largest), _like(editor, np.inf, node))
+    shift = editor.add("Where", is_finite, largest, _like(editor, 0, node))
+    rest = _reduce(editor, "ReduceLogSumExp", editor.add("Sub", node.inputs[0], shift), node)
+    return editor.add("Add", rest, _reduce(editor, "ReduceMax", shift, node))
+
+
+def _normalised(editor: Editor, node: ir.Node) -> ir.Value:
+    """A vector of zeros stays as it is, where it would become NaN."""
+    kind, axes = f"ReduceL{node.attributes.get_int('p', 2)}", [node.attributes.get_int("axis", -1)]
+    if editor.model.opset_imports[""] >= 18:
+        length = editor.add(kind, node.inputs[0], axes)
+    else:
+        length = editor.add(kind, node.inputs[0], axes=axes)
+    zero = _like(editor, 0, node)
+    return editor.add("Where", editor.add("Equal", length, zero), zero, editor.add("Div", node.inputs[0], length))
+
+
+def _squares_short_vectors(node: ir.Node) -> bool:
+    """It would find an RMS norm there, and its kernel for that crashes on a vector shorter than a register."""
+    shape = node.inputs[0].shape if node.op_type == "Pow" and node.inputs[0] else None
+    return bool(shape and isinstance(width := shape[-1], int) and width < _REGISTER_FLOATS and exponent_of(node) == 2)
+
+
+def _reduce(editor: Editor, op_type: str, value: ir.Value | None, like: ir.Node, **changes: int) -> ir.Value:
+    """Over the same axes as `like`."""
+    attributes = {name: each.value for name, each in like.attributes.items()} | changes
+    return editor.add(op_type, value, *like.inputs[1:], **attributes)
+
+
+def _like(editor: Editor, number: float, node: ir.Node) -> ir.Value:
+    """In the type of the node's first input."""
+    dtype = node.inputs[0] and node.inputs[0].dtype
+    assert dtype
+    return editor.constant(np.array(number, dtype.numpy()))
