@@ -1,5 +1,9 @@
 """Sound files, as recorders and phones save them."""
 
+import io
+import wave
+
+import av
 import numpy as np
 import pytest
 from hypothesis import given
@@ -51,6 +55,69 @@ def test_windows_are_slices_of_the_recording(length, step, overlap):
 def test_a_tag_after_the_last_frame_is_no_damage():
     file = sound_file(speech(1), "mp3", "libmp3lame")
     np.testing.assert_array_equal(read(file + b"LYRICSBEGIN" + bytes(300))[:15_000], read(file)[:15_000])
+
+
+def note(rate, hertz=220):
+    return np.sin(2 * np.pi * hertz * np.arange(rate // 2) / rate).astype(np.float32) / 4
+
+
+def pitch(samples):
+    return np.abs(np.fft.rfft(samples, 16_000)).argmax()
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"), [("mp3", "libmp3lame"), ("ogg", "libopus"), ("wav", "pcm_s16le"), ("flac", "flac")]
+)
+def test_joined_files_give_the_sound_of_each_in_turn(container, codec):
+    kinds = [(48_000, "stereo"), (24_000, "mono"), (24_000, "mono")] * 3
+    files = [sound_file(note(rate), container, codec, rate, layout) for rate, layout in kinds]
+    np.testing.assert_array_equal(read(b"".join(files)), np.concatenate(list(map(read, files))))
+
+
+def untagged_mp3(rate, layout, hertz=220):
+    file = sound_file(note(rate, hertz), "mp3", "libmp3lame", rate, layout)
+    return file[file.index(b"\xff") :]
+
+
+def test_a_stream_may_change_its_rate_and_channels():
+    samples = read(untagged_mp3(44_100, "stereo", 220) + untagged_mp3(22_050, "mono", 710))
+    assert len(samples) == pytest.approx(16_000, abs=2500)
+    assert [pitch(samples[:7000]), pitch(samples[-7000:])] == [220, 710]
+
+
+def test_cover_pictures_between_joined_mp3s_are_not_decoded():
+    tag = b"ID3\3\0\0\0\1\0\0" + np.random.default_rng(0).bytes(2**14)
+    file = untagged_mp3(44_100, "stereo")
+    np.testing.assert_array_equal(read((tag + file) * 2), np.tile(read(file), 2))
+
+
+@pytest.mark.parametrize(("channels", "width"), [(3, 2), (9, 2), (9, 1), (16, 4), (65, 2)])
+def test_every_channel_of_a_multitrack_recording_is_heard(channels, width):
+    tracks = np.zeros((8000, channels))
+    tracks[:, -1] = note(16_000) * 2 ** (8 * width - 1)
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((channels, width, 16_000, 0, "NONE", ""))
+        sound.writeframes(((tracks + 128).astype("u1") if width == 1 else tracks.astype(f"<i{width}")).tobytes())
+    np.testing.assert_allclose(read(file.getvalue()) * channels, note(16_000), atol=0.01)
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska"])
+@pytest.mark.parametrize(("defaults", "expected"), [([1], 710), ([0], 220), ([0, 1], 220), ([], 220)])
+def test_the_default_track_is_read(container, defaults, expected):
+    with av.open(file := io.BytesIO(), "w", container) as out:
+        tracks = [out.add_stream("aac", 16_000, layout="mono") for _ in range(2)]
+        for index in defaults:
+            tracks[index].disposition = av.stream.Disposition.default
+        for track, hertz in zip(tracks, (220, 710), strict=True):
+            frame = av.AudioFrame.from_ndarray(note(16_000, hertz)[None], "fltp", "mono")
+            frame.sample_rate = 16_000
+            out.mux([*track.encode(frame), *track.encode()])
+    assert pitch(read(file.getvalue())) == expected
+
+
+def test_the_length_limit_counts_all_joined_files():
+    with pytest.raises(TooLargeError, match="max_audio_seconds"):
+        read(sound_file(note(16_000)) * 3, most_seconds=1)
 
 
 def test_what_is_no_recording_is_refused(tmp_path):
