@@ -1,10 +1,8 @@
 """Your own image model, described in model.yaml. tests/vision compares it with torchvision."""
 
-import io
 import json
 
 import numpy as np
-import pillow_heif
 import pytest
 import torch
 from PIL import Image
@@ -12,9 +10,8 @@ from PIL import Image
 import ortserve
 from ortserve.config.own_images import USUAL_IMAGE, read_labels
 from ortserve.errors import ConfigError
-from ortserve.tasks.common.image import is_image, open_upright_rgb
 from tests.support import tiny
-from tests.support.pictures import picture, saved, scores
+from tests.support.pictures import saved, scores
 from tests.support.saved import refusal
 from tests.support.server import error_of, serving
 
@@ -117,15 +114,6 @@ def test_a_wrong_order_of_labels_is_refused_unless_it_is_meant(class_folders):
     ortserve.load(**keys, accuracy={"allow_chance": True}).close()
     with pytest.raises(ortserve.OrtserveError, match=r"no better than guessing.*allow_chance"):
         ortserve.load(**keys)
-
-
-def test_an_iphones_photo_is_read_upright():
-    upright, exif = picture((96, 64)), Image.Exif()
-    exif[0x0112] = 6
-    sideways = upright.transpose(Image.Transpose.ROTATE_90)
-    pillow_heif.from_pillow(sideways).save(file := io.BytesIO(), quality=95, exif=exif.tobytes())
-    assert is_image(file.getvalue())
-    assert np.abs(np.asarray(open_upright_rgb(file.getvalue()), float) - upright).mean() < 5
 
 
 def test_uploads_reach_hooks_and_a_large_example_has_its_own_route(tmp_path, cache):

@@ -6,23 +6,23 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from pi_heif import register_heif_opener
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ortserve.config.server import InputLimits
-from ortserve.errors import InvalidInputError, TooLargeError, UnknownFormatError, first_line
+from ortserve.errors import ConfigError, InvalidInputError, RequestError, UnknownFormatError, first_line
+from ortserve.extras import require_extra
 from ortserve.tasks.common.files import file_bytes
 from ortserve.tasks.common.large_work import LargeWorkError, begin_large_work
+from ortserve.tasks.common.pillow_internals import check_size, pixel_limit
+from ortserve.tasks.common.transparency import without_alpha
 
 # Pillow knows many more, some of which it opens by running other programs. JPEG covers multi-picture files.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
 _LARGE_PIXELS = 16_000_000  # more than most phones' photos
 # By EXIF orientation. ImageOps.exif_transpose also rewrites the metadata, and fails on any odd value in it.
 _TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 _TO_UPRIGHT = {orientation: Image.Transpose[name] for orientation, name in enumerate(_TURNS, 2)}
-
-Image.MAX_IMAGE_PIXELS = None  # max_image_pixels is checked instead, with a message of our own
-register_heif_opener(thumbnails=False, depth_images=False, aux_images=False, decode_threads=1)
 
 
 def is_image(data: bytes) -> bool:
@@ -31,25 +31,19 @@ def is_image(data: bytes) -> bool:
     accepts = (Image.OPEN[name][1] for name in FORMATS if name in Image.OPEN)
     if data.startswith(b"BM"):  # as a text may too; in a bitmap, the small size of a header follows
         return data[15:18] == bytes(3)
-    return any(accept and accept(data[:16]) for accept in accepts)
+    return _is_heif(data) or any(accept and accept(data[:16]) for accept in accepts)
 
 
 def open_upright_rgb(data: bytes, max_pixels: int = InputLimits().max_image_pixels) -> Image.Image:
-    """Alpha is dropped, as transformers' pipeline drops it."""
     try:
-        if not is_image(data):
-            raise UnidentifiedImageError
-        image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if image.width * image.height > max_pixels:
-            raise TooLargeError(
-                f"the image has {image.width}x{image.height} pixels, and max_image_pixels is {max_pixels}"
-            )
-        if image.width * image.height > _LARGE_PIXELS:
-            begin_large_work()
-        image.load()
+        with pixel_limit(max_pixels):
+            image = _open(data)
+            if image.width * image.height > _LARGE_PIXELS:
+                begin_large_work()
+            image.load()
     except UnidentifiedImageError:
-        raise UnknownFormatError(f"not a readable image; send one of {', '.join(FORMATS)} (or HEIC)") from None
-    except (TooLargeError, LargeWorkError):
+        raise UnknownFormatError(f"not a readable image; send one of {', '.join(FORMATS)} or HEIC") from None
+    except (RequestError, LargeWorkError):
         raise
     except Exception as error:  # each of Pillow's decoders fails in its own way
         raise InvalidInputError(f"the image is damaged: {first_line(error, 100)}") from error
@@ -59,9 +53,37 @@ def open_upright_rgb(data: bytes, max_pixels: int = InputLimits().max_image_pixe
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):
         raise InvalidInputError("a 32-bit image has no fixed range of values; send 8 or 16 bits a channel")
-    elif image.mode == "P":
-        image = image.convert("RGBA")
+    elif image.has_transparency_data:
+        return without_alpha(image)
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _open(data: bytes) -> Image.Image:
+    if not is_image(data):
+        raise UnidentifiedImageError
+    try:
+        return Image.open(io.BytesIO(data), formats=FORMATS)
+    except UnidentifiedImageError:
+        if not _is_heif(data):  # AVIF shares two of its brands, and so has the first try
+            raise
+    return _open_heif(data)
+
+
+def _is_heif(data: bytes) -> bool:
+    return data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS
+
+
+def _open_heif(data: bytes) -> Image.Image:
+    """No opener is registered with Pillow, since that would change what the calling program opens."""
+    try:
+        require_extra("heif", "a HEIC image", "pillow_heif")
+    except ConfigError as error:
+        raise InvalidInputError(f"{error}, or send the image as JPEG") from None
+    from pillow_heif import HeifImageFile
+
+    image = HeifImageFile(io.BytesIO(data))
+    check_size(image.size)
+    return image
 
 
 def open_input(value: Any, limits: InputLimits) -> Image.Image:

@@ -9,6 +9,7 @@ from PIL import Image
 from pydantic import BaseModel
 
 from ortserve.errors import InvalidInputError
+from ortserve.tasks.common.pillow_internals import pixel_limit
 
 _MAX_RESIZED_PIXELS = 16_000_000
 
@@ -32,7 +33,8 @@ class ImageRecipe(BaseModel):
 
     def as_bytes(self, image: Image.Image) -> NDArray[np.uint8]:
         """At the model's size, with the channels first."""
-        image = self._sized(image.convert("L") if len(self.mean) == 1 else image)
+        with pixel_limit(math.inf):  # Pillow would hold the crop against the calling program's limit
+            image = self._sized(image.convert("L") if len(self.mean) == 1 else image)
         return np.ascontiguousarray(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1))
 
     def apply(self, image: Image.Image) -> NDArray[Any]:
