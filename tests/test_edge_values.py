@@ -127,6 +127,13 @@ def test_a_branch_whose_faults_would_go_unseen_is_refused(tmp_path, step):
         safe_graph(tmp_path, "openvino", branches(step))
 
 
+def test_an_integer_divided_by_zero_in_a_branch_is_an_error_and_not_a_crash(tmp_path):
+    cpu = runner(tmp_path, "cpu", branches("i = Cast<to = 7>(x)  d = Div(last, i)  p = Cast<to = 1>(d)"))
+    assert cpu([1, -1, 2, 3]).tolist() == [[-1, 1, 0, 0]]
+    with pytest.raises(InvalidInputError):
+        cpu([1, -1, 2, 0])
+
+
 def test_layers_and_normalisations_are_watched_only_at_the_input(tmp_path):
     body = (
         "a = MatMul(x, w)  r = Relu(a)  p = Pow(r, two)  m = ReduceMean(p, last)  e = Add(m, eps)  s = Sqrt(e) "

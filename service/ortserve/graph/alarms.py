@@ -6,23 +6,24 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
-from ortserve.graph.alarm_outputs import BAD_DIVISOR, BAD_INDEX
-from ortserve.graph.editing import Editor, data_dependent_values, infer_types
+from ortserve.errors import ConversionError
+from ortserve.graph.alarm_outputs import BAD_DIVISOR, BAD_INDEX, USE_CPU
+from ortserve.graph.editing import Editor, data_dependent_values, infer_types, nodes_at_any_depth
 
-INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 _FLOAT = ir.DataType.FLOAT.value
 
 
 def guard_integer_division(model: ir.Model) -> bool:
     """Dividing by 0, or the lowest integer by -1, would kill the process with SIGFPE. Returns whether it had to act."""
-    editor = Editor(model)
     dependent = data_dependent_values(model.graph)
-    nodes = [node for node in editor.nodes("Div", "Mod") if node.inputs[1] in dependent]
+    nodes = [node for node in nodes_at_any_depth(model, "Div", "Mod") if node.inputs[1] in dependent]
     if not nodes or any(output.name == BAD_DIVISOR for output in model.graph.outputs):
         return False
     infer_types(model)
     faults = []
+    has_acted = False
     for node in nodes:
+        editor = Editor(model, node.graph)
         dividend, divisor = node.inputs
         if not (divisor and divisor.dtype and divisor.dtype.is_integer()):
             continue
@@ -35,11 +36,17 @@ def guard_integer_division(model: ir.Model) -> bool:
         # In the faulty places 0 becomes 2 and -1 becomes 1. ORT has no Where for every kind of integer.
         flags = editor.add("Cast", fault, to=_FLOAT)
         step = editor.add("Cast", editor.add("Add", flags, flags), to=divisor.dtype.value)
+        if node.graph is model.graph:
+            faults.append(_total(editor, flags))
+        else:  # a body has no way to raise an alarm, so it reads past the end of a table, which fails the run
+            place = editor.add("Cast", editor.add("Squeeze", _total(editor, flags)), to=ir.DataType.INT64.value)
+            step = editor.add("Add", step, editor.add("Gather", np.zeros(1, number), place))
         node.replace_input_with(1, editor.add("Add", divisor, step))
-        faults.append(_total(editor, flags))
+        has_acted = True
+    editor = Editor(model)
     add_alarm(editor, BAD_DIVISOR, faults)
     editor.finish()
-    return bool(faults)
+    return has_acted
 
 
 def watch_indices(model: ir.Model) -> None:
@@ -47,10 +54,12 @@ def watch_indices(model: ir.Model) -> None:
     editor = Editor(model)
     dependent = data_dependent_values(model.graph)
     faults = []
-    for node in editor.nodes(*INDEXING):
+    for node in nodes_at_any_depth(model, "Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"):
         table, indices = node.inputs[:2]
         if indices not in dependent:
             continue
+        if node.graph is not model.graph:
+            raise unwatched_body(node)
         shape = editor.add("Shape", table)
         if node.op_type.endswith("ND"):  # the last axis of the indices runs over the table's axes
             first = [node.attributes.get_int("batch_dims", 0)]
@@ -62,6 +71,13 @@ def watch_indices(model: ir.Model) -> None:
         faults.append(outside(editor, editor.add("Cast", indices, to=ir.DataType.INT64.value), lowest, highest))
     add_alarm(editor, BAD_INDEX, faults)
     editor.finish()
+
+
+def unwatched_body(node: ir.Node) -> ConversionError:
+    """For a node that needs an alarm but lies in the body of another, which has no way to raise one."""
+    return ConversionError(
+        f"a branch or loop of the model holds a {node.op_type}, whose faults this provider would not report; {USE_CPU}"
+    )
 
 
 def add_alarm(editor: Editor, name: str, faults: Sequence[ir.Value]) -> None:

@@ -18,8 +18,10 @@ ELEMENTWISE = {
 class Editor:
     """Adds nodes in any order; `finish` sorts them and drops whatever is no longer read."""
 
-    def __init__(self, model: ir.Model) -> None:
-        self.model, self.graph = model, model.graph
+    def __init__(self, model: ir.Model, graph: ir.Graph | None = None) -> None:
+        """`graph` is the model's own, unless it is the body of one of its nodes."""
+        self.model = model
+        self.graph = model.graph if graph is None else graph
 
     def nodes(self, *op_types: str) -> Iterator[ir.Node]:
         return iter([node for node in self.graph if node.op_type in op_types and node.domain == ""])
@@ -79,10 +81,15 @@ def data_dependent_values(graph: ir.Graph) -> set[ir.Value]:
     dependent = {value for value in graph.inputs if not value.is_initializer()}
     for node in graph.all_nodes():
         bodies = bodies_of(node)
-        dependent.update(value for body in bodies for value in body.inputs)
+        counts_to_a_size = node.op_type == "Loop" and node.inputs[0] is not None and node.inputs[0] not in dependent
+        dependent.update(value for body in bodies for value in body.inputs[1 if counts_to_a_size else 0 :])
         if node.op_type not in ("Shape", "Size") and (bodies or not dependent.isdisjoint(node.inputs)):
             dependent.update(node.outputs)
     return dependent
+
+
+def nodes_at_any_depth(model: ir.Model, *op_types: str) -> list[ir.Node]:
+    return [node for node in model.graph.all_nodes() if node.op_type in op_types and not node.domain]
 
 
 def bodies_of(node: ir.Node) -> list[ir.Graph]:

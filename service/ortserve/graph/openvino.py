@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ortserve.errors import ConversionError
 from ortserve.graph.alarm_outputs import EXACT_INTEGERS, LARGE_INTEGER, LARGE_QUOTIENT, USE_CPU
-from ortserve.graph.alarms import INDEXING, add_alarm, outside
+from ortserve.graph.alarms import add_alarm, outside, unwatched_body
 from ortserve.graph.edge_cases import ALWAYS_MENDED, mend_for_openvino
 from ortserve.graph.editing import Editor, constant_of, data_dependent_values, infer_types, is_float
 from ortserve.graph.non_finite import Suspects, watch_non_finite
@@ -30,8 +30,8 @@ def guard_for_openvino(model: ir.Model, floats_are_half: bool) -> None:
     for node in model.graph.all_nodes():
         if node.outputs[0] in dependent:
             _refuse_what_is_narrowed(node)
-            if node.graph is not model.graph:
-                _refuse_what_needs_an_alarm(node, dependent, suspects)
+            if node.graph is not model.graph and _needs_care(node, suspects):
+                raise unwatched_body(node)
     nodes = [node for node in model.graph if node.outputs[0] in dependent]
     watch_non_finite(editor, suspects, nodes)
     add_alarm(editor, LARGE_INTEGER, [fault for node in nodes if (fault := _overflow(editor, node, floats_are_half))])
@@ -60,18 +60,10 @@ def _replace_what_it_lacks(editor: Editor) -> None:
             editor.replace(output, editor.constant(array))
 
 
-def _refuse_what_needs_an_alarm(node: ir.Node, dependent: set[ir.Value], suspects: Suspects) -> None:
-    """For a node in the body of another, which has no way to raise one."""
+def _needs_care(node: ir.Node, suspects: Suspects) -> bool:
     dtype = node.outputs[0].dtype
-    if (
-        node in suspects.sources
-        or node.op_type in ("Mod", *ALWAYS_MENDED)
-        or (node.op_type in INDEXING and node.inputs[1] in dependent)
-        or (dtype is not None and dtype.is_integer() and (node.op_type == "Div" or _may_overflow(node, dtype)))
-    ):
-        raise ConversionError(
-            f"a branch or loop of the model holds a {node.op_type}, whose faults OpenVINO would not report; {USE_CPU}"
-        )
+    overflows = dtype is not None and dtype.is_integer() and _may_overflow(node, dtype)
+    return overflows or node in suspects.sources or node.op_type in ("Mod", *ALWAYS_MENDED)
 
 
 def _inexact_remainders(editor: Editor, node: ir.Node) -> ir.Value:

@@ -2,15 +2,16 @@
 
 import onnx_ir as ir
 
-from ortserve.graph.editing import Editor
+from ortserve.graph.editing import Editor, nodes_at_any_depth
 
 
 def serialise_scatters(model: ir.Model) -> bool:
     """Turns each ScatterND that has a reduction into a ScatterElements over rows, which has no race. True if it did."""
-    editor = Editor(model)
-    add = editor.add
-    nodes = [node for node in editor.nodes("ScatterND") if node.attributes.get_string("reduction", "none") != "none"]
+    scatters = nodes_at_any_depth(model, "ScatterND")
+    nodes = [node for node in scatters if node.attributes.get_string("reduction", "none") != "none"]
     for node in nodes:
+        editor = Editor(model, node.graph)
+        add = editor.add
         data, indices, updates = node.inputs
         shape, depth = add("Shape", data), add("Shape", indices, start=-1)
         indexed = add("Slice", shape, [0], depth)
@@ -30,5 +31,5 @@ def serialise_scatters(model: ir.Model) -> bool:
         )
         editor.replace(node.outputs[0], add("Reshape", scattered, shape, allowzero=1))
     if nodes:
-        editor.finish()
+        Editor(model).finish()
     return bool(nodes)
