@@ -42,7 +42,9 @@ def quantize_with_static_scales(graph: Path, out: Path, batches: Sequence[Tensor
     _save_optimised(graph, folded, onnxruntime().GraphOptimizationLevel.ORT_ENABLE_BASIC, packed=False)
     quantization = import_module("onnxruntime.quantization")
     upcoming = iter(batches)
-    logging.disable(logging.WARNING)
+    # It gives advice on the root logger, which would then set itself up for the whole program if it had no handler.
+    logging.root.addHandler(handler := logging.NullHandler())
+    logging.root.addFilter(_is_not_quantizers_advice)
     try:
         quantization.quantize_static(
             folded,
@@ -60,7 +62,12 @@ def quantize_with_static_scales(graph: Path, out: Path, batches: Sequence[Tensor
     except Exception as error:
         raise ConversionError(f"the model cannot be quantized: {first_line(error)}") from error
     finally:
-        logging.disable(logging.NOTSET)
+        logging.root.removeFilter(_is_not_quantizers_advice)
+        logging.root.removeHandler(handler)
+
+
+def _is_not_quantizers_advice(record: logging.LogRecord) -> bool:
+    return record.levelno > logging.WARNING or "onnxruntime" not in Path(record.pathname).parts
 
 
 def _first_layers(model: onnx.ModelProto) -> list[str]:
