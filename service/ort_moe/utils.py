@@ -1,6 +1,5 @@
 """Helpers for training a model that has mixture-of-experts layers."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -57,9 +56,9 @@ def get_moe_loss(
     gates, log = [gate for gate in _gates(model, condition) if gate.loss is not None], dict[str, Tensor]()
     for number, gate in enumerate(gates):
         if _lacks_gradient(gate):
-            warnings.warn(
-                "a gate ran without gradients, so its loss trains nothing; checkpoint with use_reentrant=False",
-                stacklevel=2,
+            raise RuntimeError(
+                "a gate ran without gradients, so its loss would train nothing; checkpoint with use_reentrant=False, "
+                "or call get_moe_loss under torch.no_grad() if you only want to read the loss"
             )
         for key, value in gate.gate_log.items():
             log[key] = log.get(key, 0) + value

@@ -128,5 +128,5 @@ def test_each_way_of_writing_a_padding_mask_keeps_padding_out_of_the_loss():
 
 def test_a_loss_that_reentrant_checkpointing_has_cut_off_is_reported():
     checkpoint(layer := mixture(2).train(), random(5, 2, 6).requires_grad_(), use_reentrant=True)
-    with pytest.warns(UserWarning, match="use_reentrant=False"):
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
         utils.get_moe_loss(layer)

@@ -179,14 +179,28 @@ def test_a_part_left_in_eval_mode_keeps_its_statistics(tmp_path):
     assert not trainer.state["1.running_mean"].any()
 
 
+def test_the_exported_model_refuses_sizes_at_which_forward_takes_another_branch(tmp_path):
+    class Pooling(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.mean(1) if x.shape[1] % 2 and x.shape[1] < 9 else x.sum(1))
+
+    prepare(model := Pooling(4, 3), tmp_path, random(8, 5, 4), Y)
+    trainer = Trainer(tmp_path)
+    for x in (random(1, 1, 4), random(20, 7, 4)):
+        np.testing.assert_allclose(trainer.predict(x), model(x).detach(), atol=1e-5)
+    for length, cause in ((6, "% 2"), (11, "< 9")):
+        with pytest.raises(ValueError, match=f"prepared for inputs where .*{cause}"):
+            trainer.predict(random(2, length, 4))
+
+
 def test_pythons_random_numbers_are_refused(tmp_path):
     with pytest.raises(ConversionError, match="random numbers"):
         prepare(nn.Sequential(nn.Linear(4, 3), Function(lambda x: x * np.random.rand())), tmp_path, X, Y)
 
 
-def test_freezing_warns_of_weights_that_lost_their_names(tmp_path):
+def test_freezing_is_refused_where_weights_have_lost_their_names(tmp_path):
     graph = f"g (float[N, 4] x) => (float[N, 3] y) <{WEIGHTS.replace(' w ', ' val_7 ')}> {{ y = Gemm(x, val_7, b) }}"
-    with pytest.warns(UserWarning, match="val_7"):
+    with pytest.raises(ValueError, match="val_7"):
         prepare(tiny.save_onnx(tmp_path / "m.onnx", graph), tmp_path / "p", X, Y, frozen=["b"])
 
 

@@ -12,6 +12,8 @@ from typing import Any
 Guard = Any
 Shapes = Mapping[str, Sequence[int]]
 
+GUARD_NODE = "this model was prepared for inputs where "  # starts the name of a node that fails where a guard does
+
 # Keyed by the names of the sympy classes that torch.export's conditions are made of.
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "Equality": operator.eq,

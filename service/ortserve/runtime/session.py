@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ortserve.errors import ConversionError, DeviceError, OutOfMemoryError, RunError, RuntimeFailedError
 from ortserve.graph.alarm_outputs import MESSAGES
+from ortserve.graph.guards import GUARD_NODE
 from ortserve.runtime import alarms
 from ortserve.runtime.capture_gate import GPU_GATE
 from ortserve.runtime.ort import dlpack_object, onnxruntime, open_session
@@ -184,4 +185,6 @@ def run_failure(error: Exception, reason: str | None = None) -> RunError:
 
 def _reason(error: Exception) -> str:
     """Without the source paths and C++ signatures that come before it."""
+    if guard := re.search(f"'({GUARD_NODE}[^']*)'", str(error)):
+        return guard[1]
     return " ".join(re.sub(r"\S*/\S+", "", str(error).rpartition("Status Message: ")[2]).split())[-300:]

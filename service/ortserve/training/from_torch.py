@@ -16,6 +16,7 @@ from torch.nn import functional
 from ortserve.convert.quiet import quiet
 from ortserve.convert.transparent import Transparent
 from ortserve.errors import ConversionError
+from ortserve.graph.guard_nodes import fail_unless
 from ortserve.graph.guards import evaluate
 from ortserve.runtime.session import Tensors
 from ortserve.torch_internals import size_expression
@@ -110,7 +111,7 @@ def _global_random_state() -> bytes:
 
 def _graphs(functions: _FunctionalModule, batch: dict[str, torch.Tensor]) -> Gradients:
     state = functions.state
-    graph, assumptions = trace(functions.loss_and_buffers, list(state.values()), batch, gradients=True)
+    graph, assumptions, _ = trace(functions.loss_and_buffers, list(state.values()), batch, gradients=True)
     guards, draws = assumptions.guards(ignore_strides=True), lift_draws(graph.graph)
     graph.recompile()
     if any(draw.chance is None for draw in draws):
@@ -146,8 +147,10 @@ def _graphs(functions: _FunctionalModule, batch: dict[str, torch.Tensor]) -> Gra
     functions.module.eval()
     inputs = {name: each for name, each in batch.items() if name != TARGET}
     with torch.no_grad():
-        graph, _ = trace(functions.output, [each.detach() for each in state.values()], inputs, gradients=False)
+        weights = [each.detach() for each in state.values()]
+        graph, _, branches = trace(functions.output, weights, inputs, gradients=False)
     inference = _named_onnx_model(graph, [*state, *inputs], ["output"])
+    fail_unless(inference, branches)
     _check(inference, functions.output, state, inputs, {})
     return Gradients(step, inference, _arrays(state), _arrays(batch), guards, masks)
 

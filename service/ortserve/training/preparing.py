@@ -1,7 +1,6 @@
 """`prepare`. Each source's libraries are imported only when it is used."""
 
 import re
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from os import PathLike
@@ -60,10 +59,10 @@ def prepare(
         if not kept:
             raise ValueError("the model has no weight left to train")
         if frozen and (nameless := [name for name in kept if _GENERATED_NAME.fullmatch(name)]):
-            warnings.warn(
-                f"the exporter dropped the names of {len(nameless)} weights, such as {nameless[0]!r}, so `frozen` may "
-                "have missed some; see Trainer.trainable, or prepare the PyTorch module",
-                stacklevel=4,
+            raise ValueError(
+                f"the exporter dropped the names of {len(nameless)} weights, such as {nameless[0]!r}, so `frozen` "
+                "cannot tell whether they are meant; prepare the PyTorch module, or export it with optimize=False "
+                "(do_constant_folding=False if dynamo=False)"
             )
         return kept
 

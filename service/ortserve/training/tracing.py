@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ortserve import torch_internals
 from ortserve.convert.shape_guards import ShapeAssumptions
+from ortserve.graph.guards import Guard
 from ortserve.training.dropout import refuse_native_dropout
 from ortserve.training.operators import decompositions
 from ortserve.training.unused_outputs import PrunedBackward, record_gradients
@@ -82,9 +83,15 @@ def compile_module(module: nn.Module, compiler: Compiler) -> Callable[..., Any]:
     return run
 
 
+class Trace(NamedTuple):
+    graph: fx.GraphModule
+    assumptions: ShapeAssumptions
+    branches: list[Guard]  # what the model's own code asked about sizes; the graph holds only those answers
+
+
 def trace(
     function: Callable[..., Any], state: Sequence[torch.Tensor], batch: dict[str, torch.Tensor], gradients: bool
-) -> tuple[fx.GraphModule, ShapeAssumptions]:
+) -> Trace:
     """`function(*state, *batch)`, with only the batch's sizes free.
 
     With `gradients`, those of its first result follow its results, for each of `state` that requires one.
@@ -96,6 +103,12 @@ def trace(
 
     mode, fixed, free = torch_internals.fake_inputs(state, list(batch.values()))
     assumptions = ShapeAssumptions(list(batch), free)
+    sizes = [size for tensor in free for size in tensor.shape if isinstance(size, torch.SymInt)]
     with mode, _plain_attention():
         graph = torch_internals.export_with_autograd(Function(), (*fixed, *free), decompositions(), gradients)
-    return graph, assumptions
+    conditions = torch_internals.ShapeEnvironment(sizes[0]).guards() if sizes else ()
+    try:
+        branches = [assumptions.translate(condition) for condition, asked_by_torch in conditions if not asked_by_torch]
+    except KeyError:  # an operation that a guard cannot hold
+        branches = assumptions.guards(ignore_strides=True)
+    return Trace(graph, assumptions, branches)
