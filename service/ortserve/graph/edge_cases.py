@@ -1,5 +1,7 @@
 """Rewrites the operators that a provider gets wrong for NaN, infinity or other values at the edge of their range."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
@@ -99,7 +101,7 @@ def _squares_short_vectors(node: ir.Node) -> bool:
 
 def _reduce(editor: Editor, op_type: str, value: ir.Value | None, like: ir.Node, **changes: int) -> ir.Value:
     """Over the same axes as `like`."""
-    attributes = {name: each.value for name, each in like.attributes.items()} | changes
+    attributes: dict[str, Any] = {name: each.value for name, each in like.attributes.items()} | changes
     return editor.add(op_type, value, *like.inputs[1:], **attributes)
 
 

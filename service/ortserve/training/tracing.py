@@ -103,7 +103,7 @@ def trace(
 
     mode, fixed, free = torch_internals.fake_inputs(state, list(batch.values()))
     assumptions = ShapeAssumptions(list(batch), free)
-    sizes = [size for tensor in free for size in tensor.shape if isinstance(size, torch.SymInt)]
+    sizes: list[Any] = [size for tensor in free for size in tensor.shape if isinstance(size, torch.SymInt)]
     with mode, _plain_attention():
         graph = torch_internals.export_with_autograd(Function(), (*fixed, *free), decompositions(), gradients)
     conditions = torch_internals.ShapeEnvironment(sizes[0]).guards() if sizes else ()

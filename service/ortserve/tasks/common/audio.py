@@ -97,7 +97,8 @@ def _kind_of_frame(frame: Any) -> tuple[int, str, str]:
 
 def _has_speaker_layout(frame: Any) -> bool:
     """FFmpeg takes other channels for speakers too, and then fails, or drops the one that it takes for the bass."""
-    name, count = frame.layout.name, frame.layout.nb_channels
+    name: str = frame.layout.name
+    count: int = frame.layout.nb_channels
     if "channels" in name:  # as in "3 channels" or "2 channels (FL+FC)"
         return count <= 2 and name.endswith("channels")
     return count <= _MOST_SPEAKERS and not name.startswith("ambisonic")
