@@ -18,7 +18,7 @@ def file(tmp_path_factory):
 @pytest.fixture(scope="module")
 def proxied(file, cache):
     flags = ["--root-path", "ml/", "--cors-origin", f"{PAGE.upper()}/", "--log-format", "json", "--provider", "cpu"]
-    with serving(file, *flags, prepared=True, cache=cache) as running:
+    with serving(file, *flags, "--allowed-host", "ml.example.org", prepared=True, cache=cache) as running:
         yield running
 
 
@@ -37,9 +37,14 @@ def test_routes_answer_whether_or_not_the_proxy_takes_its_prefix_off(proxied, pr
 def test_only_the_named_origin_may_call_from_a_page(proxied):
     asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
     assert proxied.http.options("/predict", headers=asking | {"Origin": PAGE}).status_code == 200
-    for origin, allowed in ((PAGE, PAGE), ("https://other.example.org", None)):
+    for origin, status, allowed in ((PAGE, 200, PAGE), ("https://other.example.org", 403, None)):
         response = proxied.http.post("/predict", json=BODY, headers={"Origin": origin})
-        assert response.headers.get("Access-Control-Allow-Origin") == allowed
+        assert (response.status_code, response.headers.get("Access-Control-Allow-Origin")) == (status, allowed)
+
+
+@pytest.mark.parametrize(("host", "status"), [("ml.example.org", 200), ("other.example.org", 403)])
+def test_only_the_named_host_is_answered(proxied, host, status):
+    assert proxied.http.post("/predict", json=BODY, headers={"Host": host}).status_code == status
 
 
 def test_forwarded_headers_count_only_from_a_trusted_proxy(proxied, file, cache):

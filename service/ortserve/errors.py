@@ -58,6 +58,10 @@ class UnauthorizedError(RequestError):
     pass
 
 
+class ForbiddenError(RequestError):
+    pass
+
+
 class UnknownModelError(RequestError):
     pass
 

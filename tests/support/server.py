@@ -136,4 +136,4 @@ def error_of(response, status):
 
 def raw_post(model, inputs):
     body = json.dumps({"inputs": inputs}).encode()
-    return f"POST /predict/{model} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
+    return f"POST /predict/{model} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body

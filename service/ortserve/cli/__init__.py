@@ -80,6 +80,10 @@ def serve(
     cors_origin: Annotated[
         list[str] | None, option("URL", "Let web pages from this origin call the server. May be repeated.")
     ] = None,
+    allowed_host: Annotated[
+        list[str] | None,
+        option("NAME", "Without an API key, also answer to this host name, such as a proxy's. May be repeated."),
+    ] = None,
     trusted_proxy: Annotated[
         list[str] | None,
         option("ADDRESS", "Trust X-Forwarded-* headers from this address or network. Default: loopback."),
@@ -114,6 +118,7 @@ def serve(
         ssl_keyfile=ssl_keyfile,
         root_path=root_path,
         cors_origin=cors_origin or None,
+        allowed_host=allowed_host or None,
         trusted_proxy=trusted_proxy or None,
         log_format=log_format,
     )

@@ -30,6 +30,7 @@ from ortserve.errors import ConfigError, quoted
 Duration = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Words = tuple[str, ...]  # a flag that may be repeated, or values between commas
 _MOST_WORKERS = 64
+_DEFAULT_PORT = re.compile(r"^(http://.+):80$|^(https://.+):443$")
 
 
 def _check_name(name: str) -> str:
@@ -56,11 +57,27 @@ def _tidy_root_path(path: str) -> str:
 
 def _tidy_origins(origins: Words) -> Words:
     """As browsers send them."""
-    tidy = tuple(origin.lower().rstrip("/") for origin in origins)
+    tidy = tuple(_DEFAULT_PORT.sub(r"\1\2", origin.lower().rstrip("/")) for origin in origins)
     for origin in tidy:
         if not re.fullmatch(r"\*|[\w+.-]+://[^/\s*]+", origin):
             raise ValueError(f"expected * or an origin such as https://app.example.org, not {quoted(origin)}")
     return tidy
+
+
+def host_name(host: str) -> str:
+    """A `Host` header or an address, in lower case and without its port, its brackets or a last dot."""
+    if host.startswith("["):
+        return host[1:].partition("]")[0].lower()
+    return (host.partition(":")[0] if host.count(":") == 1 else host).lower().removesuffix(".")
+
+
+def _tidy_hosts(hosts: Words) -> Words:
+    """People also paste a URL, or add the port."""
+    names = tuple(host_name(host.rpartition("://")[2].partition("/")[0]) for host in hosts)
+    for host, name in zip(hosts, names, strict=True):
+        if not re.fullmatch(r"\*|[\w:][\w.:-]*", name, re.ASCII):
+            raise ValueError(f"expected * or a whole name in ASCII, such as ml.example.org, not {quoted(host)}")
+    return names
 
 
 class CacheSettings(BaseSettings):
@@ -102,6 +119,7 @@ class Settings(CacheSettings, InputLimits):
 
     root_path: Annotated[str, AfterValidator(_tidy_root_path)] = ""
     cors_origin: Annotated[Words, NoDecode, AfterValidator(_tidy_origins)] = ()
+    allowed_host: Annotated[Words, NoDecode, AfterValidator(_tidy_hosts)] = ()
     trusted_proxy: Annotated[Words, NoDecode] = ("127.0.0.1", "::1")
 
     api_key: SecretStr | None = Field(None, min_length=1)
@@ -130,7 +148,7 @@ class Settings(CacheSettings, InputLimits):
         """Kubernetes sets ORTSERVE_PORT=tcp://... in every pod beside a Service named ortserve."""
         return cls.model_fields[str(info.field_name)].default if str(port).startswith("tcp://") else port
 
-    @field_validator("model", "cors_origin", "trusted_proxy", mode="before")
+    @field_validator("model", "cors_origin", "allowed_host", "trusted_proxy", mode="before")
     @classmethod
     def _split_names(cls, names: Any) -> Any:
         listed = names if isinstance(names, str) else ",".join(names)

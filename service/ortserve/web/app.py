@@ -13,9 +13,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from ortserve import __version__
-from ortserve.errors import OverloadedError, RequestError
+from ortserve.errors import ForbiddenError, OverloadedError, RequestError
 from ortserve.serving.service import Service, log_failure
 from ortserve.web.console_files import console_routes
+from ortserve.web.cross_site import CrossSiteGuard
 from ortserve.web.errors import OWN_ERRORS, ErrorFormat, Reply
 from ortserve.web.openapi import openapi_document
 from ortserve.web.predictions import PredictionRoute
@@ -33,6 +34,7 @@ class App:
         """A worker process gives `forward`, which takes all but predictions to the server's `answer_other`."""
         pages = ("/docs", "/docs/", "/openapi.json", "/console/", "")
         self._service, self._root_path = service, service.settings.root_path
+        self._guard = CrossSiteGuard(service.settings)
         self._protocols = [
             *protocols,
             Protocol("Console", OWN_ERRORS, routes=console_routes(self._root_path), open_paths=pages),
@@ -56,6 +58,11 @@ class App:
         if self._root_path:
             scope["path"] = self._below_root(scope["path"])
         path = scope["path"]
+        headers = dict(reversed(scope["headers"]))  # the first of a name counts
+        try:
+            self._guard.require_allowed(headers, path)
+        except ForbiddenError as error:
+            return await self._error_format(path).reply(error)(scope, receive, send)
         if not scope["state"][OVER_LIMIT] and (route := self._prediction_route(scope, path, scope["method"])):
             return await route(scope, receive, send)
         try:
@@ -64,7 +71,7 @@ class App:
                     f"there are more than max_connections ({self._service.settings.max_connections})", 1
                 )
             if not self.is_open(path):
-                self._service.authorize(dict(reversed(scope["headers"])).get(b"authorization", b""))
+                self._service.authorize(headers.get(b"authorization", b""))
         except RequestError as error:
             return await self._error_format(path).reply(error)(scope, receive, send)
         needs_no_server = path.startswith(f"{_DOCS_FILES}/") or (

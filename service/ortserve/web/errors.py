@@ -17,6 +17,7 @@ Statuses = dict[type[Exception], tuple[int, str]]
 STATUSES: Statuses = {
     errors.MalformedBodyError: (400, "malformed_body"),
     errors.UnauthorizedError: (401, "unauthorized"),
+    errors.ForbiddenError: (403, "forbidden"),
     errors.UnknownModelError: (404, "unknown_model"),
     errors.TooLargeError: (413, "too_large"),
     errors.UnsupportedBodyError: (415, "unsupported_body"),

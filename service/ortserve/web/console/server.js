@@ -13,7 +13,7 @@ export const modelPath = (route, model) => `${route}/${encodeURIComponent(model)
 export async function ask(path, options = {}) {
   // A header holds bytes, and the server compares the key's UTF-8.
   const key = String.fromCharCode(...new TextEncoder().encode(storedKey() ?? ""));
-  const headers = key ? { Authorization: `Bearer ${key}` } : {};
+  const headers = { "X-Ortserve-Console": "1", ...(key && { Authorization: `Bearer ${key}` }) };
   let response, text;
   try {
     response = await fetch(path, { signal: AbortSignal.timeout(STATUS_TIMEOUT_MS), ...options, headers });
