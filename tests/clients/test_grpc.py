@@ -115,6 +115,12 @@ def test_typed_contents_and_the_request_id(channel, server):
     np.testing.assert_allclose(np.frombuffer(vector, np.float32), server.predict("embedder", "é")[0], atol=1e-5)
 
 
+def test_a_call_from_a_web_page_is_refused(channel):
+    for method in (INFER, INFER.replace("ModelInfer", "ServerMetadata")):
+        call = channel.unary_unary(method).future(b"", metadata=[("origin", "https://other.example")])
+        assert call.code() == grpc.StatusCode.PERMISSION_DENIED
+
+
 def test_statistics_are_the_same_on_both_transports(client, server):
     before = client.get_inference_statistics("double").model_stats[0]
     client.infer("double", tensors(x=ROWS))

@@ -5,11 +5,13 @@ from typing import Any
 from urllib.parse import unquote
 
 from ortserve.errors import OverloadedError
+from ortserve.protocols.grpc.arrivals import Arrivals
 from ortserve.protocols.grpc.messages import SERVICE
 from ortserve.protocols.grpc.tensors import read_request, split_raw_contents, write_response
-from ortserve.protocols.grpc.transport import Rpc, Trailers, headers_of, receive, refuse
+from ortserve.protocols.grpc.transport import Rpc, Trailers, headers_of, refuse
 from ortserve.serving.service import RequestContext, Service
 from ortserve.serving.threads import in_thread
+from ortserve.web.cross_site import CrossSiteGuard
 from ortserve.web.errors import BAD_VALUE_IS_400, CLIENT_GONE, explained
 from ortserve.web.predictions import QUICK_RESULT_BYTES, pool_for
 from ortserve.web.protocol import QUICK_BODY_BYTES
@@ -21,8 +23,11 @@ _PARSED_SIZE = 16  # times a message's, as Python objects and arrays
 
 
 class ModelInfer:
-    def __init__(self, service: Service) -> None:
-        self._service, self.in_progress = service, 0
+    def __init__(self, service: Service, guard: CrossSiteGuard, arrivals: Arrivals) -> None:
+        self._service = service
+        self._guard = guard
+        self._arrivals = arrivals
+        self.in_progress = 0
         self.paused: asyncio.Event | None = None  # new calls wait for it
 
     async def answer(self, requests: Any, rpc: Rpc) -> bytes:
@@ -57,12 +62,13 @@ class ModelInfer:
 
     async def _predict(self, rpc: Rpc, headers: dict[bytes, bytes], context: RequestContext) -> bytes:
         service = self._service
+        self._guard.require_allowed(headers)
         service.admit(context, headers.get(b"authorization", b""), None)
         if self.in_progress > (limit := service.settings.max_connections):
             raise OverloadedError(f"there are more calls at once than max_connections ({limit})", 1)
         if self.paused:
             await self.paused.wait()
-        context.memory.grow(len(message := await receive(rpc, service.settings)))
+        context.memory.grow(len(message := await self._arrivals.receive(rpc)))
         head, raws = split_raw_contents(message)
         context.memory.grow(_PARSED_SIZE * len(head))
         # Binary numbers need no parsing, however many there are.

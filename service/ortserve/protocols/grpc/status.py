@@ -1,17 +1,21 @@
 """Every call but ModelInfer. The REST route of the same meaning answers it, so the two transports cannot differ."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple
 
 import orjson
 from google.protobuf.json_format import ParseDict
-from grpc_health.v1.health_pb2 import HealthCheckResponse
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
 from ortserve.errors import RequestError, TooLargeError, UnknownModelError, quoted
-from ortserve.protocols.grpc.messages import SERVICE, message_class, parsed
-from ortserve.protocols.grpc.transport import Rpc, headers_of, receive, refuse
+from ortserve.protocols.grpc.arrivals import Arrivals
+from ortserve.protocols.grpc.messages import POOL, SERVICE, message_class, parsed
+from ortserve.protocols.grpc.transport import Rpc, headers_of, refuse
 from ortserve.serving.service import Service
+from ortserve.web.cross_site import CrossSiteGuard
 from ortserve.web.errors import explained
 from ortserve.web.forwarding import Ask, call_route
 from ortserve.web.protocol import QUICK_BODY_BYTES
@@ -41,16 +45,20 @@ ROUTES = {
 }
 
 
-async def answer_by_route(service: Service, ask: Ask, method: str, requests: Any, rpc: Rpc) -> bytes:
-    route, response = ROUTES[method], message_class(f"{method}Response")()
+async def answer_by_route(
+    service: Service, guard: CrossSiteGuard, arrivals: Arrivals, ask: Ask, method: str, requests: Any, rpc: Rpc
+) -> bytes:
+    route = ROUTES[method]
+    response = message_class(f"{method}Response")()
+    headers = headers_of(rpc)
     try:
+        guard.require_allowed(headers)
         if route.path in (_LIVE, _READY):  # these need no key, and their messages are empty
             status, body = await call_route(ask, route.path)
         else:
-            service.authorize(headers_of(rpc).get(b"authorization", b""))
-            if len(message := await receive(rpc, service.settings)) > QUICK_BODY_BYTES:
-                raise TooLargeError("the message is far too large for this call, which takes no model or config")
-            status, body = await _ask(service, ask, method, parsed(message_class(f"{method}Request"), message))
+            service.authorize(headers.get(b"authorization", b""))
+            request = _small_request(message_class(f"{method}Request"), await arrivals.receive(rpc))
+            status, body = await _ask(service, ask, method, request)
         content = orjson.loads(body)
     except RequestError as error:
         status, _, text = explained(error)
@@ -60,6 +68,33 @@ async def answer_by_route(service: Service, ask: Ask, method: str, requests: Any
     elif not (route.is_yes_or_no and status in (404, 503)):
         await refuse(rpc, status, content["error"])
     return bytes(response.SerializeToString())
+
+
+def _small_request(kind: Any, message: bytes) -> Any:
+    if len(message) > QUICK_BODY_BYTES:
+        raise TooLargeError("the message is far too large for this call, which takes no model or config")
+    return parsed(kind, message)
+
+
+async def _next_request(arrivals: Arrivals, kind: Any, rpc: Rpc) -> Any:
+    """For the standard services. None at the end of the stream."""
+    try:
+        message = await arrivals.next_message(rpc)
+        return None if message is None else _small_request(kind, message)
+    except RequestError as error:
+        status, _, text = explained(error)
+    return await refuse(rpc, status, text)  # once the traceback has let go of the message
+
+
+async def reflect(arrivals: Arrivals, services: Sequence[str], requests: Any, rpc: Rpc) -> AsyncIterator[Any]:
+    """gRPC's own reflection, with its messages counted like any other."""
+
+    async def counted() -> AsyncIterator[Any]:
+        while (request := await _next_request(arrivals, ServerReflectionRequest, rpc)) is not None:
+            yield request
+
+    async for response in reflection.aio.ReflectionServicer(services, POOL).ServerReflectionInfo(counted(), rpc):
+        yield response
 
 
 async def _ask(service: Service, ask: Ask, method: str, request: Any) -> tuple[int, bytes]:
@@ -83,25 +118,32 @@ async def _ask(service: Service, ask: Ask, method: str, request: Any) -> tuple[i
 class Health:
     """grpc.health.v1. The service `liveness` is /health/live; the empty name and the protocol's are /health/ready."""
 
-    def __init__(self, ask: Ask) -> None:
-        self._ask, self._watches = ask, 0
+    def __init__(self, arrivals: Arrivals, ask: Ask) -> None:
+        self._arrivals = arrivals
+        self._ask = ask
+        self._watches = 0
 
-    async def check(self, request: Any, rpc: Rpc) -> Any:
-        if request.service not in _HEALTH_PATHS:
-            await refuse(rpc, 404, f"there is no service {quoted(request.service)}")
-        return await self._status(request.service)
+    async def check(self, requests: Any, rpc: Rpc) -> Any:
+        if (service := await self._service_named(rpc)) not in _HEALTH_PATHS:
+            await refuse(rpc, 404, f"there is no service {quoted(service)}")
+        return await self._status(service)
 
-    async def watch(self, request: Any, rpc: Rpc) -> AsyncIterator[Any]:
+    async def watch(self, requests: Any, rpc: Rpc) -> AsyncIterator[Any]:
+        service = await self._service_named(rpc)
         if self._watches >= _MOST_WATCHES:
             await refuse(rpc, 429, f"there are {_MOST_WATCHES} watches already; use Check")
         sent, self._watches = None, self._watches + 1
         try:
             while True:
-                if (status := await self._status(request.service)) != sent:
+                if (status := await self._status(service)) != sent:
                     yield (sent := status)
                 await asyncio.sleep(_WATCH_EVERY_S)
         finally:
             self._watches -= 1
+
+    async def _service_named(self, rpc: Rpc) -> str:
+        request = await _next_request(self._arrivals, HealthCheckRequest, rpc)
+        return "" if request is None else str(request.service)
 
     async def _status(self, service: str) -> Any:
         if service not in _HEALTH_PATHS:
