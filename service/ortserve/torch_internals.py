@@ -150,6 +150,27 @@ def decompositions_of(operators: Sequence[Any]) -> dict[Any, Callable[..., Any]]
     return get_decompositions(operators)
 
 
+def watching_operators(note: Callable[[Any, Any, Any], None]) -> AbstractContextManager[Any]:
+    """In this thread, calls `note(operator, arguments, results)` after each operator, also inside a `torch.cond`."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    def watched(body: Callable[..., Any], *args: Any) -> Any:
+        with watching_operators(note):
+            return body(*args)
+
+    class Watching(TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if isinstance(operator, torch._ops.HigherOrderOperator):
+                args = [partial(watched, each) if isinstance(each, fx.GraphModule) else each for each in args]
+            results = operator(*args, **kwargs or {})
+            note(operator, (args, kwargs), results)
+            return results
+
+    return Watching()
+
+
 # The ONNX exporter. Its registry maps each torch operator to an ONNX translation.
 
 

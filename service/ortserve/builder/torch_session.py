@@ -1,8 +1,9 @@
 """`provider: torch`: the original module behind the same interface as an ONNX Runtime session."""
 
 import tempfile
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ from numpy.typing import NDArray
 
 from ortserve.builder.sources import load_source
 from ortserve.builder.sources.torch_original import TorchOriginal
+from ortserve.builder.torch_allocations import allocations_of
 from ortserve.config.source import Source
+from ortserve.runtime.allocations import Allocation
 from ortserve.runtime.capture_gate import GPU_GATE
 from ortserve.runtime.providers.base import Resources, Target
 from ortserve.runtime.session import Execution, Tensors, run_failure
@@ -37,12 +40,24 @@ class TorchSession:
         return self
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> Tensors:
+        with self._running():
+            outputs = self._forward(inputs)
+            return {name: self._widened(tensor).numpy(force=True).copy() for name, tensor in outputs.items()}
+
+    def allocations(self, batch: Tensors) -> list[Allocation]:
+        with self._running():
+            return allocations_of(partial(self._forward, batch))
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
         try:
             with self._gate, torch.no_grad():
-                outputs = self._module(**{name: self._on_device(array) for name, array in inputs.items()})
-                return {name: self._widened(tensor).numpy(force=True).copy() for name, tensor in outputs.items()}
+                yield
         except Exception as error:  # the user's own code, whose message may quote anything
             raise run_failure(error, type(error).__name__) from error
+
+    def _forward(self, inputs: Mapping[str, NDArray[Any]]) -> Any:
+        return self._module(**{name: self._on_device(array) for name, array in inputs.items()})
 
     def _on_device(self, array: NDArray[Any]) -> torch.Tensor:
         tensor = torch.as_tensor(array, device=self._device)

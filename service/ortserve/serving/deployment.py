@@ -25,11 +25,6 @@ from ortserve.serving.running_ratio import RunningRatio
 from ortserve.tasks import load_task
 from ortserve.tasks.common.base import Task
 
-_NO_ROW_LIMIT = (
-    "the memory that a large row needs cannot be estimated for this model, so one request could use it all; "
-    "set `max_shape` for each input in model.yaml"
-)
-
 
 class Deployment:
     """A worker process has a copy of each, whose queues lead to the server's, and which has no engines."""
@@ -50,6 +45,7 @@ class Deployment:
         self.stamps: FileStamps | None = None  # of the files that its config names, from before they were read
         self.engines: Mapping[str, CheckedEngine] = {}
         self.skipped: list[str] = []  # why each preferred device was not used
+        self.worker_warnings: list[str] = []
         self.is_reopening = False  # after its device has failed
         self.users = 0  # requests and worker processes that have it in hand; see `ServedModel.acquire`
         self.second_pass_share = RunningRatio(0)  # of recent rows
@@ -69,10 +65,9 @@ class Deployment:
 
     @property
     def warnings(self) -> list[str]:
-        unlimited = [_NO_ROW_LIMIT for queue in self.queues.values() if not queue.sizes.is_limited]
         dropped = [f"not using {backend}: {reason}" for backend, reason in self.pipeline.device.dropped.items()]
         fallback = [f"it runs on a fallback, because {reason}" for reason in self.skipped]
-        return [*self.manifest.warnings, *unlimited, *fallback, *dropped]
+        return [*self.manifest.warnings, *self.worker_warnings, *fallback, *dropped]
 
     @property
     def execution(self) -> Execution:

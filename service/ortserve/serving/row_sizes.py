@@ -19,7 +19,7 @@ class RowSizes:
         self, spec: GraphSpec, growth: Growth | None, max_run_bytes: int, max_shapes: Mapping[str, Sequence[int]]
     ) -> None:
         """`max_shapes` are the config's. If they limit every variable axis, they replace the estimate as the limit."""
-        self._is_limited_by_hand = all(
+        self._is_limited_by_hand = not (growth and growth.sizing_inputs()) and all(
             size != -1 or (each.name in max_shapes and max_shapes[each.name][axis] != -1)
             for each in spec.inputs
             for axis, size in enumerate(each.shape)
@@ -34,12 +34,6 @@ class RowSizes:
             else:
                 self._token_bytes += size
 
-    @property
-    def is_limited(self) -> bool:
-        """Whether something keeps a caller from sending a row that takes all the memory there is."""
-        estimated = self._growth and self._growth.is_complete
-        return bool(not self._spec.raw_inputs or self._is_limited_by_hand or estimated)
-
     def held_bytes(self, row: Tensors) -> int:
         """For the row and its outputs. Raises `TooLargeError` for a row that must not run."""
         size = self._fixed_bytes
@@ -53,9 +47,10 @@ class RowSizes:
         if self._growth:
             if not self._is_limited_by_hand and (needed := self._growth.running_bytes(row)) > self._max_run_bytes:
                 shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in row.items())
+                shapes += "".join(f", with these values of {name}," for name in self._growth.sizing_inputs())
                 raise TooLargeError(
                     f"running a row of the shape {shapes} would take about {needed} bytes, and max_run_bytes is "
-                    f"{self._max_run_bytes}; send a smaller one"
+                    f"{self._max_run_bytes}; send a smaller one, or raise ORTSERVE_MAX_RUN_BYTES"
                 )
             size += self._growth.output_bytes(row)
         return size * self.copies

@@ -1,148 +1,246 @@
-"""Measures how a graph's memory grows with the size of a row, for a model whose callers choose that size.
+"""Measures how a model's memory grows with the size of a row, where its callers choose that size.
 
-The graph runs on a few small rows, and reports the size of every value that it computes. Each size is then taken to
-follow a power of each variable axis: 1 for a convolution's output, 2 for attention's scores.
+The model runs on a few small rows, and reports the size of every value that it computes. Each size is then taken to
+follow a power of each variable axis: 1 for a convolution's output, 2 for attention's scores. An input whose
+values set a size, such as a number of steps, is measured like one more axis.
 """
 
 import math
 import tempfile
 from collections import Counter
-from collections.abc import Callable
-from functools import partial
-from itertools import chain
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
+from itertools import accumulate, chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import onnx_ir as ir
+from numpy.typing import NDArray
 
 from ortserve.bundle.folder import StoredGraph
-from ortserve.errors import OrtserveError
-from ortserve.graph.editing import Editor, infer_types
-from ortserve.graph.files import save_graph
-from ortserve.runtime.providers import CPU
-from ortserve.runtime.providers.base import Resources
-from ortserve.runtime.session import Session, Tensors
-from ortserve.tuning.plan import Growth, Power
+from ortserve.bundle.manifest import GraphSpec
+from ortserve.errors import RunError, RuntimeFailedError
+from ortserve.runtime.allocations import Allocation, ReportsAllocations
+from ortserve.runtime.session import Tensors
+from ortserve.tuning.graph_allocations import GraphAllocations
+from ortserve.tuning.plan import VALUES, Growth, Power, extent
 
-_MOST_MEASURED_BYTES = 2**22  # of the largest value; the next size may be 16 times that
+_MOST_MEASURED_BYTES = 2**26  # of one value
 _LARGEST_FACTOR = 256
+_MOST_MORE_VALUES = 2000  # that a loop in PyTorch makes for a longer row; watching each takes time
 _TYPICAL_LIMIT_BYTES = 2**29
-
+_STEPS = (2, 3, 1 / 2)  # from one size to the next. Some models need an odd size, and some take no larger one
+_GUESSED_BYTES = 2**22  # the most that a guess counts for the probe, so that it always lets 16 times that length in
+_MOST_SIZE_VALUES = 4  # in an input that may be a length, a shape or a scale
+_BYTES_FOR_EACH_PLACE = 16  # in a range of that length, and a mask made from it
 
 Axis = tuple[str, int]  # an input's name, and an axis of its rows
-Measure = Callable[[dict[Axis, int]], list[int] | None]  # each value's bytes, with the probe repeated along axes
+Factors = dict[Axis, float]  # by which the probe is stretched
 
 
-def measure_growth(graph: StoredGraph) -> Growth | None:
-    """None if the rows have a fixed shape, or if the graph takes only one size."""
+def measure_growth(graph: StoredGraph, open_original: Callable[[], object] | None = None) -> Growth | None:
+    """None if every row takes the same. `open_original` gives the runner, where that is not ONNX Runtime."""
+    probe = max((each.inputs for each in graph.probes), key=_fullness)
     axes = [(spec.name, axis) for spec in graph.spec.inputs for axis, size in enumerate(spec.shape) if size == -1]
-    if not (graph.spec.raw_inputs and axes):
+    numbers = [(name, VALUES) for name, array in probe.items() if _may_set_a_size(array)]
+    if not (graph.spec.raw_inputs and (axes or numbers)):
         return None
-    model = ir.load(graph.file)
-    infer_types(model)
-    nodes, results = list(model.graph), list(model.graph.outputs)
-    values = [
-        value for node in nodes for value in node.outputs if value.name and not isinstance(value.type, ir.SequenceType)
-    ]
-    editor = Editor(model)
-    model.graph.outputs[:] = [_size_of(value, editor) for value in values]
-    probe = max((each.inputs for each in graph.probes), key=lambda row: sum(array.size for array in row.values()))
     with tempfile.TemporaryDirectory() as scratch:
-        save_graph(model, file := Path(scratch, "sizes.onnx"))
-        session = Session(file, CPU, Resources(1), optimize=False)
-        measure = partial(_measure, session, probe, graph.spec.fixed_batch or 1, values)
-        groups = _groups(axes, probe, measure)
-        start = dict.fromkeys(chain(*groups), _starting_factor(groups, measure))
-        before = measure(start)
-        if not (groups and before):
-            return None
-        doubled = [measure(start | {axis: 2 * start[axis] for axis in group}) or before for group in groups]
-    powers = {
-        value: Power(size, tuple(round(math.log2(max(each / size, 1)), 2) if size else 0 for each in after))
-        for value, size, after in zip(values, before, zip(*doubled, strict=True), strict=True)
-    }
-    return Growth(
-        groups=[[(name, axis, probe[name].shape[axis] * start[name, axis]) for name, axis in each] for each in groups],
-        running=_merged(_alive_at_the_peak(nodes, powers, results)),
-        outputs=_merged([powers[each] for each in results if each in powers]),
-        is_complete=not any(model.graph.subgraphs()),
-    )
+        model = None
+        with suppress(RuntimeFailedError):  # the graph cannot be made to count, so its growth is guessed
+            model = open_original() if open_original else GraphAllocations(graph.file, Path(scratch))
+        runs = _Runs(model if isinstance(model, ReportsAllocations) else None, graph.spec, probe)
+        step, groups = _best_step(axes, runs)
+        grouped = list(chain(*groups))
+        by_shape = _measured(groups, dict.fromkeys(grouped, _starting_factor(grouped, step, runs)), step, runs)
+        measured = {(name, axis) for group in by_shape.groups for name, axis, _ in group}
+        parts = [by_shape, *_by_values(numbers, groups, step, runs)]
+        if others := [axis for axis in axes if axis not in measured]:
+            parts.append(_guessed(others, runs))
+    parts = [part for part in parts if part.groups]
+    return _joined(parts) if parts else None
 
 
-def _size_of(value: ir.Value, editor: Editor) -> ir.Value:
-    """ONNX's `Attention` hides its scores, so they count as part of its output."""
-    size, node = editor.add("Size", value), value.producer()
-    if node and (node.domain, node.op_type) == ("", "Attention") and value is node.outputs[0]:
-        queries, keys = (editor.add("Shape", each) for each in node.inputs[:2])
-        heads = node.attributes.get_int("q_num_heads") or editor.add("Gather", queries, 1)
-        scores = editor.add("Mul", *(editor.add("Gather", shape, -2) for shape in (queries, keys)))
-        size = editor.add("Add", size, editor.add("Mul", scores, heads))
-    return size
+def _fullness(row: Tensors) -> tuple[int, int]:
+    return sum(array.size for array in row.values()), sum(int(np.count_nonzero(array)) for array in row.values())
 
 
-def _measure(
-    session: Session, probe: Tensors, copies: int, values: list[ir.Value], factors: dict[Axis, int]
-) -> list[int] | None:
+def _may_set_a_size(array: NDArray[Any]) -> bool:
+    is_suited = array.dtype.kind in "iu" or (array.dtype.kind == "f" and array.size <= _MOST_SIZE_VALUES)
+    return is_suited and array.itemsize > 1 and extent(array, VALUES) > 0
+
+
+class _Runs:
     """Rows repeat a probe, so they keep its values and its divisors."""
-    row = {name: np.tile(x, [factors.get((name, axis), 1) for axis in range(x.ndim)]) for name, x in probe.items()}
-    try:
-        counts = session.run({name: np.array([array] * copies) for name, array in row.items()}).values()
-    except OrtserveError:  # such as past the end of a position table
-        return None
-    return [int(count) * _item_bytes(value) for count, value in zip(counts, values, strict=True)]
+
+    def __init__(self, model: ReportsAllocations | None, spec: GraphSpec, probe: Tensors) -> None:
+        self._model = model
+        self._spec = spec
+        self.probe = probe
+
+    def length(self, axis: Axis, factor: float = 1) -> float:
+        name, number = axis
+        stretched = extent(self.probe[name], number) * factor
+        return stretched if number == VALUES else max(int(stretched), 1)
+
+    def at(self, factors: Factors) -> list[Allocation]:
+        """Empty if the model does not take such a row, such as past the end of a position table."""
+        row = dict(self.probe)
+        for (name, axis), factor in factors.items():
+            if axis == VALUES:
+                with np.errstate(all="ignore"):
+                    row[name] = np.asarray(row[name] * float(factor)).astype(row[name].dtype)
+            else:
+                row[name] = np.take(row[name], range(int(self.length((name, axis), factor))), axis, mode="wrap")
+        with suppress(RunError):
+            return self._model.allocations(self._as_batch(row)) if self._model else []
+        return []
+
+    def _as_batch(self, row: Tensors) -> Tensors:
+        return {name: np.array([array] * (self._spec.fixed_batch or 1)) for name, array in row.items()}
 
 
-def _groups(axes: list[Axis], probe: Tensors, measure: Measure) -> list[list[Axis]]:
+def _best_step(axes: list[Axis], runs: _Runs) -> tuple[float, list[list[Axis]]]:
+    """The first with which most axes can change, and their groups."""
+    tried: dict[float, list[list[Axis]]] = {}
+    for step in _STEPS:
+        tried[step] = _groups([axis for axis in axes if runs.length(axis, step) != runs.length(axis)], step, runs)
+        if sum(map(len, tried[step])) == len(axes):
+            break
+    return max(tried.items(), key=lambda each: sum(map(len, each[1])))
+
+
+def _groups(axes: list[Axis], step: float, runs: _Runs) -> list[list[Axis]]:
     """Axes that can only grow together, such as the lengths of token ids and their mask, form one group."""
-    groups = [[axis] for axis in axes if measure({axis: 2})]
-    by_size: dict[int, list[Axis]] = {}
-    for name, axis in axes:
-        if [(name, axis)] not in groups:
-            by_size.setdefault(probe[name].shape[axis], []).append((name, axis))
+    groups = [[axis] for axis in axes if runs.at({axis: step})]
+    by_size: dict[float, list[Axis]] = {}
+    for axis in axes:
+        if [axis] not in groups:
+            by_size.setdefault(runs.length(axis), []).append(axis)
     for group in [*by_size.values(), list(chain(*by_size.values()))]:
-        if group and not any(set(group) & set(other) for other in groups) and measure(dict.fromkeys(group, 2)):
+        if group and not any(set(group) & set(other) for other in groups) and runs.at(dict.fromkeys(group, step)):
             groups.append(group)
     return groups
 
 
-def _starting_factor(groups: list[list[Axis]], measure: Measure) -> int:
-    """Large enough that constant terms hardly bend the exponents, and so that twice that still runs."""
-    axes, smallest, factor = list(chain(*groups)), measure({}) or [], 1
-    while factor < _LARGEST_FACTOR and (sizes := measure(dict.fromkeys(axes, 2 * factor))):
-        factor *= 2
-        if any(after > max(before, _MOST_MEASURED_BYTES) for before, after in zip(smallest, sizes, strict=True)):
+def _starting_factor(axes: list[Axis], step: float, runs: _Runs) -> float:
+    """Large enough that constant terms hardly bend the exponents, and so that one more step still runs."""
+    if not axes or step < 1:
+        return 1
+    usual = runs.at({})
+    smallest = _bytes_by_site(usual)
+    enough_bytes = _MOST_MEASURED_BYTES / step**4  # attention over an image grows so fast
+    factor = 1.0
+    while factor < _LARGEST_FACTOR and (larger := runs.at(dict.fromkeys(axes, step * factor))):
+        factor *= step
+        if len(larger) > len(usual) + _MOST_MORE_VALUES:
             break
-    return max(factor // 2, 1)
+        if any(size > max(smallest[site], enough_bytes) for site, size in _bytes_by_site(larger).items()):
+            break
+    return max(factor / step, 1)
 
 
-def _item_bytes(value: ir.Value) -> int:
-    return value.dtype.numpy().itemsize if value.dtype else 4
-
-
-def _alive_at_the_peak(nodes: list[ir.Node], powers: dict[ir.Value, Power], results: list[ir.Value]) -> list[Power]:
-    """The values that are in memory together when most is, for a row that is near the usual limit."""
-    growing = {value: power for value, power in powers.items() if any(power.exponents)}
-    scale = min(
-        ((_TYPICAL_LIMIT_BYTES / each.size_bytes) ** (1 / max(sum(each.exponents), 0.5)) for each in growing.values()),
-        default=1,
+def _measured(groups: list[list[Axis]], start: Factors, step: float, runs: _Runs) -> Growth:
+    allocations = runs.at(start)
+    before = _bytes_by_site(allocations)
+    exponents: dict[Hashable, tuple[float, ...]] = dict.fromkeys(before, ())
+    measured = []
+    for group in groups:
+        factor = start[group[0]]
+        if allocations and (after := _bytes_by_site(runs.at(start | dict.fromkeys(group, factor * step)))):
+            ratio = runs.length(group[0], factor * step) / runs.length(group[0], factor)
+            for site, size in before.items():
+                exponents[site] += (_exponent(size, after[site], ratio),)
+            measured.append([(*axis, runs.length(axis, factor)) for axis in group])
+    growing = [
+        (each, Power(each.size_bytes, exponents[each.site])) for each in allocations if any(exponents[each.site])
+    ]
+    return Growth(
+        groups=measured,
+        running=_merged(_held_at_the_peak(growing)),
+        outputs=_merged(Power(each.size_bytes, exponents[each.site]) for each in allocations if each.is_result),
     )
-    last_read = {value: node for node in nodes for value in node.inputs}
-    alive: dict[ir.Value, Power] = {}
-    peak: list[Power] = []
-    for node in nodes:
-        alive |= {value: growing[value] for value in node.outputs if value in growing}
-        peak = max(
-            peak,
-            list(alive.values()),
-            key=lambda together: sum(each.at([scale] * len(each.exponents)) for each in together),
-        )
-        alive = {
-            value: power for value, power in alive.items() if last_read.get(value, node) is not node or value in results
-        }
-    return peak
 
 
-def _merged(powers: list[Power]) -> list[Power]:
+def _exponent(before_bytes: int, after_bytes: int, ratio: float) -> float:
+    """A value that only one of the runs made is in a branch, and is taken to grow as the row does."""
+    if not (before_bytes and after_bytes):
+        return 1 if before_bytes else 0
+    return round(max(math.log(after_bytes / before_bytes, ratio), 0), 2)
+
+
+def _by_values(numbers: list[Axis], groups: list[list[Axis]], step: float, runs: _Runs) -> Iterator[Growth]:
+    """What comes on top for large values. The row stays small, so that it does not hide them."""
+    usual = _bytes_by_site(runs.at({}))
+    sizing = []
+    for number in numbers:
+        doubled = _bytes_by_site(runs.at({number: 2}))
+        if any(size > usual[site] > 0 for site, size in doubled.items()):
+            sizing.append(number)
+        elif not doubled and groups and runs.probe[number[0]].size <= _MOST_SIZE_VALUES:
+            # It may be a length that must fit an axis. The model finds a wrong one only after it has made the mask.
+            yield Growth(groups=[[(*number, 1)]], running=[Power(_BYTES_FOR_EACH_PLACE, (1,))], outputs=[])
+    if not sizing:
+        return
+    start = dict.fromkeys(chain(*groups), 1.0) | dict.fromkeys(sizing, _starting_factor(sizing, 2, runs))
+    growth = _measured([*([number] for number in sizing), *groups], start, step, runs)
+    count = len(growth.sizing_inputs())
+    running, outputs = (
+        [each for each in part if any(each.exponents[:count])] for part in (growth.running, growth.outputs)
+    )
+    if running:
+        yield Growth(groups=growth.groups, running=running, outputs=outputs)
+
+
+def _guessed(axes: list[Axis], runs: _Runs) -> Growth:
+    """For axes that could not be measured. Most take only one size; if not, memory may grow with their square."""
+    sizes = [*(array.nbytes for array in runs.probe.values()), *(each.size_bytes for each in runs.at({}))]
+    group = [(*axis, runs.length(axis)) for axis in axes]
+    return Growth(groups=[group], running=[Power(min(max(sizes), _GUESSED_BYTES), (2,))], outputs=[])
+
+
+def _joined(parts: list[Growth]) -> Growth:
+    """Their sum."""
+    joined = Growth(groups=[group for part in parts for group in part.groups], running=[], outputs=[])
+    before = 0
+    for part in parts:
+        after = len(joined.groups) - before - len(part.groups)
+        for powers, total in ((part.running, joined.running), (part.outputs, joined.outputs)):
+            total.extend(Power(size, (0,) * before + exponents + (0,) * after) for size, exponents in powers)
+        before += len(part.groups)
+    return joined
+
+
+def _totals(spans: Iterable[tuple[Allocation, float]]) -> Iterator[tuple[float, int]]:
+    """What is held together at each step where that changes, and the step. Each allocation comes with its size."""
+    changes: dict[int, float] = {}
+    for allocation, size in spans:
+        changes[allocation.made] = changes.get(allocation.made, 0) + size
+        changes[allocation.last_held + 1] = changes.get(allocation.last_held + 1, 0) - size
+    steps = sorted(changes)
+    return zip(accumulate(changes[step] for step in steps), steps, strict=True)
+
+
+def _bytes_by_site(allocations: list[Allocation]) -> Counter[Hashable]:
+    """The most that each holds at once. In a loop, that is one value, or all of them if they are collected."""
+    by_site: dict[Hashable, list[tuple[Allocation, float]]] = {}
+    for each in allocations:
+        by_site.setdefault(each.site, []).append((each, each.size_bytes))
+    return Counter({site: int(max(_totals(spans))[0]) for site, spans in by_site.items()})
+
+
+def _held_at_the_peak(growing: list[tuple[Allocation, Power]]) -> list[Power]:
+    """The values that are in memory together when most is, for a row that is near the usual limit."""
+    merged = _merged(power for _, power in growing if power.size_bytes)
+    scale = min(
+        ((_TYPICAL_LIMIT_BYTES / each.size_bytes) ** (1 / max(sum(each.exponents), 0.5)) for each in merged), default=1
+    )
+    scaled = ((each, power.at([scale] * len(power.exponents))) for each, power in growing)
+    _, peak = max(_totals(scaled), default=(0, 0))
+    return [power for each, power in growing if each.made <= peak <= each.last_held]
+
+
+def _merged(powers: Iterable[Power]) -> list[Power]:
     by_exponent: Counter[tuple[float, ...]] = Counter()
     for power in powers:
         by_exponent[power.exponents] += power.size_bytes

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, Field, computed_field
 
 from ortserve.batching.buckets import Bucket
@@ -14,6 +16,14 @@ from ortserve.runtime.session import Tensors
 from ortserve.tuning.accuracy import Accuracy
 
 _MOST_SECOND_PASSES = 0.5  # of rows. With more, FP32 alone is about as fast
+VALUES = -1  # in the place of an axis: the input's values set a size, as a length or a scale does
+
+
+def extent(array: NDArray[Any], axis: int) -> float:
+    """The length of an axis, or the largest of the `VALUES`."""
+    if axis != VALUES:
+        return float(array.shape[axis])
+    return min(float(np.fmax.reduce(np.abs(array, dtype=np.float64), axis=None, initial=0)), 2.0**63)
 
 
 class Power(NamedTuple):
@@ -27,10 +37,9 @@ class Power(NamedTuple):
 class Growth(BaseModel):
     """How a row's memory follows its shape; see ortserve.tuning.growth."""
 
-    groups: list[list[tuple[str, int, int]]]  # of axes that grow together: input, axis, and the size that was measured
+    groups: list[list[tuple[str, int, float]]]  # of axes that grow together: input, axis, and the measured extent
     running: list[Power]
     outputs: list[Power]
-    is_complete: bool = True  # false if the graph has branches or loops, whose values are not seen
 
     def running_bytes(self, row: Tensors) -> int:
         return self._total(self.running, row)
@@ -38,8 +47,12 @@ class Growth(BaseModel):
     def output_bytes(self, row: Tensors) -> int:
         return self._total(self.outputs, row)
 
+    def sizing_inputs(self) -> list[str]:
+        """Those whose values matter, and not only their shapes."""
+        return [name for group in self.groups for name, axis, _ in group if axis == VALUES]
+
     def _total(self, powers: list[Power], row: Tensors) -> int:
-        scales = [max([row[name].shape[axis] / size for name, axis, size in group]) for group in self.groups]
+        scales = [max([extent(row[name], axis) / size for name, axis, size in group]) for group in self.groups]
         return int(sum([power.at(scales) for power in powers]))
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from ortserve.batching.buckets import buckets_for
@@ -55,10 +56,13 @@ class Search:
             tf32=asked.tf32 and self._provider.has_tf32(target),
         )
         setup.limits = Limits(min(self._most_rows(setup), 2), 1)
-        if self._graph.spec.raw_inputs and not self._provider.runs_original:
+        if self._graph.spec.raw_inputs:
             from ortserve.tuning.growth import measure_growth  # the onnx package would slow every warm start
 
-            setup.growth = measure_growth(self._graph)
+            # Measuring tries rows that the model does not take, and one bad index ends a process's use of CUDA.
+            on_cpu = setup.model_copy(update={"target": replace(target, backend="CPU", precision="fp32")})
+            open_original = (lambda: self._checker.open(on_cpu).runner) if self._provider.runs_original else None
+            setup.growth = measure_growth(self._graph, open_original)
         return setup
 
     def settle(self, setup: Setup, best: Timing) -> None:

@@ -23,6 +23,7 @@ from ortserve.tuning.plan import Candidate, Plan
 from ortserve.tuning.trial_request import TrialRequest
 from ortserve.tuning.variants import machine_identity
 
+_PLAN_FORMAT = 2  # raised when an older plan lacks something, such as a bound on memory, so that it is made again
 _MOST_FAILURES = 3  # a candidate that has failed at this many starts is not tried again
 _OWN_START_S = 3  # for which the server's other models and its workers may keep the cores busy
 _NEAR_TIE = 0.9  # trials this short are no more exact than that
@@ -114,9 +115,8 @@ class Tuner:
 
     def _key(self) -> str:
         machine = list(map(machine_identity, self.targets))
-        return digest(
-            self.graph.manifest.version, self.graph.name, self._constraints(), machine, usable_cores(), __version__
-        )
+        ours = __version__, _PLAN_FORMAT
+        return digest(self.graph.manifest.version, self.graph.name, self._constraints(), machine, usable_cores(), ours)
 
     def _trial(
         self,

@@ -1,7 +1,6 @@
 """Keeps every worker's models in step with the server's."""
 
 import asyncio
-import logging
 import threading
 import time
 from collections.abc import Iterator
@@ -16,8 +15,6 @@ from ortserve.serving.repository import Followers, Repository
 from ortserve.workers.board import MOST_DEPLOYMENTS
 from ortserve.workers.link import Link, cost_of
 from ortserve.workers.messages import Blueprint, ModelState, ServerState, ShadowState
-
-log = logging.getLogger(__name__)
 
 _POLL_S = 0.01
 _MOST_DEATHS = 3  # of workers, while they open one deployment
@@ -45,7 +42,7 @@ class Publisher(Followers):
         """Enters once every worker has opened the deployment, and leaves once they have been told what became of it."""
         blueprint = _blueprint(deployment)
         if deployment.manifest.hooks and self._repository.settings.workers == "auto":
-            log.warning("%s: each worker has its own copy of hooks.py; `--workers 1` keeps one", deployment.id.model)
+            deployment.worker_warnings = ["each worker has its own copy of hooks.py; `--workers 1` keeps one"]
         with self._lock:
             taken = {each.key for each in self._published.values()}
             taken.update(key for link in list(self._links.values()) for key in list(link.held))
