@@ -36,13 +36,15 @@ ENV PATH=/opt/venv/bin:$PATH \
 
 FROM base AS builder
 ARG EXTRA=openvino
+# `audio` and `heif` are left out, since their wheels hold GPL code.
+ARG MORE_EXTRAS=cloud,grpc,otel
 ARG PIP_EXTRA_INDEX_URL
 COPY pyproject.toml constraints.txt README.md LICENSE docker/with-secrets /src/
 COPY service /src/service
 RUN --mount=type=secret,id=ca --mount=type=secret,id=env --mount=type=bind,source=docker/wheels,target=/wheels \
     export PIP_CONSTRAINT=/src/constraints.txt PIP_FIND_LINKS=/wheels PIP_NO_CACHE_DIR=1 \
     && python3 -m venv /opt/venv \
-    && sh /src/with-secrets pip install "/src[${EXTRA}-runtime,audio,cloud,grpc,otel]" \
+    && sh /src/with-secrets pip install "/src[${EXTRA}-runtime,${MORE_EXTRAS}]" \
     && cp -a /opt/venv /opt/runtime-venv \
     && sh /src/with-secrets pip install "/src[${EXTRA}]"
 

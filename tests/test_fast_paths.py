@@ -75,9 +75,10 @@ def on_cuda(server, zoo, cache, tmp_path, monkeypatch):
 
 
 async def predict(service, inputs):
+    ranks = "top_k" in service.repository.find("m").ready().task.parameters.model_fields
     context = service.begin()
     try:
-        return (await service.predict(context, Call(inputs, "m", parameters={"top_k": 9}))).predictions
+        return (await service.predict(context, Call(inputs, "m", parameters={"top_k": 9} if ranks else {}))).predictions
     finally:
         context.memory.release()
 

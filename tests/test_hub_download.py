@@ -91,7 +91,8 @@ def test_a_busy_hub_is_asked_again_after_the_time_that_it_names(hub, monkeypatch
         (["onnx/model.onnx", "onnx/model.onnx_data"], ["onnx/model_int8.onnx", "extras.safetensors"]),
     ],
 )
-def test_only_the_weights_that_will_be_loaded_are_downloaded(hub, needed, others):
+def test_only_the_weights_that_will_be_loaded_are_downloaded(hub, needed, others, monkeypatch):
+    monkeypatch.setattr("ortserve.builder.download._check_settings", lambda *arguments: None)  # it has no tokenizer
     hub.files = ["config.json", *needed, *others]
     hub.contents["config.json"] = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
     hub.contents["model.safetensors.index.json"] = {"weight_map": {"w": "part-1.safetensors"}}

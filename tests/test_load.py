@@ -26,7 +26,8 @@ def scaler(tmp_path, cache):
 def test_it_gives_exactly_what_the_server_gives(server, zoo, name):
     status = server.status(name)
     with ortserve.load(zoo / name) as model:
-        assert model.predict(status["example"], top_k=2) == server.predict(name, status["example"], top_k=2)
+        more = {"top_k": 2} if name in ("bert", "resnet") else {}
+        assert model.predict(status["example"], **more) == server.predict(name, status["example"], **more)
         assert model.version == status["version"]
 
 

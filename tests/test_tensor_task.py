@@ -105,7 +105,7 @@ def test_any_json_row_is_echoed_exactly_or_refused(server, row):
         ("double", [[1, 2]], "has shape [2], but must have [3]"),
         ("double", [[1, [2], 3]], "unequal"),
         ("double", [[1, "2", 3]], "not '2'"),
-        ("double", [[1, None, 3]], "not None"),
+        ("double", [[1, None, 3]], "takes no missing values"),
         ("double", [[1, True, 3]], "not True"),
         ("double", [[1, 1e39, 3]], "float32 cannot hold"),
         ("echo", [[1.5]], "int64 cannot hold"),

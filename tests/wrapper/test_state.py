@@ -193,6 +193,15 @@ def test_a_forward_that_keeps_state_is_refused(step, cause):
     assert (model.calls, model.note, model.total.tolist()) == (0, None, [0, 0, 0])
 
 
+def test_the_step_of_a_fused_optimiser_is_noticed():
+    model = nn.Linear(3, 3)
+    wrapper = wrap(model)
+    assert_runs_like(wrapper, model, random(2, 3))
+    model(random(2, 3)).sum().backward()
+    torch.optim.AdamW(model.parameters(), lr=0.5, fused=True).step()
+    assert_runs_like(wrapper, model, random(2, 3))
+
+
 def test_a_forward_that_only_writes_an_attribute_converts():
     model = Stateful(write_attribute)
     assert_runs_like(wrap(model), model, random(2, 3))

@@ -9,7 +9,6 @@ from statistics import fmean
 from ortserve.builder.graphs import batch_of
 from ortserve.builder.sample_media import opened_samples
 from ortserve.builder.sources.original import LabelledRows, LoadedModel
-from ortserve.bundle.manifest import MAIN_GRAPH
 from ortserve.child import Progress
 from ortserve.config.source import Source
 from ortserve.errors import SourceError
@@ -36,7 +35,7 @@ def in_class_folders(folder: Path | None, labels: Sequence[str], row_of: Callabl
 
 def check_labelled_samples(loaded: LoadedModel, source: Source, progress: Progress) -> Iterator[str]:
     """Yields a note with the model's accuracy, if its samples have at least two classes."""
-    graph = loaded.graphs[MAIN_GRAPH]
+    graph = next(iter(loaded.graphs.values()))
     by_class: defaultdict[int, list[bool]] = defaultdict(list)
     for row, number in islice(loaded.labelled, _MOST_SCORED):
         if not by_class:

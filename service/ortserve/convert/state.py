@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules import module as module_hooks
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ortserve.torch_internals import MODULE_FORWARD_CONTAINERS, hooks_registered, tensor_version
 
@@ -98,7 +99,15 @@ class _RegistrationCounter:
         return self._count + hooks_registered()
 
 
+def _note_fused_step(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+    """Unlike the others, a fused optimiser changes its parameters without raising their versions."""
+    for group in optimizer.param_groups:
+        if group.get("fused"):
+            torch.autograd.graph.increment_version([each for each in group["params"] if each.grad is not None])
+
+
 _registrations = _RegistrationCounter()
+register_optimizer_step_post_hook(_note_fused_step)
 
 
 class StateWatch:

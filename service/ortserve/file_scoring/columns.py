@@ -82,6 +82,13 @@ class InputColumns:
 
     def value(self, row: Row) -> Any:
         """Raises `RequestError`. It reads any file that the row names."""
+        value = self._value(row)
+        signature = self._task.signature
+        if signature.whole and signature.takes == "numbers" and not isinstance(value, dict):
+            return {signature.inputs[0].name: value}  # so that several rows are never taken for one tensor
+        return value
+
+    def _value(self, row: Row) -> Any:
         if self._is_whole_row:
             return row.value
         if not isinstance(row.value, dict):

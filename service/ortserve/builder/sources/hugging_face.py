@@ -17,6 +17,7 @@ from ortserve.errors import ConfigError, OrtserveError, SourceError, first_line
 from ortserve.tasks import task_class
 
 _NOT_DATA = (".yaml", ".yml", ".md", ".log", ".out")
+_KEYS_OF_ONE_TASK = ("pooling", "ignore_language_model")
 
 
 def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
@@ -53,9 +54,9 @@ def _require_keys_to_apply(source: Source, task: str) -> None:
         raise ConfigError(f"the task {task} takes no prompts; remove `prompts` and `default_prompt`")
     if source.labels and task != CLASSIFIES_IMAGES:
         raise ConfigError(f"`labels` has no effect on the task {task}; its labels are id2label in config.json")
-    for key, its_task in (("pooling", "embedding"), ("ignore_language_model", "speech-recognition")):
-        if getattr(source, key) and task != its_task:
-            raise ConfigError(f"`{key}` is for the task {its_task}, and this model's is {task}; remove the key")
+    for key in _KEYS_OF_ONE_TASK:
+        if getattr(source, key) and key not in getattr(loader_of(task), "OWN_KEYS", ()):
+            raise ConfigError(f"`{key}` has no effect on the task {task}; remove the key")
     if source.whole and task != RAW_TASK:
         raise ConfigError(only_for_tensors(task))
 

@@ -27,6 +27,7 @@ from ortserve.runtime.session import Tensors
 
 _MODULE_NAME = "ortserve_user_model"
 _model_folders: list[Path] = []
+_REPEATS = 16  # dropout on a few values often gives the same answer twice
 
 
 def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
@@ -77,7 +78,9 @@ def _require_same_tensors(first: ModelState, second: ModelState, source: Source)
 def _require_same_answers(first: SourceGraph, second: SourceGraph, batch: Tensors, source: Source) -> None:
     """A model that differs even from itself is left to the checks of its graph, which name the cause."""
     answer = first.original.run(batch)
-    if are_alike(first.original.run(batch), answer) and not are_alike(second.original.run(batch), answer):
+    if are_alike(second.original.run(batch), answer):
+        return
+    if all(are_alike(first.original.run(batch), answer) for _ in range(_REPEATS)):
         raise SourceError(
             f"{source.function}() returns a model with random settings: two calls gave models that answer "
             "differently. Seed whatever it draws at random"

@@ -11,7 +11,7 @@ from ortserve.plugins import plugin_module, plugin_names
 
 
 class TaskLoader(Protocol):
-    """What each module defines."""
+    """What each module defines. It may also list in `OWN_KEYS` the keys of model.yaml that only it reads."""
 
     def fits(self, checkpoint: Checkpoint) -> bool: ...
 

@@ -22,6 +22,7 @@ _FAMILIES = {
     r"\bnomic-embed-text": '{query: "search_query: ", document: "search_document: "}',
     r"\bbge-(small|base|large)-en|\bmxbai-embed-large": _SEARCH,
 }
+OWN_KEYS = ("pooling",)
 
 
 def fits(checkpoint: Checkpoint) -> bool:

@@ -18,6 +18,7 @@ from ortserve.errors import SourceError
 from ortserve.tasks.speech_recognition import Alphabet
 
 _VOCABULARY_FILES = ("vocab.json", "tokenizer.json")
+OWN_KEYS = ("ignore_language_model",)
 
 
 def fits(checkpoint: Checkpoint) -> bool:
