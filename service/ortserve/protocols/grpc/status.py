@@ -70,7 +70,9 @@ async def answer_by_route(
     return bytes(response.SerializeToString())
 
 
-def _small_request(kind: Any, message: bytes) -> Any:
+def _small_request(kind: Any, message: bytes | None) -> Any:
+    if message is None:
+        return None
     if len(message) > QUICK_BODY_BYTES:
         raise TooLargeError("the message is far too large for this call, which takes no model or config")
     return parsed(kind, message)
@@ -79,11 +81,10 @@ def _small_request(kind: Any, message: bytes) -> Any:
 async def _next_request(arrivals: Arrivals, kind: Any, rpc: Rpc) -> Any:
     """For the standard services. None at the end of the stream."""
     try:
-        message = await arrivals.next_message(rpc)
-        return None if message is None else _small_request(kind, message)
+        return _small_request(kind, await arrivals.next_message(rpc))
     except RequestError as error:
         status, _, text = explained(error)
-    return await refuse(rpc, status, text)  # once the traceback has let go of the message
+    return await refuse(rpc, status, text)  # its traceback outlives the call, so nothing here may hold the message
 
 
 async def reflect(arrivals: Arrivals, services: Sequence[str], requests: Any, rpc: Rpc) -> AsyncIterator[Any]:
