@@ -7,13 +7,16 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --ignore tests/deploy --ignore tests/vision
 
-.PHONY: serve test test-models test-architectures test-vision test-deploy soak lint protos bench bench-scenarios check-device loadtest capacity architectures install install-dev
+.PHONY: serve test test-workers test-models test-architectures test-vision test-deploy soak lint protos bench bench-scenarios check-device loadtest capacity architectures install install-dev
 
 serve: install
 	$(BIN)/ortserve serve models $(ARGS)
 
 test: install-dev
 	$(PYTEST) -m 'not slow and not large' $(ARGS)
+
+test-workers: install-dev
+	TEST_WORKERS=2 $(PYTEST) -m 'server and not slow and not large' $(ARGS)
 
 test-models: install-dev .venv-clients/.installed
 	$(PYTEST) -m 'slow and not large' $(ARGS)

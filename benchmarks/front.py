@@ -45,8 +45,8 @@ def request_cost(texts: list[str]) -> None:
             return (cpu_seconds(server) - before) / requests * 1e6
 
         meters = {
-            "an empty FastAPI route": (empty, _event_loop, _CONNECTIONS),
-            "the event loop of one process": (one, _event_loop, _CONNECTIONS),
+            "an empty FastAPI route": (empty, event_loop_seconds, _CONNECTIONS),
+            "the event loop of one process": (one, event_loop_seconds, _CONNECTIONS),
             "the queue's process behind two workers": (two, outside_the_model, _CONNECTIONS),
             "the same with 1,024 connections, and so fuller batches": (two, outside_the_model, 1024),
         }
@@ -71,6 +71,6 @@ def two_workers(texts: list[str]) -> None:
             print(f"{median(together):.0f}/s with two: {median(together / alone):.2f} times")
 
 
-def _event_loop(server: Running) -> float:
+def event_loop_seconds(server: Running) -> float:
     main = next(thread for thread in server.process.threads() if thread.id == server.process.pid)
     return main.user_time + main.system_time

@@ -2,8 +2,11 @@
 
 import argparse
 import json
+import math
 import re
 import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -84,6 +87,33 @@ def overload(texts: list[str]) -> None:
         print(f"health and metrics p50 {median(probes):.0f} ms, slowest {probes.max():.0f} ms")
 
 
+def overload_of_large_requests(texts: list[str]) -> None:
+    """Ninety clients each send 16 texts of about 500 tokens, and try again a second after a refusal."""
+    body = {"inputs": [" ".join((texts * 50)[start:][:60])[:2300] for start in range(16)]}
+
+    def ask_until(end: float) -> list[tuple[int, float]]:
+        replies = []
+        while time.monotonic() < end:
+            replies.append((client.post("/predict", json=body).status_code, time.monotonic()))
+            time.sleep(replies[-1][0] == 429)
+        return replies
+
+    def under(clients: int, seconds: float) -> tuple[float, Counter]:
+        started = time.monotonic()
+        with ThreadPoolExecutor(clients) as pool:
+            replies = [each for own in pool.map(ask_until, [started + seconds] * clients) for each in own]
+        answered = [at for status, at in replies if status == 200]
+        return len(answered) / (max(answered, default=math.inf) - started), Counter(status for status, _ in replies)
+
+    with _sentiment() as server, _client(server) as client:
+        flooded, statuses = under(90, 30)  # first, while the server has no measurement of long texts
+        peak, _ = under(2, 20)
+    print(
+        f"overload of large requests: {peak:.2f}/s at the peak, {flooded:.2f}/s from 90 clients: {flooded / peak:.0%}"
+    )
+    print(f"  statuses {dict(statuses)}")
+
+
 def _sentiment():
     return running(contenders.ortserve(MODELS["sentiment"][1]).command, _text_request("a"))
 
@@ -105,6 +135,7 @@ SCENARIOS = {
         long_texts,
         large_requests,
         overload,
+        overload_of_large_requests,
         grpc_and_http,
         scoring_a_file,
         shadow_cost,

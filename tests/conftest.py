@@ -91,7 +91,7 @@ def anyio_backend():
 def own_cache(cache, monkeypatch):
     """For `ortserve.load` in the test's own process, where it also builds and tunes."""
     monkeypatch.setenv("ORTSERVE_CACHE_DIR", str(cache))
-    monkeypatch.setattr("ortserve.serving.loader.Children", NoChildren)
+    monkeypatch.setattr("ortserve.loading.loader.Children", NoChildren)
 
 
 @pytest.fixture

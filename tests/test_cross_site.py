@@ -1,14 +1,10 @@
 """A server without an API key does not answer other sites' web pages."""
 
-import httpx
 import pytest
 
 from ortserve.config.server import load_settings
 from ortserve.errors import ConfigError, ForbiddenError
-from ortserve.protocols import all_protocols
-from ortserve.web.app import App
 from ortserve.web.cross_site import CrossSiteGuard
-from ortserve.web.uvicorn_internals import OVER_LIMIT, WAITING
 from tests.support import tiny
 from tests.support.service import service_for
 
@@ -83,16 +79,10 @@ def test_a_pattern_is_refused_since_it_would_never_match():
 
 @pytest.mark.anyio
 async def test_every_route_of_the_plain_app_refuses(tmp_path, cache):
-    with service_for(tiny.save_scaler(tmp_path / "m.onnx"), cache) as service:
-        app = App(service, all_protocols(service))
-
-        async def with_state(scope, receive, send):
-            await app(scope | {"state": {OVER_LIMIT: False, WAITING: set()}}, receive, send)
-
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(with_state), base_url="http://localhost") as client:
-            assert (await client.post("/predict/m", content='{"inputs": [[1, 2, 3]]}')).status_code == 200
-            paths = (await client.get("/openapi.json")).json()["paths"]
-            routes = [(method, path.replace("{model}", "m")) for path in paths for method in paths[path]]
-            for headers in ({"Origin": OTHER, "Content-Type": "text/plain"}, {"Host": "other.example"}):
-                for method, path in [*routes, ("get", "/"), ("get", "/metrics"), ("get", "/docs")]:
-                    assert (await client.request(method, path, headers=headers)).status_code == 403, path
+    async with service_for(tiny.save_scaler(tmp_path / "m.onnx"), cache) as service, service.http as client:
+        assert (await client.post("/predict/m", content='{"inputs": [[1, 2, 3]]}')).status_code == 200
+        paths = (await client.get("/openapi.json")).json()["paths"]
+        routes = [(method, path.replace("{model}", "m")) for path in paths for method in paths[path]]
+        for headers in ({"Origin": OTHER, "Content-Type": "text/plain"}, {"Host": "other.example"}):
+            for method, path in [*routes, ("get", "/"), ("get", "/metrics"), ("get", "/docs")]:
+                assert (await client.request(method, path, headers=headers)).status_code == 403, path

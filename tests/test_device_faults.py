@@ -61,14 +61,13 @@ async def test_a_model_whose_device_stays_dead_moves_to_its_fallback(tmp_path, c
             raise failure(DEAD)
         return real_run(session, inputs)
 
-    with service_for(folder, cache, provider=None) as service:
-        model = service.repository.find("m")
-        assert model.deployment.main.plan.setup.target.provider == "openvino"
+    async with service_for(folder, cache, provider=None) as service:
+        assert service.model.main.executor.main.plan.setup.target.provider == "openvino"
         monkeypatch.setattr(Session, "run", run)
         with pytest.raises(DeviceFailedError):
             await factor(service)
-        await until(lambda: not service.repository.why_not_ready)
-        assert (await factor(service), model.deployment.main.plan.setup.target) == (2, CPU)
+        await until(lambda: not service.routes.why_not_ready)
+        assert (await factor(service), service.model.main.executor.main.plan.setup.target) == (2, CPU)
 
 
 def test_a_dead_device_gives_503_fails_health_is_logged_and_is_reopened(tmp_path, cache):

@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -28,7 +28,6 @@ from ortserve.runtime.providers import PROVIDERS, cuda
 from ortserve.runtime.providers.base import FastPath, Resources, Target
 from ortserve.runtime.runners import ReplayRunner, StagedRunner
 from ortserve.runtime.session import Session
-from ortserve.serving.calls import Call
 from ortserve.tuning import tuner
 from ortserve.tuning.fast_paths import improves
 from ortserve.tuning.plan import Candidate, Plan, Setup
@@ -38,7 +37,7 @@ from tests.support.fakes import until
 from tests.support.faulty_device import DEAD, OUT_OF_MEMORY
 from tests.support.networks import run
 from tests.support.pictures import PHOTOS
-from tests.support.service import reload, service_for
+from tests.support.service import answer, reload, service_for
 from tests.support.simulated_cuda import simulate_cuda
 
 pytestmark = pytest.mark.anyio
@@ -64,30 +63,26 @@ def on_cuda(server, zoo, cache, tmp_path, monkeypatch):
     """Serves one of the zoo's models. Every fast path that passes its checks is kept, however it is timed."""
     monkeypatch.setattr(tuner, "improves", lambda candidate, best: True)
 
-    @contextmanager
-    def serve(name, config="", **options):
+    @asynccontextmanager
+    async def serve(name, config="", **options):
         source = f"source: {cache}/bundles/{server.status(name)['version']}"
         tiny.write_model(tmp_path / "m", f"{source}\nprovider: cuda\nbatching: {{max_size: 8}}\n{config}")
-        with service_for(tmp_path / "m", tmp_path / "cache", provider=None, **options) as service:
+        async with service_for(tmp_path / "m", tmp_path / "cache", provider=None, **options) as service:
             yield service
 
     return serve
 
 
 async def predict(service, inputs):
-    ranks = "top_k" in service.repository.find("m").ready().task.parameters.model_fields
-    context = service.begin()
-    try:
-        return (await service.predict(context, Call(inputs, "m", parameters={"top_k": 9} if ranks else {}))).predictions
-    finally:
-        context.memory.release()
+    ranks = "top_k" in service.model.ready().task.parameters.model_fields
+    return (await answer(service, inputs, parameters={"top_k": 9} if ranks else {})).predictions
 
 
 async def assert_right(service, server, name, inputs, tolerance=1e-4):
     """Alone, in a small batch and in a full one, which take different runners."""
     files = [("file", each) for each in inputs if isinstance(each, bytes)]
-    answer = server.http.post(f"/predict/{name}?top_k=9", files=files) if files else server.post(name, inputs, top_k=9)
-    expected = scores(answer.json()["predictions"])
+    reply = server.http.post(f"/predict/{name}?top_k=9", files=files) if files else server.post(name, inputs, top_k=9)
+    expected = scores(reply.json()["predictions"])
     alone = [(await predict(service, [each]))[0] for each in inputs]
     np.testing.assert_allclose(scores(alone), expected, atol=tolerance)
     np.testing.assert_allclose(scores(await predict(service, inputs[:3])), expected[:3], atol=tolerance)
@@ -95,7 +90,7 @@ async def assert_right(service, server, name, inputs, tolerance=1e-4):
 
 
 def status(service):
-    return describe(service.repository.find("m"))
+    return describe(service.model)
 
 
 def verdicts(service):
@@ -108,13 +103,13 @@ def verdicts(service):
     [("bert", "fp32", TEXT_PATHS), ("bert", "fp16", TEXT_PATHS), ("resnet", "fp32", IMAGE_PATHS)],
 )
 async def test_every_fast_path_together_gives_the_originals_answers(on_cuda, server, name, precision, paths):
-    with on_cuda(name, f"precision: {precision}\naccuracy: {{same_label: 0.9}}") as service:
+    async with on_cuda(name, f"precision: {precision}\naccuracy: {{same_label: 0.9}}") as service:
         assert status(service).tuning.setup.fast_paths == paths, verdicts(service)
         assert status(service).execution.nodes["cuda"]
         inputs, tolerance = TEXTS if name == "bert" else PHOTOS, 1e-4 if precision == "fp32" else 3e-2
         await assert_right(service, server, name, inputs, tolerance)
-        deployment = service.repository.find("m").deployment
-        (row,) = deployment.task.encode(inputs[0], deployment.task.parameters()).rows
+        served = service.model.main
+        (row,) = served.task.encode(inputs[0], served.task.parameters()).rows
         assert next(iter(row.values())).dtype == (np.int64 if name == "bert" else np.uint8)
 
 
@@ -149,7 +144,7 @@ async def test_a_fast_path_that_is_wrong_or_fails_loses(on_cuda, server, monkeyp
 
     monkeypatch.setattr(ReplayRunner, "run", stale)
     monkeypatch.setattr(PROVIDERS["cuda"], "fuse", crashing)
-    with on_cuda("bert") as service:
+    async with on_cuda("bert") as service:
         assert status(service).tuning.setup.fast_paths == [FastPath.ROUNDED, FastPath.STAGED]
         rejected = [each.verdict for each in status(service).tuning.candidates if each.rejected]
         assert (DEAD in rejected[0], "another answer" in rejected[1]) == (True, True)
@@ -158,7 +153,7 @@ async def test_a_fast_path_that_is_wrong_or_fails_loses(on_cuda, server, monkeyp
 
 @pytest.mark.usefixtures("simulated")
 async def test_a_fast_path_that_won_and_then_fails_to_open_does_not_stop_the_start(on_cuda, server, monkeypatch):
-    with on_cuda("resnet") as service:
+    async with on_cuda("resnet") as service:
         assert status(service).tuning.setup.fast_paths == IMAGE_PATHS
 
     def refuse(runner, session, *arguments):
@@ -172,10 +167,10 @@ async def test_a_fast_path_that_won_and_then_fails_to_open_does_not_stop_the_sta
     sessions, still_open = [], []
     monkeypatch.setattr(Plan, "without_fast_paths", note_sessions)
     monkeypatch.setattr(ReplayRunner, "__init__", refuse)
-    with on_cuda("resnet") as service:
+    async with on_cuda("resnet") as service:
         assert status(service).tuning.setup.fast_paths == []
         assert still_open == [None]
-        assert not isinstance(service.repository.find("m").deployment.main.engine.runner, BucketedRunner)
+        assert not isinstance(service.model.main.executor.main_queue._engine.runner, BucketedRunner)
         await assert_right(service, server, "resnet", PHOTOS)
 
 
@@ -198,7 +193,7 @@ async def test_streams_that_share_a_buffer_by_mistake_lose(on_cuda, monkeypatch)
 
     latest = {}
     monkeypatch.setattr(StagedRunner, "run", shared)
-    with on_cuda("double") as service:
+    async with on_cuda("double") as service:
         assert "change each other's answers" in verdicts(service)["CUDA on GPU 0, FP32, with page-locked buffers"]
 
 
@@ -210,7 +205,7 @@ async def test_a_device_with_little_memory_gets_smaller_batches(on_cuda, monkeyp
         return real_run(session, inputs)
 
     monkeypatch.setattr(Session, "run", cramped)
-    with on_cuda("double") as service:
+    async with on_cuda("double") as service:
         assert (await doubled(service), status(service).batching.max_size <= 4) == (True, True)
 
 
@@ -350,7 +345,7 @@ async def doubled(service, count=300):
 
 
 async def test_two_devices_share_a_queue_and_one_that_fails_is_dropped_without_a_failed_request(on_cuda, devices):
-    with on_cuda("double", "backend: gpu.0, gpu.1") as service:
+    async with on_cuda("double", "backend: gpu.0, gpu.1") as service:
         devices.runs = dict.fromkeys(devices.runs, 0)
         while not all(devices.runs.values()):
             assert await doubled(service)
@@ -359,15 +354,15 @@ async def test_two_devices_share_a_queue_and_one_that_fails_is_dropped_without_a
         while not status(service).dropped_devices:
             assert await doubled(service)
         assert await doubled(service)
-        assert (status(service).execution.backend, service.repository.why_not_ready) == ("GPU.1", None)
+        assert (status(service).execution.backend, service.routes.why_not_ready) == ("GPU.1", None)
         assert DEAD in status(service).dropped_devices["GPU.0"]
-        assert b'ortserve_device_failures_total{model="m"} 1' in service.repository.metrics.render()
+        assert b'ortserve_device_failures_total{model="m"} 1' in service.metrics
 
         devices.dead.add("GPU.1")
         with pytest.raises(DeviceFailedError):
             await predict(service, [[1, 1, 1]])
         devices.dead.remove("GPU.1")
-        await until(lambda: not service.repository.why_not_ready)
+        await until(lambda: not service.routes.why_not_ready)
         assert (await doubled(service), list(status(service).dropped_devices)) == (True, ["GPU.0"])
 
 
@@ -375,12 +370,12 @@ async def test_a_device_that_fails_its_checks_is_dropped_and_one_that_is_missing
     on_cuda, devices, simulated, tmp_path
 ):
     devices.dead.add("GPU.1")
-    with on_cuda("double", "backend: [GPU.0, GPU.1]") as service:
+    async with on_cuda("double", "backend: [GPU.0, GPU.1]") as service:
         assert (await doubled(service), list(status(service).dropped_devices)) == (True, ["GPU.1"])
         simulated.backends.remove("GPU.1")
-        assert reload(service, tmp_path / "m")
+        assert await reload(service, tmp_path / "m")
         assert "no such device" in status(service).dropped_devices["GPU.1"]
-    with on_cuda("double", "backend: GPU.0,GPU.1") as service:
+    async with on_cuda("double", "backend: GPU.0,GPU.1") as service:
         assert "GPU 1 is not available" in status(service).error
 
 
@@ -388,7 +383,7 @@ async def test_a_device_that_fails_its_checks_is_dropped_and_one_that_is_missing
 async def test_two_real_gpus_share_a_queue(on_cuda, server):
     if nvidia.gpu_count() < 2:
         pytest.skip("this machine has one GPU")
-    with on_cuda("bert", "backend: GPU.0,GPU.1") as service:
+    async with on_cuda("bert", "backend: GPU.0,GPU.1") as service:
         await assert_right(service, server, "bert", TEXTS)
         assert status(service).execution.backend == "GPU.0,GPU.1"
 

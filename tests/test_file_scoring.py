@@ -13,10 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import transformers
+from ortserve.file_scoring.job import Job
 from sentence_transformers import SentenceTransformer
 
 from ortserve.errors import OrtserveError
-from ortserve.file_scoring.job import Job
 from ortserve.file_scoring.output import Output
 from tests.support import tiny
 from tests.support.in_process import fill_cache

@@ -7,8 +7,8 @@ import pytest
 
 from ortserve.config.server import Settings
 from ortserve.errors import OverloadedError
+from ortserve.pipeline.memory import MemoryBudget
 from ortserve.protocols.grpc.arrivals import Arrivals
-from ortserve.serving.memory import MemoryBudget
 
 pytestmark = pytest.mark.anyio
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from ortserve.config.server import Settings
 from ortserve.errors import TooLargeError
-from ortserve.serving.memory import MemoryBudget, Reservation
+from ortserve.pipeline.memory import MemoryBudget, Reservation
 from ortserve.web.json_body import parse_json
 from tests.support.pictures import saved
 from tests.support.server import error_of, raw_post, serving

@@ -1,8 +1,10 @@
 """`ortserve.load`."""
 
+import asyncio
 import pickle
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -93,3 +95,58 @@ def test_a_warning_is_logged_even_when_the_model_comes_from_the_cache(tmp_path, 
     before = logged_warnings()
     ortserve.load(folder).close()
     assert "other shapes will be refused" in logged_warnings().removeprefix(before)
+
+
+@pytest.mark.anyio
+async def test_predict_async_gives_the_same_answers_and_leaves_the_event_loop_free(tmp_path):
+    hooks = "import time\ndef decode(row):\n    time.sleep(0.2)\n    return row"
+    folder = tiny.write_model(tiny.save_scaler(tmp_path / "m/m.onnx").parent, "source: m.onnx", hooks=hooks)
+    with ortserve.load(folder, provider="cpu") as model:
+        calls = asyncio.gather(*(model.predict_async([[number] * 3]) for number in range(8)))
+        await asyncio.sleep(0.01)
+        assert not calls.done()
+        assert await calls == [[[2 * number] * 3] for number in range(8)]
+        with pytest.raises(ortserve.OrtserveError, match=r"inputs\[1\]"):
+            await model.predict_async([[1, 2, 3], [1]])
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(model.predict_async([[1, 2, 3]] * 5000), 0.05)
+
+
+def test_a_call_that_meets_a_close_is_answered_or_told_that_the_model_is_closed(tmp_path):
+    file = tiny.save_scaler(tmp_path / "m.onnx")
+
+    def slowly():
+        time.sleep(0.002)
+        yield [1, 2, 3]
+
+    def ask_until_closed(model):
+        with pytest.raises(ortserve.OrtserveError, match="the model is closed"):  # noqa: PT012
+            while True:
+                assert model.predict(slowly()) == [[2, 4, 6]]
+
+    for _ in range(5):
+        with ThreadPoolExecutor(8) as pool, ortserve.load(file, provider="cpu") as model:
+            asking = [pool.submit(ask_until_closed, model) for _ in range(8)]
+            time.sleep(0.02)
+        for each in asking:
+            each.result()
+
+
+def test_a_fork_while_another_thread_opens_the_model_leaves_the_child_working(tmp_path, cache):
+    script = """
+import os, pickle, signal, sys, threading, time, ortserve
+with ortserve.load(sys.argv[1], provider="cpu") as opened:
+    model = pickle.loads(pickle.dumps(opened))
+threading.Thread(target=model.predict, args=([[1, 2, 3]],)).start()
+time.sleep(0.2)
+if not os.fork():
+    signal.alarm(30)
+    print(model.predict([[1, 2, 3]]), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    hooks = "import time\ntime.sleep(0.5)\ndef decode(row): return row"
+    folder = tiny.write_model(tiny.save_scaler(tmp_path / "m/m.onnx").parent, "source: m.onnx", hooks=hooks)
+    fill_cache(folder, cache=cache, provider="cpu")
+    done = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True, timeout=100)
+    assert done.stdout == "[[2.0, 4.0, 6.0]]\n", done.stderr

@@ -11,8 +11,8 @@ import ortserve
 from ortserve.builder.files_read import is_self_contained
 from ortserve.config.discovery import Selection
 from ortserve.config.server import Settings
-from ortserve.serving.load_job import LoadJob
-from ortserve.serving.loader import Loader
+from ortserve.loading.load import Purpose
+from ortserve.loading.loader import Loader
 from tests.support import saved, tiny
 from tests.support.in_process import NoChildren, built_here
 from tests.support.server import serving, wait_until
@@ -158,10 +158,10 @@ def test_a_bundle_from_before_the_present_checks_is_built_again(tmp_path, cache)
 def test_a_failed_device_is_not_reopened_on_edited_files(tmp_path, cache):
     loader = Loader(Settings(cache_dir=cache, provider="torch"), children=NoChildren)
     (entry,) = Selection([str(tiny.write_scaling_module(tmp_path / "m", CONFIG, 2))]).entries()
-    (old := loader.load(LoadJob(entry))).pipeline.close()
+    (old := loader.load(loader.prepare(entry))).pipeline.close()
     tiny.write_scaling_module(tmp_path / "m", CONFIG, 2.00001)
     with pytest.raises(ortserve.OrtserveError, match="they have been edited since"):
-        loader.load(LoadJob(entry, replaces=old, reopens=True, must_be=old.built))
+        loader.load(loader.prepare(entry, Purpose.REOPEN, replaces=old, must_be=old.built))
 
 
 @pytest.mark.slow

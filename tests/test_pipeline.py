@@ -8,15 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from ortserve.errors import DeadlineError, InvalidInputError, OverloadedError, TooLargeError
-from ortserve.serving.memory import MemoryBudget, Reservation
-from ortserve.serving.threads import EncodingThreads, in_thread
-from ortserve.tasks.common.image import open_upright_rgb
+from ortserve.pipeline.call import Call
+from ortserve.pipeline.memory import MemoryBudget, Reservation, unlimited
+from ortserve.pipeline.threads import in_thread
 from tests.support import tiny
 from tests.support.fakes import fake_model, until
-from tests.support.pictures import saved
 
 pytestmark = pytest.mark.anyio
 
@@ -25,7 +23,7 @@ async def test_calls_that_wait_together_share_a_batch_and_each_gets_its_own_answ
     with fake_model() as model:
         await model.hold()
         calls = asyncio.gather(model.predict([1, 2]), model.predict([3]))
-        await until(lambda: model.pipeline.queued_rows == 3)
+        await until(lambda: model.pipeline.executor.queued_rows == 3)
         model.runner.go.set()
         assert await calls == [[2, 4], [6]]
         assert sorted(model.runner.batches[1]) == [1, 2, 3]
@@ -35,7 +33,7 @@ async def test_admission_goes_by_what_rows_have_really_cost():
     with fake_model(row_s=2, max_queue_seconds=7) as model:
         await model.predict([1] * 4)
         calls = [await model.hold(), *(asyncio.create_task(model.predict([1])) for _ in range(3))]
-        await until(lambda: model.pipeline.queued_rows == 3)
+        await until(lambda: model.pipeline.executor.queued_rows == 3)
         assert model.pipeline.admission.queued_seconds == pytest.approx(8)
         with pytest.raises(OverloadedError, match="max_queue_seconds") as refusal:
             await model.predict([1])
@@ -56,7 +54,7 @@ async def test_a_call_that_ends_early_runs_no_rows_and_holds_nothing(ending):
     with fake_model() as model:
         holding = await model.hold()
         call = asyncio.create_task(model.predict([7, 7], timeout_ms=50 if ending is DeadlineError else None))
-        await until(lambda: model.pipeline.queued_rows == 2)
+        await until(lambda: model.pipeline.executor.queued_rows == 2)
         if ending is asyncio.CancelledError:
             call.cancel()
         with pytest.raises(ending):
@@ -72,7 +70,7 @@ async def test_a_row_that_fails_is_named_and_fails_no_other_call():
         model.runner.fail = lambda rows: 13 in rows and InvalidInputError("unlucky")
         await model.hold()
         calls = asyncio.gather(model.predict([1, 13]), model.predict([3]), return_exceptions=True)
-        await until(lambda: model.pipeline.queued_rows == 3)
+        await until(lambda: model.pipeline.executor.queued_rows == 3)
         model.runner.go.set()
         assert list(map(str, await calls)) == ["inputs[1]: unlucky", "[6.0]"]
 
@@ -116,27 +114,48 @@ def test_large_requests_share_the_memory_and_leave_room_for_small_ones():
     assert budget.used_bytes == 2**19 + 2**16
 
 
-async def test_a_small_call_runs_in_the_next_batches_beside_two_large_ones():
-    with fake_model(row_s=2, max_queue_seconds=100) as model:
+async def test_large_calls_run_in_order_and_a_small_one_passes_them():
+    with fake_model(row_s=2, max_queue_seconds=100, timeout_ms=1e6) as model:
         await model.predict([1] * 4)
-        calls = [await model.hold(), asyncio.create_task(model.predict([1] * 40))]
-        await until(lambda: model.pipeline.queued_rows == 40)
-        calls.append(asyncio.create_task(model.predict([2] * 40)))
-        await until(lambda: model.pipeline.queued_rows == 80)
+        calls = [await model.hold(), *(asyncio.create_task(model.predict([each] * 40)) for each in (1, 2))]
+        await until(lambda: model.queue.depth == 40)
         with pytest.raises(OverloadedError):
             await model.predict([3] * 40)
         calls.append(asyncio.create_task(model.predict([7])))
-        await until(lambda: model.pipeline.queued_rows == 81)
+        await until(lambda: model.queue.depth == 41)
         model.runner.go.set()
         await asyncio.gather(*calls)
-        assert any(7 in batch for batch in model.runner.batches[2:5])
+        batches = model.runner.batches[2:]
+        assert any(7 in batch for batch in batches[:2])
+        assert [row for batch in batches for row in batch].index(2) >= 40 - 8  # the second starts as the first ends
+
+
+@pytest.mark.parametrize(("rows", "accepted"), [(16, 3), (1, 24)])
+async def test_only_what_can_end_before_its_deadline_is_accepted(rows, accepted):
+    with fake_model(row_s=1, max_queue_seconds=1000, timeout_ms=62_000 if rows > 1 else 32_000) as model:
+        await model.predict([1] * 4)
+        holding = await model.hold()
+        calls = [asyncio.create_task(model.predict([1] * rows)) for _ in range(90)]
+        await until(lambda: sum(call.done() for call in calls) >= 90 - accepted)
+        model.runner.go.set()
+        outcomes = await asyncio.gather(*calls, holding, return_exceptions=True)
+        assert outcomes[:accepted] == [[2] * rows] * accepted
+        assert {type(each) for each in outcomes[accepted:-1]} == {OverloadedError}
+
+
+async def test_a_call_that_cannot_meet_its_own_shorter_limit_is_told_at_once():
+    with fake_model(row_s=5) as model:
+        await model.predict([1])
+        await model.hold()
+        with pytest.raises(DeadlineError, match=r"timeout_ms \(8000\): it would take 10 s"):
+            await model.predict([1], timeout_ms=8000)
 
 
 async def test_a_small_call_is_encoded_while_large_ones_still_are(tmp_path):
     code = "import time\ndef encode(row):\n    time.sleep(row[0] / 100)\n    return row"
     with fake_model(hooks=tiny.write_model(tmp_path, "", hooks=code)) as model:
         large = [asyncio.create_task(model.predict([1] * 2000)) for _ in range(40)]
-        await until(lambda: model.pipeline.admission.unencoded_inputs)
+        await until(lambda: model.pipeline.admission.queued_seconds)
         assert await model.predict([0]) == [0]
         assert model.runner.batches == [[0]]
         for call in large:
@@ -152,16 +171,15 @@ async def test_a_hooks_own_timeout_is_not_the_calls_deadline(tmp_path):
         assert not isinstance(failure.value, DeadlineError)
 
 
-async def test_work_that_finds_itself_large_leaves_the_threads_of_small_work():
-    def encode(index):
-        if index:
-            open_upright_rgb(huge)
-        return threading.current_thread().name.rpartition("_")[0]
-
-    huge, workers = saved(Image.new("1", (4100, 4100))), EncodingThreads(has_hooks=False)
-    await workers.map(encode, 2, False, threads := [])
-    assert threads == ["encode", "encode-large"]
-    assert workers.close(5)
+async def test_each_input_can_get_its_own_error_from_any_stage():
+    with fake_model() as model:
+        model.runner.fail = lambda rows: 13 in rows and InvalidInputError("unlucky")
+        real_run = model.runner.run
+        model.runner.run = lambda rows: {"y": np.where(rows["x"] == 5, np.nan, real_run(rows)["y"])}
+        inputs = [[1], ["text"], [13], [2], [5], [13], [4]]
+        result = await model.pipeline.predict(Call(inputs, keeps_going=True), unlimited())
+        assert [each and each[0] for each in result.predictions] == [2, None, None, 4, None, None, 8]
+        assert {index: error.input_index for index, error in result.errors.items()} == {1: 1, 2: 2, 4: 4, 5: 5}
 
 
 async def test_cancelled_work_lets_go_of_its_input_while_the_threads_are_busy():

@@ -8,11 +8,11 @@ import pytest
 from ortserve.batching.queue import Limits
 from ortserve.config.server import Settings
 from ortserve.errors import DeviceError
+from ortserve.loading.load import Purpose
+from ortserve.loading.loader import Loader
 from ortserve.runtime.cpu import has_bfloat16
 from ortserve.runtime.providers import openvino, targets_for
 from ortserve.runtime.providers.base import Target
-from ortserve.serving.load_job import LoadJob
-from ortserve.serving.loader import Loader
 from ortserve.tuning.plan import Candidate, Setup
 from ortserve.tuning.tuner import choose
 from tests.support import tiny
@@ -113,7 +113,7 @@ def test_a_reload_keeps_the_timings_and_fits_the_threshold_to_the_new_weights(tm
             tmp_path / "m", (DENSE[0], DENSE[1] * factor), "precision: int8\naccuracy: {same_label: 0.998}", MANY_ROWS
         )
         (entry,), stages = settings.selection([str(tmp_path / "m")]).entries(), []
-        deployment = loader.load(LoadJob(entry, stages.append, while_serving=bool(old), replaces=old))
+        deployment = loader.load(loader.prepare(entry, Purpose.EDIT, on_progress=stages.append, replaces=old))
         deployment.pipeline.close()
         return deployment, any(stage.startswith("timing") for stage in stages)
 
@@ -122,7 +122,7 @@ def test_a_reload_keeps_the_timings_and_fits_the_threshold_to_the_new_weights(tm
         old, timed_first = load(1)
         new, timed_again = load(4, old)
     assert (timed_first, timed_again) == (True, False)
-    before, after = (each.main.plan.setup.second_pass.threshold for each in (old, new))
+    before, after = (each.executor.main.plan.setup.second_pass.threshold for each in (old, new))
     assert after == pytest.approx(4 * before, rel=0.01)
 
 

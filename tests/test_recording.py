@@ -10,8 +10,7 @@ import pytest
 
 from ortserve.builder import recording
 from ortserve.config.server import Settings
-from ortserve.serving.load_job import LoadJob
-from ortserve.serving.loader import Loader
+from ortserve.loading.loader import Loader
 from tests.support import tiny
 from tests.support.fakes import SPEC
 from tests.support.in_process import NoChildren
@@ -53,9 +52,10 @@ def test_fp32_records_nothing_and_a_later_lower_precision_or_build_does(tmp_path
 
     def records(cache, precision, build=False):
         settings, stages = Settings(cache_dir=tmp_path / cache, precision=precision), []
-        job = LoadJob(settings.selection([str(tmp_path / "m")]).entries()[0], stages.append)
+        (entry,) = settings.selection([str(tmp_path / "m")]).entries()
         with closing(Loader(settings, children=NoChildren)) as loader:
-            loader.bundle(job) if build else loader.load(job).pipeline.close()
+            load = loader.prepare(entry, on_progress=stages.append)
+            loader.bundle(load) if build else loader.load(load).pipeline.close()
         return "recording the original's answers for 220 inputs" in stages
 
     assert [records("one", precision) for precision in ("fp32", "auto", "fp32", "auto")] == [False, True, False, False]

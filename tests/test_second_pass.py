@@ -13,7 +13,7 @@ from ortserve.bundle.folder import Probe
 from ortserve.bundle.manifest import MAIN_GRAPH, Interface
 from ortserve.config.model import AccuracyConfig
 from ortserve.tasks import task_class
-from ortserve.tuning.second_pass import Judge, doubt_rule
+from ortserve.tuning.second_pass import AccuracyCheck, doubt_rule
 from tests.support.fakes import SPEC, FakeRunner, fake_model
 
 
@@ -38,7 +38,7 @@ def logits_and_rounded(random, count, noise):
 
 def judge_of(exact, rounded, task="text-classification", **budget):
     held_out = [Probe({"x": number}, {"y": row}) for number, row in enumerate(exact)]
-    return Judge(Lookup(rounded), interface(task), held_out, AccuracyConfig(**budget))
+    return AccuracyCheck(Lookup(rounded), interface(task), held_out, AccuracyConfig(**budget))
 
 
 def served(exact, rounded, threshold):
@@ -122,4 +122,4 @@ def test_a_batch_has_one_second_pass_of_just_its_doubtful_rows(numbers):
 async def test_admission_counts_what_second_passes_cost():
     with fake_model(row_s=0.01, runs_again=lambda outputs: outputs["y"][0] < 0) as model:
         await model.predict([1, 2, 3, -4] * 5)
-        assert model.queue.row_seconds == pytest.approx(0.0125)
+        assert model.queue.token_seconds == pytest.approx(0.0125)

@@ -12,17 +12,19 @@ import pytest
 import transformers
 
 from ortserve.bundle.manifest import MAIN_GRAPH, Interface
+from ortserve.models import shadow
+from ortserve.models.spare_capacity import SpareCapacity
+from ortserve.pipeline.call import Call
 from ortserve.runtime.session import Session
-from ortserve.serving import shadow
-from ortserve.serving.calls import Call
-from ortserve.serving.spare_capacity import SpareCapacity
 from ortserve.tasks import load_task, task_class
 from ortserve.tasks.common.agreement import score_similarity, similarity
 from tests.support import tiny
+from tests.support.devices import failure
 from tests.support.fakes import SPEC, until
+from tests.support.faulty_device import DEAD
 from tests.support.in_process import fill_cache
 from tests.support.server import serving, wait_until
-from tests.support.service import answer, factor, guarded, reload, service_for, start_reload
+from tests.support.service import answer, factor, fail_for_good, guarded, reload, service_for, settled, start_reload
 
 pytestmark = pytest.mark.anyio
 
@@ -44,41 +46,43 @@ def folder(tmp_path):
 
 
 async def report(service, compared, version="v2"):
-    comparison = service.repository.find("m").comparisons[version]
+    comparison = service.model.comparisons[version]
     await until(lambda: comparison.compared >= compared)
     return comparison.report()
 
 
 async def test_a_shadows_answers_are_compared_and_never_returned(folder, cache):
-    with service_for(folder, cache) as service:
+    async with service_for(folder, cache) as service:
         result = await answer(service, [POSITIVE, POSITIVE, POSITIVE, NEGATIVE])
         assert (result.answered_by.version, result.predictions[3].tolist()) == ("v1", [-2, -4, -6])
         await answer(service, [NEGATIVE], version="v2")  # not compared with itself
         found = await report(service, 4)
         assert (found.compared, found.agreement, found.errors, found.against) == (4, 0.75, 0, ["v1"])
 
-        assert reload(service, tiny.write_model(folder, SHADOWED % 0.25))
+        assert await reload(service, tiny.write_model(folder, SHADOWED % 0.25))
         for _ in range(200):
             await factor(service)
         assert 4 + 25 < (await report(service, 4 + 26)).compared < 4 + 80
         tiny.save_scaler(folder / "new.onnx", 2.001)
-        assert reload(service, folder)
+        assert await reload(service, folder)
         assert (await report(service, 0)).compared == 0
 
 
 async def test_a_shadow_that_fails_or_hangs_costs_no_request(folder, cache, monkeypatch):
     def run(session, inputs):
-        if threading.current_thread().name.startswith("shadow"):
+        if session in shadows_sessions:
             assert go.wait(30)
             raise RuntimeError(f"cannot take {inputs}")
         return real_run(session, inputs)
 
-    go, real_run = threading.Event(), Session.run
-    monkeypatch.setattr(Session, "run", run)
+    go, real_run, shadows_sessions = threading.Event(), Session.run, set()
+    tiny.write_model(folder, (SHADOWED % 1).replace("shadow:", "batching: {max_wait_ms: 1}, shadow:"))  # on a stream
     monkeypatch.setattr(shadow, "MOST_WAITING_BYTES", 20_000)
-    with service_for(folder, cache, max_queue_bytes=20_000) as service:
+    async with service_for(folder, cache, max_queue_bytes=20_000) as service:
+        shadows_sessions.add(service.model.versions["v2"].executor.main_queue._engine.runner)
+        monkeypatch.setattr(Session, "run", run)
         assert {await factor(service) for _ in range(200)} == {2}
-        assert (service.repository.why_not_ready, service.memory.used_bytes) == (None, 0)
+        assert (service.routes.why_not_ready, service.memory.used_bytes) == (None, 0)
         skipped = (await report(service, 0)).skipped
         assert skipped > 100
         go.set()
@@ -87,17 +91,63 @@ async def test_a_shadow_that_fails_or_hangs_costs_no_request(folder, cache, monk
 
 
 async def test_a_shadow_does_not_run_while_real_rows_wait(folder, cache):
-    waits = "batching: {max_size: 2, max_wait_ms: 60000}\n"
-    with service_for(tiny.write_model(folder, waits + SHADOWED % 1), cache) as service:
-        model, context = service.repository.find("m"), service.begin()
-        await service.predict(context, Call([POSITIVE, POSITIVE], "m"))
-        waiting = asyncio.create_task(factor(service))
-        await until(lambda: model.deployment.pipeline.queued_rows)
-        service.shadow(context)
+    config = (SHADOWED % 1).replace("v1: {}", "v1: {batching: {max_size: 2, max_wait_ms: 60000}}")
+    async with service_for(tiny.write_model(folder, config), cache) as service:
+        with service.core.request({}) as request:
+            await request.predict(Call([POSITIVE, POSITIVE], "m"))
+            request.status = 200
+            waiting = asyncio.create_task(factor(service))
+            await until(lambda: service.model.main.pipeline.executor.queued_rows)
         await asyncio.sleep(0.3)
-        assert model.comparisons["v2"].compared == 0
+        assert service.model.comparisons["v2"].compared == 0
         await asyncio.gather(waiting, factor(service))
         assert (await report(service, 4)).agreement == 1
+
+
+async def test_a_shadow_never_runs_beside_the_stream_of_its_version(folder, cache, monkeypatch):
+    def run(session, inputs):
+        threads.add(threading.current_thread())
+        return real_run(session, inputs)
+
+    real_run, threads = Session.run, set()
+    tiny.write_model(folder, "batching: {max_wait_ms: 1}\n" + SHADOWED % 1)  # so that no batch runs on the event loop
+    async with service_for(folder, cache) as service:
+        monkeypatch.setattr(Session, "run", run)
+        await factor(service)
+        await report(service, 1)
+        assert [thread.name for thread in threads] == ["stream"] * 2
+        assert b'ortserve_batch_size_count{model="m",version="v2"} 1' in service.metrics
+
+
+async def test_a_shadows_dead_device_is_noticed_and_reopened(folder, cache, monkeypatch):
+    def run(session, inputs):
+        if session is dead:
+            raise failure(DEAD)
+        return real_run(session, inputs)
+
+    async with service_for(folder, cache) as service:
+        first = service.model.versions["v2"]
+        real_run, dead = Session.run, first.executor.main_queue._engine.runner
+        monkeypatch.setattr(Session, "run", run)
+        assert await factor(service) == 2
+        await until(lambda: service.model.versions["v2"] is not first)
+        assert b'ortserve_device_failures_total{model="m"} 1' in service.metrics
+        assert (service.routes.why_not_ready, await factor(service)) == (None, 2)
+        assert (await report(service, 1)).agreement == 1
+
+
+@pytest.mark.parametrize(
+    "edited", ["v1: {batching: {max_size: 3}}, v2: {source: new.onnx}", "v1: {}, v2: {source: new.onnx, tf32: true}"]
+)
+async def test_a_comparison_goes_when_either_side_is_replaced(folder, cache, edited):
+    async with service_for(folder, cache) as service:
+        await factor(service)
+        await report(service, 1)
+        assert await reload(service, tiny.write_model(folder, SHADOWED % 0))
+        assert (await service.http.get("/models/m/comparison")).json()["v2"]["agreement"] == 1
+        assert await reload(service, tiny.write_model(folder, f"source: old.onnx\nversions: {{{edited}}}"))
+        assert (await service.http.get("/models/m/comparison")).json() == {}
+        assert b"ortserve_shadow_agreement{" not in service.metrics
 
 
 def test_a_server_that_is_never_idle_gives_shadows_a_small_share_of_the_time():
@@ -179,7 +229,7 @@ def test_a_rerankers_low_scores_must_agree_too():
 
 async def test_a_hook_that_changes_its_argument_does_not_spoil_the_comparison(folder, cache):
     tiny.write_model(folder, SHADOWED % 1, hooks="def encode(value):\n    return value.pop('row')")
-    with service_for(folder, cache) as service:
+    async with service_for(folder, cache) as service:
         await answer(service, [{"row": POSITIVE}])
         assert (await report(service, 1)).agreement == 1
 
@@ -197,55 +247,52 @@ def test_tensors_must_keep_their_size_and_their_largest_value(tmp_path):
 
 
 async def test_an_edit_takes_over_only_once_enough_live_inputs_agree(folder, cache):
-    with service_for(tiny.write_model(folder, GUARDED), cache) as service:
-        model = service.repository.find("m")
+    async with service_for(tiny.write_model(folder, GUARDED), cache) as service:
         tiny.write_model(folder, GUARDED.replace("old", "new"))
         error = await guarded(service, folder, [NEGATIVE] * 2, [POSITIVE] * 8)
         assert "is 80.0% on 10 live inputs, and rollout.agreement is 90.0%" in error
-        assert (model.state, model.deployment.entry.config.source) == ("ready", "old.onnx")
-        assert b'ortserve_rollout_stopped{model="m",reason="disagreement"} 1' in service.repository.metrics.render()
+        assert (service.model.state, service.model.main.entry.config.source) == ("ready", "old.onnx")
+        assert b'ortserve_rollout_stopped{model="m",reason="disagreement"} 1' in service.metrics
 
         tiny.write_model(folder, GUARDED.replace("old", "new").replace("0.9", "0.85"))
         assert await guarded(service, folder, [NEGATIVE], [POSITIVE] * 9) is None
-        assert (model.rollout.state, model.deployment.entry.config.source) == ("passed", "new.onnx")
-        assert b'reason="disagreement"' not in service.repository.metrics.render()
-        await until(lambda: not service.repository.shadows.by_number)
+        assert (service.model.rollout().state, service.model.main.entry.config.source) == ("passed", "new.onnx")
+        assert b'reason="disagreement"' not in service.metrics
+        assert (service.model.shadows, service.model.comparisons) == ((), {})
 
 
 async def test_the_guard_gives_way_to_the_next_edit_and_judges_only_what_is_new(folder, cache):
-    with service_for(tiny.write_model(folder, GUARDED), cache) as service:
-        model = service.repository.find("m")
-        waiting = start_reload(service, tiny.write_model(folder, GUARDED.replace("old", "new")))
-        await until(lambda: "0 of 10 live inputs" in (model.stage or ""))
+    async with service_for(tiny.write_model(folder, GUARDED), cache) as service:
+        start_reload(service, tiny.write_model(folder, GUARDED.replace("old", "new")))
+        await until(lambda: "0 of 10 live inputs" in (service.model.stage or ""))
         canary = GUARDED + "\nversions: {v1: {}, v2: {source: new.onnx, traffic: %s}}"
         assert await guarded(service, tiny.write_model(folder, GUARDED + "\nversions: {v1: {}}")) is None
-        waiting.join(30)
-        assert (waiting.is_alive(), model.rollout, model.shadows) == (False, None, ())
+        assert (service.model.rollout, service.model.shadows) == (None, ())
         assert "agreement of version v2" in await guarded(
             service, tiny.write_model(folder, canary % 0.1), [NEGATIVE] * 10
         )
         for share in (0, 1):  # moving traffic to a version that is served is the operator's own decision
             assert await guarded(service, tiny.write_model(folder, canary % share)) is None
-        assert model.deployment.id.version == "v2"
+        assert service.model.main.id.version == "v2"
 
 
-async def test_a_refused_edit_is_freed_and_hides_no_shadow_and_a_repair_is_not_held_up(folder, cache):
+async def test_a_refused_edit_is_freed_and_hides_no_shadow_and_a_repair_is_not_held_up(folder, cache, monkeypatch):
     config = GUARDED + "\nversions: {v1: {}, v2: {source: %s.onnx, traffic: 0.5, shadow: 1}}"
-    with service_for(tiny.write_model(folder, config % "old"), cache) as service:
-        model, loading = service.repository.find("m"), start_reload(service, tiny.write_model(folder, config % "new"))
-        await until(lambda: model.rollout)
-        edit = weakref.ref(service.repository.shadows.of(model)[-1].deployment)
+    async with service_for(tiny.write_model(folder, config % "old"), cache) as service:
+        start_reload(service, tiny.write_model(folder, config % "new"))
+        await until(lambda: service.model.rollout)
+        edit = weakref.ref(service.model.shadows[-1]._version)
         for version in ("v1", "v2"):
             await answer(service, [NEGATIVE] * 10, version=version)
-        await asyncio.to_thread(loading.join, 30)
+        await settled(service)
         assert [(await report(service, 10, name)).agreement for name in ("v2", "v2-edited")] == [1, 0]
-        assert edit() is None
-        assert reload(service, tiny.write_model(folder, config % "old"))
-        assert b'agreement{model="m",version="v2-edited"}' not in service.repository.metrics.render()
+        await until(lambda: edit() is None)
+        assert await reload(service, tiny.write_model(folder, config % "old"))
+        assert b'agreement{model="m",version="v2-edited"}' not in service.metrics
 
-        model.routing.deployments["v2"].pipeline.device.failure = "it is dead"
+        fail_for_good(service, service.model.versions["v2"], monkeypatch)
         assert await guarded(service, tiny.write_model(folder, config % "old" + "\nbackend: CPU")) is None
-        assert model.state == "ready"
+        assert service.model.state == "ready"
 
 
 @pytest.mark.slow
@@ -253,10 +300,10 @@ async def test_a_new_vector_size_is_reported_as_such(tmp_path, cache):
     for size in (16, 8):
         tiny.save_text_model(tmp_path / f"m/{size}", transformers.BertModel, hidden_size=size, num_hidden_layers=1)
     config = "source: ./%d\ntask: embedding\nrollout: {inputs: 2}"
-    with service_for(folder := tiny.write_model(tmp_path / "m", config % 16), cache) as service:
+    async with service_for(folder := tiny.write_model(tmp_path / "m", config % 16), cache) as service:
         error = await guarded(service, tiny.write_model(folder, config % 8), ["good", "bad"])
         assert "the vector size changed from 16 to 8" in error
-        assert b'reason="vector_size_changed"} 1' in service.repository.metrics.render()
+        assert b'reason="vector_size_changed"} 1' in service.metrics
 
 
 @pytest.mark.slow

@@ -9,7 +9,8 @@ from itertools import pairwise
 import pytest
 import tritonclient.grpc as triton
 
-from ortserve.serving.tracing import drop_unknown_propagators, open_tracer
+from ortserve.telemetry.tracing import open_tracer
+from ortserve.telemetry.variables import drop_unknown_propagators
 from tests.support import tiny
 from tests.support.collector import collecting
 from tests.support.server import serving
@@ -136,7 +137,7 @@ def test_tracing_is_off_unless_an_exporter_is_set(monkeypatch, variables):
 @pytest.mark.parametrize(("exporter", "cause"), [("zipkin", "not 'zipkin'"), ("console", "[otel] extra")])
 def test_tracing_that_cannot_work_is_a_warning(monkeypatch, exporter, cause):
     monkeypatch.setenv("OTEL_TRACES_EXPORTER", exporter)
-    monkeypatch.setattr("ortserve.serving.tracing.log.warning", lambda text, why: warnings.append(why))
+    monkeypatch.setattr("ortserve.telemetry.tracing.log.warning", lambda text, why: warnings.append(why))
     if exporter == "console":
         monkeypatch.setitem(sys.modules, "opentelemetry.sdk.trace", None)
     warnings = []

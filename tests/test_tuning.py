@@ -12,10 +12,10 @@ import pytest
 from ortserve.batching.engine import Engine
 from ortserve.bundle.folder import Bundle
 from ortserve.config.server import Settings
+from ortserve.loading.load import Purpose
+from ortserve.loading.loader import Loader
 from ortserve.runtime import contention
 from ortserve.runtime.cpu import usable_cores
-from ortserve.serving.load_job import LoadJob
-from ortserve.serving.loader import Loader
 from ortserve.tuning.plan import Timing
 from ortserve.tuning.sizing import best_for_texts
 from ortserve.tuning.timing import Stopwatch
@@ -90,9 +90,11 @@ def test_a_result_from_a_busy_machine_is_kept_only_until_a_start_on_an_idle_one(
             mock.patch.object(contention, "machine_is_busy", return_value=is_busy),
             closing(Loader(settings, children=children)) as loader,
         ):
-            deployment = loader.load(LoadJob(entry, stages.append, retune=retune))
-            deployment.pipeline.close()
-        return any(stage.startswith("timing") for stage in stages), deployment.main.plan.winner.busy
+            served = loader.load(
+                loader.prepare(entry, Purpose.TUNE if retune else Purpose.ALONE, on_progress=stages.append)
+            )
+            served.pipeline.close()
+        return any(stage.startswith("timing") for stage in stages), served.executor.main.plan.winner.busy
 
     assert start(is_busy=True) == (True, True)
     assert start(is_busy=True) == (False, True)

@@ -16,13 +16,13 @@ from hypothesis import strategies as st
 import ortserve
 from ortserve.config.discovery import Selection
 from ortserve.errors import ConfigError, NotReadyError, UnknownModelError
-from ortserve.serving.routing import Routing
+from ortserve.models.routes import ModelState
 from tests.support import tiny
 from tests.support.fakes import until
 from tests.support.in_process import NoChildren
 from tests.support.server import error_of, serving
 from tests.support.server import ortserve as command
-from tests.support.service import answer, factor, reload, service_for, start_reload
+from tests.support.service import answer, factor, fail_for_good, reload, service_for, settled, start_reload
 
 pytestmark = pytest.mark.anyio
 
@@ -85,7 +85,7 @@ def test_each_version_needs_a_source(folder):
 
 
 def chosen(shares, key):
-    return Routing({name: name for name in shares}, shares).for_key(key)
+    return ModelState(None, versions={name: name for name in shares}, traffic=shares).choose(None, key)
 
 
 @given(st.binary(min_size=1), st.floats(0.01, 0.5), st.floats(0, 0.3))
@@ -107,17 +107,17 @@ async def test_moving_traffic_loads_nothing_and_fails_no_request(folder, cache):
             assert await factor(service) in (2, 3)
             await asyncio.sleep(0)
 
-    with service_for(folder, cache) as service:
-        done, deployments = False, service.repository.all_deployments()
+    async with service_for(folder, cache) as service:
+        done, served = False, service.routes.all_versions()
         asking = asyncio.create_task(ask_all_the_time())
         for share, factors in ((0.5, {2, 3}), (1, {3}), (0, {2})):
-            assert await asyncio.to_thread(reload, service, tiny.write_model(folder, TWO % share))
+            assert await reload(service, tiny.write_model(folder, TWO % share))
             assert {await factor(service) for _ in range(60)} == factors
             assert len({await factor(service, key=b"ada") for _ in range(20)}) == 1
             assert [await factor(service, version=name) for name in ("v1", "v2")] == [2, 3]
         done = True
         await asking
-        assert service.repository.all_deployments() == deployments
+        assert service.routes.all_versions() == served
 
 
 async def test_a_rollback_neither_waits_for_another_version_nor_fails_with_it(folder, tmp_path):
@@ -127,44 +127,42 @@ async def test_a_rollback_neither_waits_for_another_version_nor_fails_with_it(fo
             return super().call(function, arguments, *rest)
 
     go = threading.Event()
-    with service_for(tiny.write_model(folder, TWO % 1), tmp_path / "cache", children=Held) as service:
-        model = service.repository.find("m")
+    async with service_for(tiny.write_model(folder, TWO % 1), tmp_path / "cache", children=Held) as service:
         (folder / "4.onnx").write_text("junk")
-        loading = start_reload(service, tiny.write_model(folder, TWO % 0 + "  v3: {source: 4.onnx}"))
-        await until(lambda: model.routing.traffic == {"v1": 1})
+        start_reload(service, tiny.write_model(folder, TWO % 0 + "  v3: {source: 4.onnx}"))
+        await until(lambda: service.model.traffic == {"v1": 1})
         with pytest.raises(NotReadyError, match="version v3 of 'm' is not loaded"):
             await factor(service, version="v3")
         go.set()
-        loading.join()
-        assert (await factor(service), model.error.startswith("version v3: ")) == (2, True)
+        await settled(service)
+        assert (await factor(service), service.model.error.startswith("version v3: ")) == (2, True)
 
 
 async def test_a_rollback_needs_no_files_and_a_failed_edit_removes_no_version(folder, cache):
-    with service_for(tiny.write_model(folder, TWO % 1 + "  v3: {source: 4.onnx}"), cache) as service:
+    async with service_for(tiny.write_model(folder, TWO % 1 + "  v3: {source: 4.onnx}"), cache) as service:
         (folder / "2.onnx").unlink()
-        assert not reload(service, tiny.write_model(folder, TWO % 0))
+        assert not await reload(service, tiny.write_model(folder, TWO % 0))
         assert (await factor(service), await factor(service, version="v3")) == (2, 4)
 
 
-async def test_a_canary_whose_device_has_failed_counts_no_more_once_it_is_rolled_back(folder, cache):
-    with service_for(folder, cache) as service:
-        repository = service.repository
-        repository.find("m").routing.deployments["v2"].pipeline.device.failure = "it is dead"
-        assert repository.why_not_ready == "it is dead"
+async def test_a_canary_whose_device_has_failed_counts_no_more_once_it_is_rolled_back(folder, cache, monkeypatch):
+    async with service_for(folder, cache) as service:
+        fail_for_good(service, service.model.versions["v2"], monkeypatch)
+        assert service.routes.why_not_ready == "it is dead"
         (folder / "3.onnx").unlink()  # so that it cannot come back
-        assert not reload(service, tiny.write_model(folder, TWO % 0))
-        assert (repository.why_not_ready, await factor(service)) == (None, 2)
+        assert not await reload(service, tiny.write_model(folder, TWO % 0))
+        assert (service.routes.why_not_ready, await factor(service)) == (None, 2)
 
 
 async def test_an_edited_version_gains_traffic_only_in_its_new_form(folder, cache):
-    with service_for(tiny.write_model(folder, TWO % 0), cache) as service:
+    async with service_for(tiny.write_model(folder, TWO % 0), cache) as service:
         (folder / "3.onnx").write_text("junk")
-        assert not reload(service, tiny.write_model(folder, TWO % 1))
+        assert not await reload(service, tiny.write_model(folder, TWO % 1))
         assert await factor(service) == 2
         tiny.save_scaler(folder / "3.onnx", 4)
-        assert reload(service, folder)
+        assert await reload(service, folder)
         assert await factor(service) == 4
-        assert reload(service, tiny.write_model(folder, "versions: {v2: {source: 3.onnx}}"))
+        assert await reload(service, tiny.write_model(folder, "versions: {v2: {source: 3.onnx}}"))
         with pytest.raises(UnknownModelError, match="no version 'v1'; it has v2"):
             await factor(service, version="v1")
 
@@ -182,15 +180,14 @@ async def test_embeddings_share_traffic_only_if_their_vectors_agree(tmp_path, ca
         versions = f"{{a: {{}}, same: {{tf32: true, traffic: {same}}}, b: {{source: ./b, traffic: {different}}}}}"
         return tiny.write_model(folder, f"source: ./a\ntask: embedding\nversions: {versions}\n{more}")
 
-    with service_for(config(0.5, 0), cache) as service:
-        model = service.repository.find("m")
-        assert not reload(service, config(0, 0.1))
-        assert "the versions a and b cannot share traffic" in model.error
+    async with service_for(config(0.5, 0), cache) as service:
+        assert not await reload(service, config(0, 0.1))
+        assert "the versions a and b cannot share traffic" in service.model.error
         assert {(await answer(service, "good")).answered_by.version for _ in range(40)} == {"a", "same"}
-        assert reload(service, config(0, 1))
-        assert reload(service, config(0, 0.1, "allow_mixed_vectors: true"))
-    with service_for(config(0, 0.1), cache) as service:
-        assert service.repository.broken
+        assert await reload(service, config(0, 1))
+        assert await reload(service, config(0, 0.1, "allow_mixed_vectors: true"))
+    async with service_for(config(0, 0.1), cache) as service:
+        assert service.routes.fatal_error
 
 
 def triton_model(folder, config):

@@ -22,6 +22,8 @@ from hypothesis.extra import numpy as arrays
 
 from ortserve.config.server import Settings, load_settings
 from ortserve.errors import ConfigError
+from ortserve.storage.downloads import Downloads
+from ortserve.storage.store import Store
 from ortserve.workers import count
 from ortserve.workers.channel import Channel, packed, unpacked
 from tests.support import tiny
@@ -265,11 +267,41 @@ def test_auto_follows_the_machine_and_stays_at_one_beside_hooks(folder, monkeypa
     monkeypatch.setattr(count, "usable_cores", lambda: cores)
     monkeypatch.setattr(count, "total_memory", lambda: gib * 2**30)
     entries = Settings().selection([str(folder)]).entries()
-    assert count.worker_count(Settings(workers="AUTO"), [each for each in entries if each.name != "hooked"]) == workers
-    assert (
-        count.worker_count(Settings(workers="auto"), entries),
-        count.worker_count(Settings(workers=3), entries),
-    ) == (1, 3)
+    assert workers_for("AUTO", [each for each in entries if each.name != "hooked"]) == workers
+    assert (workers_for("auto", entries), workers_for(3, entries)) == (1, 3)
+
+
+def workers_for(setting, entries, **flags):
+    settings = Settings(workers=setting, **flags)
+    return count.worker_count(settings, entries, Downloads(settings))
+
+
+@pytest.mark.parametrize(("hooks_are", "workers"), [("nowhere", 4), ("beside the config", 1), ("in the store", 1)])
+def test_auto_finds_the_hooks_of_a_source_in_a_store(tmp_path, monkeypatch, hooks_are, workers):
+    monkeypatch.setattr(count, "usable_cores", lambda: 16)
+    monkeypatch.setattr(count, "total_memory", lambda: 2**36)
+    listed = ["model.onnx", *(["hooks.py"] if hooks_are == "in the store" else [])]
+    monkeypatch.setattr(Store, "files", lambda store: dict.fromkeys(listed))
+    hooks = "def decode(row): return row" if hooks_are == "beside the config" else None
+    folder = tiny.write_model(tmp_path / "m", "source: s3://bucket/m", hooks=hooks)
+    assert workers_for("auto", Settings().selection([str(folder)]).entries(), cache_dir=tmp_path / "cache") == workers
+
+
+def test_a_sample_that_cannot_be_pickled_is_skipped_and_costs_no_caller_anything(tmp_path, cache):
+    hooks = "def decode(row): return LOCAL(row[0]) if row[0] < 0 else 'plain'\n"
+    hooks += "LOCAL = (lambda: type('Local', (str,), {}))()"
+    config = "source: m.onnx\nversions: {v1: {}, v2: {shadow: 1}}"
+    folder = tiny.write_model(tiny.save_scaler(tmp_path / "m/m.onnx").parent, config, hooks=hooks)
+    with serving(folder, "--provider", "cpu", "--workers", 2, prepared=True, cache=cache) as server:
+        with ThreadPoolExecutor(16) as pool:
+            answers = list(pool.map(lambda sign: server.predict("m", [[sign, 1, 1]]), [1, -1] * 50))
+        assert answers == [["plain"], ["-2.0"]] * 50
+
+        def counts():
+            report = server.http.get("/models/m/comparison").json()["v2"]
+            return report["compared"], report["skipped"]
+
+        wait_until(lambda: counts() == (50, 50))
 
 
 @pytest.mark.parametrize("written", ["0", "-1", "two", "1.5", "1000"])

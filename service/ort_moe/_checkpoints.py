@@ -87,12 +87,15 @@ def save_checkpoint(model: nn.Module, dgrid: DistributionGrid, folder: str | Pat
 def merge_checkpoint(folder: str | PathLike[str]) -> State:
     """The state dict of the model in one process. Its tensors are mapped from the files, and read when used."""
     state: State = {}
-    number, parts = 0, 1
+    number = 0
+    parts = 1
     while number < parts:
         part = torch.load(Path(folder, f"part-{number}.pt"), map_location="cpu", weights_only=True, mmap=True)
         if part["format"] != _FORMAT:
             raise ValueError(f"{folder} is a checkpoint of format {part['format']}; upgrade ortserve to read it")
-        state, number, parts = state | part["state"], number + 1, part["parts"]
+        state = state | part["state"]
+        number = number + 1
+        parts = part["parts"]
     return state
 
 

@@ -13,7 +13,8 @@ class _AllToAll(torch.autograd.Function):
     def forward(
         ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Any, gradient_scale: float
     ) -> Tensor:
-        ctx.back, ctx.gradient_scale = (received, sent, group, 1), gradient_scale
+        ctx.back = (received, sent, group, 1)
+        ctx.gradient_scale = gradient_scale
         arrived = rows.new_empty(sum(received), *rows.shape[1:])
         dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group)
         return arrived
@@ -25,11 +26,13 @@ class _AllToAll(torch.autograd.Function):
 
 def run_remotely(pieces: Sequence[Tensor], experts: Sequence[Callable[[Tensor], Tensor]], group: Any) -> Tensor:
     """`pieces` has this rank's tokens for each expert of the group. Returns their results, joined in that order."""
-    size, rows = dist.get_world_size(group), torch.cat(list(pieces))
+    size = dist.get_world_size(group)
+    rows = torch.cat(list(pieces))
     outgoing = torch.tensor([len(piece) for piece in pieces], device=rows.device).view(size, len(experts))
     incoming = torch.empty_like(outgoing)
     dist.all_to_all_single(incoming, outgoing, group=group)
-    sent, received = outgoing.sum(1).tolist(), incoming.sum(1).tolist()
+    sent = outgoing.sum(1).tolist()
+    received = incoming.sum(1).tolist()
     if torch.is_grad_enabled() and not rows.requires_grad:
         rows.requires_grad_()  # another rank's may, and every rank must join each exchange of the backward pass
     # An expert hears from every rank's loss. Between the two exchanges gradients are divided by the number of ranks,

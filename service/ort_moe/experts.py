@@ -27,7 +27,8 @@ class FFNExpert(nn.Module):
         super().__init__()
         self.linear1 = nn.Linear(d_model, dim_feedforward, bias=False)
         self.linear2 = nn.Linear(dim_feedforward, d_model, bias=False)
-        self.activation_fn, self.dropout = activation_fn, nn.Dropout(expert_dropout)
+        self.activation_fn = activation_fn
+        self.dropout = nn.Dropout(expert_dropout)
 
     def forward(self, x: Tensor) -> Tensor:
         result: Tensor = self.linear2(self.dropout(self.activation_fn(self.linear1(x))))
@@ -51,9 +52,11 @@ class MergedFFNExpert(nn.Module):
         def like_linear(inputs: int, outputs: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(local_num_experts, inputs, outputs).uniform_(-(inputs**-0.5), inputs**-0.5))
 
-        self.weight1, self.weight2 = like_linear(d_model, dim_feedforward), like_linear(dim_feedforward, d_model)
+        self.weight1 = like_linear(d_model, dim_feedforward)
+        self.weight2 = like_linear(dim_feedforward, d_model)
         self.local_num_experts = local_num_experts
-        self.activation_fn, self.dropout = activation_fn, nn.Dropout(expert_dropout)
+        self.activation_fn = activation_fn
+        self.dropout = nn.Dropout(expert_dropout)
 
     def forward(self, x: Tensor) -> Tensor:
         """`x` is [..., experts, tokens, d_model]."""

@@ -34,13 +34,16 @@ class DistributionGrid:
             raise NotImplementedError(f"{name} is not supported; use expert_parallel_group_size")
         self._sharers: Any = None
         self._replicas: Any = None
-        self._size, self._rank, self._world = expert_parallel_group_size or 1, 0, 1
+        self._size = expert_parallel_group_size or 1
+        self._rank = 0
+        self._world = 1
         copies = expert_parallel_replica_group_size or data_parallel_group_size
         if not dist.is_initialized():
             if self._size * (copies or 1) == 1:
                 return
             dist.init_process_group()
-        self._rank, self._world = dist.get_rank(), dist.get_world_size()
+        self._rank = dist.get_rank()
+        self._world = dist.get_world_size()
         if self._world % self._size or copies not in (None, self._world // self._size):
             raise ValueError(f"{self._world} processes do not make {copies or 'whole'} groups of {self._size}")
         ranks = list(range(self._world))
@@ -72,7 +75,8 @@ class DistributionGrid:
     def get_expert_parallel_replica_rank(self) -> int:
         return self._rank // self._size
 
-    get_expert_group, get_expert_world_size = get_expert_parallel_group, get_expert_parallel_world_size
+    get_expert_group = get_expert_parallel_group
+    get_expert_world_size = get_expert_parallel_world_size
     get_expert_rank = get_expert_parallel_rank
 
     def local_experts(self, total_num_experts: int) -> range:

@@ -43,7 +43,8 @@ class _Layer(nn.Module):
         options: Options = None,
     ) -> None:
         super().__init__()
-        function, grid = _ACTIVATIONS.get(activation, activation), distribution_grid or DistributionGrid()
+        function = _ACTIVATIONS.get(activation, activation)
+        grid = distribution_grid or DistributionGrid()
         if isinstance(function, str):
             raise ValueError(f"activation must be 'relu', 'gelu' or a function, not {activation!r}")
         gate = gate or TopKGate(d_model, nexperts, grid, balance_ratio, k=1 if self._is_encoder else 2)
@@ -56,7 +57,9 @@ class _Layer(nn.Module):
         if not self._is_encoder:
             self.multihead_attn = nn.MultiheadAttention(d_model, nhead, dropout)
         self.moe = MixtureOfExperts(gate, expertslist, grid, self._is_encoder, options)
-        self.dropout, self.norm1, self.norm2 = nn.Dropout(dropout), nn.LayerNorm(d_model), nn.LayerNorm(d_model)
+        self.dropout = nn.Dropout(dropout)
+        self.norm1 = nn.LayerNorm(d_model)
+        self.norm2 = nn.LayerNorm(d_model)
         if not self._is_encoder:
             self.norm3 = nn.LayerNorm(d_model)
 

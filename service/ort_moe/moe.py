@@ -30,7 +30,9 @@ class MixtureOfExperts(nn.Module):
     ) -> None:
         super().__init__()
         self._checkpoints = read_options(options)["checkpoint_experts"]
-        self.gate, self.is_encoder, self.grid = gate, is_encoder, distribution_grid or DistributionGrid()
+        self.gate = gate
+        self.is_encoder = is_encoder
+        self.grid = distribution_grid or DistributionGrid()
         self.moe_experts = experts_ if isinstance(experts_, MergedFFNExpert) else nn.ModuleList(experts_)
         self.num_experts = experts_.local_num_experts if isinstance(experts_, MergedFFNExpert) else len(experts_)
         if self.num_experts != (share := len(self.grid.local_experts(gate.wg.out_features))):

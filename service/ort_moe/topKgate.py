@@ -60,7 +60,8 @@ def _gating(
     if torch.compiler.is_exporting():
         return Routing(experts, weights, None, {})
 
-    loss, log = logits[:0].sum(), dict[str, Tensor]()
+    loss = logits[:0].sum()
+    log = dict[str, Tensor]()
     for place, (share, suffix) in enumerate([(1, ""), (second_place_loss_ratio, "_2nd")][:k]):
         open_logits = logits.masked_fill(taken, -math.inf) if place else logits
         soft = (open_logits[real] / straight_through_temperature).softmax(1) if straight_through else None
@@ -80,7 +81,8 @@ def _gating(
     return Routing(experts, weights, loss, log)
 
 
-top1gating, top2gating = partial(_gating, 1), partial(_gating, 2)
+top1gating = partial(_gating, 1)
+top2gating = partial(_gating, 2)
 
 
 def _within_capacity(experts: Tensor, weights: Tensor, capacity: int, drop_type: str) -> Tensor:
@@ -131,11 +133,17 @@ class TopKGate(nn.Module):
         if k not in (1, 2) or k > num_experts:
             raise ValueError(f"k must be 1 or 2, and at most num_experts; it is {k}")
         self.wg = nn.Linear(model_dim, num_experts, bias=False)
-        self.k, self.balance_ratio, self.gate_log_req = k, loss_weights(balance_ratio), gate_log_req
-        self.capacity_factor, self.eval_capacity_factor = capacity_factor, eval_capacity_factor
-        self.switch_jitter, self.switch_dropout, self.logits_gumbel = switch_jitter, switch_dropout, logits_gumbel
+        self.k = k
+        self.balance_ratio = loss_weights(balance_ratio)
+        self.gate_log_req = gate_log_req
+        self.capacity_factor = capacity_factor
+        self.eval_capacity_factor = eval_capacity_factor
+        self.switch_jitter = switch_jitter
+        self.switch_dropout = switch_dropout
+        self.logits_gumbel = logits_gumbel
         self.second_place_loss_ratio = second_place_loss_ratio
-        self.straight_through, self.straight_through_temperature = straight_through, straight_through_temperature
+        self.straight_through = straight_through
+        self.straight_through_temperature = straight_through_temperature
 
     @property
     def loss(self) -> Tensor | None:

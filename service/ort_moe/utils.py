@@ -53,7 +53,8 @@ def get_moe_loss(
 
     `layer_level` adds each gate's own figures, as `<key>_l<number>`. `condition` keeps the gates whose names hold it.
     """
-    gates, log = [gate for gate in _gates(model, condition) if gate.loss is not None], dict[str, Tensor]()
+    gates = [gate for gate in _gates(model, condition) if gate.loss is not None]
+    log = dict[str, Tensor]()
     for number, gate in enumerate(gates):
         if _lacks_gradient(gate):
             raise RuntimeError(
@@ -164,7 +165,9 @@ class Synchronizer:
         dgrid: DistributionGrid | None = None,
         **forward_kwargs: Any,
     ) -> None:
-        self._module, self._args, self._kwargs = module, (dummy_batch, *forward_args), forward_kwargs
+        self._module = module
+        self._args = (dummy_batch, *forward_args)
+        self._kwargs = forward_kwargs
         self._group = dgrid.get_expert_parallel_group() if dgrid else dist.group.WORLD
         self._enabled = enabled and self._group is not None
 

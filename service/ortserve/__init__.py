@@ -1,17 +1,17 @@
 """Serve PyTorch models on ONNX Runtime. The names in `__all__` are the whole public Python API."""
 
 from importlib import import_module
-from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from ortserve.errors import ConversionError, OrtserveError
+from ortserve.release import __version__ as __version__
 
 if TYPE_CHECKING:
     from ortserve.convert.module import ORTInferenceModule
     from ortserve.convert.options import CUDAProviderOptions, DebugOptions, LogLevel, OpenVINOProviderOptions
     from ortserve.in_process import Model, load
+    from ortserve.server import Server
 
-__version__ = version("ortserve")
 __all__ = [
     "CUDAProviderOptions",
     "ConversionError",
@@ -21,9 +21,10 @@ __all__ = [
     "ORTInferenceModule",
     "OpenVINOProviderOptions",
     "OrtserveError",
+    "Server",
     "load",
 ]
-_HOMES = {"ORTInferenceModule": "convert.module", "Model": "in_process", "load": "in_process"}
+_HOMES = {"ORTInferenceModule": "convert.module", "Model": "in_process", "load": "in_process", "Server": "server"}
 
 
 def __getattr__(name: str) -> Any:

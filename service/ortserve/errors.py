@@ -50,6 +50,10 @@ class RequestError(OrtserveError):
         return super().__str__() if self.input_index is None else f"inputs[{self.input_index}]: {super().__str__()}"
 
 
+class ClientGoneError(RequestError):
+    pass
+
+
 class MalformedBodyError(RequestError):
     pass
 
@@ -95,7 +99,10 @@ class OutOfMemoryError(RunError):
 
 
 class DeviceFailedError(RequestError):
-    pass
+    def __init__(
+        self, message: str = "the model's device has failed, and the model is being reopened; try again shortly"
+    ) -> None:
+        super().__init__(message)
 
 
 class OverloadedError(RequestError):

@@ -4,11 +4,11 @@ import asyncio
 import logging
 import math
 import os
-import sys
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import aclosing, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -18,21 +18,19 @@ import orjson
 
 from ortserve.config.discovery import ModelEntry
 from ortserve.config.server import Settings, load_settings
-from ortserve.errors import ConfigError, OrtserveError, SourceError, quoted
-from ortserve.serving.calls import Call, read_timeout
-from ortserve.serving.deadline import Deadline
-from ortserve.serving.deployment import Deployment
-from ortserve.serving.load_job import LoadJob
-from ortserve.serving.loader import Loader
-from ortserve.serving.memory import MemoryBudget, Reservation
+from ortserve.errors import ConfigError, OrtserveError, RequestError, SourceError, quoted
+from ortserve.loading.loader import Loader
+from ortserve.loading.version import Version
+from ortserve.pipeline.call import Call, read_timeout
+from ortserve.pipeline.deadline import within
+from ortserve.pipeline.window import MOST_INPUTS, Window
 from ortserve.storage.downloads import Downloads
 from ortserve.storage.store import is_store_url
 
 log = logging.getLogger(__name__)
 
-_MOST_INPUTS_AT_ONCE = 1024
-_PARTS_AT_ONCE = 4  # of a long list, so that encoding one part overlaps with running another
 _CLOSE_S = 5  # by then no call is left, so only a stuck thread takes longer
+_FORK_WAITS_S = 5
 _NO_SELECTION = {"model": (), "name": None}  # those variables are for a server
 _PATH_KEYS = ("weights", "samples", "labels")
 
@@ -67,19 +65,20 @@ def one_model(source: str, version: object, settings: Settings) -> ModelEntry:
     return _one_version(entries[0], version).with_keys(settings.device.model_dump(exclude_none=True))
 
 
-def open_alone(entry: ModelEntry) -> Deployment:
-    """Only a server has callers to refuse or to give up on. Here, the caller bounds the work by `inputs_that_fit`."""
-    unbounded = {"max_queue_seconds": math.inf, "timeout_ms": math.inf, "max_inputs": _MOST_INPUTS_AT_ONCE}
+def open_alone(entry: ModelEntry) -> Version:
+    """Only a server has callers to refuse or to give up on. Here, a `Window` bounds the work."""
+    unbounded = {"max_queue_seconds": math.inf, "timeout_ms": math.inf, "max_inputs": MOST_INPUTS}
     settings = load_settings().model_copy(update=unbounded | dict.fromkeys(("provider", "backend", "precision")))
     with closing(Loader(settings)) as loader:
-        deployment = loader.load(LoadJob(entry))
-    for warning in deployment.warnings:
+        version = loader.load(loader.prepare(entry))
+    for warning in version.warnings:
         log.warning("%s: %s", entry.name, warning)
-    return deployment
+    return version
 
 
 def _one_version(entry: ModelEntry, name: object) -> ModelEntry:
-    shares, versions = entry.config.traffic, entry.versions()
+    shares = entry.config.traffic
+    versions = entry.versions()
     if name is not None and str(name) not in entry.config.versions:
         raise ConfigError(
             f"{entry.name} has no version {quoted(name)}; it has {', '.join(versions) or 'no `versions`'}"
@@ -88,15 +87,18 @@ def _one_version(entry: ModelEntry, name: object) -> ModelEntry:
 
 
 class Model:
-    """Made by `load`. Thread-safe: calls from several threads share batches.
+    """Made by `load`. Thread-safe: calls from several threads and tasks share batches.
 
     A pickle of it holds the config and not the weights. It opens again at its first `predict`, as does a forked copy.
     """
 
     def __init__(self, entry: ModelEntry, version: str | None = None) -> None:
-        self._entry, self._version = entry, version
-        self._worker: _Worker | None = None
-        self._closed, self._opening = False, threading.Lock()
+        self._entry = entry
+        self._version = version
+        self._runner: _Runner | None = None
+        self._closed = False
+        self._lock = threading.Lock()
+        _models.add(self)
 
     @property
     def version(self) -> str:
@@ -106,19 +108,30 @@ class Model:
 
     def predict(self, inputs: Any, **parameters: Any) -> list[Any]:
         """The list that /predict gives as `predictions`, for any number of inputs. It waits while the model is busy."""
-        worker = self._opened()
-        future = asyncio.run_coroutine_threadsafe(worker.predict(_as_inputs(inputs), parameters), worker.loop)
+        future = self._submit(inputs, parameters)
         try:
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C, its other rows need not run
 
+    async def predict_async(self, inputs: Any, **parameters: Any) -> list[Any]:
+        """The same, for any asyncio event loop. If it is cancelled, the rows that have not started never run."""
+        # In a thread, since it may have to read files or to open the model.
+        submitting = asyncio.get_running_loop().run_in_executor(None, self._submit, inputs, parameters)
+        try:
+            return await asyncio.wrap_future(await asyncio.shield(submitting))
+        except asyncio.CancelledError:
+            submitting.add_done_callback(lambda done: done.exception() or done.result().cancel())
+            raise
+
     def close(self) -> None:
         """Lets the calls in progress finish, and frees the model."""
-        with self._opening:
-            self._closed, worker, self._worker = True, self._worker, None
-        if worker:
-            worker.close()
+        with self._lock:
+            self._closed = True
+            runner = self._runner
+            self._runner = None
+        if runner:
+            runner.close()
 
     def __enter__(self) -> Self:
         return self
@@ -129,105 +142,125 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._entry, self._version)
 
-    def _opened(self) -> "_Worker":
-        with self._opening:
-            if self._closed:
-                raise OrtserveError("the model is closed")
-            if (
-                self._worker and self._worker.deployment.pipeline.device.failure
-            ):  # that call has raised; this one reopens
-                self._worker.stop()
-                self._worker = None
-            if self._worker is None or self._worker.pid != os.getpid():
-                worker = _Worker(self._entry)
-                weakref.finalize(self, _stop, weakref.ref(worker))
-                if self._version not in (None, version := worker.deployment.manifest.version):
-                    worker.close()
-                    raise SourceError(
-                        f"{self._entry.config.source} is version {version} here, but was {self._version} when it was "
-                        "loaded; give every worker the same files, or set `revision`"
-                    )
-                self._worker, self._version = worker, version
-            return self._worker
+    def _submit(self, inputs: Any, parameters: dict[str, Any]) -> Future[list[Any]]:
+        values = _as_inputs(inputs)
+        with self._lock:  # so that `close` comes before this call, or else waits for it
+            runner = self._opened()
+            return asyncio.run_coroutine_threadsafe(runner.predict(values, parameters), runner.loop)
+
+    def _opened(self) -> "_Runner":
+        if self._closed:
+            raise OrtserveError("the model is closed")
+        if self._runner and self._runner.version.executor.devices.failure:  # that call has raised; this one reopens
+            self._runner.stop()
+            self._runner = None
+        if self._runner is None:
+            runner = _Runner(self._entry)
+            weakref.finalize(self, _stop, weakref.ref(runner))
+            if self._version not in (None, version := runner.version.manifest.version):
+                runner.close()
+                raise SourceError(
+                    f"{self._entry.config.source} is version {version} here, but was {self._version} when it was "
+                    "loaded; give every worker the same files, or set `revision`"
+                )
+            self._runner = runner
+            self._version = version
+        return self._runner
 
 
-class _Worker:
-    """A deployment, and an event loop of its own to drive it."""
+class _Runner:
+    """A version, and an event loop of its own to drive it."""
 
     def __init__(self, entry: ModelEntry) -> None:
-        self.deployment = open_alone(entry)
-        self._room = inputs_that_fit(self.deployment, load_settings())
-        self._part = max(self._room // _PARTS_AT_ONCE, 1)
-        self._room_changed, self._in_turn = asyncio.Event(), asyncio.Lock()
-        self.pid, self.loop = os.getpid(), asyncio.new_event_loop()
+        with _opening():
+            self.version = open_alone(entry)
+        self.loop = asyncio.new_event_loop()
+        self._window = Window(self.version.pipeline, load_settings().max_queue_bytes)
+        self._pid = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="ortserve", daemon=True)
         self._thread.start()
 
     async def predict(self, inputs: Any, parameters: dict[str, Any]) -> list[Any]:
         timeout_ms = read_timeout(parameters.pop("timeout_ms", None))
-        with Deadline(timeout_ms or math.inf):
-            predictions = await self._predict_in_parts(inputs, parameters)
-        return list(self.deployment.task.signature.as_answer_to(inputs, predictions))
-
-    async def _predict_in_parts(self, inputs: Any, parameters: dict[str, Any]) -> list[Any]:
-        values = self.deployment.task.split(inputs)
-        parts: list[asyncio.Task[list[Any]]] = []
-        try:
-            for start in range(0, len(values), self._part):
-                call = Call(part := values[start : start + self._part], parameters=parameters, first_index=start)
-                await self._take_room(len(part))
-                parts.append(asyncio.create_task(self._predict_part(call)))
-                parts[-1].add_done_callback(partial(self._return_room, len(part)))
-                if any(each.done() and each.exception() for each in parts[-_PARTS_AT_ONCE - 1 :]):
-                    break
-            return [prediction for each in parts for prediction in await each]
-        finally:
-            for each in parts:
-                each.cancel()
+        predictions = await within(timeout_ms, self._predict_in_parts(inputs, parameters))
+        return list(self.version.task.signature.as_answer_to(inputs, predictions))
 
     def stop(self) -> None:
-        if self.pid == os.getpid() and not self.loop.is_closed():
+        if self._pid == os.getpid() and not self.loop.is_closed():
             self.loop.call_soon_threadsafe(self.loop.stop)
 
     def close(self) -> None:
         self.stop()
         self._thread.join()
 
+    async def _predict_in_parts(self, inputs: Any, parameters: dict[str, Any]) -> list[Any]:
+        values = iter(self.version.task.split(inputs))
+        predictions: list[Any] = []
+        parts = self._window.results(values, partial(Call, parameters=parameters), lambda value: 0)
+        try:
+            async with aclosing(parts):
+                async for _, result in parts:
+                    assert result
+                    # Through JSON, so that the numbers are exactly those of /predict.
+                    predictions += orjson.loads(orjson.dumps(result.predictions, option=orjson.OPT_SERIALIZE_NUMPY))
+        except RequestError as error:
+            if error.input_index is not None:
+                error.input_index += len(predictions)
+            raise
+        return predictions
+
     def _serve(self) -> None:
         self.loop.run_forever()
         while unfinished := asyncio.all_tasks(self.loop):
             self.loop.run_until_complete(asyncio.wait(unfinished))
-        self.deployment.pipeline.close(_CLOSE_S)
+        self.loop.run_until_complete(asyncio.sleep(0))  # for the callbacks that give their callers the results
+        self.version.pipeline.close(_CLOSE_S)
         self.loop.close()
 
-    async def _predict_part(self, call: Call) -> list[Any]:
-        result = await self.deployment.pipeline.predict(call, Reservation(MemoryBudget(sys.maxsize)))
-        # Through JSON, so that the numbers are exactly those of /predict.
-        return list(orjson.loads(orjson.dumps(result.predictions, option=orjson.OPT_SERIALIZE_NUMPY)))
 
-    async def _take_room(self, inputs: int) -> None:
-        async with self._in_turn:
-            while self._room < inputs:
-                self._room_changed.clear()
-                await self._room_changed.wait()
-            self._room -= inputs
-
-    def _return_room(self, inputs: int, part: asyncio.Task[list[Any]]) -> None:
-        self._room += inputs
-        self._room_changed.set()
-        if not part.cancelled():
-            part.exception()  # only the first failure is raised, and asyncio would log the others
-
-
-def _stop(worker: "weakref.ref[_Worker]") -> None:
-    """Its thread keeps a worker alive for as long as there is something to stop."""
-    if running := worker():
+def _stop(runner: "weakref.ref[_Runner]") -> None:
+    """Its thread keeps a runner alive for as long as there is something to stop."""
+    if running := runner():
         running.stop()
 
 
-def inputs_that_fit(deployment: Deployment, settings: Settings) -> int:
-    row_bytes = sum(array.nbytes for array in deployment.main.test_row.values())
-    return min(max(settings.max_queue_bytes // 2 // row_bytes, 1), _MOST_INPUTS_AT_ONCE)
+@contextmanager
+def _opening() -> Iterator[None]:
+    _opening_threads.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        with _opens_changed:
+            _opening_threads.discard(threading.get_ident())
+            _opens_changed.notify_all()
+
+
+def _before_fork() -> None:
+    """A child would inherit the locks that an opening holds, in imports and in ONNX Runtime.
+
+    An opening that takes longer than this is waiting for a conversion or a download, and holds none of those.
+    """
+    with _opens_changed:
+        _opens_changed.wait_for(lambda: not _opening_threads, _FORK_WAITS_S)
+
+
+def _after_fork_in_child() -> None:
+    """No other thread has come along, so nothing here would release a lock or run a batch."""
+    global _opens_changed
+    _opens_changed = threading.Condition()
+    _opening_threads.clear()
+    for model in _models:
+        _left_by_parent.append(model._runner)  # ONNX Runtime would wait for its threads when it is freed
+        model._runner = None
+        model._lock = threading.Lock()
+
+
+_models = weakref.WeakSet[Model]()
+_left_by_parent: list[_Runner | None] = []
+_opening_threads: set[int] = set()
+_opens_changed = threading.Condition()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
 
 
 def _as_inputs(inputs: Any) -> Any:

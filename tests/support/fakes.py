@@ -12,13 +12,16 @@ from ortserve.batching.queue import Limits
 from ortserve.batching.second_pass import SecondOpinion
 from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec, InputSpec, Interface, OutputSpec
 from ortserve.config.server import Settings
+from ortserve.executor.checked import CheckedEngine, CheckedPlan
+from ortserve.executor.devices import DeviceWatch
+from ortserve.executor.executor import Executor
+from ortserve.executor.queue import GraphQueue
+from ortserve.executor.row_sizes import RowSizes
+from ortserve.executor.running_ratio import RunningRatio
+from ortserve.pipeline.call import Call, VersionId
+from ortserve.pipeline.memory import MemoryBudget, Reservation
+from ortserve.pipeline.pipeline import Pipeline
 from ortserve.runtime.providers import CPU
-from ortserve.serving.calls import Call, DeploymentId
-from ortserve.serving.device_watch import DeviceWatch
-from ortserve.serving.graph_queue import CheckedEngine, GraphQueue
-from ortserve.serving.memory import MemoryBudget, Reservation
-from ortserve.serving.pipeline import Pipeline
-from ortserve.serving.row_sizes import RowSizes
 from ortserve.tasks import load_task
 from ortserve.tuning.plan import Candidate, Plan, Setup
 from ortserve.tuning.verification import Verification
@@ -53,17 +56,23 @@ class FakeRunner:
         return {"y": inputs["x"] * 2}
 
 
+def fake_executor(runner, max_rows=4, runs_again=None):
+    setup = Setup(target=CPU, streams=1, threads=1, limits=Limits(max_rows, max_rows))
+    plan = Plan(setup=setup, candidates=[Candidate(target=CPU, setup=setup, rows_per_second=1000)])
+    passed = Verification(reference="", probes=1, max_error=0, tolerance=0, batching=True, padding=False)
+    checked = CheckedPlan(plan, passed, {"x": np.ones(1, np.float32)}, {})
+    second = runs_again and SecondOpinion(Engine(SPEC, runner), runs_again)
+    engines = CheckedEngine(checked, Engine(SPEC, runner), second=second).engines(lambda again, rows: None)
+    devices, sizes = DeviceWatch(), RowSizes(SPEC, None, 2**30, {})
+    queue = GraphQueue(engines, checked, sizes, devices, lambda report: None, clock=lambda: runner.now)
+    return Executor({MAIN_GRAPH: queue}, {MAIN_GRAPH: checked}, devices, RunningRatio(0))
+
+
 class FakeModel:
     def __init__(self, runner, hooks, max_rows, runs_again, settings):
-        setup = Setup(target=CPU, streams=1, threads=1, limits=Limits(max_rows, max_rows))
-        plan = Plan(setup=setup, candidates=[Candidate(target=CPU, setup=setup, rows_per_second=1000)])
-        passed = Verification(reference="", probes=1, max_error=0, tolerance=0, batching=True, padding=False)
-        second = runs_again and SecondOpinion(Engine(SPEC, runner), runs_again)
-        checked = CheckedEngine(Engine(SPEC, runner), plan, passed, {"x": np.ones(1, np.float32)}, second=second)
-        device, sizes = DeviceWatch(), RowSizes(SPEC, None, settings.max_run_bytes, {})
-        self.queue = queue = GraphQueue(checked, sizes, device, 0, lambda report: None, clock=lambda: runner.now)
+        executor = fake_executor(runner, max_rows, runs_again)
         task = load_task(Interface(task="tensor", graphs={MAIN_GRAPH: SPEC}, hooks=bool(hooks)), hooks or Path())
-        self.pipeline = Pipeline(DeploymentId("m", "1"), task, {MAIN_GRAPH: queue}, device, settings, id)
+        self.queue, self.pipeline = executor.main_queue, Pipeline(VersionId("m", "1"), task, executor, settings, id)
         self.runner, self.memory = runner, MemoryBudget(settings.max_queue_bytes)
 
     async def predict(self, numbers, **fields):
@@ -94,7 +103,7 @@ def fake_model(row_s=0.001, hooks=None, max_rows=4, runs_again=None, **settings)
         model.pipeline.close(5)
 
 
-async def until(condition):
-    async with asyncio.timeout(30):
+async def until(condition, timeout_s=30):
+    async with asyncio.timeout(timeout_s):
         while not condition():
             await asyncio.sleep(0.001)

@@ -11,9 +11,8 @@ from ortserve.child import Children
 from ortserve.config.discovery import Selection
 from ortserve.config.server import Settings
 from ortserve.errors import OrtserveError
+from ortserve.loading.loader import Loader
 from ortserve.runtime import contention
-from ortserve.serving.load_job import LoadJob
-from ortserve.serving.loader import Loader
 from ortserve.tuning import trial
 
 
@@ -40,7 +39,8 @@ def built_here(folder, cache):
     """As `ortserve build` does. Returns the bundle, and whether it had to be converted."""
     (entry,) = Selection([str(folder)]).entries()
     stages = []
-    bundle = Loader(Settings(cache_dir=cache), children=NoChildren).bundle(LoadJob(entry, stages.append))
+    loader = Loader(Settings(cache_dir=cache), children=NoChildren)
+    bundle = loader.bundle(loader.prepare(entry, on_progress=stages.append))
     return bundle, "converting to ONNX" in stages
 
 
@@ -51,4 +51,4 @@ def fill_cache(*targets, cache, **flags):
         for entry in settings.selection(list(map(str, targets))).entries():
             for version in entry.versions().values():
                 with suppress(OrtserveError):
-                    loader.load(LoadJob(version)).pipeline.close()
+                    loader.load(loader.prepare(version)).pipeline.close()

@@ -87,7 +87,8 @@ class Job:
     async def wait(self) -> None:
         """Raises `RowError`. A `concurrent.futures.Future` would cost a tenth of a small model's request."""
         if not self._ended:
-            ended, thread = asyncio.get_running_loop().create_future(), threading.get_ident()
+            ended = asyncio.get_running_loop().create_future()
+            thread = threading.get_ident()
             self.on_end = lambda _: resolve_from_any_thread(thread, ended)
             if not self._ended:  # a stream may have ended it before it could see `on_end`
                 await ended
@@ -132,9 +133,13 @@ class Batcher:
         is_traced: bool = False,
     ) -> None:
         """Each stream gets its own function from `make_run`, and so does `run_here`."""
-        self._make_run, self._limits, self._observe, self._clock = make_run, limits, observe, clock
+        self._make_run = make_run
+        self._limits = limits
+        self._observe = observe
+        self._clock = clock
         self._run_here: Run | None = None
-        self._max_wait_s, self._is_traced = max_wait_s, is_traced
+        self._max_wait_s = max_wait_s
+        self._is_traced = is_traced
         self._queue: RowQueue[_Entry] = RowQueue(lambda entry: not entry.job.done())
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
@@ -162,7 +167,9 @@ class Batcher:
 
     def submit(self, items: Sequence[Item], on_end: Callable[[Job], object] | None = None) -> Job:
         """The caller must follow with `wake` or `run_here`."""
-        job, now, entries = Job([item.payload for item in items], 0, on_end), self._clock(), []
+        job = Job([item.payload for item in items], 0, on_end)
+        now = self._clock()
+        entries = []
         for index, (_, length, group, most_rows) in enumerate(items):
             entries.append(_Entry(job, index, length, group, most_rows, now))
             job.tokens += length
@@ -183,7 +190,8 @@ class Batcher:
         job.end()
         with self._lock:
             self.work -= job.work
-            job.work, job.payloads = 0, []
+            job.work = 0
+            job.payloads = []
             self._changed.notify()  # to drop its entries
 
     def run_here(self) -> None:

@@ -45,9 +45,12 @@ def filling(spec: GraphSpec, row: Tensors, bucket: Bucket) -> Tensors:
 class BucketedRunner:
     def __init__(self, spec: GraphSpec, runners: Mapping[Bucket, Runner], otherwise: Runner | None = None) -> None:
         """`otherwise` takes the batches that no bucket holds, and those on which a bucket fails."""
-        self._spec, self._runners, self._otherwise = spec, runners, otherwise
+        self._spec = spec
+        self._runners = runners
+        self._otherwise = otherwise
         first = next(iter(runners.values()))
-        self.target, self.execution = first.target, first.execution
+        self.target = first.target
+        self.execution = first.execution
 
     def for_stream(self) -> "BucketedRunner":
         runners = {bucket: runner.for_stream() for bucket, runner in self._runners.items()}
@@ -74,7 +77,10 @@ class RoundedRunner:
     """Pads each batch to a multiple of 8 tokens in FP16, or 16 in FP32, if the model takes that length."""
 
     def __init__(self, spec: GraphSpec, runner: Runner) -> None:
-        self._spec, self._runner, self.target, self.execution = spec, runner, runner.target, runner.execution
+        self._spec = spec
+        self._runner = runner
+        self.target = runner.target
+        self.execution = runner.execution
         self._rounded = lru_cache(4096)(partial(_rounded, spec, 8 if self.target.precision == "fp16" else 16))
 
     def for_stream(self) -> "RoundedRunner":
@@ -96,7 +102,8 @@ def _size_of(spec: GraphSpec, batch: Mapping[str, NDArray[Any]]) -> Bucket:
 
 def _padded(spec: GraphSpec, inputs: Mapping[str, NDArray[Any]], bucket: Bucket) -> Tensors:
     """Spare rows repeat a real one: a row of nothing but padding can make NaNs."""
-    shapes, padded = bucket_shapes(spec, bucket), dict(inputs)
+    shapes = bucket_shapes(spec, bucket)
+    padded = dict(inputs)
     for name, array in inputs.items():
         if len(array) < bucket[0]:
             padded[name] = array[np.arange(bucket[0]).clip(max=len(array) - 1)]

@@ -20,7 +20,9 @@ class Engine:
 
     def __init__(self, spec: GraphSpec, runner: Runner, idle_runner: Runner | None = None) -> None:
         """`idle_runner` has all the cores, for a batch that need not share them."""
-        self.spec, self.runner, self._idle_runner = spec, runner, idle_runner
+        self.spec = spec
+        self.runner = runner
+        self._idle_runner = idle_runner
         self._check_shapes = lru_cache(4096)(partial(_require_guards, spec.guards))
         self._padded = {each.name: each for each in spec.sequences} if spec.can_be_padded else {}
 
@@ -41,7 +43,9 @@ class Engine:
         outputs = ((alone and self._idle_runner) or self.runner).run(batch)
         results: list[Tensors] = [{} for _ in range(count)]
         for spec in self.spec.outputs:
-            name, axis, array = spec.name, spec.length_axis, outputs[spec.graph_name]
+            name = spec.name
+            axis = spec.length_axis
+            array = outputs[spec.graph_name]
             split = spec.batch_first and array.shape[:1] == (len(rows),)
             if not split and count > 1:
                 raise InvalidInputError(f"the output {name!r} does not have the batch as its first axis")

@@ -65,9 +65,12 @@ class RowQueue(Generic[Entry]):
         first = self.next_row()
         if first is None:
             return []
-        lengths, most_rows = self._by_length[first.group], min(limits.max_rows, most_rows, first.most_rows)
+        lengths = self._by_length[first.group]
+        most_rows = min(limits.max_rows, most_rows, first.most_rows)
         self._remove(first)
-        batch, longest, tokens = [first], first.length, first.length
+        batch = [first]
+        longest = first.length
+        tokens = first.length
         for length in sorted(lengths, key=lambda length: abs(length - first.length)):
             while length in lengths and len(batch) < most_rows:
                 padded = (len(batch) + 1) * max(longest, length)
@@ -76,7 +79,8 @@ class RowQueue(Generic[Entry]):
                 self._remove(entry := next(iter(lengths[length])))
                 if self._wanted(entry):
                     batch.append(entry)
-                    longest, tokens = max(longest, length), tokens + length
+                    longest = max(longest, length)
+                    tokens = tokens + length
         rows = self._turns.popleft()
         while rows and rows[0].taken:
             rows.popleft()

@@ -18,7 +18,9 @@ class TwoPassEngine(Engine):
     def __init__(self, first: Engine, second: SecondOpinion, observe: Callable[[int, int], None]) -> None:
         """`observe` gets how many of a batch's rows ran again, and how many it had."""
         super().__init__(first.spec, first.runner)
-        self._first, self._second, self._observe = first, second, observe
+        self._first = first
+        self._second = second
+        self._observe = observe
 
     def for_stream(self) -> Engine:
         second = self._second._replace(engine=self._second.engine.for_stream())

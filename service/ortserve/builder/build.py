@@ -56,14 +56,17 @@ def build(
     Only with `evaluate` is the bundle sure to hold what a lower precision is judged on.
     """
     _share_the_cores()
-    local, folder = Source.model_validate(source), Path(out)
+    local = Source.model_validate(source)
+    folder = Path(out)
     folder.mkdir()
     tempfile.tempdir = str(folder.parent)  # the server removes this, even if we are killed
     examined = examine(local, recipe, commit, Cache(Path(cache_dir)), folder, progress)
-    loaded, graphs = examined.loaded, examined.loaded.graphs
+    loaded = examined.loaded
+    graphs = examined.loaded.graphs
     notes = [*loaded.notes, *check_labelled_samples(loaded, local, progress)]
 
-    specs, warnings = {}, list(loaded.warnings)
+    specs = {}
+    warnings = list(loaded.warnings)
     for key, graph in graphs.items():
         specs[key], more = write_graph(key, graph, examined.probes[key], folder, local.convert, progress)
         warnings += more

@@ -20,7 +20,7 @@ from ortserve.runtime.providers import CPU
 from ortserve.runtime.providers.base import Resources
 from ortserve.runtime.session import Session, Tensors
 from ortserve.tasks import load_task
-from ortserve.tasks.common.base import Task
+from ortserve.tasks.common.base import Encoded, Task
 
 
 def compare_with_reference(
@@ -70,12 +70,10 @@ def compare_with_reference(
 def prediction_for(task: Task[Any], case: Case, run: Callable[[str, Tensors], Tensors]) -> Any:
     """The pipeline's steps, without its queue. `run` gives a graph's outputs for a row."""
     parameters = task.parameters.model_validate(case.parameters)
-    encoded = task.encode(case.value, parameters)
-    while True:
-        outputs = [run(encoded.graph, row) for row in encoded.rows]
-        if not encoded.unfinished:
-            return task.decode(outputs, encoded, parameters)
-        encoded = task.follow(outputs, encoded, parameters)
+    answer = task.encode(case.value, parameters)
+    while isinstance(step := answer, Encoded):
+        answer = task.decode([run(step.graph, row) for row in step.rows], step, parameters)
+    return answer
 
 
 def _reference_step(reference: Reference, failure: str, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -48,7 +48,8 @@ def examine(
         sampled = own_rows[: samples.SAMPLES_AS_PROBES]
         probes = {name: record_probes(graph, sampled) for name, graph in loaded.graphs.items()}
 
-    files, state = sorted({*loaded.files, *read_by_forward}), None
+    files = sorted({*loaded.files, *read_by_forward})
+    state = None
     if loaded.load_again:
         state = loaded.load_again(batch_of([probes[MAIN_GRAPH][0].inputs], loaded.graphs[MAIN_GRAPH]))
         state = None if is_self_contained(files) else state

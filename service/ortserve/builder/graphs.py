@@ -32,7 +32,8 @@ def write_graph(
     name: str, graph: SourceGraph, probes: list[Probe], folder: Path, convert: bool, progress: Progress
 ) -> tuple[GraphSpec, list[str]]:
     """Also returns warnings. Without `convert` only the probes are written, since PyTorch will run the model."""
-    file, batches = graph_file(folder, name), [batch_of([probe.inputs], graph) for probe in probes]
+    file = graph_file(folder, name)
+    batches = [batch_of([probe.inputs], graph) for probe in probes]
     written = WrittenGraph({output: output for output in probes[0].outputs}, [])
     if convert:
         progress("converting to ONNX")
@@ -40,7 +41,8 @@ def write_graph(
             written = graph.original.write_graph(file, batches)
     _require_repeatable(graph, probes)
     _require_independent_rows(graph, probes)
-    served, warnings = [], []
+    served = []
+    warnings = []
     for probe in probes:
         if (broken := broken_guard(written.guards, probe.inputs, graph.spec)) is None:
             served.append(probe)
@@ -141,7 +143,8 @@ def original_outputs(graph: SourceGraph, spec: GraphSpec, row: Tensors) -> Tenso
 
 def _output_spec(name: str, graph_name: str, batch_first: bool, graph: SourceGraph, probes: list[Probe]) -> OutputSpec:
     spec = graph.spec
-    shapes, lengths = [probe.outputs[name].shape for probe in probes], [spec.length_of(each.inputs) for each in probes]
+    shapes = [probe.outputs[name].shape for probe in probes]
+    lengths = [spec.length_of(each.inputs) for each in probes]
     shape = _common_shape(shapes)
     per_token = (axis for axis, size in enumerate(shape) if size == -1 and [each[axis] for each in shapes] == lengths)
     return OutputSpec(

@@ -14,7 +14,10 @@ from ortserve.runtime.agreement import TOLERANCE, relative_error
 from ortserve.runtime.session import Tensors
 
 _STAGE = "recording the original's answers"
-_MOST_ROWS, _MOST_TOKENS, _MOST_BYTES = 32, 1024, 2**22  # in a batch
+# in a batch
+_MOST_ROWS = 32
+_MOST_TOKENS = 1024
+_MOST_BYTES = 2**22
 _REPORT_EVERY_S = 3
 
 
@@ -24,12 +27,14 @@ def record_evaluation(graph: SourceGraph, spec: GraphSpec, progress: Progress) -
     if not rows:
         return []
     progress(f"{_STAGE} for {len(rows)} inputs")
-    recorder, answers = _Recorder(graph, spec), dict[int, Tensors]()
+    recorder = _Recorder(graph, spec)
+    answers = dict[int, Tensors]()
     started = reported = time.monotonic()
     for numbers in _batches(rows, spec):
         answers.update(zip(numbers, recorder.answers([rows[number] for number in numbers]), strict=True))
         if (now := time.monotonic()) - reported >= _REPORT_EVERY_S and (left := len(rows) - len(answers)):
-            left_s, reported = (now - started) * left / len(answers), now
+            left_s = (now - started) * left / len(answers)
+            reported = now
             progress(f"{_STAGE}: {len(answers)} of {len(rows)}, about {left_s:.0f} s left")
     return [Probe(row, answers[number]) for number, row in enumerate(rows)]
 
@@ -50,7 +55,8 @@ class _Recorder:
     """Runs rows together, unless the first batch shows that this changes the model's answers."""
 
     def __init__(self, graph: SourceGraph, spec: GraphSpec) -> None:
-        self._graph, self._spec = graph, spec
+        self._graph = graph
+        self._spec = spec
         splits = all(output.batch_first for output in spec.outputs)
         self._may_batch = splits and not (spec.fixed_batch or spec.summarises_the_batch)
         self._is_checked = False

@@ -38,7 +38,9 @@ def as_png(image: Image.Image) -> bytes:
 
 def babble(seconds: float, rate: int, seed: int) -> NDArray[np.float64]:
     """Sung vowels. Unlike noise, they make a speech model write something."""
-    random, time, syllables = np.random.default_rng(seed), np.arange(rate // 4) / rate, []
+    random = np.random.default_rng(seed)
+    time = np.arange(rate // 4) / rate
+    syllables = []
     for _ in range(int(seconds * 4) + 1):
         tones = random.uniform(100, 160) * np.arange(1, 25)[:, None]
         formants = np.array(_VOWELS[random.integers(len(_VOWELS))])

@@ -19,7 +19,8 @@ from ortserve.runtime.session import Tensors
 
 PROBES_FILE = "probes.npz"
 EVALUATION_FILE = "evaluation.npz"
-USUAL_TEXTS_FILE, USUAL_TEXTS = "usual_texts.npz", 32
+USUAL_TEXTS_FILE = "usual_texts.npz"
+USUAL_TEXTS = 32
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,11 @@ class StoredGraph:
     def __init__(self, folder: Path, manifest: Manifest, name: str, fed: Callable[[Tensors], Tensors] = dict) -> None:
         """`fed` changes each test input, for a graph that was rewritten to take it in another form."""
         self._fed = fed
-        self.folder, self.manifest, self.name = folder, manifest, name
-        self.spec, self.file = manifest.graphs[name], graph_file(folder, name)
+        self.folder = folder
+        self.manifest = manifest
+        self.name = name
+        self.spec = manifest.graphs[name]
+        self.file = graph_file(folder, name)
 
     @cached_property
     def probes(self) -> list[Probe]:

@@ -16,7 +16,8 @@ def upgraded(written: Written) -> Written:
 
 def _from_format_1(old: Written) -> Written:
     """It had one graph. The inputs of a text task were all sequences, which were padded along their only axis."""
-    is_raw, pad_values = old["task"] == "tensor", old.get("pad_values") or {}
+    is_raw = old["task"] == "tensor"
+    pad_values = old.get("pad_values") or {}
     names = [spec["name"] for spec in old["inputs"]]
     is_text = not is_raw and "input_ids" in names
     graph = {key: old[key] for key in ("reference", "guards", "fixed_batch", "summarises_the_batch") if key in old} | {

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import typer
 
-from ortserve import __version__
 from ortserve.cli.logs import configure_logging
 from ortserve.cli.options import (
     TARGET_HELP,
@@ -22,6 +21,7 @@ from ortserve.cli.options import (
 )
 from ortserve.config.server import Settings, load_settings
 from ortserve.errors import OrtserveError
+from ortserve.release import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 cache_app = typer.Typer(no_args_is_help=True, help="List and prune the converted models on this machine.")
@@ -122,7 +122,7 @@ def serve(
         trusted_proxy=trusted_proxy or None,
         log_format=log_format,
     )
-    from ortserve.serving.tracing import drop_unknown_propagators
+    from ortserve.telemetry.variables import drop_unknown_propagators
 
     drop_unknown_propagators()
     from ortserve.cli.serve import run_server

@@ -14,10 +14,10 @@ from ortserve.cli.export import export_model
 from ortserve.config.discovery import ModelEntry
 from ortserve.config.server import Settings
 from ortserve.errors import ConfigError, OrtserveError, quoted
+from ortserve.loading.load import Load, Purpose
+from ortserve.loading.loader import Loader
 from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.providers import CPU
-from ortserve.serving.load_job import LoadJob
-from ortserve.serving.loader import Loader
 from ortserve.storage.store import Store, is_store_url
 from ortserve.tuning.opening import open_engine
 from ortserve.tuning.plan import Setup
@@ -29,7 +29,7 @@ Result = TypeVar("Result")
 
 
 def for_each_model(
-    target: str, settings: Settings, work: Callable[[Loader, LoadJob], Result]
+    target: str, settings: Settings, work: Callable[[Loader, Load], Result], purpose: Purpose = Purpose.ALONE
 ) -> Iterator[tuple[ModelEntry, dict[str, Result]]]:
     """Gives each version's result. An optional model that fails is skipped, unless it is the only one."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # so that Ctrl-C ends the children, and cleans up
@@ -39,7 +39,7 @@ def for_each_model(
             results = {}
             try:
                 for name, version in entry.versions().items():
-                    results[name] = work(loader, LoadJob(version))
+                    results[name] = work(loader, loader.prepare(version, purpose))
             except OrtserveError as error:
                 if not entry.config.optional or len(entries) == 1:
                     raise OrtserveError(f"{version.title}: {error}") from error
@@ -51,12 +51,12 @@ def for_each_model(
 def build_models(target: str, out: str | None, settings: Settings) -> None:
     """Checks on the CPU provider: the machine that builds need not have the device that will serve."""
 
-    def build(loader: Loader, job: LoadJob) -> tuple[Bundle, float]:
-        if job.entry.config.runs_original:
+    def build(loader: Loader, load: Load) -> tuple[Bundle, float]:
+        if load.entry.config.runs_original:
             raise ConfigError(
                 "`provider: torch` runs the original model, so there is nothing to build; serve its folder"
             )
-        bundle = loader.bundle(job)
+        bundle = loader.bundle(load)
         setup = Setup(target=CPU, streams=1, threads=usable_cores(), limits=Limits(1, 1))
         checks = [
             verify(open_engine(each, setup, Cache(settings.cache_dir)), each.probes, setup)
@@ -74,7 +74,8 @@ def build_models(target: str, out: str | None, settings: Settings) -> None:
     for entry, results in for_each_model(target, settings, build):
         place = destination and export_model(entry, {name: each[0] for name, each in results.items()}, destination)
         for name, (bundle, error) in results.items():
-            title, manifest = entry.versions()[name].title, bundle.manifest
+            title = entry.versions()[name].title
+            manifest = bundle.manifest
             for warning in manifest.warnings:
                 log.warning("%s: %s", title, warning)
             for note in manifest.notes:

@@ -18,21 +18,24 @@ from ortserve.in_process import one_model, open_alone
 
 log = logging.getLogger(__name__)
 
-_SOME_ROWS_FAILED, _INTERRUPTED = 3, 130  # exit statuses; 1 is any other error, and 2 a wrong command line
-_LOG_EVERY_S, _CLOSE_S = 15, 5
+# exit statuses; 1 is any other error, and 2 a wrong command line
+_SOME_ROWS_FAILED = 3
+_INTERRUPTED = 130
+_LOG_EVERY_S = 15
+_CLOSE_S = 5
 _RESUME = "to resume, run the same command again, without --overwrite"
 
 
 def score_file(target: str, version: str | None, options: Options, settings: Settings) -> int:
     """Returns the exit status."""
     run = Run(options, settings)
-    deployment = open_alone(one_model(target, version, settings))
+    served = open_alone(one_model(target, version, settings))
     prepare_to_run()
     display = _Display(run.source.count)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # so that Ctrl-C saves a checkpoint
     try:
         with display.bar:
-            done = run.score(deployment, display.show)
+            done = run.score(served, display.show)
         print(_summary(done, display, run, options), file=sys.stderr)
         status = _SOME_ROWS_FAILED if done.failed else 0
     except KeyboardInterrupt:
@@ -42,7 +45,7 @@ def score_file(target: str, version: str | None, options: Options, settings: Set
         print(f"error: {error}; {_RESUME}", file=sys.stderr)
         status = 1
     finally:
-        ended = deployment.pipeline.close(_CLOSE_S)
+        ended = served.pipeline.close(_CLOSE_S)
     if not ended:  # a normal exit would wait for a stuck thread
         os._exit(status)
     return status
@@ -54,7 +57,8 @@ class _Display:
     def __init__(self, total: int) -> None:
         columns = (BarColumn(), MofNCompleteColumn(), TextColumn("rows, {task.fields[failed]:,} failed"))
         self.bar = Progress(*columns, TimeRemainingColumn(), console=Console(stderr=True), refresh_per_second=2)
-        self._total, self.resumed_at = total, 0
+        self._total = total
+        self.resumed_at = 0
         self.started = self._logged = time.monotonic()
 
     def show(self, done: Checkpoint) -> None:

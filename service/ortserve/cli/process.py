@@ -6,14 +6,16 @@ import sys
 import threading
 import time
 
+from ortserve.pipeline.memory import MemoryBudget
 from ortserve.runtime.memory import return_large_blocks_at_once, trim_heap
-from ortserve.serving.memory import MemoryBudget
 
 _SWITCH_S = 0.0005  # beside a thread that runs Python, the event loop waits this long for the GIL, for every event
-_LOOK_EVERY_S, _LINGER_S = 0.1, 1
+_LOOK_EVERY_S = 0.1
+_LINGER_S = 1
 _BUSY_SHARE = 1 / 8  # of the memory for requests
 # Objects between garbage collections. The second is more than a few hundred waiting requests hold.
-_USUAL_THRESHOLD, _SMALL_REQUESTS_THRESHOLD = gc.get_threshold()[0], 30_000
+_USUAL_THRESHOLD = gc.get_threshold()[0]
+_SMALL_REQUESTS_THRESHOLD = 30_000
 
 
 def prepare_to_run() -> None:
@@ -32,13 +34,16 @@ def _keep_memory_tidy(memory: MemoryBudget) -> None:
 
     Python's usual collections cost a seventh of each small request, but rarer ones would let large garbage pile up.
     """
-    trim_until, collect_until, growths = 0.0, 0.0, 0
+    trim_until = 0.0
+    collect_until = 0.0
+    growths = 0
     while True:
         now = time.monotonic()
         if memory.used_bytes > memory.limit_bytes * _BUSY_SHARE:
             trim_until = now + _LINGER_S
         if memory.large_growths != growths:
-            collect_until, growths = now + _LINGER_S, memory.large_growths
+            collect_until = now + _LINGER_S
+            growths = memory.large_growths
         gc.set_threshold(_USUAL_THRESHOLD if now < collect_until else _SMALL_REQUESTS_THRESHOLD)
         if now < trim_until:
             trim_heap()

@@ -11,10 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from ortserve.bundle.upkeep import CacheEntry
+from ortserve.loading.version import Version
+from ortserve.models.routes import ModelState, Routes
 from ortserve.runtime.providers import PROVIDERS, all_devices
-from ortserve.serving.deployment import Deployment
-from ortserve.serving.repository import Repository
-from ortserve.serving.served_model import ServedModel
 from ortserve.tuning.plan import Candidate, Plan
 
 _LONGEST_EXAMPLE = 1000
@@ -60,29 +59,24 @@ def print_candidates(name: str, plan: Plan) -> None:
     )
 
 
-def print_served(repository: Repository, url: str) -> None:
-    def row(model: ServedModel, deployment: Deployment | None) -> Sequence[str]:
-        if deployment is None:
+def print_served(routes: Routes, url: str, has_key: bool) -> None:
+    def row(model: ModelState, served: Version | None) -> Sequence[str]:
+        if served is None:
             return model.entry.name, "", "", "", "not served", model.error or ""
         return (
-            deployment.entry.title + (" (default)" if model.entry.config.default else ""),
-            deployment.manifest.task,
-            str(deployment.execution),
-            _closeness(deployment.main.plan.winner, deployment.main.verification.max_error),
+            served.entry.title + (" (default)" if model.entry.config.default else ""),
+            served.manifest.task,
+            str(served.execution),
+            _closeness(served.executor.main.plan.winner, served.executor.main.verification.max_error),
             "ready",
-            "; ".join(filter(None, [_role(model, deployment.entry.version), deployment.main.verification.note])),
+            "; ".join(filter(None, [_role(model, served.entry.version), served.executor.main.verification.note])),
         )
 
-    rows = [
-        row(model, each)
-        for model in repository.models.values()
-        for each in model.routing.deployments.values() or [None]
-    ]
+    rows = [row(model, each) for model in routes.models.values() for each in model.versions.values() or [None]]
     _print_table(("Model", "Task", "Runs on", "Against the original", "State", "Note"), rows)
-    for deployment in repository.deployments()[:1]:
-        has_key = bool(repository.settings.api_key)
+    for served in routes.main_versions()[:1]:
         hint = ", after `export ORTSERVE_API_KEY=<your key>`" if has_key else ""
-        print(f"Open {url}, or try this{hint}:\n\n  {_curl_line(deployment, url, has_key)}\n", flush=True)
+        print(f"Open {url}, or try this{hint}:\n\n  {_curl_line(served, url, has_key)}\n", flush=True)
 
 
 def _closeness(candidate: Candidate, relative_error: float | None) -> str:
@@ -90,25 +84,23 @@ def _closeness(candidate: Candidate, relative_error: float | None) -> str:
     return str(candidate.accuracy) if candidate.accuracy else f"within {relative_error:.1e}"
 
 
-def _role(model: ServedModel, version: str) -> str:
+def _role(model: ModelState, version: str) -> str:
     if not version:
         return ""
     configs = model.entry.config.versions
     shadow = configs[version].shadow if version in configs else 0
-    return f"{model.routing.traffic.get(version, 0) * 100:g}% of traffic" + (
-        f", shadows {shadow * 100:g}%" if shadow else ""
-    )
+    return f"{model.traffic.get(version, 0) * 100:g}% of traffic" + (f", shadows {shadow * 100:g}%" if shadow else "")
 
 
-def _curl_line(deployment: Deployment, url: str, has_key: bool) -> str:
+def _curl_line(served: Version, url: str, has_key: bool) -> str:
     def curl(path: str) -> str:
         key = ' -H "Authorization: Bearer $ORTSERVE_API_KEY"' if has_key else ""
-        return f"curl {shlex.quote(url + path.format(quote(deployment.id.model, safe='')))}{key}"
+        return f"curl {shlex.quote(url + path.format(quote(served.id.model, safe='')))}{key}"
 
     predict = curl("/predict/{}")
-    if deployment.task.takes_files and not deployment.manifest.hooks:
-        return f"{predict} --data-binary @{'speech.wav' if deployment.task.view.form == 'audio' else 'photo.jpg'}"
-    if (example := deployment.example()) is None:
+    if served.task.takes_files and not served.manifest.hooks:
+        return f"{predict} --data-binary @{'speech.wav' if served.task.view.form == 'audio' else 'photo.jpg'}"
+    if (example := served.example()) is None:
         return f"{predict} -d @request.json"
     if len(body := json.dumps({"inputs": example})) > _LONGEST_EXAMPLE:
         return f"{curl('/models/{}/example')} -s | {predict} -d @-"

@@ -7,46 +7,54 @@ import pickle
 import signal
 import socket
 import sys
+from functools import partial
 
 import uvloop
 
 from ortserve.child import end_with_parent
 from ortserve.cli.logs import configure_logging
 from ortserve.cli.process import prepare_to_serve
+from ortserve.pipeline.memory import MemoryBudget
 from ortserve.protocols import all_protocols
 from ortserve.protocols.grpc import grpc_server
-from ortserve.serving.repository import Repository
-from ortserve.serving.service import Service
+from ortserve.service import Service
+from ortserve.telemetry.metrics import Metrics
+from ortserve.telemetry.tracing import open_tracer
 from ortserve.web.acceptor import Acceptor
 from ortserve.web.app import App
 from ortserve.web.forwarding import forwarding
 from ortserve.web.server import http_server
-from ortserve.workers.board import Board
 from ortserve.workers.messages import Start
-from ortserve.workers.mirror import Mirror
+from ortserve.workers.server_link import ServerLink
+from ortserve.workers.shared_totals import SharedTotals
 
 
 async def _work(start: Start) -> None:
-    for descriptor in (start.channel, start.listener, start.board):  # a program that a hook starts must not keep them
+    for descriptor in (start.channel, start.listener, start.totals):  # a program that a hook starts must not keep them
         os.set_inheritable(descriptor, False)
-    board = Board(start.board, start.column)
-    service = Service(Repository([], start.settings, used_memory=board.memory()))
-    prepare_to_serve(service.memory)
-    mirror = Mirror(service.repository, board)
-    app = App(service, all_protocols(service), forwarding(mirror.ask))
-    server = http_server(service, app, grpc_server(service, mirror.ask), board.connections())
-    signal.signal(signal.SIGTERM, server.handle_exit)  # systemd sends it to every process of a service
 
     def on_exit(drains: bool) -> None:
         return server.handle_exit(signal.SIGTERM, None) if drains else server.stop()
 
-    await mirror.connect(socket.socket(fileno=start.channel), on_exit)
+    settings = start.settings
+    totals = SharedTotals(start.totals, start.column)
+    memory = MemoryBudget(settings.max_queue_bytes, totals.memory())
+    metrics = Metrics()
+    prepare_to_serve(memory)
+    link = ServerLink(settings, memory, metrics, totals, on_exit)
+    # A batch may hold the rows of several workers, and has one span, so the server exports that.
+    tracer = open_tracer(on_batch=partial(link.channel.send, "batch"))
+    service = Service(settings, lambda: link.routes, memory, metrics, tracer)
+    app = App(service, all_protocols(service), forwarding(link.ask))
+    server = http_server(service, app, grpc_server(service, link.ask), connections=totals.connections())
+    signal.signal(signal.SIGTERM, server.handle_exit)  # systemd sends it to every process of a service
+    await link.connect(socket.socket(fileno=start.channel))
     listener = socket.socket(fileno=start.listener)
-    await server.serve_from(Acceptor(listener, board.connections(), board.arriving_connections()))
-    mirror.on_report()
+    await server.serve_from(Acceptor(listener, totals.connections(), totals.arriving_connections()))
+    link.on_report()
     await asyncio.sleep(0.01)
-    if service.tracer:
-        service.tracer.close()
+    if tracer:
+        tracer.close()
     sys.stdout.flush()
     os._exit(0)  # a normal exit would wait for a hook that hangs
 

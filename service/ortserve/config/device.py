@@ -70,12 +70,14 @@ class DeviceChoice(Section):
 
     def overridden_by(self, stronger: "DeviceChoice") -> "DeviceChoice":
         """Takes each key that `stronger` sets. A backend belongs to its provider, and goes when that is replaced."""
-        provider, backend = self.provider, self.backend
+        provider = self.provider
+        backend = self.backend
         if stronger.backend:
             # A backend alone implies OpenVINO; but a model is on torch because it runs on nothing else.
             stays = self.runs_original and stronger.backend.startswith(PROVIDERS[self.implied_provider].device_kinds)
             provider = stronger.provider or (provider if stays else None)
             backend = stronger.backend
         elif stronger.provider and stronger.provider != self.implied_provider:
-            provider, backend = stronger.provider, None
+            provider = stronger.provider
+            backend = None
         return DeviceChoice(provider=provider, backend=backend, precision=stronger.precision or self.precision)

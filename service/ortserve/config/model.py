@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, Valida
 from ortserve.config.device import DeviceChoice
 from ortserve.config.fields import LOWER, Section, explain, one_of
 from ortserve.config.own_images import ImageConfig, listed_labels
-from ortserve.config.versions import RolloutConfig, Share, named_versions, traffic_shares
+from ortserve.config.versions import RolloutConfig, SharedTotal, named_versions, traffic_shares
 from ortserve.errors import ConfigError, quoted
 from ortserve.plugins import plugin_names
 
@@ -113,8 +113,8 @@ class LoadConfig(DeviceChoice):
 
 
 class VersionConfig(LoadConfig):
-    traffic: Share | None = None
-    shadow: Share = 0
+    traffic: SharedTotal | None = None
+    shadow: SharedTotal = 0
 
 
 class ModelConfig(LoadConfig):
@@ -145,8 +145,10 @@ class ModelConfig(LoadConfig):
 
     def of_version(self, name: str) -> "ModelConfig":
         """Only what loading it needs, so it stays equal when just the traffic changes."""
-        keys, version = set(LoadConfig.model_fields), self.all_versions[name]
-        defaults, own = self.model_dump(include=keys), version.model_dump(include=keys & version.model_fields_set)
+        keys = set(LoadConfig.model_fields)
+        version = self.all_versions[name]
+        defaults = self.model_dump(include=keys)
+        own = version.model_dump(include=keys & version.model_fields_set)
         return ModelConfig.model_validate(defaults | own | self.overridden_by(version).model_dump())
 
 

@@ -9,7 +9,8 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 from ortserve.config.fields import LOWER, RAW_TASK, Section
 from ortserve.errors import ConfigError
 
-CLASSIFIES_IMAGES, EMBEDS_IMAGES = "image-classification", "image-embedding"
+CLASSIFIES_IMAGES = "image-classification"
+EMBEDS_IMAGES = "image-embedding"
 USUAL_IMAGE = "image: {resize: 256, crop: 224, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}"
 
 _Edge = Annotated[PositiveInt, Field(le=4096)]

@@ -63,7 +63,8 @@ def _versions(folder: Path, config: Any) -> dict[str, dict[str, str]]:
     """The highest is first, so it takes the requests that name none."""
     files = {each.name: each / (config.default_model_filename or MODEL_FILE) for each in _numbered(folder)}
     files = {name: file / MODEL_FILE if file.is_dir() else file for name, file in files.items()}
-    names, policy = [name for name, file in files.items() if file.exists()], config.version_policy
+    names = [name for name, file in files.items() if file.exists()]
+    policy = config.version_policy
     if not names:
         raise ConfigError(f"{folder} has no file such as 1/{config.default_model_filename or MODEL_FILE}")
     if policy.HasField("specific"):

@@ -22,11 +22,11 @@ def _read_share(written: Any) -> float:
     return share
 
 
-Share = Annotated[float, BeforeValidator(_read_share)]
+SharedTotal = Annotated[float, BeforeValidator(_read_share)]
 
 
 class RolloutConfig(Section):
-    agreement: Share = 0.98
+    agreement: SharedTotal = 0.98
     inputs: int = Field(200, ge=1)
 
 

@@ -41,11 +41,14 @@ class CheckedGraph:
     """Serves the calls of one layout, at the shapes that its guards allow. `run` is thread-safe."""
 
     def __init__(self, exported: Export, layout: Layout, placement: Placement) -> None:
-        self.input_names, self.output_names = exported.input_names, exported.output_names
+        self.input_names = exported.input_names
+        self.output_names = exported.output_names
         self.result_layout = exported.result_layout
         self._layout = layout
-        self._number_outputs, self._changed_inputs = exported.number_outputs, exported.changed_inputs
-        self._guards, self._lowering_guards = exported.guards, exported.lowering_guards
+        self._number_outputs = exported.number_outputs
+        self._changed_inputs = exported.changed_inputs
+        self._guards = exported.guards
+        self._lowering_guards = exported.lowering_guards
         self._tolerance = TOLERANCE["fp16" if placement.resources.tf32 else placement.target.precision]
         self._verdicts: dict[Any, bool] = {}
         self._unneeded_guards: list[Guard] = []

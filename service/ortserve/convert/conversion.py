@@ -54,14 +54,18 @@ class Conversion:
     def __init__(
         self, module: nn.Module, layout: Layout, tensors: Inputs, names: list[str], placement: Placement
     ) -> None:
-        self._module, self._layout, self._tensors, self._names = module, layout, tensors, names
+        self._module = module
+        self._layout = layout
+        self._tensors = tensors
+        self._names = names
         self._placement = placement
         self._counterexample: Inputs | None = None
         self._reference = reference = Reference(module)
         generators = random_state()
         self._expected = reference.run(layout, tensors)
         self._writes_attributes = bool(reference.changed_attributes())
-        drew, generators = generators != random_state(), random_state()
+        drew = generators != random_state()
+        generators = random_state()
         repeated = reference.run(layout, tensors)
         if (
             drew
@@ -81,7 +85,8 @@ class Conversion:
 
     def _refuse_running_state(self) -> None:
         """Such as a peak so far: equal calls leave it alone, other values change it, and later calls read it."""
-        reference, changed = self._reference, set()
+        reference = self._reference
+        changed = set()
         for factor in (3, -3):
             with suppress(Exception):  # the module refuses these values
                 reference.run(self._layout, [x if x.dtype == torch.bool else x * factor for x in self._tensors])
@@ -95,7 +100,8 @@ class Conversion:
                 raise ConversionError(
                     f"forward reads and changes the attribute {min(changed)!r}; a graph keeps no state"
                 )
-            self._reference, self._writes_attributes = Reference(self._module), True
+            self._reference = Reference(self._module)
+            self._writes_attributes = True
 
     def graph(self) -> CheckedGraph:
         failure = ""

@@ -31,7 +31,10 @@ class _Runner:
     def __init__(
         self, module: nn.Module, debug: DebugOptions, options: ProviderOptions | None, fallback: str | None
     ) -> None:
-        self.module, self.debug, self.options, self.fallback = module, debug, options, fallback
+        self.module = module
+        self.debug = debug
+        self.options = options
+        self.fallback = fallback
         self.execution: Execution | None = None
         self.graphs: GraphSet | None = None
         self._lock = threading.RLock()
@@ -58,7 +61,8 @@ class _Runner:
             if not self.fallback or isinstance(error, DeviceError):
                 raise
             with self._lock:
-                first, self._warned = not self._warned, True
+                first = not self._warned
+                self._warned = True
             if first:
                 warnings.warn(f"{type(self.module).__name__} runs in PyTorch, because {error}", stacklevel=5)
         return self._call_torch(args, kwargs)

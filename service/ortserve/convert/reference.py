@@ -53,7 +53,8 @@ class Reference:
 
     def changed_attributes(self) -> list[str]:
         """What the runs since the last call of this method changed. Raises if that includes a weight or buffer."""
-        before, self._state = self._state, summarise(self.module)
+        before = self._state
+        self._state = summarise(self.module)
         changed = sorted(path for path in before | self._state if before.get(path) != self._state.get(path))
         for name, version in self._weight_versions().items():
             if name in changed or version != self._versions.get(name):

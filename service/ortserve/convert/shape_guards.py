@@ -30,7 +30,8 @@ class ShapeAssumptions:
                     self._environment = ShapeEnvironment(size)
                     # Unless sizes are traced "obliviously", torch takes each to be at least 2, and records no guard.
                     self._implied_minimum = 0 if self._environment.bounds(symbol)[0] else 2
-                    self._dims[symbol], self._sizes[symbol] = dim, size_hint(size)
+                    self._dims[symbol] = dim
+                    self._sizes[symbol] = size_hint(size)
 
     def guards(self, ignore_strides: bool = False) -> list[Guard]:
         """Everything assumed so far.

@@ -24,7 +24,8 @@ def _reject_negative(indices: Any, table: Any, dim: int) -> Any:
     """
     past_the_end = op.CastLike(op.Gather(op.Shape(table), op.Constant(value_int=dim)), indices)
     strict: Any = op.Where(op.Less(indices, _like(0, indices)), past_the_end, indices)
-    strict.shape, strict.type = indices.shape, indices.type
+    strict.shape = indices.shape
+    strict.type = indices.type
     return strict
 
 
@@ -78,7 +79,8 @@ def _log1p(self: TFloat) -> Any:
 
 
 def _expm1(self: TFloat) -> Any:
-    one, power = _like(1, self), op.Exp(self)
+    one = _like(1, self)
+    power = op.Exp(self)
     corrected = op.Where(op.Equal(power, one), self, op.Mul(op.Sub(power, one), op.Div(self, op.Log(power))))
     return op.Where(op.Less(op.Abs(self), _like(0.5, self)), corrected, op.Sub(power, one))
 
@@ -132,7 +134,8 @@ def _scatter_reduce(self: TTensor, dim: int, index: TInt, src: TTensor2, reduce:
     if not self.dtype.is_floating_point():
         raise ValueError("ONNX has no scatter_reduce that takes the mean of integers")
     total = core.aten_scatter_reduce(self, dim, index, src, "sum", include_self)
-    start, ones = op.Expand(_like(include_self, self), op.Shape(self)), op.Expand(_like(1, self), op.Shape(index))
+    start = op.Expand(_like(include_self, self), op.Shape(self))
+    ones = op.Expand(_like(1, self), op.Shape(index))
     counts = op.ScatterElements(start, index, ones, axis=dim, reduction="add")
     return op.Div(total, op.Max(counts, _like(1, self)))
 

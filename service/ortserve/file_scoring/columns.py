@@ -59,7 +59,10 @@ class InputColumns:
     def __init__(
         self, source: Source, task: Task[Any], named: list[str], kept: Sequence[str], limits: Settings
     ) -> None:
-        self._source, self._task, self._limits, self._specs = source, task, limits, task.signature.inputs
+        self._source = source
+        self._task = task
+        self._limits = limits
+        self._specs = task.signature.inputs
         self._takes_numbers = task.signature.takes == "numbers"
         self._cells_are_text = source.table is not None and source.table.format in ("csv", "text")
         self.columns: list[str] = named
@@ -105,9 +108,11 @@ class InputColumns:
         return list(filter(None, map(self._file_name, map(_unwrapped, cells))))
 
     def _choose_by_name(self, kept: Sequence[str]) -> None:
-        columns, signature = self._source.columns, self._task.signature
+        columns = self._source.columns
+        signature = self._task.signature
         if signature.takes == "json":
-            self.columns, self._is_whole_row = columns, True
+            self.columns = columns
+            self._is_whole_row = True
             return
         found = {}
         for spec in self._specs:

@@ -39,10 +39,12 @@ class Checkpoint(BaseModel):
 class Output:
     def __init__(self, file: Path, overwrite: bool) -> None:
         """Refuses what it can at once, and changes nothing yet."""
-        self.file, self._overwrite = file.resolve() if file.is_symlink() else file, overwrite
+        self.file = file.resolve() if file.is_symlink() else file
+        self._overwrite = overwrite
         if (kind := FORMATS.get(file.suffix.lower())) not in ("json", "parquet") or file.is_dir():
             raise ConfigError(f"--out must be a file that ends in .jsonl or .parquet, unlike {file}")
-        self.is_parquet, self._folder = kind == "parquet", self.file.with_name(f"{self.file.name}.unfinished")
+        self.is_parquet = kind == "parquet"
+        self._folder = self.file.with_name(f"{self.file.name}.unfinished")
         if self.is_parquet:
             require_extra("tables", "Parquet", "pyarrow")
         self._checkpoint_file = self._folder / "checkpoint.json"
@@ -83,8 +85,11 @@ class Output:
         self._lines.write(data := b"".join(lines))
         self._lines.flush()
         done = self._progress
-        done.rows, done.size, done.crc32 = done.rows + len(lines), done.size + len(data), zlib.crc32(data, done.crc32)
-        done.failed, done.truncated = done.failed + len(errors), done.truncated + truncated
+        done.rows = done.rows + len(lines)
+        done.size = done.size + len(data)
+        done.crc32 = zlib.crc32(data, done.crc32)
+        done.failed = done.failed + len(errors)
+        done.truncated = done.truncated + truncated
         done.first_error = done.first_error or next(iter(errors), None)
 
     async def keep_saving(self) -> None:

@@ -63,7 +63,8 @@ def _groups(lines: Path) -> Iterator[list[dict[str, Any]]]:
 
 def _common_types(lines: Path, names: list[str]) -> dict[str, Any]:
     """None for a column that has none."""
-    types, widened = dict.fromkeys(names, pa.null()), set[str]()
+    types = dict.fromkeys(names, pa.null())
+    widened = set[str]()
     for rows in _groups(lines):
         for name, kind in types.items():
             try:

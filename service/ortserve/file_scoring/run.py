@@ -14,14 +14,15 @@ import orjson
 
 from ortserve.config.server import Settings
 from ortserve.errors import ConfigError, RequestError
+from ortserve.file_scoring.answers import Answer, answers
 from ortserve.file_scoring.changes import ChangeGuard, blaming_changes
 from ortserve.file_scoring.columns import InputColumns, cell_of, kept_columns, named_columns
-from ortserve.file_scoring.job import Answer, Job
 from ortserve.file_scoring.output import NAMED_FILES, Checkpoint, Output
 from ortserve.file_scoring.sources import survey
-from ortserve.serving.calls import Call
-from ortserve.serving.codec import read_parameters
-from ortserve.serving.deployment import Deployment
+from ortserve.loading.version import Version
+from ortserve.pipeline.call import Call
+from ortserve.pipeline.codec import read_parameters
+from ortserve.pipeline.window import Window
 
 _JSON_LINE = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
 
@@ -50,7 +51,8 @@ class Run:
         """Checks all that needs no model."""
         if options.out.exists() and options.input.exists() and options.out.samefile(options.input):
             raise ConfigError("--out is the input itself; choose another file")
-        self._output, self._settings = Output(options.out, options.overwrite), settings
+        self._output = Output(options.out, options.overwrite)
+        self._settings = settings
         self._parameters = _by_name(options.parameters)
         self.source = survey(options.input)
         self._named = list(named_columns("--column", options.columns, self.source).values())
@@ -58,35 +60,35 @@ class Run:
         self.notes = list(self.source.notes)  # for the summary
 
     @_explaining_file_errors()
-    def score(self, deployment: Deployment, report: Callable[[Checkpoint], None]) -> Checkpoint:
+    def score(self, served: Version, report: Callable[[Checkpoint], None]) -> Checkpoint:
         """`report` gets the counts at the start, and whenever rows have been written."""
         try:
-            read_parameters(deployment.task, Call(None, text_parameters=self._parameters))
+            read_parameters(served.task, Call(None, text_parameters=self._parameters))
         except RequestError as error:
             raise ConfigError(f"--parameter {str(error).removeprefix('parameters.')}") from None
-        inputs = InputColumns(self.source, deployment.task, self._named, list(self._kept.values()), self._settings)
+        inputs = InputColumns(self.source, served.task, self._named, list(self._kept.values()), self._settings)
         self.notes += inputs.notes
         with blaming_changes(self.source):
             guard = ChangeGuard(self.source, inputs)
             identity = {
                 "input": self.source.fingerprint,
                 NAMED_FILES: guard.files_fingerprint,
-                "model": deployment.manifest.version,
-                "precision": deployment.execution.precision,
+                "model": served.manifest.version,
+                "precision": served.execution.precision,
                 "columns": [inputs.columns, list(self._kept)],
                 "parameters": self._parameters,
             }
             with self._output.opened(identity, self.source.suits_format_1) as progress:
                 report(progress)
-                asyncio.run(self._write_rows(deployment, inputs, guard, progress, report))
+                asyncio.run(self._write_rows(served, inputs, guard, progress, report))
                 self._output.finish(
-                    lambda lines, out: self._to_parquet(lines, out, deployment), lambda: guard.check_all(progress.rows)
+                    lambda lines, out: self._to_parquet(lines, out, served), lambda: guard.check_all(progress.rows)
                 )
         return progress
 
     async def _write_rows(
         self,
-        deployment: Deployment,
+        served: Version,
         inputs: InputColumns,
         guard: ChangeGuard,
         progress: Checkpoint,
@@ -94,7 +96,8 @@ class Run:
     ) -> None:
         rows = islice(self.source.rows({*inputs.columns, *self._kept.values()}), progress.rows, None)
         saving = asyncio.create_task(self._output.keep_saving())  # asyncio.run ends it
-        async with aclosing(Job(deployment, self._parameters, self._settings).answers(rows, inputs.value)) as parts:
+        window = Window(served.pipeline, self._settings.max_queue_bytes)
+        async with aclosing(answers(window, rows, inputs.value, self._parameters)) as parts:
             async for part in parts:
                 guard.check_rows(progress.rows, [answer.row for answer in part])
                 lines = [self._line(index, answer) for index, answer in enumerate(part, progress.rows)]
@@ -116,10 +119,10 @@ class Run:
         )
         return _printable(f"{place}: {answer.error}")
 
-    def _to_parquet(self, lines: Path, out: Path, deployment: Deployment) -> None:
+    def _to_parquet(self, lines: Path, out: Path, served: Version) -> None:
         from ortserve.file_scoring.parquet import to_parquet
 
-        signature = deployment.task.signature
+        signature = served.task.signature
         is_float32 = signature.gives in ("arrays", "vector or objects") and signature.outputs[0].dtype == "float32"
         to_parquet(lines, out, self.source, self._kept, is_float32)
 

@@ -130,7 +130,10 @@ def _content_hash(file: Path) -> str:
 
 
 def _survey_files(path: Path) -> Source:
-    folder, digest, count, others = path if path.is_dir() else path.parent, hashlib.sha256(), 0, 0
+    folder = path if path.is_dir() else path.parent
+    digest = hashlib.sha256()
+    count = 0
+    others = 0
     for name in _files(path):
         if is_media(name):
             stamp = (folder / name).lstat()

@@ -67,7 +67,8 @@ def watch_indices(model: ir.Model) -> None:
             size = editor.add("Slice", shape, first, editor.add("Add", count, first))
         else:
             size = editor.add("Gather", shape, node.attributes.get_int("axis", 0))
-        lowest, highest = editor.add("Sub", 0, size), editor.add("Sub", size, 1)
+        lowest = editor.add("Sub", 0, size)
+        highest = editor.add("Sub", size, 1)
         faults.append(outside(editor, editor.add("Cast", indices, to=ir.DataType.INT64.value), lowest, highest))
     add_alarm(editor, BAD_INDEX, faults)
     editor.finish()
@@ -83,7 +84,9 @@ def unwatched_body(node: ir.Node) -> ConversionError:
 def add_alarm(editor: Editor, name: str, faults: Sequence[ir.Value]) -> None:
     if faults:
         alarm = reduce(lambda first, second: editor.add("Max", first, second), faults)
-        alarm.name, alarm.type, alarm.shape = name, ir.TensorType(ir.DataType.FLOAT), ir.Shape([1])
+        alarm.name = name
+        alarm.type = ir.TensorType(ir.DataType.FLOAT)
+        alarm.shape = ir.Shape([1])
         editor.graph.outputs.append(alarm)
 
 

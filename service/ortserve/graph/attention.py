@@ -23,7 +23,8 @@ def fuse_attention(model: ir.Model) -> None:
 
 def bound_attention_masks(model: ir.Model, lowest: float) -> None:
     """FP32's lowest number would overflow to minus infinity, and a row that is all masked would then be NaN."""
-    editor, bounded = Editor(model), dict[ir.Value, ir.Value]()
+    editor = Editor(model)
+    bounded = dict[ir.Value, ir.Value]()
     for node in list(model.graph):
         mask = node.inputs[_MASK] if node.op_type == "MultiHeadAttention" and len(node.inputs) > _MASK else None
         if mask is not None:
@@ -35,14 +36,18 @@ def bound_attention_masks(model: ir.Model, lowest: float) -> None:
 
 
 def _fuse(editor: Editor, softmax: ir.Node) -> None:
-    scores, mask, scale = softmax.inputs[0], None, 1.0
+    scores = softmax.inputs[0]
+    mask = None
+    scale = 1.0
     if add := producer_of(scores, "Add"):
         scores, mask = add.inputs
     if (scaling := producer_of(scores, "Mul", "Div")) and (factor := constant_of(scaling.inputs[1])) is not None:
         if factor.size != 1 or not factor.item():
             return
-        scores, scale = scaling.inputs[0], factor.item() if scaling.op_type == "Mul" else 1 / factor.item()
-    product, mixing = producer_of(scores, "MatMul"), only_reader(softmax.outputs[0], "MatMul")
+        scores = scaling.inputs[0]
+        scale = factor.item() if scaling.op_type == "Mul" else 1 / factor.item()
+    product = producer_of(scores, "MatMul")
+    mixing = only_reader(softmax.outputs[0], "MatMul")
     if not (product and mixing and mixing.inputs[0] is softmax.outputs[0]):
         return
     query = _before_split(product.inputs[0], _BY_HEAD)
@@ -52,7 +57,8 @@ def _fuse(editor: Editor, softmax: ir.Node) -> None:
     joined = only_reader(back.outputs[0], "Reshape") if back else None
     if not (query and key and value and back and joined) or list(back.attributes.get_ints("perm") or ()) != _BY_HEAD:
         return
-    sources, (batch, length, heads, width) = [query[0], key[0], value[0]], query[1]
+    sources = [query[0], key[0], value[0]]
+    (batch, length, heads, width) = query[1]
     result = joined.outputs[0].shape
     if not all(same_size(shape[0], batch) and shape[2:] == (heads, width) for _, shape in (key, value)):
         return
@@ -67,7 +73,8 @@ def _fuse(editor: Editor, softmax: ir.Node) -> None:
     fused = editor.add(
         "MultiHeadAttention", *sources, None, None, mask, domain="com.microsoft", num_heads=heads, scale=float(scale)
     )
-    fused.type, fused.shape = joined.outputs[0].type, result
+    fused.type = joined.outputs[0].type
+    fused.shape = result
     editor.replace(joined.outputs[0], fused)
 
 
@@ -82,7 +89,8 @@ def _before_split(value: ir.Value | None, order: list[int]) -> tuple[ir.Value, t
         step = transpose.attributes.get_ints("perm") or ()
         if len(step) != 4:
             return None
-        seen, value = [step[axis] for axis in seen], transpose.inputs[0]
+        seen = [step[axis] for axis in seen]
+        value = transpose.inputs[0]
     reshape = producer_of(value, "Reshape")
     source = reshape.inputs[0] if reshape else None
     if seen != order or not (value and value.shape and source and source.shape) or len(source.shape) != 3:

@@ -84,7 +84,8 @@ def _log_sum_exp(editor: Editor, node: ir.Node) -> ir.Value:
 
 def _normalised(editor: Editor, node: ir.Node) -> ir.Value:
     """A vector of zeros stays as it is, where it would become NaN."""
-    kind, axes = f"ReduceL{node.attributes.get_int('p', 2)}", [node.attributes.get_int("axis", -1)]
+    kind = f"ReduceL{node.attributes.get_int('p', 2)}"
+    axes = [node.attributes.get_int("axis", -1)]
     if editor.model.opset_imports[""] >= 18:
         length = editor.add(kind, node.inputs[0], axes)
     else:

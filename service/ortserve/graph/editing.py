@@ -48,8 +48,11 @@ class Editor:
         """Everything that read `old`, the graph's outputs too, reads `new`."""
         if old.is_graph_output():
             new = self.add("Identity", new)
-            name, old.name = old.name, _fresh_name("replaced")
-            new.name, new.type, new.shape = name, old.type, old.shape
+            name = old.name
+            old.name = _fresh_name("replaced")
+            new.name = name
+            new.type = old.type
+            new.shape = old.shape
         ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
 
     def finish(self) -> None:

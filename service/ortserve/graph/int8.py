@@ -33,7 +33,8 @@ def quantize_per_token(model: ir.Model, largest_weight: int) -> None:
         raise ConversionError("the model has no weight matrix or convolution that int8 applies to")
     quantized: dict[ir.Value | None, tuple[ir.Value, ir.Value]] = {}
     for node in nodes:
-        tokens, weights = node.inputs[0], constant_of(node.inputs[1])
+        tokens = node.inputs[0]
+        weights = constant_of(node.inputs[1])
         assert weights is not None
         weights = weights.T if node.attributes.get_int("transB", 0) else weights
         if tokens not in quantized:
@@ -46,7 +47,8 @@ def quantize_per_token(model: ir.Model, largest_weight: int) -> None:
         )
         if len(node.inputs) > 2 and node.inputs[2]:
             result = editor.add("Add", result, node.inputs[2])
-        result.type, result.shape = node.outputs[0].type, node.outputs[0].shape
+        result.type = node.outputs[0].type
+        result.shape = node.outputs[0].shape
         editor.replace(node.outputs[0], result)
     editor.finish()
 

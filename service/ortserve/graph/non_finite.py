@@ -38,7 +38,9 @@ _SOFTMAXES = ("Softmax", "LogSoftmax")
 _PARTIAL = {"Exp", "Sinh", "Cosh", "Asin", "Acos", "Acosh", "Atanh", "ReduceProd", "ReduceLogSum"}
 _NEVER_NEGATIVE = {"Abs", "Relu", "Exp", "Sigmoid", "Softmax", "ReduceL1", "ReduceL2", "ReduceSumSquare"}
 _KEEPING_SIGN = {"Identity", "Reshape", "Squeeze", "Unsqueeze", "Expand", "Sqrt", "ReduceSum", "ReduceMean"}
-_POSITIVE, _NOT_NEGATIVE, _ANY_SIGN = 1, 0, -1
+_POSITIVE = 1
+_NOT_NEGATIVE = 0
+_ANY_SIGN = -1
 
 
 class Suspects:

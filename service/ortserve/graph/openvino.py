@@ -100,7 +100,8 @@ def _overflow(editor: Editor, node: ir.Node, floats_are_half: bool) -> ir.Value 
     if dtype is None or not dtype.is_integer() or not _may_overflow(node, dtype):
         return None
     limits = np.iinfo(dtype.numpy())
-    low, high = max(limits.min, -EXACT_INTEGERS), min(limits.max, EXACT_INTEGERS)
+    low = max(limits.min, -EXACT_INTEGERS)
+    high = min(limits.max, EXACT_INTEGERS)
     if floats_are_half and dtype.itemsize > 2:
         # Ordinary token ids are infinite in FP16, so the result itself is watched.
         return outside(editor, editor.add("Cast", node.outputs[0], to=ir.DataType.INT64.value), low, high)

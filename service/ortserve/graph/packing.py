@@ -39,7 +39,8 @@ def pack_tokens(model: ir.Model, mask_name: str) -> None:
 
     for node in nodes:
         tokens = [value for value in node.inputs if value and constant_of(value) is None]
-        result, width = node.outputs[0], width_of(node.outputs[0])
+        result = node.outputs[0]
+        width = width_of(node.outputs[0])
         # An operand that is not packed yet may be the mask, which has to meet the padded places.
         follows = not made_packed.isdisjoint(tokens) and all(value in packed for value in tokens)
         if not (width and all(map(width_of, tokens)) and (follows or node.op_type == "MatMul") and _per_token(node)):
@@ -48,12 +49,14 @@ def pack_tokens(model: ir.Model, mask_name: str) -> None:
             if value and value in tokens:
                 if value not in packed:
                     packed[value] = gathered(value, width_of(value), real)
-                    packed[value].type, packed[value].shape = value.type, ir.Shape([1, "tokens", width_of(value)])
+                    packed[value].type = value.type
+                    packed[value].shape = ir.Shape([1, "tokens", width_of(value)])
                 node.replace_input_with(index, packed[value])
         # Readers get rows again. Those that turn out to take packed tokens reach past that, and then it goes.
         as_matrix = editor.add("Reshape", None, [-1, width])
         in_rows = editor.add("Gather", as_matrix, places)
-        in_rows.type, in_rows.shape = result.type, result.shape
+        in_rows.type = result.type
+        in_rows.shape = result.shape
         editor.replace(result, in_rows)
         reshape = as_matrix.producer()
         assert reshape

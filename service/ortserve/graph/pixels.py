@@ -16,7 +16,8 @@ def take_bytes(model: ir.Model, name: str, scale: float, mean: Sequence[float], 
     floats = editor.add("Cast", None, to=ir.DataType.FLOAT.value)
     scaled = editor.add("Mul", floats, (scale / stds).astype(np.float32))
     normalised = editor.add("Sub", scaled, (means / stds).astype(np.float32))
-    normalised.type, normalised.shape = pixels.type, pixels.shape
+    normalised.type = pixels.type
+    normalised.shape = pixels.shape
     editor.replace(pixels, normalised)
     cast = floats.producer()
     assert cast

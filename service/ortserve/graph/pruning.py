@@ -36,7 +36,8 @@ def prune_unread_positions(model: ir.Model) -> None:
         if value not in narrowed and node.outputs[0] in narrowed:
             start, end = _ENDS[index]
             sliced = editor.add("Slice", value, [start], [end], [axis])
-            sliced.type, sliced.shape = value.type if value else None, _with_one(value, axis)
+            sliced.type = value.type if value else None
+            sliced.shape = _with_one(value, axis)
             node.replace_input_with(number, sliced)
     for value, (axis, _) in narrowed.items():
         value.shape = _with_one(value, axis)
@@ -49,7 +50,8 @@ def prune_unread_positions(model: ir.Model) -> None:
 def _single_position_read(node: ir.Node) -> Need | None:
     if node.op_type != "Gather" or not (data := node.inputs[0]) or not data.shape:
         return None
-    index, rank = constant_of(node.inputs[1]), len(data.shape)
+    index = constant_of(node.inputs[1])
+    rank = len(data.shape)
     if index is None or index.size != 1 or index.item() not in _ENDS:
         return None
     return (node.attributes.get_int("axis", 0) or 0) % rank - rank, int(index.item())
@@ -76,7 +78,8 @@ def _input_axes(node: ir.Node, axis: int) -> dict[int, int] | None:
             return None if axis % rank in axes % rank else {0: axis}
         case "Reshape" if axis == 1 - rank and len(known[0]) > 2:
             # Splitting or joining heads: the batch and position axes stay, and what follows them is fixed.
-            before, after = ir.Shape(known[0][2:]), ir.Shape(result[2:])
+            before = ir.Shape(known[0][2:])
+            after = ir.Shape(result[2:])
             fixed = before.is_static() and after.is_static() and math.prod(before.numpy()) == math.prod(after.numpy())
             kept = fixed and same_size(known[0][1], result[1])
             return {0: 1 - len(known[0])} if kept else None

@@ -10,7 +10,8 @@ from ortserve.graph.editing import Editor, data_dependent_values, infer_types
 
 def add_batch_axis(model: ir.Model) -> None:
     """Puts an axis of size 1 in front of every input and output."""
-    editor, graph = Editor(model), model.graph
+    editor = Editor(model)
+    graph = model.graph
 
     def on_first_axis(op_type: str, value: ir.Value) -> ir.Value:
         takes_axes_as_input = graph.opset_imports.setdefault("", 13) >= 13

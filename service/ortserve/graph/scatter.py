@@ -13,12 +13,11 @@ def serialise_scatters(model: ir.Model) -> bool:
         editor = Editor(model, node.graph)
         add = editor.add
         data, indices, updates = node.inputs
-        shape, depth = add("Shape", data), add("Shape", indices, start=-1)
+        shape = add("Shape", data)
+        depth = add("Shape", indices, start=-1)
         indexed = add("Slice", shape, [0], depth)
-        count, width = (
-            add("ReduceProd", indexed),
-            add("ReduceProd", add("Slice", add("Concat", shape, [1], axis=0), depth, [99])),
-        )
+        count = add("ReduceProd", indexed)
+        width = add("ReduceProd", add("Slice", add("Concat", shape, [1], axis=0), depth, [99]))
         numbers = add("Reshape", add("Range", 0, add("Squeeze", count), 1), indexed, allowzero=1)
         rows = add("Reshape", add("GatherND", numbers, indices), [-1, 1])
         extent = add("Concat", add("Shape", rows, end=1), width, axis=0)

@@ -1,7 +1,7 @@
 """The protocols that the server speaks."""
 
 from ortserve.protocols import cohere, hugging_face, native, openai, torchserve, v2
-from ortserve.serving.service import Service
+from ortserve.service import Service
 from ortserve.web.protocol import Protocol
 
 

@@ -7,14 +7,14 @@ from pydantic import BaseModel, Field, PositiveInt
 
 from ortserve.config.fields import WHOLE
 from ortserve.errors import InvalidInputError, TooLargeError
+from ortserve.loading.version import Version
+from ortserve.pipeline.call import Call, Result
 from ortserve.protocols.retrieval import EXAMPLE_QUERY, EXAMPLE_TEXTS, best_first, with_query
-from ortserve.serving.calls import Call, Result
-from ortserve.serving.deployment import Deployment
-from ortserve.serving.service import Service
+from ortserve.service import Service
 from ortserve.tasks.common.base import Capability
 from ortserve.web.errors import BAD_VALUE_IS_400, ErrorFormat, Reply
 from ortserve.web.json_body import parse_as, unsupported
-from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Protocol, Version
+from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, PinnedVersion, Protocol
 
 
 class RerankRequest(BaseModel, strict=True, extra="forbid"):
@@ -27,7 +27,7 @@ class RerankRequest(BaseModel, strict=True, extra="forbid"):
     rank_fields: Annotated[list[str] | None, unsupported(["text"], [])] = None
     max_chunks_per_doc: Annotated[int | None, unsupported(1)] = None
     prompt_name: str | None = Field(None, description="One of the model's prompts. This field is ortserve's own.")
-    version: Version = None
+    version: PinnedVersion = None
     priority: int | None = Field(None, description="Ignored.")
 
 
@@ -38,7 +38,8 @@ class Rerank(Endpoint[RerankRequest]):
     schema = RerankRequest
 
     def read(self, request: HttpRequest) -> tuple[Call, RerankRequest]:
-        asked, settings = parse_as(RerankRequest, request.body, self.settings, request.memory), self.settings
+        asked = parse_as(RerankRequest, request.body, self.settings, request.memory)
+        settings = self.settings
         if len(asked.documents) > settings.max_inputs:
             raise TooLargeError(f"documents: there are more than max_inputs ({settings.max_inputs}); split the request")
         asked.documents = [each if isinstance(each, dict) else {"text": each} for each in asked.documents]
@@ -47,7 +48,8 @@ class Rerank(Endpoint[RerankRequest]):
                 raise InvalidInputError(f'documents[{index}]: expected a string, or an object with a string "text"')
         texts = [each["text"] for each in asked.documents]
         pairs = with_query(asked.query, texts, request, settings, asked.max_tokens_per_doc)
-        version, parameters = request.version(asked.version), {"prompt_name": asked.prompt_name}
+        version = request.version(asked.version)
+        parameters = {"prompt_name": asked.prompt_name}
         return Call(pairs, asked.model, version, needs=Capability.RERANK, parameters=parameters), asked
 
     def write(self, result: Result, asked: RerankRequest, dumps: Dumps) -> Reply:
@@ -61,9 +63,9 @@ class Rerank(Endpoint[RerankRequest]):
         head = {"id": str(uuid.uuid4()), "version": result.answered_by.version}
         return Reply(dumps(head | {"results": results, "meta": {"warnings": warnings}}))
 
-    def example(self, deployment: Deployment, inputs: Any) -> Any:
-        fits = Capability.RERANK in deployment.task.capabilities
-        return {"model": deployment.id.model, "query": EXAMPLE_QUERY, "documents": EXAMPLE_TEXTS} if fits else None
+    def example(self, served: Version, inputs: Any) -> Any:
+        fits = Capability.RERANK in served.task.capabilities
+        return {"model": served.id.model, "query": EXAMPLE_QUERY, "documents": EXAMPLE_TEXTS} if fits else None
 
 
 def protocol(service: Service) -> Protocol:

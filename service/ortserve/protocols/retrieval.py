@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 
 from ortserve.config.server import Settings
 from ortserve.errors import InvalidInputError, TooLargeError
-from ortserve.serving.calls import Result
+from ortserve.pipeline.call import Result
 from ortserve.tasks.common.base import QueryAndDocument
 from ortserve.web.protocol import HttpRequest
 
-EXAMPLE_QUERY, EXAMPLE_TEXTS = "a funny film", ["A comedy that never lets up.", "A tax form."]
+EXAMPLE_QUERY = "a funny film"
+EXAMPLE_TEXTS = ["A comedy that never lets up.", "A tax form."]
 
 
 def vectors_of(result: Result, dimensions: int | None, normalises: bool) -> list[NDArray[np.float32]]:

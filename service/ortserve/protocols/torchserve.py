@@ -9,8 +9,8 @@ from fastapi import APIRouter
 from fastapi.responses import JSONResponse
 
 from ortserve.errors import InvalidInputError, MalformedBodyError
-from ortserve.serving.calls import Call, Result
-from ortserve.serving.service import Service
+from ortserve.pipeline.call import Call, Result
+from ortserve.service import Service
 from ortserve.tasks import all_parameters
 from ortserve.tasks.common.base import Capability, Task
 from ortserve.web.errors import BAD_VALUE_IS_400, PLAIN_TEXT, ErrorFormat, Reply
@@ -63,7 +63,7 @@ class Predictions(Endpoint[Task[Any]]):
 
     def _version(self, model: str, version: str | None) -> str | None:
         """TorchServe's versions look like `2.0`, and a model that states none is `1.0`."""
-        named = self.service.repository.find(model).entry.config.versions
+        named = self.service.routes().find(model).entry.config.versions
         if version is None or version in named:
             return version
         whole = version.removesuffix(".0")
@@ -127,7 +127,7 @@ def protocol(service: Service) -> Protocol:
     @router.get("/ping")
     async def ping() -> JSONResponse:
         """200 when /health/ready is, and otherwise 500."""
-        is_ready = not service.repository.why_not_ready
+        is_ready = not service.routes().why_not_ready
         return JSONResponse({"status": "Healthy" if is_ready else "Unhealthy"}, 200 if is_ready else 500)
 
     errors = ErrorFormat(_error_body, BAD_VALUE_IS_400)

@@ -11,12 +11,15 @@ from contextlib import contextmanager
 
 from ortserve.errors import RuntimeFailedError
 
-_PATIENCE_S, _TRIES = 0.5, 20  # while it waits, other models wait too
+# while it waits, other models wait too
+_PATIENCE_S = 0.5
+_TRIES = 20
 
 
 class CaptureGate:
     def __init__(self) -> None:
-        self._changed, self._users = threading.Condition(), 0
+        self._changed = threading.Condition()
+        self._users = 0
         self._capturing: int | None = None  # the thread
 
     def __enter__(self) -> None:

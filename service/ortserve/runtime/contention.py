@@ -34,7 +34,8 @@ def becomes_idle(within_s: float) -> bool:
 
 def _cpu_share(_: int) -> float:
     block = bytes(2**21)
-    started, cpu_started = time.perf_counter(), time.thread_time()
+    started = time.perf_counter()
+    cpu_started = time.thread_time()
     while (wall_s := time.perf_counter() - started) < _SPIN_S:
         hashlib.sha512(block)  # which lets go of the GIL
     return (time.thread_time() - cpu_started) / wall_s

@@ -38,7 +38,8 @@ def _quotas(root: Path) -> Iterator[float]:
                 quota, _, period = _text(root / "sys/fs/cgroup" / level / "cpu.max").partition(" ")
             elif "cpu" in controllers.split(","):
                 folder = root / "sys/fs/cgroup/cpu" / level
-                quota, period = _text(folder / "cpu.cfs_quota_us"), _text(folder / "cpu.cfs_period_us")
+                quota = _text(folder / "cpu.cfs_quota_us")
+                period = _text(folder / "cpu.cfs_period_us")
             else:
                 break
             if quota.isdigit():  # "max" and "-1" mean no quota

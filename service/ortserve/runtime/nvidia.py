@@ -26,13 +26,16 @@ def _driver() -> ctypes.CDLL | None:
 
 
 def gpu_count() -> int:
-    driver, count = _driver(), ctypes.c_int(0)
+    driver = _driver()
+    count = ctypes.c_int(0)
     return 0 if driver is None or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
 
 
 def gpu_identity(number: int) -> list[str]:
     """The GPU's model, and the driver's version."""
-    device, version, name = ctypes.c_int(0), ctypes.c_int(0), ctypes.create_string_buffer(256)
+    device = ctypes.c_int(0)
+    version = ctypes.c_int(0)
+    name = ctypes.create_string_buffer(256)
     if driver := _driver():
         driver.cuDeviceGet(ctypes.byref(device), number)
         driver.cuDeviceGetName(name, len(name), device)
@@ -45,7 +48,8 @@ def gpu_identity(number: int) -> list[str]:
 
 def page_locked_bytes(number: int, size: int) -> NDArray[np.uint8]:
     """Host memory that the GPU can copy by itself. It is freed with the last array that views it."""
-    driver, address = _driver(), ctypes.c_void_p()
+    driver = _driver()
+    address = ctypes.c_void_p()
     assert driver
     with GPU_GATE:
         if code := driver.cuCtxPushCurrent_v2(_context(number)):
@@ -62,7 +66,9 @@ def page_locked_bytes(number: int, size: int) -> NDArray[np.uint8]:
 @cache
 def _context(number: int) -> ctypes.c_void_p:
     """The device's primary one, which ONNX Runtime uses too."""
-    driver, device, context = _driver(), ctypes.c_int(0), ctypes.c_void_p()
+    driver = _driver()
+    device = ctypes.c_int(0)
+    context = ctypes.c_void_p()
     assert driver
     driver.cuDeviceGet(ctypes.byref(device), number)
     driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)

@@ -75,7 +75,8 @@ def _first_layers(model: onnx.ModelProto) -> list[str]:
 
     They end where a single feature map carries on: a cut through a residual block loses more than no cut at all.
     """
-    nodes, features = list(model.graph.node), set[str]()
+    nodes = list(model.graph.node)
+    features = set[str]()
     convolutions = [index for index, node in enumerate(nodes) if node.op_type == "Conv"]
     tenth = max(len(convolutions) // 10, 1)
     ends = convolutions[tenth : 2 * tenth + 1]
@@ -90,8 +91,10 @@ def _first_layers(model: onnx.ModelProto) -> list[str]:
 def _save_optimised(graph: Path, out: Path, level: object, packed: bool) -> None:
     ort = onnxruntime()
     options = ort.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
-    options.graph_optimization_level, options.optimized_model_filepath = level, str(out)
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    options.graph_optimization_level = level
+    options.optimized_model_filepath = str(out)
     options.add_session_config_entry("session.optimized_model_external_initializers_file_name", f"{out.name}.data")
     options.add_session_config_entry("session.optimized_model_external_initializers_min_size_in_bytes", "4096")
     options.add_session_config_entry("session.save_external_prepacked_constant_initializers", str(int(packed)))
@@ -103,7 +106,8 @@ def _save_optimised(graph: Path, out: Path, level: object, packed: bool) -> None
 
 def _align_weights(graph: Path) -> None:
     """ONNX Runtime aligns only blocks over 1 MB, but its kernels crash on packed weights that are not aligned."""
-    model, file = onnx.load(graph, load_external_data=False), graph.with_name(f"{graph.name}.data")
+    model = onnx.load(graph, load_external_data=False)
+    file = graph.with_name(f"{graph.name}.data")
     if not file.exists():
         return
     unaligned = file.rename(file.with_suffix(".unaligned"))

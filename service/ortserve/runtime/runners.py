@@ -24,8 +24,10 @@ class StagedRunner:
     """
 
     def __init__(self, session: "Session", allocate: Callable[[int], NDArray[np.uint8]]) -> None:
-        self._session, self._allocate = session, allocate
-        self.target, self.execution = session.target, session.execution
+        self._session = session
+        self._allocate = allocate
+        self.target = session.target
+        self.execution = session.execution
         self._buffers: dict[str, NDArray[np.uint8]] = {}
 
     def for_stream(self) -> "StagedRunner":
@@ -52,8 +54,10 @@ class ReplayRunner:
     """
 
     def __init__(self, session: "Session", device_type: str, example: Mapping[str, NDArray[Any]]) -> None:
-        self._session, self._device = session, (device_type, session.target.device_number)
-        self.target, self.execution = session.target, session.execution
+        self._session = session
+        self._device = (device_type, session.target.device_number)
+        self.target = session.target
+        self.execution = session.execution
         self._thread = ThreadPoolExecutor(1, "replay")
         self._thread.submit(self._capture, example).result()
 

@@ -72,7 +72,8 @@ class Session:
     ) -> None:
         ort = onnxruntime()
         self.target = target = require(target)
-        provider, self.resources = provider_of(target), resources
+        provider = provider_of(target)
+        self.resources = resources
         self._gate = GPU_GATE if provider.reads_cuda_memory else nullcontext()
         options = ort.SessionOptions()
         options.log_severity_level = log_level

@@ -34,7 +34,10 @@ Models = dict[Path, Files]  # by the model's folder; or by its file, which may h
 class Copy:
     def __init__(self, store: Store, cache: Cache, quiet_s: float, may_hold_several: bool) -> None:
         """A model is taken only once its files have stayed the same for `quiet_s`."""
-        self.store, self._cache, self._quiet_s, self._may_hold_several = store, cache, quiet_s, may_hold_several
+        self.store = store
+        self._cache = cache
+        self._quiet_s = quiet_s
+        self._may_hold_several = may_hold_several
         self._root = cache.root / DOWNLOADS / digest(store.url)
         self.path = self._root / store.name
         self.listed: Models = {}  # by the latest update
@@ -45,7 +48,8 @@ class Copy:
         """`only` names models, in a folder of several. Returns why each that is not up to date was left as it is."""
         with suppress(OSError):
             os.utime(self._root)  # pruning goes by this time
-        listed_at, models = time.monotonic(), self._list()
+        listed_at = time.monotonic()
+        models = self._list()
         wanted = {path: files for path, files in models.items() if self._is_wanted(path, only)}
         held = {path: why for path, (files, why) in self._mismatched.items() if wanted.get(path) == files}
         stale = {path: files for path, files in wanted.items() if path not in held and self._is_stale(path, files)}

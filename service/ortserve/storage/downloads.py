@@ -29,7 +29,8 @@ class Downloads:
     """Thread-safe. A path that it gives exists only once its URL has been fetched."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._copies = settings, dict[tuple[str, bool], Copy]()
+        self._settings = settings
+        self._copies = dict[tuple[str, bool], Copy]()
         self._failed_at: dict[str, float] = {}  # by bucket
         self.failing: frozenset[Copy] = frozenset()  # whose latest update could not reach the store
 
@@ -64,7 +65,8 @@ class Downloads:
         """
         if is_poll:
             self._failed_at = {}
-        used, local = self._targets(selection), self.local_selection(selection)
+        used = self._targets(selection)
+        local = self.local_selection(selection)
         problems = [why for copy in used for why in self._update(copy, selection.only).values()]
         for name, location in local.locations().items() if all(copy.path.exists() for copy in used) else ():
             with suppress(OrtserveError, OSError):
@@ -96,7 +98,8 @@ class Downloads:
                 yield key, self._copy(url, is_target=False), written.removeprefix(url)
 
     def _copy(self, url: str, is_target: bool) -> Copy:
-        store, settings = Store(url), self._settings
+        store = Store(url)
+        settings = self._settings
         if is_target and store.name.lower().endswith((".yaml", ".yml")):
             raise ConfigError(f"{store.url} would come without the files beside it; name its folder")
         copy = Copy(store, Cache(settings.cache_dir), min(settings.store_seconds, _LONGEST_QUIET_S), is_target)
@@ -113,7 +116,8 @@ class Downloads:
                 self._failed_at[copy.store.bucket] = time.monotonic()
                 raise
         except (StoreError, BundleError) as error:
-            is_new, self.failing = copy not in self.failing, self.failing | {copy}
+            is_new = copy not in self.failing
+            self.failing = self.failing | {copy}
             if not copy.path.exists():
                 raise
             if is_new:

@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 
 _URL = re.compile(r"(s3a?|gs|az|azure|abfss?)://([^/]*)/*(.*?)/*", re.IGNORECASE)
 _PIECE_BYTES = 2**24  # each has its own time limit, which a whole model may exceed
-_LIST_S, _TRANSFER_S = 10, 120
+_LIST_S = 10
+_TRANSFER_S = 120
 _SPECIAL_PARTS = {"", ".", ".."}
 _BAD_KEY = re.compile(r'Path "(.*?)" contained empty path segment|Error parsing Path "(.*?)": ', re.DOTALL)
 _VARIABLE_PREFIXES = {"s3": "AWS_", "s3a": "AWS_", "gs": "GOOGLE_"}  # all other schemes are Azure's
@@ -46,7 +47,8 @@ class Store:
         if not (match and re.fullmatch(r"\w[\w.@-]*", match[2])) or _SPECIAL_PARTS & {*(match[3] or "x").split("/")}:
             shown = re.sub(r"//[^/]*:.*@", "//...@", url)  # it may hold a key
             raise ConfigError(f"expected a URL such as s3://bucket/models, not {quoted(shown, 200)}")
-        self.bucket, self.prefix = f"{match[1].lower()}://{match[2]}", match[3]
+        self.bucket = f"{match[1].lower()}://{match[2]}"
+        self.prefix = match[3]
         self.url = f"{self.bucket}/{self.prefix}".rstrip("/")
         self._client = cache(partial(_client, self.bucket))
         self.name = self.url.rpartition("/")[2]

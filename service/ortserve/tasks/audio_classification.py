@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
-from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.audio_task import AudioTask
-from ortserve.tasks.common.base import Encoded, View
+from ortserve.tasks.common.base import View
 from ortserve.tasks.common.labels import RANKING_OUTPUTS, LabelParameters, Labels
 from ortserve.tasks.common.signature import Signature, column
 
@@ -31,8 +30,8 @@ class AudioClassification(AudioTask[LabelParameters]):
     def finding(self, logits: NDArray[Any], own_samples: slice) -> Any:
         return logits, own_samples.stop - own_samples.start
 
-    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: LabelParameters) -> Any:
-        logits, lengths = zip(*self.findings(outputs, encoded), strict=True)
+    def prediction(self, findings: list[Any], parameters: LabelParameters) -> Any:
+        logits, lengths = zip(*findings, strict=True)
         return self._labels.rank(np.average(logits, 0, lengths), parameters)
 
 

@@ -9,7 +9,7 @@ from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError, TooLargeError, quoted
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.base import Capability, Encoded, MaskedText, Task, View
+from ortserve.tasks.common.base import Capability, Cost, Encoded, MaskedText, Task, View
 from ortserve.tasks.common.labels import RankingParameters
 from ortserve.tasks.common.scoring import softmax
 from ortserve.tasks.common.signature import Signature, column
@@ -24,13 +24,15 @@ class FillMask(Task[RankingParameters]):
     view = View(form="example", result="ranking", label_key="token_str")
     capabilities = frozenset({Capability.FILL_MASK})
     signature = Signature((column("text"),), (column("predictions"),))
-    may_block = True  # decoding takes a softmax over the vocabulary, and writes `top_k` texts
+    least_cost = Cost.LIGHT  # decoding takes a softmax over the vocabulary, and writes `top_k` texts
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         super().__init__(interface, folder, limits)
         self.encoder = TextEncoder(interface, folder, limits)
-        self._mask, self._pad_id = interface.settings["mask_token"], interface.settings["pad_id"]
-        self._mask_id, self._joins = interface.settings["mask_id"], interface.settings["joins"]
+        self._mask = interface.settings["mask_token"]
+        self._pad_id = interface.settings["pad_id"]
+        self._mask_id = interface.settings["mask_id"]
+        self._joins = interface.settings["joins"]
 
     def encode(self, value: Any, parameters: RankingParameters) -> Encoded:
         if parameters.top_k > _MOST_TOKENS:
@@ -82,7 +84,9 @@ class FillMask(Task[RankingParameters]):
         self, row: Tensors, logits: Any, top_k: int, skip_special: bool, targets: list[int] | None
     ) -> list[dict[str, Any]]:
         """`targets` is None unless the input was a `MaskedText`."""
-        scores, ids, ranking = softmax(logits), row["input_ids"].copy(), []
+        scores = softmax(logits)
+        ids = row["input_ids"].copy()
+        ranking = []
         best = np.array(targets) if targets else np.argpartition(-scores, min(top_k, len(scores)) - 1)[:top_k]
         for token in best[np.argsort(-scores[best], kind="stable")][:top_k].tolist():
             ids[row["position"]] = token

@@ -2,6 +2,7 @@
 
 import base64
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,11 +16,10 @@ from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError, quoted
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.base import Capability, Encoded, View
+from ortserve.tasks.common.base import Capability, Cost, Encoded, View
 from ortserve.tasks.common.image import example_image, is_image
 from ortserve.tasks.common.image_task import ImageTask
 from ortserve.tasks.common.labels import RANKING_OUTPUTS
-from ortserve.tasks.common.large_work import begin_large_work
 from ortserve.tasks.common.scoring import sigmoid, softmax
 from ortserve.tasks.common.signature import Signature, column
 from ortserve.tasks.common.text import TextEncoder, require_text
@@ -28,13 +28,14 @@ from ortserve.tasks.common.zero_shot import ZeroShotParameters
 
 TEXT_GRAPH = "text"
 _TEMPLATE = "This is a photo of {}."
-_REMEMBERED_LABELS, _MANY_LABELS = 10_000, 100
+_REMEMBERED_LABELS = 10_000
+_MANY_LABELS = 100
 
 
 @dataclass(frozen=True)
 class _Labelling:
     labels: list[Any]  # the vector of each, or None if it has yet to run
-    image: NDArray[Any] | None = None  # its vector, once it has run
+    image: NDArray[Any]  # its vector
 
 
 class ImageTextEmbedding(ImageTask[ZeroShotParameters], VectorTask[ZeroShotParameters]):
@@ -45,14 +46,23 @@ class ImageTextEmbedding(ImageTask[ZeroShotParameters], VectorTask[ZeroShotParam
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         super().__init__(interface, folder, limits)
         of_text = interface.model_copy(update={"graphs": {TEXT_GRAPH: interface.graphs[TEXT_GRAPH]}})
-        self.encoder, self._settings = TextEncoder(of_text, folder, limits), interface.settings
-        self._remembered, self._lock = LRUCache[str, NDArray[Any]](_REMEMBERED_LABELS), threading.Lock()
+        self.encoder = TextEncoder(of_text, folder, limits)
+        self._settings = interface.settings
+        self._remembered = LRUCache[str, NDArray[Any]](_REMEMBERED_LABELS)
+        self._lock = threading.Lock()
         self.signature = Signature(
             (column("image"), column("text")),
             (column("embedding", "float32", -1), *RANKING_OUTPUTS),
             takes="file",
             gives="vector or objects",
             optional=frozenset({"image", "text"}),
+        )
+
+    def cost(self, values: Sequence[Any], parameters: ZeroShotParameters) -> Cost:
+        if parameters.candidate_labels and sum(each is None for each in self._known(parameters)) > _MANY_LABELS:
+            return Cost.HEAVY
+        return super().cost(
+            [content for kind, content in map(_kind_and_content, values) if kind == "image"], parameters
         )
 
     def encode(self, value: Any, parameters: ZeroShotParameters) -> Encoded:
@@ -62,37 +72,26 @@ class ImageTextEmbedding(ImageTask[ZeroShotParameters], VectorTask[ZeroShotParam
                 raise InvalidInputError("candidate_labels are for images, and this is a text")
             return self._encode_text(require_text(content))
         encoded = super().encode(content, parameters)
-        if parameters.candidate_labels:
-            if parameters.multi_label and self._settings["logit_bias"] is None:
-                raise InvalidInputError("this model only ranks labels against each other; multi_label needs SigLIP")
-            known = self._known(parameters)
-            encoded.notes, encoded.unfinished = _Labelling(known), any(each is None for each in known)
+        if parameters.candidate_labels and parameters.multi_label and self._settings["logit_bias"] is None:
+            raise InvalidInputError("this model only ranks labels against each other; multi_label needs SigLIP")
         return encoded
 
-    def follow(self, outputs: list[Tensors], encoded: Encoded, parameters: ZeroShotParameters) -> Encoded:
-        """After the image, the labels that are not remembered run; then a step without rows remembers them."""
+    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: ZeroShotParameters) -> Any:
+        """After the image, the labels that are not remembered run as a second step."""
+        if not parameters.candidate_labels:
+            return outputs[0]["embedding"]
         sentences = parameters.sentences(_TEMPLATE)
-        if encoded.graph == TEXT_GRAPH:
+        if labelling := encoded.notes:
             new = (output["embedding"] for output in outputs)
-            labels = [next(new) if vector is None else vector for vector in encoded.notes.labels]
+            labels = [next(new) if vector is None else vector for vector in labelling.labels]
             with self._lock:
                 self._remembered.update(zip(sentences, labels, strict=True))
-            return Encoded([], notes=_Labelling(labels, encoded.notes.image))
-        known = self._known(parameters)  # an earlier image of the request may have added them
-        missing = [sentence for sentence, vector in zip(sentences, known, strict=True) if vector is None]
-        if len(missing) > _MANY_LABELS:
-            begin_large_work()
-        steps = list(map(self._encode_text, missing))
-        if cut := [sentence for sentence, step in zip(missing, steps, strict=True) if step.truncated]:
-            raise InvalidInputError(f"{quoted(cut[0])} is longer than the model's {self.encoder.max_length} tokens")
-        notes = _Labelling(known, outputs[0]["embedding"])
-        return Encoded([step.rows[0] for step in steps], notes=notes, graph=TEXT_GRAPH, unfinished=True)
-
-    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: ZeroShotParameters) -> Any:
-        if not (notes := encoded.notes):
-            return outputs[0]["embedding"]
-        image = outputs[0]["embedding"] if notes.image is None else notes.image
-        logits = np.array(notes.labels) @ image * self._settings["logit_scale"]
+        else:
+            labelling = _Labelling(self._known(parameters), outputs[0]["embedding"])
+            labels = labelling.labels
+            if missing := [sentence for sentence, vector in zip(sentences, labels, strict=True) if vector is None]:
+                return Encoded(list(map(self._label_row, missing)), notes=labelling, graph=TEXT_GRAPH)
+        logits = np.array(labels) @ labelling.image * self._settings["logit_scale"]
         bias = self._settings["logit_bias"]
         return parameters.ranking(softmax(logits) if bias is None else sigmoid(logits.astype(float) + bias))
 
@@ -102,6 +101,12 @@ class ImageTextEmbedding(ImageTask[ZeroShotParameters], VectorTask[ZeroShotParam
     def _known(self, parameters: ZeroShotParameters) -> list[NDArray[Any] | None]:
         with self._lock:
             return list(map(self._remembered.get, parameters.sentences(_TEMPLATE)))
+
+    def _label_row(self, sentence: str) -> Tensors:
+        encoded = self._encode_text(sentence)
+        if encoded.truncated:
+            raise InvalidInputError(f"{quoted(sentence)} is longer than the model's {self.encoder.max_length} tokens")
+        return encoded.rows[0]
 
     def _encode_text(self, text: str) -> Encoded:
         encoded = replace(self.encoder.encode(text), graph=TEXT_GRAPH)

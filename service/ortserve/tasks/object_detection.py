@@ -22,7 +22,10 @@ from ortserve.tasks.common.signature import Signature, column
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _USUAL = 0.5  # threshold
-_SURE, _DOUBTFUL, _SAME_BOX = 0.6, 0.4, 0.8  # two scores around the usual threshold, and an intersection over union
+# two scores around the usual threshold, and an intersection over union
+_SURE = 0.6
+_DOUBTFUL = 0.4
+_SAME_BOX = 0.8
 
 
 class DetectionParameters(Parameters):
@@ -39,7 +42,8 @@ class ObjectDetection(ImageTask[DetectionParameters]):
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         super().__init__(interface, folder, limits)
-        self._labels, self._most_objects = interface.settings["labels"], interface.settings["most_objects"]
+        self._labels = interface.settings["labels"]
+        self._most_objects = interface.settings["most_objects"]
 
     def encode(self, value: Any, parameters: DetectionParameters) -> Encoded:
         image = open_input(value, self.limits)
@@ -47,12 +51,14 @@ class ObjectDetection(ImageTask[DetectionParameters]):
 
     def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: DetectionParameters) -> Any:
         objects = outputs[0]["objects"]
-        boxes, scores = (_corners(objects) * np.float32(encoded.notes * 2)).astype(int), objects[:, 4:]
+        boxes = (_corners(objects) * np.float32(encoded.notes * 2)).astype(int)
+        scores = objects[:, 4:]
         if self._most_objects:  # each label has a score of its own, so one box may get several
             best = np.argsort(-scores, None, "stable")[: self._most_objects]
             queries, labels = np.unravel_index(best, scores.shape)
         else:
-            queries, labels = np.arange(len(scores)), scores.argmax(1)
+            queries = np.arange(len(scores))
+            labels = scores.argmax(1)
         return [
             {
                 "label": self._labels[label],
@@ -117,7 +123,8 @@ def _has_all_sure(found: list[dict[str, Any]], wanted: list[dict[str, Any]]) -> 
 
 
 def _finds_all(finder: NDArray[Any], other: NDArray[Any]) -> bool:
-    found, wanted = _corners(finder), _corners(other)
+    found = _corners(finder)
+    wanted = _corners(other)
     for query, label in np.argwhere(other[:, 4:] > _SURE):
         if not (_overlap(found, wanted[query]) & (finder[:, 4 + label] > _DOUBTFUL)).any():
             return False

@@ -13,10 +13,9 @@ from pydantic import BaseModel
 
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
-from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.agreement import Agreement, OutputPairs
 from ortserve.tasks.common.audio_task import AudioTask
-from ortserve.tasks.common.base import Capability, Encoded, Parameters, View
+from ortserve.tasks.common.base import Capability, Parameters, View
 from ortserve.tasks.common.signature import Signature, column
 
 
@@ -38,14 +37,15 @@ class SpeechRecognition(AudioTask[Parameters]):
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         super().__init__(interface, folder, limits)
-        self._alphabet, self._frame = Alphabet.model_validate(interface.settings), interface.settings["frame"]
+        self._alphabet = Alphabet.model_validate(interface.settings)
+        self._frame = interface.settings["frame"]
 
     def finding(self, logits: NDArray[Any], own_samples: slice) -> Any:
         frames = slice(own_samples.start // self._frame, round(own_samples.stop / self._frame))
         return logits[frames].argmax(-1).astype(np.int32)
 
-    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: Parameters) -> Any:
-        return {"text": self._alphabet.text(np.concatenate(self.findings(outputs, encoded)))}
+    def prediction(self, findings: list[Any], parameters: Parameters) -> Any:
+        return {"text": self._alphabet.text(np.concatenate(findings))}
 
     @staticmethod
     def agreement(pairs: OutputPairs) -> Agreement:

@@ -13,7 +13,7 @@ from ortserve.errors import InvalidInputError, quoted
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.agreement import DIFFERENT, Agreement, OutputPairs, cosines, same_labels
 from ortserve.tasks.common.arrays import checked_array
-from ortserve.tasks.common.base import Encoded, Parameters, Task, json_type
+from ortserve.tasks.common.base import INLINE_INPUTS, Cost, Encoded, Parameters, Task, json_type
 from ortserve.tasks.common.scoring import Scoring, top_two_gap
 from ortserve.tasks.common.signature import BYTES, Signature
 
@@ -36,14 +36,15 @@ class Tensor(Task[Parameters]):
             raise InvalidInputError(f"inputs: expected a list of rows, not {json_type(inputs)}; wrap one row in [...]")
         return cast(Sequence[Any], inputs)
 
-    def is_quick(self, values: Sequence[Any]) -> bool:
-        if type(row := values[0]) is dict:
+    def cost(self, values: Sequence[Any], parameters: Parameters) -> Cost:
+        if len(values) <= INLINE_INPUTS and type(row := values[0]) is dict:
             arrays = [row.get(spec.name) for spec in self._specs]
             if all(
                 type(x) is np.ndarray and x.dtype == spec.dtype for x, spec in zip(arrays, self._specs, strict=True)
             ):
-                return len(values) * sum(row[spec.name].nbytes for spec in self._specs) <= _QUICK_ARRAY_BYTES
-        return super().is_quick(values)
+                size_bytes = len(values) * sum(row[spec.name].nbytes for spec in self._specs)
+                return Cost.INLINE if size_bytes <= _QUICK_ARRAY_BYTES else super().cost(values, parameters)
+        return super().cost(values, parameters)
 
     def encode(self, value: Any, parameters: Parameters) -> Encoded:
         specs = self._specs

@@ -18,7 +18,7 @@ from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError, quoted
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.agreement import score_similarity
-from ortserve.tasks.common.base import Capability, Encoded, QueryAndDocument, Task, View, json_type
+from ortserve.tasks.common.base import Capability, Cost, Encoded, QueryAndDocument, Task, View, json_type
 from ortserve.tasks.common.labels import RANKING_OUTPUTS, LabelParameters, Labels
 from ortserve.tasks.common.prompts import PromptParameters
 from ortserve.tasks.common.scoring import sigmoid, softmax
@@ -31,10 +31,6 @@ _FEW_LABELS = 16
 
 class TextClassificationParameters(ZeroShotParameters, LabelParameters, PromptParameters):
     needs_labels: ClassVar[tuple[str, ...]] = ("multi_label", "hypothesis_template")
-
-    @property
-    def multiplies_work(self) -> bool:
-        return len(self.candidate_labels or ()) > _FEW_LABELS
 
 
 class TextClassification(Task[TextClassificationParameters]):
@@ -60,6 +56,13 @@ class TextClassification(Task[TextClassificationParameters]):
         extras = {"takes_labels": self._entailment is not None, "ranks_documents": is_reranker}
         self.view = self.view.model_copy(update=extras)
 
+    def cost(self, values: Sequence[Any], parameters: TextClassificationParameters) -> Cost:
+        has_many_labels = len(parameters.candidate_labels or ()) > _FEW_LABELS
+        return Cost.HEAVY if has_many_labels else super().cost(values, parameters)
+
+    def expected_tokens(self, values: Sequence[Any], parameters: TextClassificationParameters) -> int:
+        return (super().expected_tokens(values, parameters) or 0) * len(parameters.candidate_labels or [None])
+
     def encode(self, value: Any, parameters: TextClassificationParameters) -> Encoded:
         if parameters.candidate_labels:
             is_lone_text = isinstance(value, dict) and value.keys() == {"text"}
@@ -70,7 +73,8 @@ class TextClassification(Task[TextClassificationParameters]):
             return replace(self.encoder.encode(*value, prompt_name=parameters.prompt_name), notes=Capability.RERANK)
         if not isinstance(value, dict):
             raise InvalidInputError(f'expected a string or {{"text": ..., "text_pair": ...}}, not {json_type(value)}')
-        text, pair = value.get("text"), value.get("text_pair")
+        text = value.get("text")
+        pair = value.get("text_pair")
         if value.keys() - {"text", "text_pair"} or not isinstance(text, str) or not isinstance(pair, str | None):
             raise InvalidInputError('an object needs a string "text", may have a string "text_pair", and nothing else')
         # transformers reads an empty second text as none, and sentence-transformers does not.

@@ -84,7 +84,8 @@ def _token_labels(outputs: list[Tensors], parts: list[Window]) -> tuple[list[int
     for output, window in zip(outputs, parts, strict=True):
         handover = (window.start + len(labels)) // 2
         probabilities = softmax(output["logits"][window.in_row][handover - window.start :])
-        labels[handover:], scores[handover:] = probabilities.argmax(-1).tolist(), probabilities.max(-1).tolist()
+        labels[handover:] = probabilities.argmax(-1).tolist()
+        scores[handover:] = probabilities.max(-1).tolist()
     return labels, scores
 
 

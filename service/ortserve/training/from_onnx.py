@@ -39,10 +39,12 @@ def differentiate_file(
     state = {}
     for name in unfrozen([name for name, value in model.graph.initializers.items() if _is_weight(value)]):
         value: Any = model.graph.initializers.pop(name)
-        state[name], value.const_value = np.array(value.const_value.numpy()), None
+        state[name] = np.array(value.const_value.numpy())
+        value.const_value = None
         if not value.is_graph_input():
             model.graph.inputs.append(value)
-    inference, guards = _copy(model), []
+    inference = _copy(model)
+    guards = []
     _add_loss(model, loss, target)
     try:
         step = _reverse(model, state)
@@ -98,8 +100,10 @@ def _is_weight(value: Any) -> bool:
 
 def _add_loss(model: ir.Model, loss: str, example: Any) -> None:
     """Of the first output. From basic operators, since onnx-ad needs fixed sizes for ONNX's own losses."""
-    editor, output = Editor(model), model.graph.outputs[0]
-    add, target = editor.add, add_input(model.graph, TARGET, example.dtype, [None] * example.ndim)
+    editor = Editor(model)
+    output = model.graph.outputs[0]
+    add = editor.add
+    target = add_input(model.graph, TARGET, example.dtype, [None] * example.ndim)
     shape = add("Shape", output)
 
     def shaped(sizes: ir.Value, dropped_axes: int) -> ir.Value:
@@ -108,8 +112,10 @@ def _add_loss(model: ir.Model, loss: str, example: Any) -> None:
         return add("Reshape", target, sizes)
 
     if loss == "cross_entropy":
-        count, labels = add("Gather", shape, -1), shaped(add("Slice", shape, [0], [-1]), 1)
-        classes, ignored = add("Range", 0, count, 1), add("Equal", labels, _IGNORED_LABEL)
+        count = add("Gather", shape, -1)
+        labels = shaped(add("Slice", shape, [0], [-1]), 1)
+        classes = add("Range", 0, count, 1)
+        ignored = add("Equal", labels, _IGNORED_LABEL)
         # Looking each label up makes one that is out of range an error.
         labels = add("Gather", classes, add("Where", ignored, 0, add("Where", add("Less", labels, 0), count, labels)))
         chosen = add("Equal", add("Unsqueeze", add("Where", ignored, -1, labels), [-1]), classes)
@@ -145,7 +151,9 @@ def _reverse(model: ir.Model, state: Tensors) -> ir.Model:
         step: ir.Model = ir.from_proto(onnx_ad.reverse(proto, inputs=list(state), outputs=[LOSS], layout="onnx"))
     except Exception as error:
         raise ConversionError(f"onnx-ad cannot differentiate this model: {first_line(error)}") from error
-    editor, seed, gradients = Editor(step), step.graph.inputs.pop(), list(step.graph.outputs[1:])
+    editor = Editor(step)
+    seed = step.graph.inputs.pop()
+    gradients = list(step.graph.outputs[1:])
     editor.replace(seed, editor.constant(np.ones(1, np.float32)))
     del step.graph.outputs[1:]
     by_name = dict(zip([value.name for value in proto.graph.input if value.name in state], gradients, strict=True))
@@ -157,7 +165,8 @@ def _reverse(model: ir.Model, state: Tensors) -> ir.Model:
 
 def _check(forward: ir.Model, step: ir.Model, state: Tensors, batch: Tensors) -> None:
     """Along each gradient, which shows one that is too large; and in a random direction, for what it has missed."""
-    session, random = open_session(forward), np.random.default_rng(0)
+    session = open_session(forward)
+    random = np.random.default_rng(0)
     results = open_session(step).run(state | batch)
     rounding = 4 * np.finfo(np.float32).eps * abs(float(results[LOSS]))
 
@@ -171,7 +180,8 @@ def _check(forward: ir.Model, step: ir.Model, state: Tensors, batch: Tensors) ->
         )
 
     for name, weight in state.items():
-        gradient, noise = results[GRADIENT + name], random.standard_normal(weight.shape)
+        gradient = results[GRADIENT + name]
+        noise = random.standard_normal(weight.shape)
         along = gradient / (np.linalg.norm(gradient) or 1)
         for direction in (along, along / 2 + noise / np.linalg.norm(noise) / 4):
             if not any(agrees(name, direction, length) for length in _FINITE_DIFFERENCE_STEPS):

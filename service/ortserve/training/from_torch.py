@@ -51,7 +51,9 @@ class _FunctionalModule:
     """The module as functions of its state and a batch."""
 
     def __init__(self, module: nn.Module, input_names: Sequence[str] | None, loss: Callable[..., Any]) -> None:
-        self.module, self._input_names, self._loss = module, input_names, loss
+        self.module = module
+        self._input_names = input_names
+        self._loss = loss
         self.buffers = dict(module.named_buffers())
         self.state = {name: each.detach() for name, each in (dict(module.named_parameters()) | self.buffers).items()}
 
@@ -63,7 +65,8 @@ class _FunctionalModule:
         return self._loss(output, tensors[-1]), *(each.detach() for each in buffers)
 
     def _call(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        state, inputs = dict(zip(self.state, tensors, strict=False)), tuple(tensors[len(self.state) :])
+        state = dict(zip(self.state, tensors, strict=False))
+        inputs = tuple(tensors[len(self.state) :])
         state |= {name: state[name].clone() for name in self.buffers}
         args, kwargs = ((), dict(zip(self._input_names, inputs, strict=True))) if self._input_names else (inputs, {})
         result = torch.func.functional_call(self.module, state, args, kwargs)
@@ -112,7 +115,8 @@ def _global_random_state() -> bytes:
 def _graphs(functions: _FunctionalModule, batch: dict[str, torch.Tensor]) -> Gradients:
     state = functions.state
     graph, assumptions, _ = trace(functions.loss_and_buffers, list(state.values()), batch, gradients=True)
-    guards, draws = assumptions.guards(ignore_strides=True), lift_draws(graph.graph)
+    guards = assumptions.guards(ignore_strides=True)
+    draws = lift_draws(graph.graph)
     graph.recompile()
     if any(draw.chance is None for draw in draws):
         raise ConversionError("it draws random numbers other than dropout masks")
@@ -172,12 +176,14 @@ def _check(
     gradients: int = 0,
 ) -> list[Any]:
     """Returns the model's results, of which the last are `gradients`."""
-    shapes, feeds = {name: each.shape for name, each in batch.items()}, state | batch
+    shapes = {name: each.shape for name, each in batch.items()}
+    feeds = state | batch
     for name, mask in masks.items():
         drawn = torch.rand([evaluate(size, shapes) for size in mask["shape"]]) < mask["chance"]
         feeds[name] = drawn.to(getattr(torch, mask["dtype"]))
     with torch.no_grad():
-        actual, expected = list(open_session(model).run(_arrays(feeds)).values()), reference(*feeds.values())
+        actual = list(open_session(model).run(_arrays(feeds)).values())
+        expected = reference(*feeds.values())
     split = len(actual) - gradients
     require_agreement(actual[:split], expected[:split], gradients=False)
     if gradients:

@@ -44,7 +44,8 @@ def lower(traced: fx.GraphModule) -> Lowered:
     with graph.inserting_before(inputs[-1].next):
         for node, order in zip(inputs, orders, strict=True):
             if order:
-                users, node.meta["val"] = list(node.users), node.meta["val"].permute(order)
+                users = list(node.users)
+                node.meta["val"] = node.meta["val"].permute(order)
                 restored = _permuted(graph, node, inverse(order))
                 for user in users:
                     user.replace_input_with(node, restored)
@@ -58,7 +59,9 @@ def onnx_model(graph: fx.GraphModule) -> ir.Model:
     for node in own.find_nodes(op="call_function", target=aten.expand.default):
         source: Any = node.args[0]
         if str(source.meta["val"].shape) == str(node.meta["val"].shape):  # as before each bmm; ONNX's would copy
-            node.target, node.args, node.kwargs = aten.alias.default, (source,), {}
+            node.target = aten.alias.default
+            node.args = (source,)
+            node.kwargs = {}
     model = to_onnx(fx.GraphModule(graph, own))
     ir.passes.Sequential(
         passes.IdentityEliminationPass(),
@@ -74,7 +77,8 @@ def onnx_model(graph: fx.GraphModule) -> ir.Model:
 
 
 def _split_off_views(graph: fx.Graph, inputs: list[fx.Node]) -> tuple[fx.Graph, list[fx.Node]]:
-    views, computed = fx.Graph(), []
+    views = fx.Graph()
+    computed = []
     copies = {node: views.placeholder(node.name) for node in inputs}
     last_input = copies[inputs[-1]]
 

@@ -45,7 +45,9 @@ class _Runner:
     """The wrapper's own state, apart from the module's attributes. A copy or pickle of it starts cold."""
 
     def __init__(self, module: nn.Module, debug: DebugOptions, policy: set[str]) -> None:
-        self.module, self._debug, self._policy = module, debug, policy
+        self.module = module
+        self._debug = debug
+        self._policy = policy
         self.placements: list[Placed] = []
         self._in_torch: dict[Any, Placed] = {}  # by kind of call: a model may trace in one and not in another
         self._compiled = compile_module(module, self._compile)
@@ -56,7 +58,8 @@ class _Runner:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         switches = frozenset((name, value if isinstance(value, bool | None) else ...) for name, value in kwargs.items())
-        mode, reason = (self.module.training, torch.is_grad_enabled(), len(args), switches), f"{_POLICY} says so"
+        mode = (self.module.training, torch.is_grad_enabled(), len(args), switches)
+        reason = f"{_POLICY} says so"
         if mode not in self._in_torch and "FALLBACK_FORCE_TORCH_FORWARD" not in self._policy:
             calls = self._calls()
             try:

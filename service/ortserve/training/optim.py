@@ -72,9 +72,13 @@ class FusedAdam(torch.optim.Optimizer):
                 if name not in self.state[parameter]:
                     self.state[parameter][name] = torch.zeros_like(parameter, dtype=torch.float32)
         means, squares = ([self.state[each][name] for each in parameters] for name in ("exp_avg", "exp_avg_sq"))
-        weights, gradients = [each.float() for each in parameters], [each.grad.float() for each in parameters]
+        weights = [each.float() for each in parameters]
+        gradients = [each.grad.float() for each in parameters]
         group["step"] = group.get("step", 0) + 1
-        mode, rate, decay, (beta1, beta2) = group["adam_w_mode"], group["lr"], group["weight_decay"], group["betas"]
+        mode = group["adam_w_mode"]
+        rate = group["lr"]
+        decay = group["weight_decay"]
+        (beta1, beta2) = group["betas"]
         first, second = (1 - beta ** group["step"] if group["bias_correction"] else 1 for beta in (beta1, beta2))
 
         if decay and mode == AdamWMode.ADAM_L2_REGULARIZATION:

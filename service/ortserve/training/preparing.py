@@ -32,7 +32,8 @@ def prepare(
     from ortserve.training.step_graph import OPTIMIZERS, write_folder
 
     is_file = isinstance(model, str | PathLike)
-    loss, optimizer = loss.lower() if isinstance(loss, str) else loss, optimizer.lower()
+    loss = loss.lower() if isinstance(loss, str) else loss
+    optimizer = optimizer.lower()
     if loss not in _LOSSES and (is_file or not callable(loss)):
         raise ValueError(f"loss must be one of {', '.join(_LOSSES)}; or for a PyTorch module, a function")
     if optimizer not in OPTIMIZERS:

@@ -28,7 +28,8 @@ class Draw:
 
 def lift_draws(graph: fx.Graph) -> list[Draw]:
     """Adds an input for each, in the order in which PyTorch would draw them."""
-    draws, last_input = [], [node for node in graph.nodes if node.op == "placeholder"][-1]
+    draws = []
+    last_input = [node for node in graph.nodes if node.op == "placeholder"][-1]
     for node in [node for node in graph.nodes if is_random(node.target)]:
         draws.append(_draw(node))
         with graph.inserting_after(last_input):
@@ -40,7 +41,8 @@ def lift_draws(graph: fx.Graph) -> list[Draw]:
 
 
 def _draw(node: Any) -> Draw:
-    target, like = node.target, node.meta["val"]
+    target = node.target
+    like = node.meta["val"]
     if target is aten.bernoulli.p:
         chance = node.args[1] if len(node.args) > 1 else node.kwargs.get("p", 0.5)
         return Draw(like, chance, lambda empty: empty.bernoulli_(chance))
@@ -54,5 +56,6 @@ def _draw(node: Any) -> Draw:
 
     if target.overloadpacket is aten.randint and isinstance(node.args[0], fx.Node):
         raise ConversionError(f"{target} draws random numbers up to a size that varies")
-    arguments, keywords = list(map(maker, node.args)), node.kwargs
+    arguments = list(map(maker, node.args))
+    keywords = node.kwargs
     return Draw(like, None, lambda empty: target(*(make(empty) for make in arguments), **keywords))

@@ -36,8 +36,13 @@ class LoadBalancingDistributedSampler(Sampler[int]):
             raise ValueError(f"random_level must be from 0 to 1, not {random_level}")
         if group_size is not None and group_size < 1:
             raise ValueError(f"group_size must be at least 1, not {group_size}")
-        self.dataset, self.shuffle, self.group_size, self.seed = dataset, shuffle, group_size, seed
-        self.drop_last, self.random_level, self.epoch = drop_last, random_level, 0
+        self.dataset = dataset
+        self.shuffle = shuffle
+        self.group_size = group_size
+        self.seed = seed
+        self.drop_last = drop_last
+        self.random_level = random_level
+        self.epoch = 0
         costs = [float(complexity_fn(dataset[index])) for index in range(len(dataset))]
         self._costs = torch.tensor(costs, dtype=torch.float64)
 
@@ -51,7 +56,8 @@ class LoadBalancingDistributedSampler(Sampler[int]):
         return iter(self._for_all_ranks()[self.rank])
 
     def _for_all_ranks(self) -> list[list[int]]:
-        count, wanted = len(self._costs), len(self) * self.world_size
+        count = len(self._costs)
+        wanted = len(self) * self.world_size
         if not wanted:
             return [[] for _ in range(self.world_size)]
         generator = torch.Generator().manual_seed(self.seed + self.epoch)
@@ -88,7 +94,9 @@ class LoadBalancingDistributedBatchSampler(Sampler[list[int]]):
     ) -> None:
         if not isinstance(sampler, LoadBalancingDistributedSampler) or sampler.drop_last:
             raise ValueError("sampler must be a LoadBalancingDistributedSampler without drop_last")
-        self.sampler, self.batch_fn, self.drop_last = sampler, batch_fn, drop_last
+        self.sampler = sampler
+        self.batch_fn = batch_fn
+        self.drop_last = drop_last
         self._made: tuple[int, list[list[int]]] | None = None
 
     def set_epoch(self, epoch: int) -> None:

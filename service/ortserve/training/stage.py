@@ -48,7 +48,9 @@ class Stage:
     def __init__(
         self, graph: fx.GraphModule, stage: str, debug: DebugOptions, fall_back: Callable[[str], None]
     ) -> None:
-        self._graph, self._debug, self._fall_back = graph, debug, fall_back
+        self._graph = graph
+        self._debug = debug
+        self._fall_back = fall_back
         values = [node.meta.get("val") for node in graph.graph.nodes if node.op == "placeholder"]
         devices = [value.device for value in values if isinstance(value, torch.Tensor) and value.device.type != "cpu"]
         self._device = devices[0] if devices else torch.device("cpu")
@@ -77,7 +79,8 @@ class Stage:
                 self._problem = str(error)
         if self.placed.reason is None:
             self._fall_back(f"its {self.placed.stage} pass cannot run on ONNX Runtime: {self._problem}")
-            self.placed.provider, self.placed.reason = "torch", self._problem
+            self.placed.provider = "torch"
+            self.placed.reason = self._problem
         outputs: Sequence[Any] = self._graph(*inputs)
         return outputs
 
@@ -117,7 +120,8 @@ class Stage:
         return results
 
     def _check(self, results: list[torch.Tensor], inputs: Sequence[Any], unpermuted: Sequence[Any]) -> None:
-        core, views = self._lowered.core, self._lowered.views
+        core = self._lowered.core
+        views = self._lowered.views
         expected = core(*inputs)
         try:
             require_agreement(results, expected, gradients=self.placed.stage == "backward")
@@ -166,7 +170,8 @@ def require_agreement(actual: Sequence[Any], expected: Sequence[Any], gradients:
             error = relative_error(*(np.asarray(each / (scale or 1)) for each in (ours, theirs)))
             limit = TOLERANCE["fp16" if theirs.dtype == np.float16 else "fp32"]
         else:
-            error, limit = np.count_nonzero(ours != theirs) / max(theirs.size, 1), _MAX_MISMATCH_SHARE
+            error = np.count_nonzero(ours != theirs) / max(theirs.size, 1)
+            limit = _MAX_MISMATCH_SHARE
         if error > limit:
             raise ConversionError(f"result {index} differs from PyTorch's by {error:.2g} (the limit is {limit:g})")
 

@@ -23,7 +23,8 @@ from ortserve.training.trainer import COUNT, FORMAT, MANIFEST_FILE, MODEL_FILE, 
 GRADIENT = "gradient/"
 OPTIMIZERS = ("adamw", "sgd")
 
-_BETAS, _EPS = (0.9, 0.999), 1e-8
+_BETAS = (0.9, 0.999)
+_EPS = 1e-8
 _LARGEST_FILE_BYTES = 2**31 - 1
 _FLOAT = ir.DataType.FLOAT.value
 
@@ -56,7 +57,9 @@ def add_input(graph: ir.Graph, name: str, dtype: Any, shape: Any) -> ir.Value:
 
 def add_output(editor: Editor, name: str, value: ir.Value, shape: Any) -> None:
     output = editor.add("Identity", value)
-    output.name, output.type, output.shape = name, ir.TensorType(ir.DataType.FLOAT), ir.Shape(shape)
+    output.name = name
+    output.type = ir.TensorType(ir.DataType.FLOAT)
+    output.shape = ir.Shape(shape)
     editor.graph.outputs.append(output)
 
 
@@ -87,14 +90,18 @@ def write_folder(gradients: Gradients, folder: Path, optimizer: str, weight_deca
 def _add_update(gradients: Gradients, optimizer: str, weight_decay: float) -> tuple[list[str], Tensors]:
     """Turns each gradient into its weight's next value. Returns the weights' names, and the moments that it added."""
     editor = Editor(gradients.step)
-    graph, add, number = editor.graph, editor.add, np.float32
+    graph = editor.graph
+    add = editor.add
+    number = np.float32
     rate, count = (add_input(graph, name, np.float64, []) for name in (RATE, COUNT))
     kept = add("Cast", add("Sub", np.float64(1), add("Mul", rate, np.float64(weight_decay))), to=_FLOAT)
     # In float32 these corrections lose most of their digits in the first steps.
     first, second = (add("Sub", np.float64(1), add("Pow", np.float64(beta), count)) for beta in _BETAS)
     size = add("Cast", add("Div", rate, first) if optimizer == "adamw" else rate, to=_FLOAT)
     root = add("Cast", add("Sqrt", second), to=_FLOAT)
-    inputs, trainable, moments = {value.name: value for value in graph.inputs}, [], {}
+    inputs = {value.name: value for value in graph.inputs}
+    trainable = []
+    moments = {}
 
     def averaged(name: str, news: ir.Value, beta: float, like: Any) -> ir.Value:
         moments[name] = like
@@ -127,7 +134,8 @@ def _with_weights(inference: ir.Model, state: Tensors) -> tuple[bytes, dict[str,
         raise ConversionError("the weights are over 2 GB, which one .onnx file cannot hold")
     for value in [value for value in inference.graph.inputs if value.name in state]:
         inference.graph.inputs.remove(value)
-    content, offsets = bytearray(ir.to_proto(inference).SerializeToString()), {}
+    content = bytearray(ir.to_proto(inference).SerializeToString())
+    offsets = {}
     for name, array in state.items():
         graph = onnx.GraphProto(initializer=[onnx.numpy_helper.from_array(array, name)])
         content += onnx.ModelProto(graph=graph).SerializeToString()

@@ -21,8 +21,13 @@ from ortserve.runtime.providers.base import Resources, Target
 from ortserve.runtime.session import Session, Tensors
 
 FORMAT = 1  # of the folder, and of checkpoints
-MANIFEST_FILE, STEP_FILE, MODEL_FILE = "training.json", "step.onnx", "model.onnx"
-TARGET, RATE, COUNT, LOSS = "ortserve.target", "ortserve.learning_rate", "ortserve.step", "ortserve.loss"
+MANIFEST_FILE = "training.json"
+STEP_FILE = "step.onnx"
+MODEL_FILE = "model.onnx"
+TARGET = "ortserve.target"
+RATE = "ortserve.learning_rate"
+COUNT = "ortserve.step"
+LOSS = "ortserve.loss"
 NEXT = "next/"  # before a state's name, it names the output that replaces it
 
 
@@ -31,7 +36,9 @@ class Trainer:
 
     def __init__(self, folder: str | PathLike[str], seed: int = 0) -> None:
         """Starts from the prepared weights. `seed` decides the dropout masks."""
-        self._folder, self._seed, self.steps = Path(folder), seed, 0
+        self._folder = Path(folder)
+        self._seed = seed
+        self.steps = 0
         self._manifest = manifest = json.loads((self._folder / MANIFEST_FILE).read_bytes())
         _require_format(manifest["format"], folder)
         self._model = (self._folder / MODEL_FILE).read_bytes()
@@ -108,7 +115,9 @@ class Trainer:
         theirs, ours = ({(name, a.shape, a.dtype) for name, a in each.items()} for each in (state, self.state))
         if odd := sorted(name for name, *_ in theirs ^ ours):
             raise ValueError(f"{path} is a checkpoint of another model or optimiser: {odd[0]!r} differs")
-        self.state, self.steps, self._seed = state, steps, seed
+        self.state = state
+        self.steps = steps
+        self._seed = seed
 
     def _batch(self, inputs: Any, more: dict[str, Any]) -> Tensors:
         specs = self._manifest["batch"]
@@ -120,7 +129,8 @@ class Trainer:
 
 
 def as_array(name: str, value: Any, dtype: str, rank: int) -> Any:
-    array, name = np.asarray(value), name.replace(TARGET, "target")
+    array = np.asarray(value)
+    name = name.replace(TARGET, "target")
     if array.ndim != rank or not array.size or not np.can_cast(array.dtype, dtype, "same_kind"):
         raise ValueError(
             f"{name} must be {dtype} with {rank} axes and some rows, not {array.dtype} {list(array.shape)}"

@@ -60,13 +60,17 @@ def _convolution_backward(
 ) -> Any:
     rank = len(weight.shape)
     stride, padding, dilation = (_each(values, rank - 2) for values in (stride, padding, dilation))
-    origin, sizes = [0] * (rank - 2), op.Shape(input, start=2)
+    origin = [0] * (rank - 2)
+    sizes = op.Shape(input, start=2)
     if transposed:
         gathered = op.Conv(grad_output, weight, strides=stride, pads=padding * 2, dilations=dilation, group=groups)
-        for_input, image, kernel = _window(gathered, origin, sizes), grad_output, input
+        for_input = _window(gathered, origin, sizes)
+        image = grad_output
+        kernel = input
     else:
         for_input = _spread(grad_output, weight, sizes, stride, padding, dilation, groups)
-        image, kernel = input, grad_output
+        image = input
+        kernel = grad_output
     # With the batch in the place of the channels, the weight's gradient is itself a convolution.
     extent = op.Shape(image, start=2)
     grouped = op.Reshape(image, op.Concat(_ints(0, groups, -1), extent, axis=0))
@@ -108,8 +112,12 @@ def _avg_pool2d_backward(
     count_include_pad: bool,
     divisor_override: int | None = None,
 ) -> Any:
-    kernel, stride, padding = _each(kernel_size, 2), _each(stride or kernel_size, 2), _each(padding, 2)
-    ones, sizes, windows = _filled(_ints(*kernel), self), op.Shape(self, start=-2), op.Shape(grad_output, start=-2)
+    kernel = _each(kernel_size, 2)
+    stride = _each(stride or kernel_size, 2)
+    padding = _each(padding, 2)
+    ones = _filled(_ints(*kernel), self)
+    sizes = op.Shape(self, start=-2)
+    windows = op.Shape(grad_output, start=-2)
     if divisor_override:
         raise ValueError("ONNX has no average pooling with divisor_override")
     counted = op.Pad(
@@ -122,8 +130,10 @@ def _avg_pool2d_backward(
 
 def _averaging(size: Any, windows: Any, like: Any) -> Any:
     """The matrix [windows, size] that adaptive pooling multiplies an axis by."""
-    zero, one = op.Constant(value_int=0), op.Constant(value_int=1)
-    places, starts = op.Range(zero, size, one), op.Mul(op.Unsqueeze(op.Range(zero, windows, one), _ints(1)), size)
+    zero = op.Constant(value_int=0)
+    one = op.Constant(value_int=1)
+    places = op.Range(zero, size, one)
+    starts = op.Mul(op.Unsqueeze(op.Range(zero, windows, one), _ints(1)), size)
     inside = op.And(
         op.Less(starts, op.Mul(op.Add(places, one), windows)), op.Less(op.Mul(places, windows), op.Add(starts, size))
     )
@@ -144,10 +154,12 @@ def _embedding_backward(
 ) -> Any:
     """Sums into one slot for each distinct token, so that the table, which is far larger, is written only once."""
     tokens = op.Reshape(op.Cast(indices, to=INT64.dtype), _ints(-1))
-    count, width = op.Shape(tokens), op.Shape(grad_output, start=-1)
+    count = op.Shape(tokens)
+    width = op.Shape(grad_output, start=-1)
     places = op.Range(op.Constant(value_int=0), op.Size(tokens), op.Constant(value_int=1))
     slots = op.ScatterElements(op.Expand(count, _ints(num_weights)), tokens, places)  # the last slot stays empty
-    rows, updates = op.Gather(slots, tokens), op.Reshape(grad_output, op.Concat(count, width, axis=0))
+    rows = op.Gather(slots, tokens)
+    updates = op.Reshape(grad_output, op.Concat(count, width, axis=0))
 
     def summed(values: Any) -> Any:
         zeros = op.Expand(op.CastLike(0.0, grad_output), op.Concat(op.Add(count, _ints(1)), width, axis=0))
@@ -165,7 +177,8 @@ def _embedding_backward(
 def _safe_softmax(self: TFloat, dim: int, dtype: int | None = None) -> Any:
     """A row of nothing but minus infinity gives zeros. `Where` is slow, so it runs on one number a row."""
     x: Any = self if dtype in (None, -1) else op.Cast(self, to=dtype)
-    zero, lowest = op.CastLike(0.0, x), op.CastLike(-math.inf, x)
+    zero = op.CastLike(0.0, x)
+    lowest = op.CastLike(-math.inf, x)
     empty = op.Equal(op.ReduceMax(x, _ints(dim)), lowest)
     return op.Mul(op.Softmax(op.Max(x, op.Where(empty, zero, lowest)), axis=dim), op.CastLike(op.Not(empty), x))
 

@@ -64,7 +64,7 @@ def calibration_count(graph: StoredGraph) -> int:
     return min(len(graph.evaluation) - MIN_HELD_OUT, _CALIBRATION[-1])
 
 
-class Comparison:
+class HeldOutAgreement:
     """Of `results` with the original's answers for the `held_out` inputs. Of several outputs, the worst counts."""
 
     def __init__(self, interface: Interface, results: Sequence[Tensors], held_out: Sequence[Probe]) -> None:
@@ -101,6 +101,7 @@ def _score_error(scoring: Scoring, ours: NDArray[Any], theirs: NDArray[Any]) -> 
     if ours.shape != theirs.shape:
         return _NOT_A_SCORE
     with np.errstate(invalid="ignore"):
-        scores, expected = scoring.scores(ours), scoring.scores(theirs)
+        scores = scoring.scores(ours)
+        expected = scoring.scores(theirs)
         errors = np.where(scores == expected, 0, np.abs(scores - expected))  # equal infinities are no error
     return float(np.fmin(errors.max(), _NOT_A_SCORE))

@@ -13,7 +13,7 @@ from ortserve.errors import ConversionError
 from ortserve.runtime.agreement import JUDGED, TOLERANCE
 from ortserve.tuning.opening import open_engine
 from ortserve.tuning.plan import Setup
-from ortserve.tuning.second_pass import Judge
+from ortserve.tuning.second_pass import AccuracyCheck
 from ortserve.tuning.variants import variant
 from ortserve.tuning.verification import Verification, verify
 
@@ -24,7 +24,7 @@ class Checked(NamedTuple):
     setup: Setup
     engine: Engine
     verification: Verification
-    judge: Judge | None  # for a lower precision
+    graded: AccuracyCheck | None  # for a lower precision
     is_calibrated: bool
 
 
@@ -40,7 +40,8 @@ class Checker:
 
     def checked(self, setup: Setup) -> Checked:
         """Sets the tolerance of `setup`."""
-        graph, precision = self.graph, setup.target.precision
+        graph = self.graph
+        precision = setup.target.precision
         setup.tolerance = math.inf if precision in JUDGED else None  # the accuracy budget judges it
         verification = verify(engine := self.open(setup), graph.probes, setup)
         if setup.tolerance:
@@ -48,16 +49,18 @@ class Checker:
         if precision == "fp32" or not graph.evaluation:
             return Checked(setup, engine, verification, None, False)
         calibrated = precision == "int8" and variant(graph, setup, setup.buckets, self.cache).calibrated
-        judge = Judge(engine.for_stream(), graph.manifest, graph.evaluation[calibrated:], self.budget)
-        return Checked(setup, engine, verification, judge, bool(calibrated))
+        graded = AccuracyCheck(engine.for_stream(), graph.manifest, graph.evaluation[calibrated:], self.budget)
+        return Checked(setup, engine, verification, graded, bool(calibrated))
 
     def with_best_quantization(self, plain: Checked) -> Checked:
         """Leaves a convolutional net's first layers in FP32, if that saves more second passes than it costs."""
-        if not (plain.judge and plain.is_calibrated and plain.judge.share_needing_fp32 > _FIRST_LAYERS_COST):
+        if not (plain.graded and plain.is_calibrated and plain.graded.share_needing_fp32 > _FIRST_LAYERS_COST):
             return plain
         try:
             other = self.checked(plain.setup.model_copy(update={"first_layers_in_fp32": True}))
         except ConversionError:
             return plain
-        assert other.judge
-        return other if other.judge.share_needing_fp32 + _FIRST_LAYERS_COST < plain.judge.share_needing_fp32 else plain
+        assert other.graded
+        return (
+            other if other.graded.share_needing_fp32 + _FIRST_LAYERS_COST < plain.graded.share_needing_fp32 else plain
+        )

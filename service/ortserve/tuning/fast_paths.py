@@ -15,12 +15,15 @@ from ortserve.tuning.plan import Candidate, Setup
 FIXED_BATCHES = BucketsConfig(batch=(1, 4, 8, 16, 32, 64))
 _SMALL_BATCHES = BucketsConfig(batch=(1, 4), length=(32, 128))
 _MOST_BYTES_TO_COPY = 2**29  # each fixed shape holds its own copy of the weights on the device
-_GAIN, _LONE_GAIN, _NOISE = 1.03, 1.1, 1.05
+_GAIN = 1.03
+_LONE_GAIN = 1.1
+_NOISE = 1.05
 
 
 def suited_paths(graph: StoredGraph, plain: Setup, pads: bool) -> list[FastPath]:
     """`pads` says that the plain session has passed the check of padding."""
-    offered, spec = provider_of(plain.target).fast_paths(plain.target), graph.spec
+    offered = provider_of(plain.target).fast_paths(plain.target)
+    spec = graph.spec
     if not offered:
         return []
     operators = _operators(graph)
@@ -65,7 +68,8 @@ def improves(candidate: Candidate, best: Candidate) -> bool:
     """Under load or for a lone request, and at no cost to the other beyond the timings' noise."""
     assert candidate.lone_ms
     assert best.lone_ms
-    busy, lone = candidate.rows_per_second / best.rows_per_second, best.lone_ms / candidate.lone_ms
+    busy = candidate.rows_per_second / best.rows_per_second
+    lone = best.lone_ms / candidate.lone_ms
     keeps_checks = candidate.batching >= best.batching and candidate.padding >= best.padding
     return keeps_checks and (busy >= _GAIN or lone >= _LONE_GAIN) and min(busy, lone) >= 1 / _NOISE
 

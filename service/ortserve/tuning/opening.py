@@ -51,7 +51,8 @@ class _Opening:
     cache: Cache
 
     def runner(self, resources: Resources) -> Runner:
-        spec, buckets = self.graph.spec, self.setup.buckets
+        spec = self.graph.spec
+        buckets = self.setup.buckets
         sessions = self._sessions(buckets, resources)
         if not buckets:
             return RoundedRunner(spec, sessions[0]) if FastPath.ROUNDED in self.setup.fast_paths else sessions[0]
@@ -60,7 +61,9 @@ class _Opening:
         return BucketedRunner(spec, dict(zip(buckets, sessions, strict=True)))
 
     def replaying(self, resources: Resources, ordinary: Runner) -> Runner:
-        spec, buckets, runners = self.graph.spec, self.setup.replayed, dict[Bucket, Runner]()
+        spec = self.graph.spec
+        buckets = self.setup.replayed
+        runners = dict[Bucket, Runner]()
         sessions = self._sessions(buckets, replace(resources, fast_paths=frozenset(self.setup.fast_paths)))
         for bucket, session in zip(buckets, sessions, strict=True):
             example = filling(spec, self.graph.probes[0].inputs, bucket)

@@ -158,9 +158,12 @@ class Plan(BaseModel):
         if not self.setup.fast_paths:
             return self
         plan = self.model_copy(deep=True)
-        failed, plain = plan.winner, plan._candidate([], False)
-        failed.rejected, failed.verdict = True, reason
-        plain.outdone, plain.verdict = False, "chosen: the faster one failed"
+        failed = plan.winner
+        plain = plan._candidate([], False)
+        failed.rejected = True
+        failed.verdict = reason
+        plain.outdone = False
+        plain.verdict = "chosen: the faster one failed"
         assert plain.setup
         plan.setup = plain.setup
         return plan

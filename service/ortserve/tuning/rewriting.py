@@ -32,7 +32,9 @@ def write_variant(
 ) -> int:
     """Writes the graph, and a file for each bucket. Returns how many of the evaluation inputs calibrated it."""
     target = setup.target
-    model, provider, file = ir.load(graph.file), provider_of(target), folder / graph.file.name
+    model = ir.load(graph.file)
+    provider = provider_of(target)
+    file = folder / graph.file.name
     infer_types(model)
     if model.opset_imports.get("", 0) >= _OLDEST_OPSET:
         prune_unread_positions(model)
@@ -65,7 +67,8 @@ def write_variant(
 
 
 def _calibrated(model: ir.Model, graph: StoredGraph, count: int, first_layers_in_fp32: bool, scratch: Path) -> ir.Model:
-    copies, read = graph.spec.fixed_batch or 1, {value.name for value in model.graph.inputs}
+    copies = graph.spec.fixed_batch or 1
+    read = {value.name for value in model.graph.inputs}
     batches = [
         {name: np.array([row] * copies) for name, row in probe.inputs.items() if name in read}
         for probe in graph.evaluation[:count]

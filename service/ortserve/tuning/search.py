@@ -26,22 +26,27 @@ _WORTH_FEWER_STREAMS = 1.15
 _WORTH_ALL_CORES_S = 0.001  # a quicker row is done before other threads have woken
 _LONGEST_TIMED = 256  # tokens. Every stream runs the texts at once, and attention is quadratic in time and memory
 _TINY_S = 0.002  # for a full batch
-_MOST_ROWS, _MOST_ACCELERATOR_ROWS = 256, 1024
+_MOST_ROWS = 256
+_MOST_ACCELERATOR_ROWS = 1024
 _PADDING = {False: 0.15, True: 0.3}  # the most in a batch, by whether only attention pays for it
 _ACCELERATOR_PADDING = 0.5  # there, one more batch costs more than a longer one
 
 
 class Search:
     def __init__(self, asked: TrialRequest, checker: Checker, window_s: float) -> None:
-        self._asked, self._checker, self._graph = asked, checker, checker.graph
-        self._provider, self.on_cpu = provider_of(asked.target), asked.target.device_kind == "CPU"
+        self._asked = asked
+        self._checker = checker
+        self._graph = checker.graph
+        self._provider = provider_of(asked.target)
+        self.on_cpu = asked.target.device_kind == "CPU"
         self._layouts = self._provider.layouts(asked.target, asked.thorough)
         self._row = self._graph.probes[0].inputs
         self.stopwatch = Stopwatch(self._row, window_s)
         self.timings: list[Timing] = []
 
     def first_setup(self) -> Setup:
-        asked, target = self._asked, self._asked.target
+        asked = self._asked
+        target = self._asked.target
         static = target.needs_static_shapes or (asked.buckets and not self._provider.runs_original)
         buckets = FIXED_BATCHES if FastPath.FIXED in asked.fast_paths else asked.buckets or BucketsConfig()
         streams, threads = self._layouts[0]
@@ -66,8 +71,10 @@ class Search:
         return setup
 
     def settle(self, setup: Setup, best: Timing) -> None:
-        row_s, batch_s = self.timings[0].batch_s, best.batch_s
-        setup.streams, setup.threads = best.streams, best.threads
+        row_s = self.timings[0].batch_s
+        batch_s = best.batch_s
+        setup.streams = best.streams
+        setup.threads = best.threads
         if not self.on_cpu or self._provider.runs_original:
             return
         if best.streams > 1 and not setup.buckets and row_s > _WORTH_ALL_CORES_S:
@@ -91,10 +98,13 @@ class Search:
 
     def best_batch_size(self, engine: Engine, setup: Setup, verification: Verification) -> Timing:
         """Sets the limits of `setup`."""
-        asked, watch, most_rows = self._asked, self.stopwatch, self._most_rows(setup)
+        asked = self._asked
+        watch = self.stopwatch
+        most_rows = self._most_rows(setup)
         if verification.padding and not setup.buckets:
             watch.padding = _PADDING[self._provider.packs_tokens(asked.target)] if self.on_cpu else _ACCELERATOR_PADDING
-            spec, watch.most_rows = self._graph.spec, most_rows
+            spec = self._graph.spec
+            watch.most_rows = most_rows
             watch.texts = [text for text in self._graph.usual_texts if spec.length_of(text) <= _LONGEST_TIMED]
         time = partial(self.time, engine, setup)
         search = time, time(1), most_rows if verification.batching else 1, asked.thorough
@@ -125,7 +135,8 @@ class Search:
         return best
 
     def time(self, engine: Engine, setup: Setup, rows: int) -> Timing:
-        watch, streams = self.stopwatch, setup.streams
+        watch = self.stopwatch
+        streams = setup.streams
         row_s = self.timings[0].batch_s if self.timings else 0
         rate = (
             watch.quickest_rate(engine, streams, rows, row_s)

@@ -17,7 +17,7 @@ from ortserve.config.model import AccuracyConfig
 from ortserve.runtime.session import Tensors
 from ortserve.tasks import task_class
 from ortserve.tasks.common.scoring import Scoring
-from ortserve.tuning.accuracy import Accuracy, Comparison
+from ortserve.tuning.accuracy import Accuracy, HeldOutAgreement
 from ortserve.tuning.plan import SecondPass
 
 _FOLDS = 5
@@ -31,14 +31,17 @@ def doubt_rule(interface: Interface, threshold: float) -> Callable[[Tensors], bo
     return lambda outputs: margin(outputs) < threshold
 
 
-class Judge:
+class AccuracyCheck:
     """Of one engine, against the accuracy budget."""
 
     def __init__(self, engine: Engine, interface: Interface, held_out: Sequence[Probe], budget: AccuracyConfig) -> None:
-        self._interface, self._held_out, self._budget = interface, held_out, budget
+        self._interface = interface
+        self._held_out = held_out
+        self._budget = budget
         self._results = [engine.run([probe.inputs], alone=True)[0] for probe in held_out]
-        comparison = Comparison(interface, self._results, held_out)
-        self.accuracy, self._margins = comparison.accuracy, _Margins(interface, self._results, held_out, comparison)
+        comparison = HeldOutAgreement(interface, self._results, held_out)
+        self.accuracy = comparison.accuracy
+        self._margins = _Margins(interface, self._results, held_out, comparison)
 
     @property
     def wants_second_pass(self) -> bool:
@@ -66,19 +69,20 @@ class Judge:
             exact.run([probe.inputs], alone=True)[0] if again else result
             for probe, result, again in zip(self._held_out, self._results, doubtful, strict=True)
         ]
-        return Comparison(self._interface, results, self._held_out).accuracy
+        return HeldOutAgreement(self._interface, results, self._held_out).accuracy
 
 
 class _Margins:
     """Of a lower precision's `results` for the `held_out` inputs."""
 
     def __init__(
-        self, interface: Interface, results: Sequence[Tensors], held_out: Sequence[Probe], comparison: Comparison
+        self, interface: Interface, results: Sequence[Tensors], held_out: Sequence[Probe], comparison: HeldOutAgreement
     ) -> None:
         margin = partial(_margin, task_class(interface.task).scoring(interface))
         self.values = np.array([margin(result) for result in results])
         self.exist = bool(np.isfinite(self.values).all())
-        self._wrong, self._score_errors = ~comparison.has_same_labels, comparison.score_errors
+        self._wrong = ~comparison.has_same_labels
+        self._score_errors = comparison.score_errors
         original = np.array([margin(probe.outputs) for probe in held_out])
         # How far rounding moved each margin. Where the label changed, the margin went through zero.
         with np.errstate(invalid="ignore"):

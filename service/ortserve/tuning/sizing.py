@@ -9,7 +9,8 @@ from ortserve.tuning.plan import Timing
 NEAR_TIE = 0.95
 _LONGEST_BATCH_S = 0.25  # larger batches add more delay than they gain
 # In service, smaller batches of texts pay more for bookkeeping than a trial sees, and larger ones wait longer.
-_USUAL_TEXTS, _WORTH_ANOTHER_SIZE = 8, 1.08
+_USUAL_TEXTS = 8
+_WORTH_ANOTHER_SIZE = 1.08
 _LARGE_ENOUGH_S = 0.02  # a batch that takes this long has no fixed cost left to spread over more texts
 _GROWTH = {False: 3, True: 2}  # from one size to the next, by whether the search is thorough
 
@@ -18,7 +19,9 @@ Timer = Callable[[int], Timing]  # of batches with so many rows
 
 def grown(time: Timer, single: Timing, most_rows: int, thorough: bool) -> list[Timing]:
     """Timings of ever larger batches, for as long as those gain anything."""
-    timings, best, misses = [single], single, 0
+    timings = [single]
+    best = single
+    misses = 0
     # Timings this short are noisy, so one size that gains nothing does not end the search.
     while (rows := timings[-1].rows) < most_rows and misses < 2:
         larger = min(rows * _GROWTH[thorough], most_rows, _most_rows_in_time(best))

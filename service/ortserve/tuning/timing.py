@@ -94,8 +94,12 @@ class Stopwatch:
 
     def _mix(self, engine: Engine, rows: int, row_s: float) -> tuple[list[list[Tensors]], float]:
         """The batches that the server's queue makes while clients keep it full, and the rows that they amount to."""
-        length, queue, upcoming = engine.spec.length_of(self.row), RowQueue[_Waiting](bool), cycle(self.texts)
-        limits, batches, tokens = Limits(sys.maxsize, rows * length, self.padding), list[list[Tensors]](), 0
+        length = engine.spec.length_of(self.row)
+        queue = RowQueue[_Waiting](bool)
+        upcoming = cycle(self.texts)
+        limits = Limits(sys.maxsize, rows * length, self.padding)
+        batches = list[list[Tensors]]()
+        tokens = 0
         while tokens < length * min(max(self.window_s / 2 / row_s, rows), _CLIENTS * rows):
             while len(queue) < max(_CLIENTS, 2 * rows):
                 queue.add([_Waiting(*engine.item(next(upcoming), padding=True)[:3])])
@@ -118,7 +122,9 @@ class Stopwatch:
 
     def _durations(self, engine: Engine, batches: list[list[Tensors]], alone: bool = False) -> list[float]:
         durations: list[float] = []
-        upcoming, fewest = cycle(batches), 2 * len(batches)  # a shape's first run allocates
+        # a shape's first run allocates
+        upcoming = cycle(batches)
+        fewest = 2 * len(batches)
         while len(durations) < fewest or (sum(durations) < self.window_s and len(durations) < _ENOUGH_BATCHES):
             started = time.perf_counter()
             engine.run(next(upcoming), alone)

@@ -18,7 +18,7 @@ from ortserve.tuning.checking import Checker
 from ortserve.tuning.fast_paths import as_fed, suited_paths
 from ortserve.tuning.plan import Candidate, SecondPass, Setup
 from ortserve.tuning.search import Search
-from ortserve.tuning.second_pass import Judge
+from ortserve.tuning.second_pass import AccuracyCheck
 from ortserve.tuning.trial_request import TrialRequest
 from ortserve.tuning.verification import require_independent_streams
 
@@ -36,36 +36,42 @@ def trial(request: dict[str, Any], progress: Progress) -> Any:
 
 class _Trial:
     def __init__(self, asked: TrialRequest) -> None:
-        self._asked, self._graph = asked, as_fed(Bundle(asked.folder).graphs[asked.graph], asked.fast_paths)
+        self._asked = asked
+        self._graph = as_fed(Bundle(asked.folder).graphs[asked.graph], asked.fast_paths)
         self._checker = Checker(self._graph, Cache(asked.cache_dir), asked.source, asked.accuracy)
         self._search = Search(asked, self._checker, WINDOW_S[asked.thorough])
 
     def run(self) -> list[Candidate]:
-        asked, graph, checker, search = self._asked, self._graph, self._checker, self._search
-        setup, engine, verification, judge, _ = checker.with_best_quantization(checker.checked(search.first_setup()))
+        asked = self._asked
+        graph = self._graph
+        checker = self._checker
+        search = self._search
+        setup, engine, verification, graded, _ = checker.with_best_quantization(checker.checked(search.first_setup()))
         candidate = Candidate(
             target=asked.target, fast_paths=asked.fast_paths, setup=setup, max_error=verification.max_error
         )
-        if judge:
-            self._grade(candidate, judge.accuracy)
+        if graded:
+            self._grade(candidate, graded.accuracy)
         if not asked.fast_paths:
             candidate.suited_paths = suited_paths(graph, setup, verification.padding)
-        candidate.batching, candidate.padding = verification.batching, verification.padding
+        candidate.batching = verification.batching
+        candidate.padding = verification.padding
         best = search.best_batch_size(engine, setup, verification)
         candidate.lone_ms = None if search.on_cpu else round(search.stopwatch.lone_ms(engine), 4)
         candidate.memory_mb = _memory_mb()
         if asked.fast_paths:
             require_independent_streams(engine, graph.probes, setup, best.rows)
         del engine
-        second = self._wanted_second_pass(judge)
+        second = self._wanted_second_pass(graded)
         if not candidate.rejected or (second and second.is_worthwhile):
             best = search.best_layout(setup, best)
         search.settle(setup, best)
-        candidate.rows_per_second, candidate.timings = best.rows_per_second, list(search.timings)
+        candidate.rows_per_second = best.rows_per_second
+        candidate.timings = list(search.timings)
         candidates = [candidate]
-        if judge and second:
+        if graded and second:
             twice = setup.model_copy(update={"second_pass": second, "tiny": False})
-            candidates.append(self._with_second_pass(candidate, twice, judge, best.rows))
+            candidates.append(self._with_second_pass(candidate, twice, graded, best.rows))
         for each in candidates:
             each.busy = search.stopwatch.was_busy
         return candidates
@@ -73,28 +79,29 @@ class _Trial:
     def inherited(self, candidate: Candidate) -> Candidate:
         """Keeps its timings. It is rejected if these weights call for another choice."""
         assert candidate.setup
-        setup, _, verification, judge, _ = self._checker.checked(candidate.setup)
+        setup, _, verification, graded, _ = self._checker.checked(candidate.setup)
         candidate.max_error = verification.max_error
-        if judge and setup.second_pass:
-            setup.second_pass = judge.second_pass()
-            self._grade(candidate, judge.accuracy_with(self._checker.open(setup.in_fp32())))
+        if graded and setup.second_pass:
+            setup.second_pass = graded.second_pass()
+            self._grade(candidate, graded.accuracy_with(self._checker.open(setup.in_fp32())))
             candidate.rejected |= not setup.second_pass.is_worthwhile
-        elif judge:
-            self._grade(candidate, judge.accuracy)
-            second = self._wanted_second_pass(judge)
+        elif graded:
+            self._grade(candidate, graded.accuracy)
+            second = self._wanted_second_pass(graded)
             candidate.rejected |= bool(second and second.is_worthwhile)
         return candidate
 
     def _grade(self, candidate: Candidate, accuracy: Accuracy) -> None:
         shortfall = accuracy.shortfall(self._asked.accuracy)
-        candidate.accuracy, candidate.rejected = accuracy, bool(shortfall)
+        candidate.accuracy = accuracy
+        candidate.rejected = bool(shortfall)
         candidate.verdict = shortfall or candidate.verdict
 
-    def _wanted_second_pass(self, judge: Judge | None) -> SecondPass | None:
-        is_wanted = judge and self._asked.target.precision in JUDGED and judge.wants_second_pass
-        return judge.second_pass() if judge and is_wanted else None
+    def _wanted_second_pass(self, graded: AccuracyCheck | None) -> SecondPass | None:
+        is_wanted = graded and self._asked.target.precision in JUDGED and graded.wants_second_pass
+        return graded.second_pass() if graded and is_wanted else None
 
-    def _with_second_pass(self, plain: Candidate, setup: Setup, judge: Judge, rows: int) -> Candidate:
+    def _with_second_pass(self, plain: Candidate, setup: Setup, graded: AccuracyCheck, rows: int) -> Candidate:
         assert setup.second_pass
         candidate = plain.model_copy(update={"setup": setup, "accuracy": None, "rejected": True, "rows_per_second": 0})
         share = setup.second_pass.expected_share
@@ -104,7 +111,7 @@ class _Trial:
         before_mb = _memory_mb()
         try:
             exact = self._checker.checked(setup.in_fp32()).engine
-            accuracy = judge.accuracy_with(exact.for_stream())
+            accuracy = graded.accuracy_with(exact.for_stream())
             exact_rate = self._search.time(exact, setup, max(round(rows * share), 1)).rows_per_second
         except OrtserveError as error:
             candidate.verdict = str(error)

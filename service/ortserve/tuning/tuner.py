@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from ortserve import __version__
 from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import StoredGraph
 from ortserve.bundle.identity import digest
@@ -13,7 +12,6 @@ from ortserve.child import WARNING, Children, Progress
 from ortserve.config.model import ModelConfig
 from ortserve.config.source import Source
 from ortserve.errors import ConversionError, OrtserveError, StoppedError
-from ortserve.runtime import contention
 from ortserve.runtime.agreement import JUDGED
 from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.providers.base import FastPath, Target
@@ -23,11 +21,13 @@ from ortserve.tuning.plan import Candidate, Plan
 from ortserve.tuning.trial_request import TrialRequest
 from ortserve.tuning.variants import machine_identity
 
+PLANS = "plans"
 _PLAN_FORMAT = 2  # raised when an older plan lacks something, such as a bound on memory, so that it is made again
 _MOST_FAILURES = 3  # a candidate that has failed at this many starts is not tried again
-_OWN_START_S = 3  # for which the server's other models and its workers may keep the cores busy
 _NEAR_TIE = 0.9  # trials this short are no more exact than that
-_PATIENCE, _LEAST_PATIENCE_S = 5, 60  # with the trial of a fast path, in times the plain one's
+# with the trial of a fast path, in times the plain one's
+_PATIENCE = 5
+_LEAST_PATIENCE_S = 60
 
 
 @dataclass
@@ -41,18 +41,11 @@ class Tuner:
     _interrupted: bool = False
 
     def remembered(self) -> Plan | None:
-        return self.cache.read("plans", self._key(), Plan)
+        return self.cache.read(PLANS, self.key, Plan)
 
     @staticmethod
-    def is_settled(plan: Plan, take_turn: Callable[[], None]) -> bool:
-        """False if one of its candidates deserves another try."""
-        if any(0 < candidate.failures < _MOST_FAILURES for candidate in plan.candidates):
-            return False
-        if not plan.is_provisional:
-            return True
-        # On a machine that is always busy, timing again would slow every start and give nothing better.
-        take_turn()
-        return not contention.becomes_idle(_OWN_START_S)
+    def has_failures_to_retry(plan: Plan) -> bool:
+        return any(0 < candidate.failures < _MOST_FAILURES for candidate in plan.candidates)
 
     @property
     def architecture_key(self) -> str:
@@ -70,7 +63,8 @@ class Tuner:
         self, children: Children, progress: Progress, thorough: bool, remember: bool, earlier: Plan | None = None
     ) -> Plan:
         """With an `earlier` plan, only the candidates that failed then, or were timed on a busy machine, are tried."""
-        is_asked_for, thorough = thorough, thorough or self.any_precision
+        is_asked_for = thorough
+        thorough = thorough or self.any_precision
         candidates = []
         for target in self.targets:
             before = [each for each in earlier.candidates if each.target == target] if earlier else []
@@ -96,27 +90,32 @@ class Tuner:
             kept = "" if remember else ", and the earlier result is kept"
             progress(f"{WARNING}the machine is busy with other work, so these timings are unreliable{kept}")
         if remember and not self._interrupted:
-            self.cache.write("plans", self._key(), plan)
+            self.cache.write(PLANS, self.key, plan)
         return plan
 
     def inherit(self, plan: Plan, children: Children, progress: Progress) -> Plan | None:
         """Checks the winner of `plan` on this bundle, and keeps its timings. None if it fails."""
-        setup, limit_s = plan.setup, _PATIENCE * _LEAST_PATIENCE_S if plan.setup.fast_paths else None
+        setup = plan.setup
+        limit_s = _PATIENCE * _LEAST_PATIENCE_S if plan.setup.fast_paths else None
         (winner,) = self._trial(setup.target, children, progress, False, setup.fast_paths, plan.winner, limit_s)
         if winner.rejected or not winner.setup:
             return None
-        return Plan(
-            setup=winner.setup, candidates=[winner if each is plan.winner else each for each in plan.candidates]
-        )
+        candidates = [winner if each is plan.winner else each for each in plan.candidates]
+        inherited = Plan(setup=winner.setup, candidates=candidates)
+        self.cache.write(PLANS, self.key, inherited)
+        return inherited
 
     def _constraints(self) -> object:
         config = self.config
         return self.targets, config.batching.max_size, config.buckets, config.tf32, config.accuracy
 
-    def _key(self) -> str:
+    @property
+    def key(self) -> str:
+        """Of its plan in the cache."""
         machine = list(map(machine_identity, self.targets))
-        ours = __version__, _PLAN_FORMAT
-        return digest(self.graph.manifest.version, self.graph.name, self._constraints(), machine, usable_cores(), ours)
+        return digest(
+            self.graph.manifest.version, self.graph.name, self._constraints(), machine, usable_cores(), _PLAN_FORMAT
+        )
 
     def _trial(
         self,
@@ -162,12 +161,14 @@ class Tuner:
 
 def _with_fast_paths(plain: Candidate, trial: Callable[[list[FastPath]], list[Candidate]]) -> list[Candidate]:
     """Tries each on top of the best so far. All but the best in the end, which may be `plain`, are marked."""
-    best, tried = plain, []
+    best = plain
+    tried = []
     for path in plain.suited_paths:
         tried.append(candidate := trial([*best.fast_paths, path])[0])
         if not candidate.rejected:
             best, loser = (candidate, best) if improves(candidate, best) else (best, candidate)
-            loser.outdone, loser.verdict = True, "slower" if best is candidate else f"no faster for its {path}"
+            loser.outdone = True
+            loser.verdict = "slower" if best is candidate else f"no faster for its {path}"
     return tried
 
 

@@ -9,6 +9,7 @@ from ortserve.batching.buckets import Bucket
 from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import StoredGraph
 from ortserve.bundle.identity import digest, file_hash
+from ortserve.release import __version__
 from ortserve.runtime.ort import installed_wheels
 from ortserve.runtime.providers import provider_of
 from ortserve.runtime.providers.base import FastPath, Target
@@ -16,7 +17,7 @@ from ortserve.tuning.plan import Setup
 
 _CALIBRATED_FILE = "calibrated.txt"
 _REWRITING_PATHS = frozenset({FastPath.FUSED, FastPath.BYTES, FastPath.REPLAY})
-_REWRITING_CODE = ("graph/*.py", "tuning/rewriting.py", "runtime/offline.py", "runtime/providers/*.py")
+_REWRITES_VERSION = 1  # raise it when a rewrite gives another graph, or caches keep the old one until the next release
 
 
 class Variant(NamedTuple):
@@ -26,20 +27,15 @@ class Variant(NamedTuple):
 
 @cache
 def machine_identity(target: Target) -> str:
-    """Changes with the device, its driver, the runtime and the rewrites' code, so nothing made for others is served."""
-    return digest(provider_of(target).identity(target), installed_wheels(), _rewriting_code())
-
-
-@cache
-def _rewriting_code() -> list[str]:
-    package = Path(__file__).parents[1]
-    return [file.read_text("utf-8") for pattern in _REWRITING_CODE for file in sorted(package.glob(pattern))]
+    """Changes with the device, its driver, the runtime and our rewrites, so nothing made for others is served."""
+    return digest(provider_of(target).identity(target), installed_wheels(), __version__, _REWRITES_VERSION)
 
 
 def variant(
     graph: StoredGraph, setup: Setup, buckets: Sequence[Bucket], cache: Cache, paths: Collection[FastPath] = ()
 ) -> Variant:
-    target, rewrites = setup.target, sorted(_REWRITING_PATHS.intersection(paths))
+    target = setup.target
+    rewrites = sorted(_REWRITING_PATHS.intersection(paths))
     named = {f"{rows}x{length}.onnx": (rows, length) for rows, length in buckets}
 
     def write(folder: Path) -> None:

@@ -52,7 +52,8 @@ def verify(engine: Engine, probes: Sequence[Probe], setup: Setup, skip_long: boo
     engine = engine.for_stream()
     if skip_long:
         probes = [probe for probe in probes if engine.spec.length_of(probe.inputs) < _LONG_TEXT] or probes
-    target, reference = engine.runner.target, engine.spec.reference
+    target = engine.runner.target
+    reference = engine.spec.reference
     try:
         alone = [Probe(probe.inputs, engine.run([probe.inputs], alone=True)[0]) for probe in probes]
     except InvalidInputError as error:
@@ -93,7 +94,8 @@ def require_independent_streams(engine: Engine, probes: Sequence[Probe], setup: 
     expected = [Probe({}, engine.for_stream().run(batch)[-1]) for batch in batches]
 
     def largest_error(first: int) -> float:
-        own, turns = engine.for_stream(), [(first + turn) % len(batches) for turn in range(_CONCURRENT_RUNS)]
+        own = engine.for_stream()
+        turns = [(first + turn) % len(batches) for turn in range(_CONCURRENT_RUNS)]
         return _error(engine.spec, [own.run(batches[at])[-1] for at in turns], [expected[at] for at in turns])
 
     with ThreadPoolExecutor(2) as pool:
@@ -112,7 +114,8 @@ class _NeighbourCheck:
     tolerance: float
 
     def batching_problem(self) -> str | None:
-        engine, limits = self.engine, self.limits
+        engine = self.engine
+        limits = self.limits
         if limits.max_rows == 1:
             return "the graph or the config allows only one row in a batch"
         for spec in engine.spec.outputs:
@@ -171,7 +174,8 @@ def _error(spec: GraphSpec, results: Sequence[Tensors], probes: Sequence[Probe])
     """Over all probes at once, so that an output that happens to be near zero is judged on its usual scale."""
     errors = []
     for output in spec.outputs:
-        actual, expected = [each[output.name] for each in results], [probe.outputs[output.name] for probe in probes]
+        actual = [each[output.name] for each in results]
+        expected = [probe.outputs[output.name] for probe in probes]
         actual = list(map(in_order_of, expected, actual)) if output.unordered else actual
         if [array.shape for array in actual] != [array.shape for array in expected]:
             return float("inf")

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ortserve.serving.shares import Share
+from ortserve.pipeline.totals import SharedTotal
 
 _PATIENCE_S = 0.002  # with a worker that has fewer connections, but is too busy to take this one
 _MOST_AT_ONCE = 64
@@ -19,15 +19,19 @@ _AFTER_ERROR_S = 0.1  # such as having no file descriptors left
 
 
 class Acceptor:
-    def __init__(self, listener: socket.socket, connections: Share, arriving: Share) -> None:
+    def __init__(self, listener: socket.socket, connections: SharedTotal, arriving: SharedTotal) -> None:
         """`arriving` counts those that are still being set up. It is infinite for a worker that accepts none."""
-        self._listener, self._connections, self._arriving = listener, connections, arriving
+        self._listener = listener
+        self._connections = connections
+        self._arriving = arriving
         self._setting_up: set[asyncio.Task[None]] = set()
         self._resuming: asyncio.TimerHandle | None = None
         listener.setblocking(False)
 
     def start(self, new_connection: Callable[[], Any], tls: ssl.SSLContext | None) -> None:
-        self._loop, self._new_connection, self._tls = asyncio.get_running_loop(), new_connection, tls
+        self._loop = asyncio.get_running_loop()
+        self._new_connection = new_connection
+        self._tls = tls
         self._arriving.set(0)
         self._loop.add_reader(self._listener, self._accept)
 

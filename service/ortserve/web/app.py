@@ -8,36 +8,54 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
-from ortserve import __version__
 from ortserve.errors import ForbiddenError, OverloadedError, RequestError
-from ortserve.serving.service import Service, log_failure
+from ortserve.release import __version__
+from ortserve.service import Service
+from ortserve.telemetry.failures import log_failure
+from ortserve.web.connection import connection_of
 from ortserve.web.console_files import console_routes
-from ortserve.web.cross_site import CrossSiteGuard
+from ortserve.web.cross_site import CrossSiteGuard, came_by_loopback
 from ortserve.web.errors import OWN_ERRORS, ErrorFormat, Reply
 from ortserve.web.openapi import openapi_document
 from ortserve.web.predictions import PredictionRoute
 from ortserve.web.protocol import Protocol
-from ortserve.web.uvicorn_internals import OVER_LIMIT
 
+_EXPOSED_HEADERS = (
+    "X-Request-ID",
+    "X-Model-Version",
+    "Retry-After",
+    "Server-Timing",
+    "X-Truncated",
+    "Inference-Header-Content-Length",
+)
 _DOCS_FILES = "/docs/files"
 _ERRORS = "ortserve.errors"  # in a request's scope: the `ErrorFormat` of its protocol
 
 
 class App:
-    """The ASGI application."""
+    """A plain ASGI application, for HTTP requests."""
 
-    def __init__(self, service: Service, protocols: Sequence[Protocol], forward: ASGIApp | None = None) -> None:
-        """A worker process gives `forward`, which takes all but predictions to the server's `answer_other`."""
+    def __init__(
+        self, service: Service, protocols: Sequence[Protocol], forward: ASGIApp | None = None, is_mounted: bool = False
+    ) -> None:
+        """A worker process gives `forward`, which takes all but predictions to the server's `answer_other`.
+
+        One that `is_mounted` in another program cannot know from its settings where that listens.
+        """
         pages = ("/docs", "/docs/", "/openapi.json", "/console/", "")
-        self._service, self._root_path = service, service.settings.root_path
-        self._guard = CrossSiteGuard(service.settings)
+        settings = service.settings
+        self._service = service
+        self._root_path = settings.root_path
+        self._guard = CrossSiteGuard(settings.model_copy(update={"host": "0.0.0.0"}) if is_mounted else settings)
+        self._loopback_guard = CrossSiteGuard(settings.model_copy(update={"host": "127.0.0.1"})) if is_mounted else None
         self._protocols = [
             *protocols,
-            Protocol("Console", OWN_ERRORS, routes=console_routes(self._root_path), open_paths=pages),
+            Protocol("Console", OWN_ERRORS, routes=console_routes(), open_paths=pages),
         ]
         self._predictions: list[tuple[re.Pattern[str], Sequence[str], ASGIApp]] = [
             (compile_path(path)[0], endpoint.methods, PredictionRoute(service, endpoint, protocol.errors, path))
@@ -48,30 +66,36 @@ class App:
         self._owners = [(compile_path(path)[0], protocol) for protocol in self._protocols for path in _paths(protocol)]
         prefixes = {prefix: protocol for protocol in protocols for prefix in protocol.prefixes}
         self._owners += [(re.compile(re.escape(each)), prefixes[each]) for each in sorted(prefixes, key=len)[::-1]]
-        self._forward, self._fastapi = forward, self._behind_proxy(self._fastapi_app())
+        self._forward = forward
+        self._fastapi = self._behind_proxy(self._fastapi_app())
         if service.settings.logs_requests:  # nothing else about a prediction depends on who sent it
             self._predictions = [
                 (path, methods, self._behind_proxy(route)) for path, methods, route in self._predictions
             ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._root_path:
+        if mount := scope.get("root_path"):
+            scope = {**scope, "path": scope["path"].removeprefix(mount) or "/"}
+        elif self._root_path:
             scope["path"] = self._below_root(scope["path"])
         path = scope["path"]
         headers = dict(reversed(scope["headers"]))  # the first of a name counts
+        guard = self._loopback_guard if self._loopback_guard and came_by_loopback(scope) else self._guard
         try:
-            self._guard.require_allowed(headers, path)
+            guard.require_allowed(headers, path)
         except ForbiddenError as error:
             return await self._error_format(path).reply(error)(scope, receive, send)
-        if not scope["state"][OVER_LIMIT] and (route := self._prediction_route(scope, path, scope["method"])):
+        connection = connection_of(scope)
+        is_over_limit = connection and connection.is_over_limit
+        if not is_over_limit and (route := self._prediction_route(scope, path, scope["method"])):
             return await route(scope, receive, send)
         try:
-            if scope["state"][OVER_LIMIT] and not any(_is_among(path, each.probe_paths) for each in self._protocols):
+            if is_over_limit and not any(_is_among(path, each.probe_paths) for each in self._protocols):
                 raise OverloadedError(
                     f"there are more than max_connections ({self._service.settings.max_connections})", 1
                 )
             if not self.is_open(path):
-                self._service.authorize(headers.get(b"authorization", b""))
+                self._service.authorize(headers)
         except RequestError as error:
             return await self._error_format(path).reply(error)(scope, receive, send)
         needs_no_server = path.startswith(f"{_DOCS_FILES}/") or (
@@ -82,10 +106,12 @@ class App:
 
     async def answer_other(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Any request but a prediction, once it has passed the checks above."""
-        path, errors = scope["path"], self._error_format(scope["path"])
+        path = scope["path"]
+        errors = self._error_format(path)
+        root_path = scope.get("root_path") or self._root_path
         # uvicorn still sees the HEAD in its own scope, and leaves the body out.
         method = "GET" if scope["method"] == "HEAD" else scope["method"]
-        place = {"root_path": self._root_path, "path": self._root_path + path}
+        place = {"root_path": root_path, "path": root_path + path}
         await self._fastapi({**scope, **place, "method": method, _ERRORS: errors}, receive, send)
 
     def is_open(self, path: str) -> bool:
@@ -133,7 +159,7 @@ class App:
         locked = self._service.settings.api_key is not None
 
         def document() -> dict[str, Any]:
-            shown = [] if locked else self._service.repository.deployments()  # the document itself needs no key
+            shown = [] if locked else self._service.routes().main_versions()  # the document itself needs no key
             return openapi_document(app, self._protocols, shown, lambda path: locked and not self.is_open(path))
 
         app.openapi = document  # type: ignore[method-assign]
@@ -143,13 +169,20 @@ class App:
         return app
 
     async def _no_such_route(self, request: Request, error: HTTPException) -> Response:
-        status, headers = HTTPStatus(error.status_code), error.headers
+        status = HTTPStatus(error.status_code)
+        headers = error.headers
         if status == HTTPStatus.NOT_FOUND and self._prediction_route(
-            {}, request.scope["path"].removeprefix(self._root_path), "POST"
+            {}, request.scope["path"].removeprefix(request.scope["root_path"]), "POST"
         ):
-            status, headers = HTTPStatus.METHOD_NOT_ALLOWED, {"Allow": "POST"}
+            status = HTTPStatus.METHOD_NOT_ALLOWED
+            headers = {"Allow": "POST"}
         message = f"{status.phrase}; /docs lists the routes and their methods"
         return _response(request.scope[_ERRORS].plain_reply(status, status.name.lower(), message), headers)
+
+
+def with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
+    methods = ("GET", "HEAD", "POST", "PUT")
+    return CORSMiddleware(app, origins, methods, ("*",), expose_headers=_EXPOSED_HEADERS) if origins else app
 
 
 async def _refused(request: Request, error: Exception) -> Response:

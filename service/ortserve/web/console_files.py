@@ -1,8 +1,9 @@
 """The console's files."""
 
 from pathlib import Path
+from urllib.parse import quote
 
-from fastapi import APIRouter, HTTPException
+from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import FileResponse, HTMLResponse
 
 _FOLDER = Path(__file__).with_name("console")
@@ -14,11 +15,10 @@ _HEADERS = {
 }
 
 
-def console_routes(root_path: str) -> APIRouter:
-    router, files = APIRouter(include_in_schema=False), {file.name: file for file in _FOLDER.iterdir()}
+def console_routes() -> APIRouter:
+    router = APIRouter(include_in_schema=False)
+    files = {file.name: file for file in _FOLDER.iterdir()}
     html = files["index.html"].read_text("utf-8")
-    if root_path:  # so that relative paths also work if the URL is a proxy's prefix without the last slash
-        html = html.replace("<title>", f'<base href="{root_path}/" /><title>')
 
     @router.get("/console/{name}")
     async def file(name: str) -> FileResponse:
@@ -27,7 +27,9 @@ def console_routes(root_path: str) -> APIRouter:
         return FileResponse(files[name], headers=_HEADERS, media_type=_TYPES[files[name].suffix])
 
     @router.get("/")
-    async def page() -> HTMLResponse:
-        return HTMLResponse(html, headers=_HEADERS)
+    async def page(request: Request) -> HTMLResponse:
+        # So that relative paths also work if the URL is a prefix without the last slash.
+        base = f'<base href="{quote(root_path)}/" />' if (root_path := request.scope["root_path"]) else ""
+        return HTMLResponse(html.replace("<title>", f"{base}<title>"), headers=_HEADERS)
 
     return router

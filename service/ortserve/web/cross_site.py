@@ -9,6 +9,7 @@ import socket
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
+from typing import Any
 
 from ortserve.config.server import Settings, host_name
 from ortserve.errors import ForbiddenError, quoted
@@ -61,6 +62,12 @@ class CrossSiteGuard:
         page = origin.partition(b"://")[2]
         asked = [headers.get(name, b"").lower() for name in (b"host", b"x-forwarded-host")]
         return bool(page) and (page in asked or _name_in(page) in self._names)
+
+
+def came_by_loopback(scope: Mapping[str, Any]) -> bool:
+    with suppress(ValueError):  # a Unix socket has a path
+        return bool(scope.get("server")) and ipaddress.ip_address(scope["server"][0]).is_loopback
+    return False
 
 
 def _name_in(host: bytes) -> str:

@@ -8,8 +8,8 @@ import orjson
 from starlette.types import Receive, Scope, Send
 
 from ortserve import errors
+from ortserve.service import CLIENT_GONE
 
-CLIENT_GONE = 499  # nginx's convention; only metrics and logs see it
 PLAIN_TEXT = b"text/plain; charset=utf-8"
 
 Statuses = dict[type[Exception], tuple[int, str]]
@@ -32,6 +32,8 @@ BAD_VALUE_IS_400: Statuses = STATUSES | {errors.InvalidInputError: (400, "invali
 
 def explained(error: BaseException, statuses: Statuses = STATUSES) -> tuple[int, str, str]:
     """The status, code and message that a caller gets."""
+    if isinstance(error, errors.ClientGoneError):
+        return CLIENT_GONE, "client_gone", "the client closed the connection"
     kind = next((each for each in type(error).__mro__ if each in statuses), None)
     return (
         (*statuses[kind], str(error)) if kind else (500, "internal_error", "the server failed; its log has the cause")

@@ -12,7 +12,7 @@ from ortserve.web.protocol import QUICK_BODY_BYTES
 
 _MOST_AT_ONCE = 16  # each answer is held whole
 
-Routes = ASGIApp  # for the packages that do not import Starlette
+AsgiApp = ASGIApp  # for the packages that do not import Starlette
 
 
 class Forwarded(NamedTuple):
@@ -32,18 +32,20 @@ async def call_route(
     return start["status"], content["body"]
 
 
-def forwarding(ask: Ask) -> Routes:
+def forwarding(ask: Ask) -> AsgiApp:
     """For the worker."""
-    turns = asyncio.Semaphore(_MOST_AT_ONCE)
+    places = asyncio.Semaphore(_MOST_AT_ONCE)
 
     async def forward(scope: Scope, receive: Receive, send: Send) -> None:
-        body, more = b"", scope["method"] == "POST"
+        body = b""
+        more = scope["method"] == "POST"
         while more and len(body) <= QUICK_BODY_BYTES:
             message = await receive()
             if message["type"] == "http.disconnect":
                 return
-            body, more = body + message["body"], message["more_body"]
-        async with turns:
+            body = body + message["body"]
+            more = message["more_body"]
+        async with places:
             messages = await ask(Forwarded({**scope, "state": {}}, body))
         for message in messages:
             await send(message)
@@ -51,7 +53,7 @@ def forwarding(ask: Ask) -> Routes:
     return forward
 
 
-async def answer_forwarded(routes: Routes, request: Forwarded) -> list[Message]:
+async def answer_forwarded(routes: AsgiApp, request: Forwarded) -> list[Message]:
     """For the server."""
     received: asyncio.Queue[Message] = asyncio.Queue()
     sent: list[Message] = []

@@ -27,12 +27,17 @@ dumps = partial(orjson.dumps, option=orjson.OPT_SERIALIZE_NUMPY)
 def loads_with_arrays(text: bytes, loads: Callable[[bytes], Any], reserve: Callable[[int], None]) -> Any:
     """Like `loads(text)`, but each long, rectangular array of numbers or booleans is an `ndarray`."""
     arrays: dict[str, NDArray[Any]] = {}
-    rest, done, at, scanned, tag = [], 0, 0, 0, secrets.token_hex(8)
+    rest = []
+    done = 0
+    at = 0
+    scanned = 0
+    tag = secrets.token_hex(8)
     while scanned <= _MOST_SCANS * len(text) and (found := _STRING_OR_ARRAY.search(text, at)):
         at = found.end()
         if not found[2]:
             continue
-        start, rank = found.start(), found[1].count(b"[")
+        start = found.start()
+        rank = found[1].count(b"[")
         closing = _closing(rank).search(text, start)
         end = closing.end() if closing else len(text)
         scanned += end - start
@@ -100,10 +105,12 @@ def _array(text: bytes, start: int, end: int, rank: int) -> NDArray[Any]:
         separator = _separator(rank).search(text, after, end)
         return separator.end() - 1 if separator else end - 1
 
-    parts, at = [], start + 1
+    parts = []
+    at = start + 1
     while at < end:
         if rank > 1 and (cut := element_end(at)) - at > _PIECE_BYTES:
-            first, last = text.index(b"[", at, cut), text.rindex(b"]", at, cut) + 1
+            first = text.index(b"[", at, cut)
+            last = text.rindex(b"]", at, cut) + 1
             if text[at:first].strip(b" \t\r\n") or text[last:cut].strip(b" \t\r\n"):
                 raise ValueError("not an array")
             parts.append(_array(text, first, last, rank - 1)[None])

@@ -13,18 +13,22 @@ from pydantic import BaseModel, BeforeValidator, ValidationError
 from ortserve.config.fields import explain
 from ortserve.config.server import Settings
 from ortserve.errors import InvalidInputError, MalformedBodyError, TooLargeError
-from ortserve.serving.memory import Reservation
+from ortserve.pipeline.memory import Reservation
 from ortserve.web.json_arrays import loads_with_arrays
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
 _MOST_FIELDS = 100
-_TINY_BYTES, _SMALL_BYTES = 2**9, 2**15
-_VALUE_BYTES, _CONTAINER_BYTES = 48, 96  # as Python objects
+_TINY_BYTES = 2**9
+_SMALL_BYTES = 2**15
+# as Python objects
+_VALUE_BYTES = 48
+_CONTAINER_BYTES = 96
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
-_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_HIGH = rb"\\u[dD][89abAB][0-9a-fA-F]{2}"
+_LOW = rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _LONE_SURROGATE = re.compile(b"%s(?!%s)|%s(?<!%s%s)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))  # quick to search for
 _MOST_LONE_SURROGATES = 100_000
 

@@ -24,7 +24,8 @@ def is_form(request: HttpRequest) -> bool:
 
 
 def read_form(request: HttpRequest, settings: Settings) -> list[Part]:
-    body, found = request.body, list[Field | File]()
+    body = request.body
+    found = list[Field | File]()
     request.memory.grow(2 * len(body))
 
     def on_part(part: Field | File) -> None:

@@ -13,7 +13,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 
-from ortserve.serving.deployment import Deployment
+from ortserve.loading.version import Version
 from ortserve.web.protocol import Endpoint, Protocol, Refer, small_example
 
 _SCHEMAS = "#/components/schemas/"
@@ -22,7 +22,7 @@ _ANY_FILE = {"application/octet-stream": {"schema": FILE_SCHEMA}}
 
 
 def openapi_document(
-    app: FastAPI, protocols: Sequence[Protocol], shown: Sequence[Deployment], needs_key: Callable[[str], bool]
+    app: FastAPI, protocols: Sequence[Protocol], shown: Sequence[Version], needs_key: Callable[[str], bool]
 ) -> dict[str, Any]:
     """It has examples for the models that are `shown`."""
     document = get_openapi(

@@ -1,20 +1,23 @@
 """Carries one prediction over HTTP. These skip FastAPI's routing and middleware, which cost more than a small model."""
 
 import asyncio
+from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
-from ortserve.serving.memory import Reservation
-from ortserve.serving.service import RequestContext, Service
-from ortserve.serving.threads import in_thread
-from ortserve.web.errors import CLIENT_GONE, ErrorFormat, Reply
+from ortserve.errors import ClientGoneError
+from ortserve.pipeline.call import Result
+from ortserve.pipeline.memory import Reservation
+from ortserve.pipeline.threads import in_thread
+from ortserve.service import Service, ServiceRequest
+from ortserve.web.connection import connection_of
+from ortserve.web.errors import ErrorFormat, Reply
 from ortserve.web.json_arrays import dumps, pieces
-from ortserve.web.protocol import Endpoint, HttpRequest
+from ortserve.web.protocol import QUICK_BODY_BYTES, Endpoint, HttpRequest
 from ortserve.web.upload import receive_body
-from ortserve.web.uvicorn_internals import WAITING, idle_cycle, send_at_once
 
 QUICK_RESULT_BYTES = 2**20  # of its inputs and outputs
 _LARGE_BYTES = 2**20
@@ -26,69 +29,93 @@ _other_bodies = ThreadPoolExecutor(2, "bodies")
 
 class PredictionRoute:
     def __init__(self, service: Service, endpoint: Endpoint[Any], errors: ErrorFormat, path: str) -> None:
-        self._service, self._endpoint, self._errors, self._path = service, endpoint, errors, path
+        self._service = service
+        self._endpoint = endpoint
+        self._errors = errors
+        self._path = path
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(reversed(scope["headers"]))  # the first of a name counts
-        request_id, routing_key = (
-            headers.get(b"x-request-id", b"").decode("latin-1"),
-            headers.get(b"x-routing-key", b""),
-        )
-        context = self._service.begin(request_id, scope["client"], routing_key)
-        if tracer := self._service.tracer:
-            attributes = {"http.request.method": scope["method"], "http.route": self._path}
-            context.span = tracer.start(f"{scope['method']} {self._path}", attributes, headers)
-        waiting, task, failure = scope["state"][WAITING], asyncio.current_task(), None
-        waiting.add(task)
-        try:
+        connection = connection_of(scope)
+        with self._service.request(headers, scope.get("client")) as request:
+            if self._service.tracer:
+                attributes = {"http.request.method": scope["method"], "http.route": self._path}
+                request.trace(f"{scope['method']} {self._path}", attributes)
+            task = asyncio.current_task()
+            if connection:
+                connection.waiting.add(task)
             try:
-                reply = await self._predict(
-                    HttpRequest(scope, headers, context.memory, context.routing_key), receive, context
-                )
+                http = HttpRequest(scope, headers, request.memory, request.routing_key)
+                reply = await self._predict(http, receive, request, knows_of_disconnects=bool(connection))
             except asyncio.CancelledError:
-                reply = Reply(b"", CLIENT_GONE)
+                if connection:
+                    return
+                raise
             except Exception as error:
-                reply, failure = self._errors.reply(error), error
-            waiting.discard(task)
-            self._service.finish(context, reply.status, failure)
-            reply.headers.append((b"x-request-id", context.request_id.encode()))
-            if context.version:
-                reply.headers.append((b"x-model-version", context.version.encode()))
-            if not (cycle := idle_cycle(send)):
+                reply = self._errors.reply(error)
+                request.error = error
+            finally:
+                if connection:
+                    connection.waiting.discard(task)
+            request.status = reply.status
+            reply.headers.append((b"x-request-id", request.id.encode()))
+            if request.version:
+                reply.headers.append((b"x-model-version", request.version.encode()))
+            if not (send_at_once := connection and connection.direct_sender(scope)):
                 await send(reply.head())
-        finally:
-            context.memory.release()  # what the socket cannot take at once, the connection counts
-        if cycle:
-            send_at_once(cycle, reply)
+        # From here on, the connection counts what the socket cannot take at once.
+        if send_at_once:
+            send_at_once(reply)
         else:
             await send({"type": "http.response.body", "body": reply.body})
-        self._service.shadow(context)
 
-    async def _predict(self, request: HttpRequest, receive: Receive, context: RequestContext) -> Reply:
-        service, endpoint, headers = self._service, self._endpoint, request.headers
-        is_large = int(headers.get(b"content-length", 0)) > _LARGE_BYTES
-        model = request.path_parameters.get("model")
-        service.admit(context, headers.get(b"authorization", b""), model, endpoint.takes_any_model, is_large)
-        body = request.body = await receive_body(receive, headers, context.memory, service.settings)
-        read = (
-            endpoint.read(request)
-            if endpoint.is_quick(request)
-            else await in_thread(pool_for(len(body)), endpoint.read, request)
-        )
+    async def _predict(
+        self, http: HttpRequest, receive: Receive, request: ServiceRequest, knows_of_disconnects: bool
+    ) -> Reply:
+        endpoint = self._endpoint
+        model = request.admit(http.path_parameters.get("model"), endpoint.takes_any_model)
+        declared = int(http.headers.get(b"content-length", QUICK_BODY_BYTES + 1))
+        if model and (declared > QUICK_BODY_BYTES or not model.main):
+            request.require_room(model, is_large=declared > _LARGE_BYTES)
+        del model  # a slow upload must not keep its versions in memory
+        body = http.body = await receive_body(receive, http.headers, request.memory, self._service.settings)
+        if endpoint.is_quick(http):
+            read = endpoint.read(http)
+        else:
+            read = await in_thread(pool_for(len(body)), endpoint.read, http)
         if isinstance(read, Reply):
             return read
         call, asked = read
-        result = await service.predict(context, call)
+        predicting = request.predict(call)
+        result = await (predicting if knows_of_disconnects else _while_connected(predicting, receive))
         if result.size_bytes <= QUICK_RESULT_BYTES:
             reply = endpoint.write(result, asked, dumps)
         else:
-            reply = await in_thread(
-                pool_for(result.size_bytes), endpoint.write, result, asked, partial(_dumps_within, context.memory)
-            )
+            counted_dumps = partial(_dumps_within, request.memory)
+            reply = await in_thread(pool_for(result.size_bytes), endpoint.write, result, asked, counted_dumps)
         encode_s, queue_s, inference_s = result.timings
         phases = (encode_s * 1000, queue_s * 1000, inference_s * 1000)
         reply.headers.append((b"server-timing", b"encode;dur=%.2f, queue;dur=%.2f, inference;dur=%.2f" % phases))
         return reply
+
+
+async def _while_connected(predicting: Coroutine[Any, Any, Result], receive: Receive) -> Result:
+    """Plain ASGI tells of a disconnect only to a task that waits for the next message."""
+
+    async def until_disconnected() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    answer = asyncio.create_task(predicting)
+    disconnect = asyncio.create_task(until_disconnected())
+    try:
+        await asyncio.wait([answer, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        if not answer.done():
+            raise ClientGoneError
+        return answer.result()
+    finally:
+        answer.cancel()
+        disconnect.cancel()
 
 
 def pool_for(size_bytes: int) -> ThreadPoolExecutor:

@@ -12,10 +12,10 @@ from pydantic import BaseModel, Field
 from starlette.types import Scope
 
 from ortserve.errors import InvalidInputError, quoted
-from ortserve.serving.calls import Call, Result
-from ortserve.serving.deployment import Deployment
-from ortserve.serving.memory import Reservation
-from ortserve.serving.service import Service
+from ortserve.loading.version import Version
+from ortserve.pipeline.call import Call, Result
+from ortserve.pipeline.memory import Reservation
+from ortserve.service import Service
 from ortserve.tasks.common.base import Task
 from ortserve.web.errors import ErrorFormat, Reply
 
@@ -25,7 +25,7 @@ _LARGEST_EXAMPLE_BYTES = 20_000
 Asked = TypeVar("Asked")
 Dumps = Callable[[Any], bytes]
 Refer = Callable[[type[BaseModel]], dict[str, str]]
-Version = Annotated[
+PinnedVersion = Annotated[
     str | int | None, Field(description="Pins one of the model's versions. This field is ortserve's own.")
 ]
 
@@ -62,8 +62,8 @@ class HttpRequest:
         return names[0] if names else None
 
 
-def small_example(deployment: Deployment) -> Any:
-    example = deployment.example()
+def small_example(served: Version) -> Any:
+    example = served.example()
     return example if len(orjson.dumps(example)) <= _LARGEST_EXAMPLE_BYTES else None
 
 
@@ -83,7 +83,8 @@ class Endpoint(ABC, Generic[Asked]):
     takes_any_model = False  # so that a request which names none goes to a lone model
 
     def __init__(self, service: Service) -> None:
-        self.service, self.settings = service, service.settings
+        self.service = service
+        self.settings = service.settings
 
     def is_quick(self, request: HttpRequest) -> bool:
         """If not, `read` runs in a thread."""
@@ -99,9 +100,9 @@ class Endpoint(ABC, Generic[Asked]):
 
     def task_of(self, request: HttpRequest, model: str, version: str | None) -> Task[Any]:
         """That of the version which will answer, for a wire format that depends on it."""
-        return self.service.repository.find(model).choose(version, request.routing_key).task
+        return self.service.routes().find(model).choose(version, request.routing_key).task
 
-    def example(self, deployment: Deployment, inputs: Any) -> Any:
+    def example(self, served: Version, inputs: Any) -> Any:
         """A JSON body that this model answers, or None if it is not for this route. `inputs` are its example's."""
         return None
 

@@ -1,41 +1,37 @@
 """The HTTP server and its listening socket."""
 
+import asyncio
 import math
 import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 
 import uvicorn
-from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
+from uvicorn.loops.auto import auto_loop_factory
 
 from ortserve.errors import ConfigError
-from ortserve.serving.service import Service
-from ortserve.serving.shares import Share
+from ortserve.pipeline.totals import SharedTotal
+from ortserve.service import Service
+from ortserve.web.app import with_cors
 from ortserve.web.uvicorn_internals import DrainingServer, OtherServer, guarded_protocol
 
-_EXPOSED_HEADERS = (
-    "X-Request-ID",
-    "X-Model-Version",
-    "Retry-After",
-    "Server-Timing",
-    "X-Truncated",
-    "Inference-Header-Content-Length",
-)
 _KEEP_ALIVE_S = 75  # longer than proxies keep theirs, or they would reuse a connection just as we close it
 
 
 def http_server(
-    service: Service, app: ASGIApp, beside: OtherServer | None, connections: Share | None = None
+    service: Service,
+    app: ASGIApp,
+    beside: OtherServer | None,
+    on_signal: Callable[[], None] = lambda: None,
+    connections: SharedTotal | None = None,
 ) -> DrainingServer:
+    """Make it on the event loop. It adds to uvicorn the limits that an ASGI app cannot enforce."""
     settings = service.settings
-    if settings.cors_origin:
-        app = CORSMiddleware(
-            app, settings.cors_origin, ("GET", "HEAD", "POST", "PUT"), ("*",), expose_headers=_EXPOSED_HEADERS
-        )
     config = uvicorn.Config(
-        app,
-        http=guarded_protocol(settings, service.memory, connections or Share()),
+        with_cors(app, settings.cors_origin),
+        http=guarded_protocol(settings, service.memory, connections or SharedTotal()),
         ws="none",
         lifespan="off",
         log_config=None,
@@ -54,7 +50,12 @@ def http_server(
         raise ConfigError(
             f"--ssl-certfile and --ssl-keyfile must be a certificate and its key, in PEM: {error}"
         ) from error
-    return DrainingServer(config, settings.drain_seconds, service.repository.start_draining, beside)
+    return DrainingServer(config, settings.drain_seconds, on_signal, beside)
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    """uvloop's, where that exists."""
+    return auto_loop_factory()()
 
 
 def listen(host: str, port: int) -> socket.socket:

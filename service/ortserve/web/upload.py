@@ -1,16 +1,14 @@
 """Receives a request's body, within the limits on its size."""
 
-import asyncio
 import zlib
 from collections.abc import Mapping
 
 from starlette.types import Receive
 
 from ortserve.config.server import Settings
-from ortserve.errors import MalformedBodyError, TooLargeError, UnsupportedBodyError, quoted
-from ortserve.serving.memory import Reservation
-from ortserve.serving.threads import in_thread
-from ortserve.web.uvicorn_internals import whole_body
+from ortserve.errors import ClientGoneError, MalformedBodyError, TooLargeError, UnsupportedBodyError, quoted
+from ortserve.pipeline.memory import Reservation
+from ortserve.pipeline.threads import in_thread
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _INFLATED_AT_ONCE = 2**20
@@ -23,17 +21,17 @@ async def receive_body(
     if encoding not in (b"identity", b"gzip", b"x-gzip", b"deflate"):
         raise UnsupportedBodyError(f"Content-Encoding may be gzip or deflate, not {quoted(encoding.decode('latin-1'))}")
     _require_size(declared := int(headers.get(b"content-length", 0)), settings)
-    if encoding == b"identity" and declared and (whole := whole_body(receive)):
-        memory.grow(declared)
-        return whole
     memory.require_possible(declared)
-    chunks, size, more = [], 0, True
+    chunks = []
+    size = 0
+    more = True
     while more:
         message = await receive()
         if message["type"] == "http.disconnect":
-            raise asyncio.CancelledError
-        chunks.append(message["body"])
-        size, more = size + len(chunks[-1]), message["more_body"]
+            raise ClientGoneError
+        chunks.append(message.get("body", b""))
+        size += len(chunks[-1])
+        more = message.get("more_body", False)
         _require_size(size, settings)
         memory.grow(len(chunks[-1]))
     body = b"".join(chunks)
@@ -41,10 +39,13 @@ async def receive_body(
 
 
 def _inflated(compressed: bytes, memory: Reservation, settings: Settings) -> bytes:
-    inflater, pieces, size = zlib.decompressobj(_GZIP_OR_ZLIB), [], 0
+    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+    pieces = []
+    size = 0
     try:
         while piece := inflater.decompress(compressed, _INFLATED_AT_ONCE):
-            size, compressed = size + len(piece), inflater.unconsumed_tail
+            size = size + len(piece)
+            compressed = inflater.unconsumed_tail
             _require_size(size, settings)
             memory.grow(len(piece))
             pieces.append(piece)

@@ -8,6 +8,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from http import HTTPStatus
 from types import FrameType
 from typing import Any, Protocol, cast
@@ -15,23 +16,24 @@ from typing import Any, Protocol, cast
 import httptools
 import orjson
 import uvicorn
-from starlette.types import Receive, Send
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
+from starlette.types import Scope
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from ortserve.config.server import Settings
 from ortserve.errors import RequestError
-from ortserve.serving.memory import MemoryBudget, Reservation
-from ortserve.serving.shares import Share
+from ortserve.pipeline.memory import MemoryBudget, Reservation
+from ortserve.pipeline.totals import SharedTotal
 from ortserve.web.acceptor import Acceptor
+from ortserve.web.connection import STATE_KEY
 from ortserve.web.errors import OWN_ERRORS, Reply
-
-WAITING = "waiting"  # in a request's state: a set, whose tasks are cancelled when the connection is lost
-OVER_LIMIT = "over_limit"  # in a request's state: its connection is one too many, and may only ask for health
 
 _MAX_HEAD_BYTES = 65_536
 _USUAL_HEAD_BYTES = 4096  # the allowance for each connection covers this much
-_HEADER_BYTES, _PIPELINED_BYTES = 128, 4096  # as Python objects
-_SPARE_CONNECTIONS, _OVER_LIMIT_S = 1000, 2
+# as Python objects
+_HEADER_BYTES = 128
+_PIPELINED_BYTES = 4096
+_SPARE_CONNECTIONS = 1000
+_OVER_LIMIT_S = 2
 _DISCARDED: Any = deque(maxlen=0)
 
 
@@ -48,7 +50,10 @@ class DrainingServer(uvicorn.Server):
         self, config: uvicorn.Config, drain_seconds: float, on_signal: Callable[[], None], beside: OtherServer | None
     ) -> None:
         super().__init__(config)
-        self._drain_seconds, self._on_signal, self._beside = drain_seconds, on_signal, beside
+        self._drain_seconds = drain_seconds
+        self._on_signal = on_signal
+        self._beside = beside
+        self._loop = asyncio.get_running_loop()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         if self._beside:  # first, so that it listens by the time that a probe over HTTP succeeds
@@ -63,7 +68,8 @@ class DrainingServer(uvicorn.Server):
         await super()._wait_tasks_to_complete()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self._on_signal()
+        with suppress(RuntimeError):  # the event loop has closed
+            self._loop.call_soon_threadsafe(self._on_signal)
         if sig == signal.SIGTERM:  # Ctrl-C has no load balancer to wait for
             self.config.timeout_lame_duck = math.ceil(self._drain_seconds)
         super().handle_exit(sig, frame)
@@ -86,46 +92,21 @@ class DrainingServer(uvicorn.Server):
         await self.shutdown()
 
 
-def guarded_protocol(settings: Settings, memory: MemoryBudget, connections: Share) -> type[asyncio.Protocol]:
+def guarded_protocol(settings: Settings, memory: MemoryBudget, connections: SharedTotal) -> type[asyncio.Protocol]:
     return type("Connection", (_Connection,), {"settings": settings, "memory": memory, "count": connections})
-
-
-def whole_body(receive: Receive) -> bytes | None:
-    """A body that has arrived in full, as most have by the time that they are asked for."""
-    cycle = getattr(receive, "__self__", None)
-    if type(cycle) is not RequestResponseCycle or cycle.more_body or cycle.disconnected:
-        return None
-    body, cycle.body = bytes(cycle.body), bytearray()
-    return body
-
-
-def idle_cycle(send: Send) -> RequestResponseCycle | None:
-    """For `send_at_once`. None if a middleware wants to see the reply, or the connection cannot take it now."""
-    cycle = getattr(send, "__self__", None)
-    is_idle = type(cycle) is RequestResponseCycle and not (cycle.flow.write_paused or cycle.disconnected)
-    return cycle if is_idle else None
-
-
-def send_at_once(cycle: RequestResponseCycle, reply: Reply) -> None:
-    """In one system call and one packet, not two. Unlike uvicorn, it trusts the headers to hold no line breaks."""
-    lines = [STATUS_LINE[reply.status], *map(b"%s: %s\r\n".__mod__, cycle.default_headers + reply.all_headers())]
-    lines.append(b"\r\n" if cycle.keep_alive else b"connection: close\r\n\r\n")
-    cycle.response_started = cycle.response_complete = True
-    cycle.transport.writelines((b"".join(lines), reply.body))
-    if not cycle.keep_alive:
-        cycle.transport.close()
-    cycle.on_response()
 
 
 class _Connection(HttpToolsProtocol):
     settings: Settings
     memory: MemoryBudget
-    count: Share  # of connections
+    count: SharedTotal  # of connections
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         extra = self.count.set(len(self.connections)) - self.settings.max_connections
-        self.app_state = {WAITING: set(), OVER_LIMIT: extra > 0}
+        self.is_over_limit = extra > 0
+        self.waiting: set[asyncio.Task[Any]] = set()
+        self.app_state = {STATE_KEY: self}
         self._in_message = self._in_head = False
         self.url = b""
         # Read since the message began or its body last grew; and the first such read, which may hold anything else too.
@@ -147,11 +128,13 @@ class _Connection(HttpToolsProtocol):
         if self._idle_timer:
             self._idle_timer.cancel()
         self._hold_unread(0)
-        for task in self.app_state[WAITING]:
+        for task in self.waiting:
             task.cancel()
+        self.app_state = {}
 
     def data_received(self, data: bytes) -> None:
-        was_in_head, self._data = self._in_head or not self._in_message, data
+        was_in_head = self._in_head or not self._in_message
+        self._data = data
         super().data_received(data)
         del self._data
         if self._in_message:  # most requests come whole
@@ -161,6 +144,22 @@ class _Connection(HttpToolsProtocol):
                 self._refuse(431, "too_large", f"the URL and headers are over the limit of {_MAX_HEAD_BYTES} bytes")
         if (was_in_head and len(data) > _USUAL_HEAD_BYTES) or self._in_message or self.pipeline or self._unread:
             self._hold_unread(self._unread_bytes())
+
+    def direct_sender(self, scope: Scope) -> Callable[[Reply], None] | None:
+        has_middleware = self.settings.cors_origin  # which has to see the reply
+        is_ready = self.cycle.scope is scope and not (self.flow.write_paused or self.cycle.disconnected)
+        return self._send_at_once if is_ready and not has_middleware else None
+
+    def _send_at_once(self, reply: Reply) -> None:
+        """Unlike uvicorn, it trusts the headers to hold no line breaks."""
+        cycle = self.cycle
+        lines = [STATUS_LINE[reply.status], *map(b"%s: %s\r\n".__mod__, cycle.default_headers + reply.all_headers())]
+        lines.append(b"\r\n" if cycle.keep_alive else b"connection: close\r\n\r\n")
+        cycle.response_started = cycle.response_complete = True
+        self.transport.writelines((b"".join(lines), reply.body))
+        if not cycle.keep_alive:
+            self.transport.close()
+        cycle.on_response()
 
     def on_response_complete(self) -> None:
         """uvicorn's own sets a timer after each reply, and cancels it at each request."""
@@ -226,18 +225,21 @@ class _Connection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._in_message = self._in_head = True
-        self._loose_bytes, self._mixed_bytes = 0, len(self._data)
+        self._loose_bytes = 0
+        self._mixed_bytes = len(self._data)
 
     def on_body(self, body: bytes) -> None:
         super().on_body(body)
-        self._loose_bytes, self._mixed_bytes = 0, len(self._data)
+        self._loose_bytes = 0
+        self._mixed_bytes = len(self._data)
 
     def on_headers_complete(self) -> None:
         self._in_head = False
         super().on_headers_complete()
         if not self.parser.should_upgrade():
             # Closing on a client that is still sending would reset the connection, and lose an early refusal.
-            self._closes, self.cycle.keep_alive = not self.cycle.keep_alive or self.app_state[OVER_LIMIT], True
+            self._closes = not self.cycle.keep_alive or self.is_over_limit
+            self.cycle.keep_alive = True
             self.headers = _DISCARDED  # uvicorn adds a chunked body's trailers to it
 
     def on_message_complete(self) -> None:
@@ -248,7 +250,7 @@ class _Connection(HttpToolsProtocol):
         self._stop_timer()
         # An early answer did not announce the close, so its client may reuse the connection. The next answer will.
         if self._closes and not (
-            self.cycle.response_started and self.parser.should_keep_alive() and not self.app_state[OVER_LIMIT]
+            self.cycle.response_started and self.parser.should_keep_alive() and not self.is_over_limit
         ):
             self.shutdown()
         if not self.pipeline:

@@ -49,7 +49,9 @@ class Channel(asyncio.BufferedProtocol):
     def __init__(self, receiver: object, on_lost: Callable[[], None]) -> None:
         """Make it on the event loop."""
         self._handlers = {name[3:]: getattr(receiver, name) for name in dir(type(receiver)) if name.startswith("on_")}
-        self._on_lost, self._loop, self._thread = on_lost, asyncio.get_running_loop(), threading.get_ident()
+        self._on_lost = on_lost
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
         self._transport: asyncio.Transport | None = None
         self._outbox: deque[tuple[Any, ...]] = deque()
         self._is_flushing = False
@@ -107,7 +109,8 @@ class Channel(asyncio.BufferedProtocol):
             yield from self._read_frame(*_HEAD.unpack(head))
 
     def _read_frame(self, size: int, count: int) -> Generator[bytearray, None, None]:
-        sizes, large = struct.Struct(f"{count}Q"), []
+        sizes = struct.Struct(f"{count}Q")
+        large = []
         yield (calls := bytearray(size + sizes.size))
         for each in sizes.unpack_from(calls, size):
             large.append(bytearray(each))

@@ -1,70 +1,55 @@
 """What the server and its workers tell each other, besides rows."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from ortserve.batching.queue import Limits
 from ortserve.config.discovery import ModelEntry
 from ortserve.config.server import Settings
-from ortserve.serving.bundles import Built
-from ortserve.serving.metrics import Backlog
-from ortserve.serving.row_sizes import RowSizes
-from ortserve.serving.tallies import Series, Tally
+from ortserve.executor.checked import CheckedPlan
+from ortserve.executor.queue import Queue
+from ortserve.executor.row_sizes import RowSizes
+from ortserve.loading.bundles import Built
+from ortserve.models.routes import ModelState
+from ortserve.telemetry.histograms import Durations, Series
+from ortserve.telemetry.metrics import Backlog
+from ortserve.workers.remote_shadow import RemoteShadow
 
 TICK_S = 0.1  # how often each side brings the other up to date
 
-QueueId = tuple[int, str]  # a deployment's key, and the name of a graph
+QueueId = tuple[int, str]  # a version's serial, and the name of a graph
+QueueCost = tuple[float, float]  # `Queue.token_seconds` and `Queue.row_length`
+# For each model: its state without what lives in the server's process, its versions' serials, and its shadows.
+PublishedRoutes = dict[str, tuple[ModelState, dict[str, int], list[RemoteShadow]]]
+
+
+def cost_of(queue: Queue) -> QueueCost:
+    return queue.token_seconds, queue.row_length
 
 
 class Start(NamedTuple):
     """A worker reads this from its standard input, since the settings hold the API key."""
 
     settings: Settings
-    column: int  # on the board
+    column: int  # of the shared totals
     channel: int  # these three are file descriptors
     listener: int
-    board: int
+    totals: int
 
 
-class QueueCost(NamedTuple):
-    token_seconds: float
-    row_seconds: float
-    streams: int
+class VersionSpec(NamedTuple):
+    """All that a worker needs to encode and decode for one version."""
 
-
-class Blueprint(NamedTuple):
-    """All that a worker needs to encode and decode for one deployment."""
-
+    slot: int  # of the shared totals
     entry: ModelEntry
     built: Built
     files: dict[str, bytes]  # the task's. By the time that a worker is replaced, those on disk may be another version's
     sends_bytes: bool  # see `Task`
-    queues: dict[str, tuple[RowSizes, Limits, QueueCost]]
-
-
-class ShadowState(NamedTuple):
-    number: int
-    share: float
-    follows: Collection[str]
-    has_room: bool
-
-
-class ModelState(NamedTuple):
-    entry: ModelEntry
-    stage: str | None
-    versions: dict[str, tuple[int, str | None]]  # each one's key, and why its device has failed
-    traffic: Mapping[str, float]
-    shadows: list[ShadowState]
-
-
-class ServerState(NamedTuple):
-    models: dict[str, ModelState]
-    first_loads: frozenset[str]
-    keys: frozenset[int]  # of the deployments to keep open: those above, and any that is about to take over
+    plans: Mapping[str, CheckedPlan]
+    queues: dict[str, tuple[RowSizes, int, QueueCost]]  # with the number of streams
 
 
 class Report(NamedTuple):
-    tallies: dict[Series, Tally]  # since the last report
+    histograms: dict[Series, Durations]  # since the last report
     backlog: Backlog
     fault: str | None
-    skipped: dict[int, int]  # by shadow, the requests that it had no room for
+    skipped: dict[int, int]  # by shadow, the requests that it did not get

@@ -1,138 +1,123 @@
-"""Keeps every worker's models in step with the server's."""
+"""Keeps every worker's versions and routes in step with the server's."""
 
 import asyncio
-import threading
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from itertools import count
-from typing import NamedTuple
+import logging
+from collections.abc import Callable
+from dataclasses import replace
 
+from ortserve.config.server import Settings
 from ortserve.errors import SourceError
-from ortserve.serving.deployment import Deployment
-from ortserve.serving.load_job import LoadJob
-from ortserve.serving.repository import Followers, Repository
-from ortserve.workers.board import MOST_DEPLOYMENTS
-from ortserve.workers.link import Link, cost_of
-from ortserve.workers.messages import Blueprint, ModelState, ServerState, ShadowState
+from ortserve.loading.version import Version
+from ortserve.models.routes import ModelState, Routes
+from ortserve.pipeline.threads import in_own_thread
+from ortserve.workers.messages import PublishedRoutes, VersionSpec, cost_of
+from ortserve.workers.remote_shadow import RemoteShadow
+from ortserve.workers.shared_totals import MOST_VERSIONS, SharedTotals
+from ortserve.workers.worker_link import WorkerLink
 
-_POLL_S = 0.01
-_MOST_DEATHS = 3  # of workers, while they open one deployment
+log = logging.getLogger(__name__)
+
+_MOST_DEATHS = 3  # of each worker, while they open one version
 _GRAPH_FILES = (".onnx", ".data", ".npz")
 
 
-class _Published(NamedTuple):
-    key: int
-    blueprint: Blueprint
+class Publisher:
+    """Use it from the event loop."""
 
+    def __init__(self, settings: Settings, totals: SharedTotals) -> None:
+        self.totals = totals
+        self.links: dict[int, WorkerLink] = {}  # by column
+        self._settings = settings
+        self._routes = Routes()
+        self._specs: dict[Version, VersionSpec] = {}  # of those that the workers are to have open
+        self._free_slots = list(range(MOST_VERSIONS))[::-1]
+        self._deaths = 0
+        self._is_sync_due = False
+        self._changed = asyncio.Event()
 
-class Publisher(Followers):
-    """The methods that it adds to `Followers` are for the event loop."""
-
-    def __init__(
-        self, repository: Repository, links: dict[int, Link], workers: int, loop: asyncio.AbstractEventLoop
-    ) -> None:
-        self._repository, self._links, self._workers, self._loop = repository, links, workers, loop
-        self._published: dict[Deployment, _Published] = {}
-        self._introduced: set[Deployment] = set()
-        self._lock, self.deaths = threading.Lock(), 0
-
-    @contextmanager
-    def introducing(self, deployment: Deployment, job: LoadJob) -> Iterator[None]:
-        """Enters once every worker has opened the deployment, and leaves once they have been told what became of it."""
-        blueprint = _blueprint(deployment)
-        if deployment.manifest.hooks and self._repository.settings.workers == "auto":
-            deployment.worker_warnings = ["each worker has its own copy of hooks.py; `--workers 1` keeps one"]
-        with self._lock:
-            taken = {each.key for each in self._published.values()}
-            taken.update(key for link in list(self._links.values()) for key in list(link.held))
-            if (key := next(each for each in count() if each not in taken)) >= MOST_DEPLOYMENTS:
-                raise SourceError(f"a server with workers holds at most {MOST_DEPLOYMENTS} models")
-            self._published[deployment] = _Published(key, blueprint)
-            self._introduced.add(deployment)
+    async def open(self, version: Version) -> None:
+        if version.manifest.hooks and self._settings.workers == "auto":
+            log.warning("%s: each worker has its own copy of hooks.py; `--workers 1` keeps one", version.id.model)
+        files = await in_own_thread(_task_files, version)
+        if not self._free_slots:
+            raise SourceError(f"a server with workers holds at most {MOST_VERSIONS} models")
+        executor = version.executor
+        queues = {graph: (each.sizes, each.streams, cost_of(each)) for graph, each in executor.queues.items()}
+        self._specs[version] = VersionSpec(
+            self._free_slots.pop(),
+            version.entry,
+            version.built,
+            files,
+            version.task.sends_bytes,
+            executor.plans,
+            queues,
+        )
+        self.sync()
+        most_deaths = self._deaths + _MOST_DEATHS * self.totals.workers
+        limit_s = self._settings.load_seconds
         try:
-            self.note_change()
-            self._wait_until_opened(key, job)
-            yield
-        finally:
-            with self._lock:
-                self._introduced.discard(deployment)
-            with suppress(TimeoutError):  # the event loop has stopped
-                asyncio.run_coroutine_threadsafe(self._sync_now(), self._loop).result(1)
+            async with asyncio.timeout(limit_s):
+                await self._until(lambda: self._is_open_in_all(version, most_deaths))
+        except TimeoutError:
+            raise SourceError(f"a worker took longer than load_seconds ({limit_s:g}) to load it") from None
 
-    def note_change(self) -> None:
-        self._loop.call_soon_threadsafe(self.sync)
+    async def close(self, version: Version) -> None:
+        if spec := self._specs.pop(version, None):
+            self.sync()
+            await self._until(lambda: not any(version.serial in link.held for link in self.links.values()))
+            self._free_slots.append(spec.slot)
 
-    def faults(self) -> list[str | None]:
-        return [link.fault for link in list(self._links.values())]
+    def publish(self, routes: Routes) -> None:
+        self._routes = routes
+        if not self._is_sync_due:
+            self._is_sync_due = True
+            asyncio.get_running_loop().call_soon(self.sync)
 
     def sync(self) -> None:
-        self.sync_link(*self._links.values())
+        self._is_sync_due = False
+        self._changed.set()
+        published: PublishedRoutes = {name: _published(model) for name, model in self._routes.models.items()}
+        for link in self.links.values():
+            for version, spec in self._specs.items():
+                link.open(version, spec)
+            # Only a worker that has just started can lack one.
+            has_all = all(link.opened.get(each.serial, "") is None for each in self._routes.all_versions())
+            if has_all:
+                link.tell(published)
+            if has_all or link.routes is None:
+                link.close_all_but(self._specs)
 
-    def sync_link(self, *links: Link) -> None:
-        with self._lock:
-            state = self._state()
-            for link in links:
-                for deployment, (key, blueprint) in self._published.items():
-                    if key not in link.held:
-                        link.open(key, deployment, blueprint)
-                # Only a worker that has just started can lack one.
-                if all(link.opened.get(key, "") is None for key in _serving_keys(state)):
-                    link.tell(state)
-                for key in [key for key, problem in link.opened.items() if problem and key not in state.keys]:
-                    link.on_released(key)
+    def forget(self, column: int) -> None:
+        """For a worker that has ended."""
+        self.links.pop(column).close()
+        self.totals.clear(column)
+        self._deaths += 1
+        self._changed.set()
 
-    def problem_of(self, link: Link) -> str | None:
+    def problem_of(self, link: WorkerLink) -> str | None:
         """Why a worker cannot answer for a model that is being served."""
-        serving = self._repository.all_deployments()
-        return next((problem for key, problem in link.opened.items() if problem and link.held[key] in serving), None)
+        return next(filter(None, (link.opened.get(each.serial) for each in self._routes.all_versions())), None)
 
-    async def _sync_now(self) -> None:
-        self.sync()
-        for link in self._links.values():
-            link.channel.flush()
+    def _is_open_in_all(self, version: Version, most_deaths: int) -> bool:
+        outcomes = [link.opened.get(version.serial, "") for link in self.links.values()]
+        if problem := next(filter(None, outcomes), None):
+            raise SourceError(f"a worker cannot load it: {problem}")
+        if self._deaths >= most_deaths:
+            raise SourceError("the workers keep ending while they load it")
+        return bool(outcomes) and "" not in outcomes
 
-    def _state(self) -> ServerState:
-        models, wanted = {}, set(self._introduced)
-        for name, model in self._repository.models.items():
-            routing = model.routing
-            wanted.update(routing.deployments.values())
-            versions = {
-                version: (self._published[each].key, each.pipeline.device.failure)
-                for version, each in routing.deployments.items()
-            }
-            shadows = [
-                ShadowState(x.number, x.share, x.follows, x.has_room) for x in self._repository.shadows.of(model)
-            ]
-            models[name] = ModelState(model.entry, model.stage, versions, routing.traffic, shadows)
-        self._published = {each: published for each, published in self._published.items() if each in wanted}
-        keys = frozenset(each.key for each in self._published.values())
-        return ServerState(models, frozenset(self._repository.first_loads), keys)
-
-    def _wait_until_opened(self, key: int, job: LoadJob) -> None:
-        deaths, give_up = self.deaths, time.monotonic() + (limit_s := self._repository.settings.load_seconds)
-        while True:
-            outcomes = [link.opened.get(key, "") for link in list(self._links.values())]
-            if problem := next(filter(None, outcomes), None):
-                raise SourceError(f"a worker cannot load it: {problem}")
-            if outcomes and "" not in outcomes:
-                return
-            if self.deaths - deaths >= _MOST_DEATHS * self._workers:
-                raise SourceError("the workers keep ending while they load it")
-            if time.monotonic() > give_up:
-                raise SourceError(f"a worker took longer than load_seconds ({limit_s:g}) to load it")
-            job.require_wanted()
-            time.sleep(_POLL_S)
+    async def _until(self, holds: Callable[[], bool]) -> None:
+        while not holds():
+            self._changed.clear()
+            await self._changed.wait()
 
 
-def _serving_keys(state: ServerState) -> list[int]:
-    return [key for model in state.models.values() for key, _ in model.versions.values()]
+def _published(model: ModelState) -> tuple[ModelState, dict[str, int], list[RemoteShadow]]:
+    plain = replace(model, stage=None, versions={}, shadows=(), comparisons={}, rollout=None)
+    serials = {name: version.serial for name, version in model.versions.items()}
+    return plain, serials, [RemoteShadow(x.number, x.share, x.follows, x.has_room) for x in model.shadows]
 
 
-def _blueprint(deployment: Deployment) -> Blueprint:
-    folder = deployment.built.bundle.folder
-    files = {
-        name: (folder / name).read_bytes() for name in deployment.manifest.files if not name.endswith(_GRAPH_FILES)
-    }
-    queues = {graph: (queue.sizes, queue.limits, cost_of(queue)) for graph, queue in deployment.queues.items()}
-    return Blueprint(deployment.entry, deployment.built, files, deployment.task.sends_bytes, queues)
+def _task_files(version: Version) -> dict[str, bytes]:
+    folder = version.built.bundle.folder
+    return {name: (folder / name).read_bytes() for name in version.manifest.files if not name.endswith(_GRAPH_FILES)}

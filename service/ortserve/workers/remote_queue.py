@@ -6,9 +6,8 @@ from itertools import count
 
 from ortserve.batching.batcher import BatchRun, Job, RowError
 from ortserve.batching.queue import Limits
-from ortserve.bundle.manifest import GraphSpec
+from ortserve.executor.row_sizes import RowSizes
 from ortserve.runtime.session import Tensors
-from ortserve.serving.row_sizes import RowSizes
 from ortserve.workers.channel import Channel, PackedRow, packed, unpacked
 from ortserve.workers.messages import QueueCost, QueueId
 
@@ -16,22 +15,28 @@ _job_numbers = count()
 
 
 class RemoteQueue:
-    """All but `add` is for the event loop. `work` counts this worker's rows alone."""
+    """Its `work` counts this worker's rows alone."""
 
-    depth, last_batch = 0, 0.0  # only the server's metrics and shadows ask
+    # Only the server's metrics and shadows ask for these two.
+    depth = 0
+    last_used = 0.0
 
     def __init__(
-        self, channel: Channel, identity: QueueId, spec: GraphSpec, sizes: RowSizes, limits: Limits, cost: QueueCost
+        self, channel: Channel, identity: QueueId, limits: Limits, sizes: RowSizes, streams: int, cost: QueueCost
     ) -> None:
-        self._channel, self._id, self._spec, self.sizes, self.limits = channel, identity, spec, sizes, limits
-        self.sizes.copies = 2  # one in each process
+        self.sizes = sizes.in_two_processes()
+        self.limits = limits
+        self.streams = streams
+        self.work = 0
+        self.token_seconds, self.row_length = cost
+        self._counting = threading.Lock()
+        self._channel = channel
+        self._id = identity
         self._jobs: dict[int, Job] = {}
         self._numbers: dict[Job, int] = {}
-        self.work, self._counting = 0, threading.Lock()
-        self.note_cost(cost)
 
-    def add(self, rows: Sequence[Tensors], on_end: Callable[[Job], object] | None = None) -> Job:
-        job = Job(rows, sum(map(self._spec.length_of, rows)), on_end)
+    def submit(self, rows: Sequence[Tensors], on_end: Callable[[Job], object], is_spare: bool = False) -> Job:
+        job = Job(rows, self.sizes.tokens(rows), on_end)
         number = self._numbers[job] = next(_job_numbers)
         self._jobs[number] = job
         with self._counting:
@@ -39,8 +44,8 @@ class RemoteQueue:
         self._channel.send("submit", self._id, number, list(map(packed, rows)))
         return job
 
-    def submit(self, rows: Sequence[Tensors]) -> Job:
-        return self.add(rows)
+    def start(self) -> None:
+        """The server does that."""
 
     def wake(self) -> None:
         """The server does that."""
@@ -57,7 +62,7 @@ class RemoteQueue:
         return True
 
     def note_cost(self, cost: QueueCost) -> None:
-        self.token_seconds, self.row_seconds, self.streams = cost
+        self.token_seconds, self.row_length = cost
 
     def note_progress(self, number: int, work: int) -> None:
         if job := self._jobs.get(number):
@@ -67,7 +72,9 @@ class RemoteQueue:
         self, number: int, started: float, batches: tuple[BatchRun, ...], results: list[PackedRow]
     ) -> None:
         if job := self._jobs.get(number):
-            job.started, job.batches, job.results = started, batches, list(map(unpacked, results))
+            job.started = started
+            job.batches = batches
+            job.results = list(map(unpacked, results))
             self._end(number)
 
     def note_failure(self, number: int, index: int, cause: Exception) -> None:
@@ -77,7 +84,8 @@ class RemoteQueue:
             self._end(number)
 
     def _end(self, number: int) -> None:
-        del self._numbers[job := self._jobs.pop(number)]
+        job = self._jobs.pop(number)
+        del self._numbers[job]
         self._set_work(job, 0)
         job.end()
 

@@ -1,24 +1,32 @@
 """In a worker, a shadow that really runs in the server's own process, which alone sees every queue."""
 
-from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass
+import pickle
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
-from ortserve.serving.shadow import Listener, Sample
-from ortserve.workers.channel import Channel
+from ortserve.models.shadow import Sample
 
 
 @dataclass
-class RemoteShadow(Listener):
+class RemoteShadow:
     number: int
     share: float
     follows: Collection[str]
     has_room: bool
-    channel: Channel
-    skipped: Counter[int]  # for the worker's next report
+    # The worker gives these two.
+    send: Callable[[int, bytes], None] | None = field(default=None, compare=False)
+    count_skipped: Callable[[dict[int, int]], None] | None = field(default=None, compare=False)
 
     def note_skipped(self, requests: int) -> None:
-        self.skipped[self.number] += requests
+        assert self.count_skipped
+        self.count_skipped({self.number: requests})
 
     def add(self, sample: Sample) -> None:
-        self.channel.send("sample", self.number, sample)
+        """It is pickled alone, since a hook may have put anything into it, and the channel carries others' rows."""
+        assert self.send
+        try:
+            pickled = pickle.dumps(sample, pickle.HIGHEST_PROTOCOL)
+        except Exception:
+            self.note_skipped(1)
+        else:
+            self.send(self.number, pickled)

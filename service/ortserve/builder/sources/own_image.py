@@ -27,9 +27,11 @@ Run = Callable[[NDArray[Any]], NDArray[Any]]  # from one image's pixels to the m
 
 
 def with_image_task(loaded: LoadedModel, source: Source, image: ImageConfig) -> LoadedModel:
-    raw, images = loaded.graphs[MAIN_GRAPH], probe_images(source.samples)
+    raw = loaded.graphs[MAIN_GRAPH]
+    images = probe_images(source.samples)
     spec = _image_spec(raw.spec, image)
-    name, run = spec.inputs[0].name, partial(_run, raw)
+    name = spec.inputs[0].name
+    run = partial(_run, raw)
     recipe = ImageRecipe(
         resize=image.resize,
         crop=image.shape[1:],

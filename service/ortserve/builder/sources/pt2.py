@@ -93,7 +93,8 @@ def _is_in_training_mode(node: Node) -> bool:
 @contextmanager
 def _weights_only() -> Iterator[None]:
     """Without this variable, torch retries with a full unpickler when a file holds more than tensors."""
-    before, os.environ[_WEIGHTS_ONLY] = os.environ.get(_WEIGHTS_ONLY), "1"
+    before = os.environ.get(_WEIGHTS_ONLY)
+    os.environ[_WEIGHTS_ONLY] = "1"
     try:
         yield
     finally:

@@ -11,7 +11,8 @@ def unzip_class_scores(graph: onnx.GraphProto) -> dict[str, list[str]]:
 
     Returns the classes of each such output, with which the task makes the dictionaries.
     """
-    outputs, classes = {value.name: value for value in graph.output}, {}
+    outputs = {value.name: value for value in graph.output}
+    classes = {}
     for node in graph.node:
         if node.op_type == "ZipMap" and (name := node.output[0]) in outputs:
             (labels,) = map(onnx.helper.get_attribute_value, node.attribute)
@@ -38,7 +39,8 @@ def known_categories(graph: ir.Graph) -> dict[str, list[str]]:
 
 
 def _encoders_after(value: ir.Value, graph: ir.Graph) -> list[ir.Node]:
-    flowing, encoders = {value}, []
+    flowing = {value}
+    encoders = []
     for node in graph:
         if not flowing.isdisjoint(node.inputs):
             if any(key in node.attributes for key in _CATEGORY_LISTS):

@@ -27,10 +27,12 @@ class Preprocessing:
     """Of a model that takes images of one size."""
 
     def __init__(self, source: Source) -> None:
-        self._samples, self.images = source.samples, probe_images(source.samples)
+        self._samples = source.samples
+        self.images = probe_images(source.samples)
         if is_timm(source):
             require_package("timm", "a timm model", "vision")
-            self.processor, self.recipe = None, timm_recipe(read_config(source))
+            self.processor = None
+            self.recipe = timm_recipe(read_config(source))
         else:
             self.processor = open_processor(source)
             self.recipe = recipe_like(self.processor, self.images, one_size=True)
@@ -82,8 +84,10 @@ def _candidate_recipes(processor: Any) -> Iterator[ImageRecipe]:
     def setting(name: str, switch: str, otherwise: Any) -> Any:
         return getattr(processor, name) if getattr(processor, switch, False) else otherwise
 
-    size, crop_size = setting("size", "do_resize", None), setting("crop_size", "do_center_crop", None)
-    mean, std = setting("image_mean", "do_normalize", 0), setting("image_std", "do_normalize", 1)
+    size = setting("size", "do_resize", None)
+    crop_size = setting("crop_size", "do_center_crop", None)
+    mean = setting("image_mean", "do_normalize", 0)
+    std = setting("image_std", "do_normalize", 1)
     if size is None or np.size(mean) not in (1, 3):
         return
     crop = crop_size and (crop_size.height, crop_size.width)

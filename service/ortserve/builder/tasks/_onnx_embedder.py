@@ -104,7 +104,8 @@ def _pooling_modules(home: Path, text: TextModel, source: Source) -> list[Any]:
 def _with_pooling(model: ir.Model, modules: list[Any]) -> ir.Model:
     if model.opset_imports[""] < _OPSET:
         onnxscript.version_converter.convert_version(model, _OPSET, fallback=True)
-    editor, outputs = Editor(model), {value.name: value for value in model.graph.outputs}
+    editor = Editor(model)
+    outputs = {value.name: value for value in model.graph.outputs}
     vectors = outputs.get(_POOLED_OUTPUT) or model.graph.outputs[0]
     if modules and modules[0].pooling_mode == "cls":
         vectors = editor.add("Gather", vectors, 0, axis=1)
@@ -118,7 +119,8 @@ def _with_pooling(model: ir.Model, modules: list[Any]) -> ir.Model:
     if len(modules) > 1:
         vectors = editor.add("Div", vectors, editor.add("Max", editor.add("ReduceL2", vectors, [1]), np.float32(1e-12)))
     embedding = editor.add("Identity", vectors)
-    embedding.name, embedding.type = "embedding", ir.TensorType(ir.DataType.FLOAT)
+    embedding.name = "embedding"
+    embedding.type = ir.TensorType(ir.DataType.FLOAT)
     model.graph.outputs[:] = [embedding]
     editor.finish()
     NameFixPass()(model)

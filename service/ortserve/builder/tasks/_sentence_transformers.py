@@ -44,7 +44,8 @@ class SentenceModel(TextModel):
         """`class_name` is SentenceTransformer, CrossEncoder or SparseEncoder."""
         _require_supported_modules(source, class_name)
         require_weights(source)
-        self._class_name, self._source = class_name, source
+        self._class_name = class_name
+        self._source = source
         self.library_model = model = self.open()
         encoder = merge_adapters(model[0].auto_model)
         _require_all_weights(encoder, source)
@@ -119,7 +120,8 @@ class SentenceModel(TextModel):
 
 def _features(modules: Any, inputs: dict[str, torch.Tensor]) -> dict[str, Any]:
     """As the library's `forward`, but for rows that are padded on the right and each have a prompt of their own."""
-    prompt_length, features = inputs.pop(PROMPT_LENGTH, None), inputs
+    prompt_length = inputs.pop(PROMPT_LENGTH, None)
+    features = inputs
     for module in modules:
         if getattr(module, "transformer_task", None) == "text-generation":
             with only_position(module.auto_model, features["attention_mask"].sum(1) - 1):

@@ -36,7 +36,10 @@ class TextModel:
     def __init__(self, model: Any, tokenizer: Any, source: Source, folder: Path) -> None:
         """`folder` is the bundle's."""
         _require_usable(tokenizer)
-        self.model, self.tokenizer, self._source, self._folder = model, tokenizer, source, folder
+        self.model = model
+        self.tokenizer = tokenizer
+        self._source = source
+        self._folder = folder
         self.limit = real_limit(model, tokenizer, source)
         self.prompts: dict[str, str] = {}
         self.default_prompt: str | None = None
@@ -54,7 +57,8 @@ class TextModel:
         return cls(model, tokenizer, source, folder)
 
     def configured_prompts(self, stored: dict[str, str], default: str | None) -> tuple[dict[str, str], str | None]:
-        prompts, default = stored | self._source.prompts, self._source.default_prompt or default
+        prompts = stored | self._source.prompts
+        default = self._source.default_prompt or default
         if default is not None and default not in prompts:
             raise ConfigError(
                 f"default_prompt: there is no prompt {quoted(default)}; there are: {', '.join(prompts) or 'none'}"
@@ -110,7 +114,8 @@ class TextModel:
         tokenize: Callable[[Any], Any] | None = None,
     ) -> LoadedModel:
         """`probes` and `evaluation` are inputs of the task. `tokenize` gives the reference's tokens for one."""
-        tokenize, settings = tokenize or self.tokenize, self.write_tokenizer() | settings
+        tokenize = tokenize or self.tokenize
+        settings = self.write_tokenizer() | settings
         spec = self.graph_spec(tokenize(probes[0]))
         task = load_task(Interface(task=task_name, graphs={MAIN_GRAPH: spec}, settings=settings), self._folder)
         rows = list(_first_rows(task, probes))

@@ -17,7 +17,8 @@ def timm_recipe(config: Any) -> ImageRecipe:
     import timm
 
     data = timm.data.resolve_data_config(config.pretrained_cfg)
-    (channels, height, width), mode = data["input_size"], data["crop_mode"]
+    (channels, height, width) = data["input_size"]
+    mode = data["crop_mode"]
     if channels != 3 or mode not in ("center", "squash") or (mode == "center" and height != width):
         raise SourceError(
             f"timm prepares its images as {channels}x{height}x{width} with crop_mode {mode}, which is not supported; "

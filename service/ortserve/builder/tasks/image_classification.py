@@ -31,9 +31,11 @@ def load(source: Source, folder: Path) -> LoadedModel:
         raise ConfigError(f"labels: there are {len(source.labels)}, but the model gives {len(labels.labels)} scores")
     labels.labels = list(source.labels or labels.labels)
     if images.processor:
-        name, open_reference = "transformers' image-classification pipeline", partial(_open_pipeline, images.processor)
+        name = "transformers' image-classification pipeline"
+        open_reference = partial(_open_pipeline, images.processor)
     else:
-        name, open_reference = "timm's transform and model", partial(_open_timm)
+        name = "timm's transform and model"
+        open_reference = partial(_open_timm)
     return LoadedModel(
         "image-classification",
         {MAIN_GRAPH: images.graph(original_of(model, "logits"))},

@@ -28,9 +28,11 @@ def load(source: Source, folder: Path) -> LoadedModel:
     require_pytorch_weights(source, "image-embedding")
     images = Preprocessing(source)
     try:
-        model, pools = load_pretrained(transformers.AutoModel, source), True
+        model = load_pretrained(transformers.AutoModel, source)
+        pools = True
     except SourceError:  # a ViT that was saved without its pooling layer is represented by its first token
-        model, pools = load_pretrained(transformers.AutoModel, source, unused=("pooler.",)), False
+        model = load_pretrained(transformers.AutoModel, source, unused=("pooler.",))
+        pools = False
     if model.main_input_name != "pixel_values":
         raise SourceError(f"{type(model).__name__} reads more than images; for CLIP, use `task: image-text-embedding`")
     if images.processor:

@@ -55,7 +55,8 @@ def _open_reference(source: Source, folder: Path, limit: int) -> Callable[[dict[
     windowing = {"truncation": "only_second", "max_length": limit, "stride": min(OVERLAP, limit // 2)}
 
     def predict(asked: dict[str, str]) -> dict[str, Any]:
-        context, whole = asked["context"], text.tokenizer(*asked.values())
+        context = asked["context"]
+        whole = text.tokenizer(*asked.values())
         positions = [index for index, owner in enumerate(whole.sequence_ids()) if owner == 1]
         words = words_of_tokens(context, whole.encodings[0], positions)
         windows = text.tokenizer(*asked.values(), **windowing, return_overflowing_tokens=True)

@@ -65,7 +65,8 @@ def _labelled_rows(loaded: LoadedModel, source: Source, folder: Path) -> Labelle
     labels = loaded.settings["labels"]
     if _is_zero_shot(labels):  # its labels are about pairs, and `samples` give only the first text
         return
-    task, number_of = load_task(loaded.interface, folder), label_numbers(labels)
+    task = load_task(loaded.interface, folder)
+    number_of = label_numbers(labels)
     for value, label in labelled_texts(source.samples):
         if (number := number_of(label)) is not None:
             yield task.encode(value, task.parameters()).rows[0], number
@@ -106,15 +107,18 @@ def _open_pipeline(source: Source, text: TextModel) -> Callable[..., Any]:
 
 def _load_cross_encoder(source: Source, folder: Path) -> LoadedModel:
     text = SentenceModel("CrossEncoder", source, folder)
-    model, labels = text.library_model, Labels.model_validate(labels_of(text.model.config))
+    model = text.library_model
+    labels = Labels.model_validate(labels_of(text.model.config))
     if len(model) > 1:  # the scores come from a module, which the config does not describe
         names = [f"LABEL_{index}" for index in range(model.num_labels)]
         labels = Labels(labels=names, activation="sigmoid" if len(names) == 1 else "softmax")
-    saved, in_graph = model.activation_fn, torch.nn.Identity()
+    saved = model.activation_fn
+    in_graph = torch.nn.Identity()
     if isinstance(saved, torch.nn.Sigmoid):
         labels.activation = "sigmoid"
     elif not isinstance(saved, torch.nn.Identity):
-        labels.activation, in_graph = "none", saved
+        labels.activation = "none"
+        in_graph = saved
     activation = {"sigmoid": torch.nn.Sigmoid(), "softmax": torch.nn.Softmax(-1), "none": saved}[labels.activation]
 
     def open_reference() -> Callable[..., Any]:

@@ -27,7 +27,8 @@ def load(source: Source, folder: Path) -> LoadedModel:
     fitting = [each for each in probes if len(text.tokenizer(each)["input_ids"]) <= text.limit]
     name = "transformers' token-classification pipeline"
     reference = Reference(name, partial(_open_pipeline, source, text), text.cases(fitting))
-    original, labels = original_of(text.model, "logits"), labels_of(text.model.config)
+    original = original_of(text.model, "logits")
+    labels = labels_of(text.model.config)
     return text.loaded("token-classification", original, labels, probes, evaluation_texts(source.samples), reference)
 
 

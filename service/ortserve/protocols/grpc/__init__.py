@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from ortserve.extras import require_extra
-from ortserve.serving.service import Service
+from ortserve.service import Service
 from ortserve.web.forwarding import Ask
 from ortserve.web.server import bind
 

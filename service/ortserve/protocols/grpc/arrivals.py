@@ -13,8 +13,8 @@ import psutil
 
 from ortserve.config.server import Settings
 from ortserve.errors import DeadlineError, MalformedBodyError, OverloadedError, RequestError
+from ortserve.pipeline.memory import MemoryBudget, Reservation
 from ortserve.protocols.grpc.transport import Rpc
-from ortserve.serving.memory import MemoryBudget, Reservation
 
 _LOOK_EVERY_S = 0.005
 _SHARE_OF_MEMORY = 1 / 2  # the rest is for running the messages once they have arrived

@@ -12,7 +12,7 @@ from ortserve.protocols.grpc.arrivals import Arrivals
 from ortserve.protocols.grpc.infer import ModelInfer
 from ortserve.protocols.grpc.messages import POOL, SERVICE
 from ortserve.protocols.grpc.status import ROUTES, Health, answer_by_route, reflect
-from ortserve.serving.service import Service
+from ortserve.service import Service
 from ortserve.web.cross_site import CrossSiteGuard
 from ortserve.web.forwarding import Ask
 from ortserve.web.server import address

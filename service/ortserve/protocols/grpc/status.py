@@ -14,14 +14,16 @@ from ortserve.errors import RequestError, TooLargeError, UnknownModelError, quot
 from ortserve.protocols.grpc.arrivals import Arrivals
 from ortserve.protocols.grpc.messages import POOL, SERVICE, message_class, parsed
 from ortserve.protocols.grpc.transport import Rpc, headers_of, refuse
-from ortserve.serving.service import Service
+from ortserve.service import Service
 from ortserve.web.cross_site import CrossSiteGuard
 from ortserve.web.errors import explained
 from ortserve.web.forwarding import Ask, call_route
 from ortserve.web.protocol import QUICK_BODY_BYTES
 
-_WATCH_EVERY_S, _MOST_WATCHES = 1, 500
-_LIVE, _READY = "/v2/health/live", "/v2/health/ready"
+_WATCH_EVERY_S = 1
+_MOST_WATCHES = 500
+_LIVE = "/v2/health/live"
+_READY = "/v2/health/ready"
 _HEALTH_PATHS = {"": _READY, SERVICE.full_name: _READY, "liveness": _LIVE}
 
 
@@ -56,7 +58,7 @@ async def answer_by_route(
         if route.path in (_LIVE, _READY):  # these need no key, and their messages are empty
             status, body = await call_route(ask, route.path)
         else:
-            service.authorize(headers.get(b"authorization", b""))
+            service.authorize(headers)
             request = _small_request(message_class(f"{method}Request"), await arrivals.receive(rpc))
             status, body = await _ask(service, ask, method, request)
         content = orjson.loads(body)
@@ -112,7 +114,7 @@ async def _ask(service: Service, ask: Ask, method: str, request: Any) -> tuple[i
         return await call_route(ask, path)
     if method == "ModelStatistics" and not request.name:
         return await call_route(ask, "/v2/models/stats")
-    service.repository.find(request.name)  # so only a model's name gets into the path
+    service.routes().find(request.name)  # so only a model's name gets into the path
     return await call_route(ask, path.format(request.name), {"version": request.version})
 
 
@@ -133,7 +135,8 @@ class Health:
         service = await self._service_named(rpc)
         if self._watches >= _MOST_WATCHES:
             await refuse(rpc, 429, f"there are {_MOST_WATCHES} watches already; use Check")
-        sent, self._watches = None, self._watches + 1
+        sent = None
+        self._watches = self._watches + 1
         try:
             while True:
                 if (status := await self._status(service)) != sent:

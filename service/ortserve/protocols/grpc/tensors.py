@@ -5,21 +5,26 @@ from typing import Any
 import numpy as np
 
 from ortserve.errors import InvalidInputError, MalformedBodyError, TooLargeError, quoted
+from ortserve.pipeline.call import Call, Result
 from ortserve.protocols.grpc.messages import message_class, parsed
 from ortserve.protocols.v2.calls import Asked, InferRequest, output_tensors, to_call, truncated_parameter
 from ortserve.protocols.v2.wire import datatype, raw_contents
-from ortserve.serving.calls import Call, Result
-from ortserve.serving.service import RequestContext, Service
+from ortserve.service import Service, ServiceRequest
 from ortserve.web.json_body import validated
 
 _Request, _Response = map(message_class, ("ModelInferRequest", "ModelInferResponse"))
-_RAW_CONTENTS, _LENGTH_DELIMITED = 7, 2  # the field's number, and protobuf's wire type for bytes and messages
+# the field's number, and protobuf's wire type for bytes and messages
+_RAW_CONTENTS = 7
+_LENGTH_DELIMITED = 2
 _MOST_FIELDS = 4096
 
 
 def split_raw_contents(message: bytes) -> tuple[bytes, list[memoryview]]:
     """The request without its `raw_input_contents`, and those in place. protobuf would copy each of them twice."""
-    view, others, raws, end = memoryview(message), list[memoryview](), list[memoryview](), 0
+    view = memoryview(message)
+    others = list[memoryview]()
+    raws = list[memoryview]()
+    end = 0
     for _ in range(_MOST_FIELDS):
         if end == len(message):
             return b"".join(others), raws
@@ -46,10 +51,10 @@ def _varint(message: bytes, start: int) -> tuple[int, int]:
     raise MalformedBodyError("the message is cut short")
 
 
-def read_request(head: bytes, raws: list[memoryview], service: Service, context: RequestContext) -> tuple[Call, Asked]:
+def read_request(head: bytes, raws: list[memoryview], service: Service, context: ServiceRequest) -> tuple[Call, Asked]:
     request = parsed(_Request, head)
     raws = [*raws, *(memoryview(each) for each in request.raw_input_contents)]
-    served = service.named(context, request.model_name)
+    served = context.count_for(service.routes().find(request.model_name))
     if raws and len(raws) != len(request.inputs):
         raise InvalidInputError(f"there are {len(request.inputs)} inputs, and {len(raws)} raw_input_contents")
     fields = {

@@ -5,7 +5,7 @@ from ortserve.protocols.hugging_face.inference_client import AnyTask
 from ortserve.protocols.hugging_face.status import status_routes
 from ortserve.protocols.hugging_face.tei import Embed, EmbedSparse, Predict, Rerank, Similarity
 from ortserve.protocols.hugging_face.tokens import Tokenize
-from ortserve.serving.service import Service
+from ortserve.service import Service
 from ortserve.web.protocol import Protocol
 
 

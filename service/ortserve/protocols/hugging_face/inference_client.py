@@ -8,18 +8,18 @@ from pydantic import BaseModel, Field, StringConstraints
 
 from ortserve.config.fields import WHOLE
 from ortserve.errors import InvalidInputError
+from ortserve.loading.version import Version
+from ortserve.pipeline.call import Call, Result
 from ortserve.protocols.hugging_face import tei
 from ortserve.protocols.hugging_face.choice import TEI_MODELS, chosen_model
 from ortserve.protocols.native.body import read_fields
 from ortserve.protocols.retrieval import EXAMPLE_QUERY
-from ortserve.serving.calls import Call, Result
-from ortserve.serving.deployment import Deployment
-from ortserve.serving.service import Service
+from ortserve.service import Service
 from ortserve.tasks.common.base import Capability, MaskedText, Question, Task
 from ortserve.tasks.common.text import require_text
 from ortserve.web.errors import Reply
 from ortserve.web.json_body import unsupported, validated
-from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Version, truncated_header
+from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, PinnedVersion, truncated_header
 
 Write = Callable[[Result, Dumps], Reply]
 Reshape = Callable[[Any], Any]  # one prediction
@@ -30,7 +30,7 @@ _NO_ENTITY = "O"
 class TaskRequest(BaseModel, strict=True, extra="forbid"):
     inputs: Any = Field(examples=["A warm, funny film."])
     parameters: dict[str, Any] | None = None
-    version: Version = None
+    version: PinnedVersion = None
     options: Any = Field(None, description="Ignored.")
 
 
@@ -57,20 +57,21 @@ class MaskOptions(BaseModel, strict=True, extra="allow"):
 class AnyTask(Endpoint[Write]):
     """The URL for `huggingface_hub.InferenceClient`: JSON with `inputs` and `parameters`, or a file."""
 
-    paths, unlisted_paths, schema = ("/hf/{model}",), ("/",), TaskRequest
+    paths = ("/hf/{model}",)
+    unlisted_paths = ("/",)
+    schema = TaskRequest
     takes_any_model = True
 
     def __init__(self, service: Service) -> None:
         super().__init__(service)
-        self._embed, self._sparse, self._similarity = (
-            tei.Embed(service),
-            tei.EmbedSparse(service),
-            tei.Similarity(service),
-        )
-        self._rerank, self._predict = tei.Rerank(service), tei.Predict(service)
+        self._embed = tei.Embed(service)
+        self._sparse = tei.EmbedSparse(service)
+        self._similarity = tei.Similarity(service)
+        self._rerank = tei.Rerank(service)
+        self._predict = tei.Predict(service)
 
     def read(self, request: HttpRequest) -> tuple[Call, Write]:
-        model = chosen_model(self.service.repository, named := request.path_parameters.get("model"), TEI_MODELS)
+        model = chosen_model(self.service.routes(), named := request.path_parameters.get("model"), TEI_MODELS)
         fields, has_files = read_fields(request, self.settings)
         task = self.task_of(request, model, version := request.version(fields.get("version")))
         if not has_files and (route := self._tei_route(task, fields, at_root=named is None)):
@@ -96,11 +97,13 @@ class AnyTask(Endpoint[Write]):
     def write(self, result: Result, asked: Write, dumps: Dumps) -> Reply:
         return asked(result, dumps)
 
-    def example(self, deployment: Deployment, inputs: Any) -> Any:
-        return {"inputs": EXAMPLE_QUERY if Capability.EMBED in deployment.task.capabilities else inputs}
+    def example(self, served: Version, inputs: Any) -> Any:
+        return {"inputs": EXAMPLE_QUERY if Capability.EMBED in served.task.capabilities else inputs}
 
     def _tei_route(self, task: Task[Any], fields: dict[str, Any], at_root: bool) -> tei.TeiEndpoint[Any] | None:
-        able, inputs, parameters = task.capabilities, fields.get("inputs"), fields.get("parameters")
+        able = task.capabilities
+        inputs = fields.get("inputs")
+        parameters = fields.get("parameters")
         if isinstance(parameters, dict) and parameters.get("candidate_labels"):
             return None
         if isinstance(inputs, dict) and "source_sentence" in inputs:

@@ -4,27 +4,28 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from ortserve import __version__
 from ortserve.errors import NotReadyError
 from ortserve.protocols.hugging_face.choice import TEI_MODELS, chosen_model
 from ortserve.protocols.hugging_face.errors import WrongModelError
+from ortserve.release import __version__
 from ortserve.runtime.cpu import usable_cores
-from ortserve.serving.service import Service
+from ortserve.service import Service
 from ortserve.tasks.common.base import Capability, Task
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 def status_routes(service: Service) -> APIRouter:
-    router, repository, settings = APIRouter(tags=["Hugging Face"]), service.repository, service.settings
+    router = APIRouter(tags=["Hugging Face"])
+    settings = service.settings
 
     @router.get("/health", response_class=Response)
     @router.get("/hf/{model}/health", include_in_schema=False)
     async def tei_health(request: Request) -> Response:
         """Like /health/ready, with an empty body."""
         if model := request.path_params.get("model"):
-            repository.find(model).ready()
-        if (not model or repository.draining) and (reason := repository.why_not_ready):
+            service.routes().find(model).ready()
+        if (not model or service.routes().is_draining) and (reason := service.routes().why_not_ready):
             raise NotReadyError(reason)
         return Response()
 
@@ -32,8 +33,8 @@ def status_routes(service: Service) -> APIRouter:
     @router.get("/hf/{model}/info", include_in_schema=False)
     async def tei_info(request: Request, version: str | None = None) -> dict[str, Any]:
         """The model's type and limits."""
-        model = chosen_model(repository, request.path_params.get("model"), TEI_MODELS)
-        served = repository.find(model).ready(version or None)
+        model = chosen_model(service.routes(), request.path_params.get("model"), TEI_MODELS)
+        served = service.routes().find(model).ready(version or None)
         if served.task.capabilities.isdisjoint(TEI_MODELS):
             raise WrongModelError(f"TEI has no models of this type; see /models/{model}")
         return {
@@ -44,7 +45,7 @@ def status_routes(service: Service) -> APIRouter:
             "model_type": _model_type(served.task),
             "max_concurrent_requests": settings.max_connections,
             "max_input_length": served.task.encoder.max_length,
-            "max_batch_tokens": served.main.limits.max_tokens,
+            "max_batch_tokens": served.executor.main.limits.max_tokens,
             "max_batch_requests": None,
             "max_client_batch_size": settings.max_inputs,
             "auto_truncate": True,

@@ -9,23 +9,23 @@ from pydantic import BaseModel, Field, PositiveInt
 
 from ortserve.config.fields import LOWER, WHOLE
 from ortserve.errors import InvalidInputError
+from ortserve.loading.version import Version
+from ortserve.pipeline.call import Call, Result
 from ortserve.protocols.hugging_face.choice import chosen_model
 from ortserve.protocols.hugging_face.errors import EmptyInputError, WrongModelError
 from ortserve.protocols.native.body import read_fields
 from ortserve.protocols.retrieval import EXAMPLE_QUERY, EXAMPLE_TEXTS, best_first, vectors_of, with_query
-from ortserve.serving.calls import Call, Result
-from ortserve.serving.deployment import Deployment
 from ortserve.tasks.common.base import Capability, Task
 from ortserve.web.errors import Reply
 from ortserve.web.json_body import validated
-from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Version, truncated_header
+from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, PinnedVersion, truncated_header
 
 
 class Options(BaseModel, strict=True):
     truncate: bool | None = Field(None, description="If false, a text that is too long is refused and not cut.")
     truncation_direction: Annotated[Literal["left", "right"], LOWER] | None = None
     prompt_name: str | None = None
-    version: Version = None
+    version: PinnedVersion = None
 
 
 class EmbedSparseRequest(Options):
@@ -73,7 +73,7 @@ class TeiEndpoint(Endpoint[Asked[Body]]):
     example_body: ClassVar[dict[str, Any]] = {"inputs": EXAMPLE_TEXTS[0]}
 
     def read(self, request: HttpRequest) -> tuple[Call, Asked[Body]]:
-        model = chosen_model(self.service.repository, request.path_parameters.get("model"), [self.needs])
+        model = chosen_model(self.service.routes(), request.path_parameters.get("model"), [self.needs])
         fields, has_files = read_fields(request, self.settings)
         if has_files:
             raise InvalidInputError("the body must be a JSON object")
@@ -94,7 +94,8 @@ class TeiEndpoint(Endpoint[Asked[Body]]):
         return Call(inputs, model, version, self.needs, parameters=parameters), Asked(body, task)
 
     def write(self, result: Result, asked: Asked[Body], dumps: Dumps) -> Reply:
-        body, encoder = asked.body, asked.task.encoder
+        body = asked.body
+        encoder = asked.task.encoder
         if result.truncated:
             too_long = f"inputs[{result.truncated[0]}] has more than the model's {encoder.max_length} tokens"
             if body.truncate is False:
@@ -103,8 +104,8 @@ class TeiEndpoint(Endpoint[Asked[Body]]):
                 raise InvalidInputError(f"{too_long}, and this model cuts texts only on the {side}")
         return Reply(dumps(self.answer(result, body)), headers=truncated_header(result))
 
-    def example(self, deployment: Deployment, inputs: Any) -> Any:
-        return self.example_body if self.needs in deployment.task.capabilities else None
+    def example(self, served: Version, inputs: Any) -> Any:
+        return self.example_body if self.needs in served.task.capabilities else None
 
     @abstractmethod
     def inputs(self, body: Body, task: Task[Any], request: HttpRequest) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -117,7 +118,9 @@ class TeiEndpoint(Endpoint[Asked[Body]]):
 class Embed(TeiEndpoint[EmbedRequest]):
     """A list with a vector for each text."""
 
-    paths, schema, needs = ("/embed", "/hf/{model}/embed"), EmbedRequest, Capability.EMBED
+    paths = ("/embed", "/hf/{model}/embed")
+    schema = EmbedRequest
+    needs = Capability.EMBED
 
     def inputs(self, body: EmbedRequest, task: Task[Any], request: HttpRequest) -> tuple[list[str], dict[str, Any]]:
         return texts_of(body.inputs), {}
@@ -129,7 +132,9 @@ class Embed(TeiEndpoint[EmbedRequest]):
 class EmbedSparse(TeiEndpoint[EmbedSparseRequest]):
     """For each text, the indices and values that are not zero."""
 
-    paths, schema, needs = ("/embed_sparse", "/hf/{model}/embed_sparse"), EmbedSparseRequest, Capability.EMBED_SPARSE
+    paths = ("/embed_sparse", "/hf/{model}/embed_sparse")
+    schema = EmbedSparseRequest
+    needs = Capability.EMBED_SPARSE
 
     def inputs(
         self, body: EmbedSparseRequest, task: Task[Any], request: HttpRequest
@@ -140,7 +145,9 @@ class EmbedSparse(TeiEndpoint[EmbedSparseRequest]):
 class Similarity(TeiEndpoint[SimilarityRequest]):
     """The cosine between the source sentence and each of the others."""
 
-    paths, schema, needs = ("/similarity", "/hf/{model}/similarity"), SimilarityRequest, Capability.EMBED
+    paths = ("/similarity", "/hf/{model}/similarity")
+    schema = SimilarityRequest
+    needs = Capability.EMBED
     example_body: ClassVar = {"inputs": {"source_sentence": EXAMPLE_QUERY, "sentences": EXAMPLE_TEXTS}}
 
     def inputs(
@@ -156,7 +163,9 @@ class Similarity(TeiEndpoint[SimilarityRequest]):
 class Rerank(TeiEndpoint[RerankTextsRequest]):
     """Orders texts by their relevance to a query, on a cross-encoder."""
 
-    paths, schema, needs = ("/rerank", "/hf/{model}/rerank"), RerankTextsRequest, Capability.RERANK
+    paths = ("/rerank", "/hf/{model}/rerank")
+    schema = RerankTextsRequest
+    needs = Capability.RERANK
     example_body: ClassVar = {"query": EXAMPLE_QUERY, "texts": EXAMPLE_TEXTS}
 
     def inputs(
@@ -177,7 +186,9 @@ class Rerank(TeiEndpoint[RerankTextsRequest]):
 class Predict(TeiEndpoint[ClassifyRequest]):
     """Every label, best first. Two strings are one pair. The root's /predict is ortserve's own."""
 
-    paths, schema, needs = ("/hf/{model}/predict",), ClassifyRequest, Capability.CLASSIFY_TEXT
+    paths = ("/hf/{model}/predict",)
+    schema = ClassifyRequest
+    needs = Capability.CLASSIFY_TEXT
 
     def inputs(self, body: ClassifyRequest, task: Task[Any], request: HttpRequest) -> tuple[list[Any], dict[str, Any]]:
         inputs = list(map(_text_or_pair, body.inputs if _is_batch(body.inputs) else [body.inputs]))

@@ -7,16 +7,16 @@ from pydantic import BaseModel, Field
 from tokenizers import Encoding
 
 from ortserve.errors import InvalidInputError, TooLargeError
+from ortserve.loading.version import Version
+from ortserve.pipeline.call import Result
 from ortserve.protocols.hugging_face.choice import TEI_MODELS, chosen_model
 from ortserve.protocols.hugging_face.errors import WrongModelError
 from ortserve.protocols.hugging_face.tei import texts_of
 from ortserve.protocols.retrieval import EXAMPLE_QUERY
-from ortserve.serving.calls import Result
-from ortserve.serving.deployment import Deployment
 from ortserve.web.errors import Reply
 from ortserve.web.json_arrays import dumps
 from ortserve.web.json_body import parse_as
-from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Version
+from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, PinnedVersion
 
 _TOKEN_BYTES = 512  # as Python objects, and then as JSON. A text has at most one token for each of its bytes
 
@@ -25,20 +25,21 @@ class TokenizeRequest(BaseModel, strict=True):
     inputs: Any = Field(description="A string, or a list of strings.", examples=["The quick brown fox."])
     add_special_tokens: bool = True
     prompt_name: str | None = None
-    version: Version = None
+    version: PinnedVersion = None
 
 
 class Tokenize(Endpoint[None]):
     """All the tokens of each text and its prompt, with offsets in UTF-8 bytes."""
 
-    paths, schema = ("/tokenize", "/hf/{model}/tokenize"), TokenizeRequest
+    paths = ("/tokenize", "/hf/{model}/tokenize")
+    schema = TokenizeRequest
     takes_any_model = True
 
     def is_quick(self, request: HttpRequest) -> bool:
         return False
 
     def read(self, request: HttpRequest) -> Reply:
-        model = chosen_model(self.service.repository, request.path_parameters.get("model"), TEI_MODELS)
+        model = chosen_model(self.service.routes(), request.path_parameters.get("model"), TEI_MODELS)
         asked = parse_as(TokenizeRequest, request.body, self.settings, request.memory)
         if not (encoder := getattr(self.task_of(request, model, request.version(asked.version)), "encoder", None)):
             raise WrongModelError(f"the model {model!r} takes no text, or has a hooks.py")
@@ -51,8 +52,8 @@ class Tokenize(Endpoint[None]):
         encodings = encoder.tokenizer.encode_batch(texts, add_special_tokens=asked.add_special_tokens)
         return Reply(dumps(list(map(_tokens, texts, encodings))))
 
-    def example(self, deployment: Deployment, inputs: Any) -> Any:
-        return {"inputs": EXAMPLE_QUERY} if hasattr(deployment.task, "encoder") else None
+    def example(self, served: Version, inputs: Any) -> Any:
+        return {"inputs": EXAMPLE_QUERY} if hasattr(served.task, "encoder") else None
 
     def write(self, result: Result, asked: None, dumps: Dumps) -> NoReturn:
         raise NotImplementedError

@@ -5,7 +5,7 @@ from typing import Any
 
 from ortserve.config.server import Settings
 from ortserve.errors import InvalidInputError, MalformedBodyError, quoted
-from ortserve.serving.calls import Call, read_timeout
+from ortserve.pipeline.call import Call, read_timeout
 from ortserve.web.json_body import parse_json
 from ortserve.web.multipart import Part, is_form, read_form
 from ortserve.web.protocol import HttpRequest

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from ortserve.loading.version import Version
+from ortserve.pipeline.call import Call, Result
 from ortserve.protocols.native.body import read_call
 from ortserve.protocols.native.schemas import ErrorResponse, PredictRequest, PredictResponse, request_parameters
-from ortserve.serving.calls import Call, Result
-from ortserve.serving.deployment import Deployment
 from ortserve.web.errors import STATUSES, Reply
 from ortserve.web.json_arrays import holds_arrays
 from ortserve.web.openapi import FILE_SCHEMA, json_content
@@ -37,8 +37,8 @@ class Predict(Endpoint[Call]):
             dumps({"model": model, "version": version, "predictions": predictions, "truncated": result.truncated})
         )
 
-    def example(self, deployment: Deployment, inputs: Any) -> Any:
-        return {"model": deployment.id.model, "inputs": inputs}
+    def example(self, served: Version, inputs: Any) -> Any:
+        return {"model": served.id.model, "inputs": inputs}
 
     def describe(self, path: str, refer: Refer) -> dict[str, Any]:
         names = ("model", "version") if path == "/predict" else ("version",)
@@ -65,4 +65,4 @@ class Predict(Endpoint[Call]):
         }
 
     def _takes_numbers(self, model: str | None) -> bool:
-        return self.service.repository.find(model).takes_numbers()
+        return self.service.routes().find(model).takes_numbers()

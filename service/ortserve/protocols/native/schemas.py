@@ -5,12 +5,12 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from ortserve.bundle.manifest import TensorSpec
+from ortserve.models.rollout import RolloutReport
+from ortserve.pipeline.call import TIMEOUT_MS
 from ortserve.runtime.session import Execution
-from ortserve.serving.calls import TIMEOUT_MS
-from ortserve.serving.rollout import RolloutReport
-from ortserve.serving.warning_log import LoggedWarning
 from ortserve.tasks import all_parameters
 from ortserve.tasks.common.base import View
+from ortserve.telemetry.warning_log import LoggedWarning
 from ortserve.tuning.plan import Plan, SecondPass
 from ortserve.tuning.verification import Verification
 

@@ -7,7 +7,7 @@ from fastapi import APIRouter
 
 from ortserve.protocols.openai.embeddings import Embeddings
 from ortserve.protocols.openai.transcriptions import Transcriptions
-from ortserve.serving.service import Service
+from ortserve.service import Service
 from ortserve.web.errors import BAD_VALUE_IS_400, ErrorFormat
 from ortserve.web.protocol import Protocol
 
@@ -22,7 +22,8 @@ def _error_body(status: int, code: str, message: str) -> dict[str, Any]:
 
 
 def protocol(service: Service) -> Protocol:
-    router, started = APIRouter(tags=["OpenAI"]), int(time.time())
+    router = APIRouter(tags=["OpenAI"])
+    started = int(time.time())
 
     def entry(name: str) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": started, "owned_by": "ortserve"}
@@ -31,12 +32,13 @@ def protocol(service: Service) -> Protocol:
     async def list_openai_models() -> dict[str, Any]:
         return {
             "object": "list",
-            "data": [entry(name) for name, model in service.repository.models.items() if model.deployment],
+            "data": [entry(name) for name, model in service.routes().models.items() if model.main],
         }
 
     @router.get("/v1/models/{model}")
     async def get_openai_model(model: str) -> dict[str, Any]:
-        return entry(service.repository.find(model).ready().id.model)
+        return entry(service.routes().find(model).ready().id.model)
 
-    errors, endpoints = ErrorFormat(_error_body, BAD_VALUE_IS_400), (Embeddings(service), Transcriptions(service))
+    errors = ErrorFormat(_error_body, BAD_VALUE_IS_400)
+    endpoints = (Embeddings(service), Transcriptions(service))
     return Protocol("OpenAI", errors, endpoints, router, prefixes=("/v1",))

@@ -8,13 +8,13 @@ from pydantic import BaseModel, Field, PositiveInt
 
 from ortserve.config.fields import WHOLE
 from ortserve.errors import InvalidInputError
+from ortserve.loading.version import Version
+from ortserve.pipeline.call import Call, Result
 from ortserve.protocols.retrieval import EXAMPLE_TEXTS, vectors_of
-from ortserve.serving.calls import Call, Result
-from ortserve.serving.deployment import Deployment
 from ortserve.tasks.common.base import Capability
 from ortserve.web.errors import Reply
 from ortserve.web.json_body import parse_as
-from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Version
+from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, PinnedVersion
 
 
 class EmbeddingsRequest(BaseModel, strict=True, extra="forbid"):
@@ -25,7 +25,7 @@ class EmbeddingsRequest(BaseModel, strict=True, extra="forbid"):
         None, description="Cuts each vector to this size, before it is scaled to length 1."
     )
     prompt_name: str | None = Field(None, description="One of the model's prompts. This field is ortserve's own.")
-    version: Version = None
+    version: PinnedVersion = None
     user: str | None = Field(None, description="Ignored.")
 
 
@@ -67,9 +67,9 @@ class Embeddings(Endpoint[EmbeddingsRequest]):
             )
         )
 
-    def example(self, deployment: Deployment, inputs: Any) -> Any:
-        fits = Capability.EMBED in deployment.task.capabilities
-        return {"model": deployment.id.model, "input": [EXAMPLE_TEXTS[0]]} if fits else None
+    def example(self, served: Version, inputs: Any) -> Any:
+        fits = Capability.EMBED in served.task.capabilities
+        return {"model": served.id.model, "input": [EXAMPLE_TEXTS[0]]} if fits else None
 
 
 def _is_token_ids(first: Any) -> bool:

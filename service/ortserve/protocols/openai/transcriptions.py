@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field
 
 from ortserve.errors import InvalidInputError, UnsupportedBodyError, quoted
-from ortserve.serving.calls import Call, Result
+from ortserve.pipeline.call import Call, Result
 from ortserve.tasks.common.base import Capability
 from ortserve.web.errors import PLAIN_TEXT, Reply
 from ortserve.web.json_body import unsupported, validated

@@ -3,16 +3,14 @@
 from ortserve.protocols.v2.infer import Infer
 from ortserve.protocols.v2.repository import repository_routes
 from ortserve.protocols.v2.routes import status_routes
-from ortserve.serving.service import Service
+from ortserve.service import Service
 from ortserve.web.errors import BAD_VALUE_IS_400, ErrorFormat
 from ortserve.web.protocol import Protocol
 
 
 def protocol(service: Service) -> Protocol:
-    errors, routes = (
-        ErrorFormat(lambda status, code, message: {"error": message}, BAD_VALUE_IS_400),
-        status_routes(service),
-    )
+    errors = ErrorFormat(lambda status, code, message: {"error": message}, BAD_VALUE_IS_400)
+    routes = status_routes(service)
     routes.routes += repository_routes(service).routes
     return Protocol(
         "Open Inference Protocol", errors, [Infer(service)], routes, probe_paths=("/v2/health/",), prefixes=("/v2",)

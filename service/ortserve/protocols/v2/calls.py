@@ -12,14 +12,14 @@ from ortserve.bundle.manifest import TensorSpec
 from ortserve.config.fields import WHOLE
 from ortserve.config.server import Settings
 from ortserve.errors import InvalidInputError, NotReadyError, TooLargeError, quoted
+from ortserve.models.routes import ModelState
+from ortserve.pipeline.call import Call, Result
+from ortserve.pipeline.memory import Reservation
 from ortserve.protocols.v2.signatures import to_inputs, to_tensor
 from ortserve.protocols.v2.wire import InputTensor, datatype, read_tensor
-from ortserve.serving.calls import Call, Result
-from ortserve.serving.memory import Reservation
-from ortserve.serving.served_model import ServedModel
 from ortserve.tasks.common.signature import BYTES, Signature
 from ortserve.web.json_body import parse_json, unsupported
-from ortserve.web.protocol import Version
+from ortserve.web.protocol import PinnedVersion
 
 _ELEMENT_BYTES = 100  # a string's objects, besides its characters
 
@@ -45,7 +45,7 @@ class InferParameters(BaseModel, strict=True, extra="allow"):
 
 class InferRequest(BaseModel, strict=True):
     id: str | None = None
-    version: Version = None
+    version: PinnedVersion = None
     parameters: InferParameters | None = None
     inputs: list[InputTensor] = Field(max_length=1024)
     outputs: list[RequestedOutput] | None = Field(None, max_length=1024)
@@ -59,7 +59,7 @@ class Asked(NamedTuple):
 def to_call(
     asked: InferRequest,
     raws: Sequence[memoryview | None],
-    served: ServedModel,
+    served: ModelState,
     version: str | None,
     routing_key: bytes,
     memory: Reservation,
@@ -95,7 +95,7 @@ def truncated_parameter(result: Result) -> dict[str, str]:
     return {"truncated": ",".join(map(str, result.truncated))} if result.truncated else {}
 
 
-def pinned_version(model: ServedModel, version: str | None) -> str | None:
+def pinned_version(model: ModelState, version: str | None) -> str | None:
     """Triton's clients often ask for version 1, which for a model without `versions` is the one that is served."""
     return None if version == "1" and not model.entry.config.versions else version
 
@@ -114,7 +114,9 @@ def _tensors(
 
 
 def _require_axes(tensor: InputTensor, spec: TensorSpec, signature: Signature, most_rows: int) -> None:
-    name, shape, wanted = tensor.name, tensor.shape, signature.shape_of(spec)
+    name = tensor.name
+    shape = tensor.shape
+    wanted = signature.shape_of(spec)
     is_column = spec.dtype == BYTES and not signature.whole and spec.shape in ((), (1,))
     if is_column and not (shape and math.prod(shape) == shape[0]):
         raise InvalidInputError(f"{name} must have one element a row, as in the shape [rows, 1]")
@@ -127,7 +129,8 @@ def _require_axes(tensor: InputTensor, spec: TensorSpec, signature: Signature, m
 
 
 def _wanted_outputs(asked: InferRequest, signature: Signature, binary: bool) -> dict[str, bool]:
-    names, wanted = [spec.name for spec in signature.outputs], {}
+    names = [spec.name for spec in signature.outputs]
+    wanted = {}
     for output in asked.outputs or []:
         if output.name not in names:
             raise InvalidInputError(f"there is no output {quoted(output.name)}; the model has {names}")

@@ -4,11 +4,11 @@ from contextlib import suppress
 from typing import Any
 
 from ortserve.errors import MalformedBodyError, RequestError
+from ortserve.loading.version import Version
+from ortserve.pipeline.call import Call, Result
 from ortserve.protocols.v2.calls import Asked, InferRequest, output_tensors, to_call, truncated_parameter
 from ortserve.protocols.v2.signatures import example_tensors
 from ortserve.protocols.v2.wire import write_tensor
-from ortserve.serving.calls import Call, Result
-from ortserve.serving.deployment import Deployment
 from ortserve.web.errors import Reply
 from ortserve.web.json_body import parse_as
 from ortserve.web.protocol import QUICK_BODY_BYTES, Dumps, Endpoint, HttpRequest
@@ -32,11 +32,13 @@ class Infer(Endpoint[Asked]):
         )
 
     def read(self, request: HttpRequest) -> tuple[Call, Asked]:
-        served, json_length = self.service.repository.find(request.path_parameters["model"]), _json_length(request)
+        served = self.service.routes().find(request.path_parameters["model"])
+        json_length = _json_length(request)
         asked = parse_as(
             InferRequest, request.body[:json_length], self.settings, request.memory, served.takes_numbers()
         )
-        raws, version = _raw_contents(asked, memoryview(request.body)[json_length:]), request.version(asked.version)
+        raws = _raw_contents(asked, memoryview(request.body)[json_length:])
+        version = request.version(asked.version)
         return to_call(asked, raws, served, version, request.routing_key, request.memory, self.settings)
 
     def write(self, result: Result, asked: Asked, dumps: Dumps) -> Reply:
@@ -51,8 +53,8 @@ class Infer(Endpoint[Asked]):
         body = b"".join([text, *(raw for _, raw in written)])
         return Reply(body, content_type=b"application/octet-stream", headers=[(_JSON_LENGTH, b"%d" % len(text))])
 
-    def example(self, deployment: Deployment, inputs: Any) -> Any:
-        task = deployment.task
+    def example(self, served: Version, inputs: Any) -> Any:
+        task = served.task
         with suppress(RequestError, ValueError, KeyError):  # a config's example may not fit
             tensors = example_tensors(task.signature, task.split(inputs)[0])
             return {
@@ -64,7 +66,8 @@ class Infer(Endpoint[Asked]):
 
 
 def _json_length(request: HttpRequest) -> int:
-    header, body_bytes = request.header(_JSON_LENGTH), len(request.body)
+    header = request.header(_JSON_LENGTH)
+    body_bytes = len(request.body)
     if _JSON_LENGTH not in request.headers:
         return body_bytes
     if not (header.isdecimal() and len(header) < 20 and 0 < int(header) <= body_bytes):

@@ -7,10 +7,11 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
 from ortserve.errors import InvalidInputError, TooLargeError, quoted
+from ortserve.models.control import Control
+from ortserve.models.routes import ModelState
+from ortserve.pipeline.memory import Reservation
 from ortserve.protocols.native.status import without_folders
-from ortserve.serving.control import Control
-from ortserve.serving.served_model import ServedModel
-from ortserve.serving.service import Service
+from ortserve.service import Service
 from ortserve.web.json_body import parse_as
 from ortserve.web.protocol import QUICK_BODY_BYTES
 from ortserve.web.upload import receive_body
@@ -29,10 +30,10 @@ class ControlRequest(BaseModel, strict=True, extra="forbid"):
 
 
 def repository_routes(service: Service) -> APIRouter:
-    router, repository = APIRouter(tags=["Open Inference Protocol"]), service.repository
+    router = APIRouter(tags=["Open Inference Protocol"])
 
     async def read(request: Request, schema: type[Body]) -> Body:
-        memory = service.begin().memory
+        memory = Reservation(service.memory)
         try:
             body = await receive_body(request.receive, dict(request.headers.raw), memory, service.settings)
             if len(body) > QUICK_BODY_BYTES:
@@ -56,7 +57,7 @@ def repository_routes(service: Service) -> APIRouter:
     @router.post("/v2/repository/index")
     async def repository_index(request: Request) -> list[dict[str, str]]:
         only_ready = (await read(request, IndexRequest)).ready
-        rows = [row for model in repository.models.values() for row in _rows(model)]
+        rows = [row for model in service.routes().models.values() for row in _rows(model)]
         for name in await asyncio.to_thread(service.control.not_loaded) if service.control else ():
             rows.append({"name": name, "version": "", "state": "UNAVAILABLE", "reason": "unloaded"})
         return [row for row in rows if row["state"] == "READY" or not only_ready]
@@ -77,10 +78,10 @@ def repository_routes(service: Service) -> APIRouter:
     return router
 
 
-def _rows(model: ServedModel) -> list[dict[str, str]]:
+def _rows(model: ModelState) -> list[dict[str, str]]:
     shared = {"name": model.entry.name, "reason": without_folders(model.error or "")}
     states = {
-        version: "UNAVAILABLE" if each.pipeline.device.failure else "READY"
-        for version, each in model.routing.by_version.items()
+        version: "UNAVAILABLE" if each.entry.version in model.device_errors else "READY"
+        for version, each in model.by_pin.items()
     }
     return [shared | {"version": x, "state": state} for x, state in (states or {"": _STATES[model.state]}).items()]

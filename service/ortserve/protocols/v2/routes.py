@@ -4,64 +4,64 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
-from ortserve import __version__
 from ortserve.bundle.manifest import TensorSpec
 from ortserve.errors import NotReadyError
+from ortserve.loading.version import Version
 from ortserve.protocols.v2.calls import pinned_version
 from ortserve.protocols.v2.statistics import has_only_numbered_versions, statistics
 from ortserve.protocols.v2.wire import datatype
-from ortserve.serving.deployment import Deployment
-from ortserve.serving.service import Service
+from ortserve.release import __version__
+from ortserve.service import Service
 from ortserve.tasks.common.signature import BYTES
 
 
 def status_routes(service: Service) -> APIRouter:
-    router, repository = APIRouter(tags=["Open Inference Protocol"]), service.repository
+    router = APIRouter(tags=["Open Inference Protocol"])
 
-    def served(request: Request, name: str) -> Deployment:
-        return (model := repository.find(name)).ready(pinned_version(model, _version(request)))
+    def served(request: Request, name: str) -> Version:
+        return (model := service.routes().find(name)).ready(pinned_version(model, _version(request)))
 
     @router.get("/v2")
     async def server_metadata() -> dict[str, Any]:
         extensions = ["binary_tensor_data", "model_configuration", "model_repository"]
-        extensions += ["statistics"] if has_only_numbered_versions(repository) else []
+        extensions += ["statistics"] if has_only_numbered_versions(service.routes()) else []
         return {"name": "ortserve", "version": __version__, "extensions": extensions}
 
     @router.get("/v2/health/live")
     async def server_live() -> dict[str, bool]:
-        if fault := repository.fault:
+        if fault := service.routes().fault:
             raise NotReadyError(fault)
         return {"live": True}
 
     @router.get("/v2/health/ready")
     async def server_ready() -> dict[str, bool]:
-        if reason := repository.why_not_ready:
+        if reason := service.routes().why_not_ready:
             raise NotReadyError(reason)
         return {"ready": True, "live": True}  # the specification names one, and KServe's client reads the other
 
     @router.get("/v2/models")
     async def model_names() -> dict[str, list[str]]:
-        return {"models": list(repository.models)}
+        return {"models": list(service.routes().models)}
 
     @router.get("/v2/models/stats")
     async def all_statistics(request: Request) -> dict[str, Any]:
-        counts = {"model_stats": [statistics(repository, each) for each in repository.all_deployments()]}
+        counts = {"model_stats": [statistics(service.metrics, each) for each in service.routes().all_versions()]}
         # This is also the address of a model named `stats`.
-        return counts | (await model_metadata(request, "stats") if "stats" in repository.models else {})
+        return counts | (await model_metadata(request, "stats") if "stats" in service.routes().models else {})
 
     async def model_statistics(request: Request, model: str) -> dict[str, Any]:
         pinned = served(request, model)
-        versions = [pinned] if _version(request) else repository.find(model).routing.deployments.values()
-        return {"model_stats": [statistics(repository, each) for each in versions]}
+        versions = [pinned] if _version(request) else service.routes().find(model).versions.values()
+        return {"model_stats": [statistics(service.metrics, each) for each in versions]}
 
     async def model_ready(request: Request, model: str) -> dict[str, Any]:
         return {"name": served(request, model).id.model, "ready": True}
 
     async def model_metadata(request: Request, model: str) -> dict[str, Any]:
-        return _metadata(served(request, model), list(repository.find(model).routing.by_version))
+        return _metadata(served(request, model), list(service.routes().find(model).by_pin))
 
     async def model_config(request: Request, model: str) -> dict[str, Any]:
-        return _config(served(request, model), repository.settings.max_inputs)
+        return _config(served(request, model), service.settings.max_inputs)
 
     by_ending = {"": model_metadata, "/ready": model_ready, "/config": model_config, "/stats": model_statistics}
     for path, shown in (("/v2/models/{model}", True), ("/v2/models/{model}/versions/{version}", False)):
@@ -74,7 +74,7 @@ def _version(request: Request) -> str | None:
     return request.path_params.get("version") or request.query_params.get("version") or None
 
 
-def _metadata(model: Deployment, versions: list[str]) -> dict[str, Any]:
+def _metadata(model: Version, versions: list[str]) -> dict[str, Any]:
     def tensor(spec: TensorSpec) -> dict[str, Any]:
         return {"name": spec.name, "datatype": datatype(spec.dtype), "shape": signature.shape_of(spec)}
 
@@ -88,7 +88,7 @@ def _metadata(model: Deployment, versions: list[str]) -> dict[str, Any]:
     }
 
 
-def _config(model: Deployment, most_rows: int) -> dict[str, Any]:
+def _config(model: Version, most_rows: int) -> dict[str, Any]:
     def tensor(spec: TensorSpec) -> dict[str, Any]:
         kind = "STRING" if spec.dtype == BYTES else datatype(spec.dtype)
         return {"name": spec.name, "data_type": f"TYPE_{kind}", "dims": spec.shape}

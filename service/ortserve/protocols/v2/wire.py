@@ -41,7 +41,9 @@ def datatype(dtype: str) -> str:
 
 def read_tensor(tensor: InputTensor, raw: memoryview | None, spec: TensorSpec) -> NDArray[Any]:
     """The elements of a BYTES tensor are strings or bytes."""
-    name, count, dtype = tensor.name, math.prod(tensor.shape), spec.dtype
+    name = tensor.name
+    count = math.prod(tensor.shape)
+    dtype = spec.dtype
     if tensor.datatype != datatype(dtype):
         raise InvalidInputError(f"{name} must have the datatype {datatype(dtype)}, not {quoted(tensor.datatype)}")
     if (raw is None) == (tensor.data is None):

@@ -13,7 +13,9 @@ from ortserve.runtime.agreement import relative_error
 _SAME_NUMBER = 1e-3
 _SAME_SCORE = 0.05
 _ANSWER_KEYS = {"label", "answer", "token_str"}  # beside one of these, a score is only the confidence in it
-SAME, DIFFERENT = 1.0, -1.0  # the ends of the scale of `similarity`
+# the ends of the scale of `similarity`
+SAME = 1.0
+DIFFERENT = -1.0
 
 OutputPairs = Sequence[tuple[NDArray[Any], NDArray[Any]]]  # for each input, our output and the original's
 
@@ -35,7 +37,8 @@ def cosines(pairs: OutputPairs) -> list[float]:
 
 
 def cosine(ours: NDArray[Any], theirs: NDArray[Any]) -> float:
-    first, second = ours.astype(np.float64).ravel(), theirs.astype(np.float64).ravel()
+    first = ours.astype(np.float64).ravel()
+    second = theirs.astype(np.float64).ravel()
     norms = np.linalg.norm(first) * np.linalg.norm(second)
     return float(first @ second / norms) if 0 < norms < np.inf else float(np.array_equal(first, second))
 

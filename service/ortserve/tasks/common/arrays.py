@@ -38,7 +38,8 @@ def checked_array(value: Any, spec: TensorSpec) -> NDArray[Any]:
     kinds = set(map(type, cells.ravel().tolist()))
     if any(issubclass(kind, np.generic) for kind in kinds):  # from a hook
         plain = [cell.item() if isinstance(cell, np.generic) else cell for cell in cells.ravel()]
-        cells, kinds = np.array(plain, dtype=object).reshape(cells.shape), set(map(type, plain))
+        cells = np.array(plain, dtype=object).reshape(cells.shape)
+        kinds = set(map(type, plain))
     if list in kinds or np.ndarray in kinds:
         raise InvalidInputError(f"{spec.name} has lists of unequal length or depth")
     _require_shape(cells.shape, spec)

@@ -27,14 +27,18 @@ class Window(NamedTuple):
 
 
 def read_windows(data: bytes, rate: int, size: int, step: int, most_seconds: float) -> Iterator[Window]:
-    pieces, count, is_first = [], 0, True
+    pieces = []
+    count = 0
+    is_first = True
     for piece in _samples(data, rate, most_seconds):
         pieces.append(piece)
         count += len(piece)
         while count > size:
             samples = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
             yield Window(samples[:size], is_first, False)
-            pieces, count, is_first = [samples[step:]], count - step, False
+            pieces = [samples[step:]]
+            count = count - step
+            is_first = False
     if not count:
         raise InvalidInputError("the recording is empty")
     yield Window(np.concatenate(pieces), is_first, True)

@@ -20,7 +20,7 @@ from ortserve.errors import InvalidInputError
 from ortserve.extras import require_extra
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.audio import Window, example_sound, read_windows
-from ortserve.tasks.common.base import Encoded, P, Task
+from ortserve.tasks.common.base import Cost, Encoded, P, Task
 from ortserve.tasks.common.files import file_bytes
 
 _WINDOWS_AT_ONCE = 4
@@ -49,13 +49,14 @@ class AudioRecipe(BaseModel):
 
 @dataclass(frozen=True)
 class _Progress:
-    upcoming: Iterator[Window]
+    upcoming: Iterator[Window] | None
     running: list[slice]  # of each window that runs now, the samples that it answers for
     findings: list[Any]  # from the windows before those
 
 
 class AudioTask(Task[P]):
-    takes_files = may_block = True
+    takes_files = True
+    least_cost = Cost.LIGHT
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         super().__init__(interface, folder, limits)
@@ -66,25 +67,29 @@ class AudioTask(Task[P]):
     def finding(self, logits: NDArray[Any], own_samples: slice) -> Any:
         """The little that is kept of one window."""
 
-    def findings(self, outputs: list[Tensors], encoded: Encoded) -> list[Any]:
-        """Of every window so far."""
-        progress: _Progress = encoded.notes
-        return [*progress.findings, *map(self.finding, [each["logits"] for each in outputs], progress.running)]
+    @abstractmethod
+    def prediction(self, findings: list[Any], parameters: P) -> Any:
+        """From those of every window."""
 
     def encode(self, value: Any, parameters: P) -> Encoded:
         return self._next_step(self.recipe.windows(file_bytes(value, "audio file"), self.limits.max_audio_seconds), [])
 
-    def follow(self, outputs: list[Tensors], encoded: Encoded, parameters: P) -> Encoded:
-        return self._next_step(encoded.notes.upcoming, self.findings(outputs, encoded))
+    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: P) -> Any:
+        progress: _Progress = encoded.notes
+        findings = [*progress.findings, *map(self.finding, [each["logits"] for each in outputs], progress.running)]
+        if progress.upcoming:
+            return self._next_step(progress.upcoming, findings)
+        return self.prediction(findings, parameters)
 
     def example(self) -> Any:
         return example_sound()
 
     def _next_step(self, upcoming: Iterator[Window], findings: list[Any]) -> Encoded:
-        windows, margin = list(islice(upcoming, _WINDOWS_AT_ONCE)), self.recipe.margin
+        windows = list(islice(upcoming, _WINDOWS_AT_ONCE))
+        margin = self.recipe.margin
         own = [slice(0 if x.is_first else margin, len(x.samples) - (0 if x.is_last else margin)) for x in windows]
         rows = [self.recipe.row(window.samples) for window in windows]
-        return Encoded(rows, notes=_Progress(upcoming, own, findings), unfinished=not windows[-1].is_last)
+        return Encoded(rows, notes=_Progress(None if windows[-1].is_last else upcoming, own, findings))
 
 
 def require_decoder() -> None:

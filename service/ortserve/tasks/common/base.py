@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, IntEnum
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
@@ -28,10 +29,19 @@ from ortserve.tasks.common.signature import Signature
 if TYPE_CHECKING:
     from ortserve.tasks.common.text import TextEncoder
 
-# Below this many characters or numbers, handing a request to a thread costs more than encoding it.
-_QUICK_SIZE = 4096
+# A size counts characters, and four for each number.
+INLINE_INPUTS = 16
+_INLINE_SIZE = 4096  # of them all
+_HEAVY_SIZE = 2**15  # of one input
 _NUMBER_SIZE = 4
-_LARGE_SIZE = 2**15
+
+
+class Cost(IntEnum):
+    """Of encoding and decoding some inputs."""
+
+    INLINE = 0  # less than handing them to a thread
+    LIGHT = 1
+    HEAVY = 2  # one of them alone would keep other calls waiting
 
 
 class Parameters(BaseModel):
@@ -39,11 +49,6 @@ class Parameters(BaseModel):
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
     repeatable: ClassVar[tuple[str, ...]] = ()  # lists, which a URL gives by repeating their name
-
-    @property
-    def multiplies_work(self) -> bool:
-        """Whether, with these, even a small input is a large job."""
-        return False
 
 
 class View(BaseModel, frozen=True):
@@ -97,7 +102,6 @@ class Encoded:
     truncated: bool = False
     notes: Any = None  # the task's own, for `decode`
     graph: str = MAIN_GRAPH  # which of the bundle's graphs runs the rows
-    unfinished: bool = False  # once these rows have run, `Task.follow` gives the next ones
 
 
 P = TypeVar("P", bound=Parameters)
@@ -112,25 +116,32 @@ class Task(ABC, Generic[P]):
     capabilities: frozenset[Capability] = frozenset()
     encoder: "TextEncoder"  # only a task that reads text has one
     takes_files = False
-    may_block = False  # even a small input may take long, so it never runs on the event loop
+    least_cost = Cost.INLINE  # if it is more, not even `cost` is called on the event loop
     can_send_bytes = False  # its first graph takes an image, which it normalises by an `ImageRecipe`
     sends_bytes = False  # the graph was rewritten to do that itself
-    encodes_together = False  # `encode_together` is much quicker than `encode`. It has one graph, and no steps
+    encodes_together = False  # `encode_together` is much quicker than `encode`
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
-        self.interface, self.limits = interface, limits
+        self.interface = interface
+        self.limits = limits
 
     def split(self, inputs: Any) -> Sequence[Any]:
         """A request's `inputs` as a list."""
         return inputs if isinstance(inputs, list) else [inputs]
 
-    def is_quick(self, values: Sequence[Any]) -> bool:
-        """Whether these inputs are small enough to be encoded on the event loop."""
-        return not self.may_block and _room_left(values, _QUICK_SIZE) >= 0
+    def cost(self, values: Sequence[Any], parameters: P) -> Cost:
+        if len(values) <= INLINE_INPUTS and _room_left(values, _INLINE_SIZE) >= 0:
+            return Cost.INLINE
+        # The size of a file says little.
+        is_heavy = not self.takes_files and any(_room_left(value, _HEAVY_SIZE) < 0 for value in values)
+        return Cost.HEAVY if is_heavy else Cost.LIGHT
 
-    def is_large(self, value: Any) -> bool:
-        """Whether encoding this one input would keep others waiting. The size of a file says little about that."""
-        return not self.takes_files and _room_left(value, _LARGE_SIZE) < 0
+    def expected_tokens(self, values: Sequence[Any], parameters: P) -> int | None:
+        """A quick guess, for admission, at how many the inputs will have. None if they are not texts."""
+        if self.takes_files or not hasattr(self, "encoder"):
+            return None
+        most = self.encoder.max_length
+        return sum([min(_rough_tokens(value), most) for value in values])
 
     @abstractmethod
     def encode(self, value: Any, parameters: P) -> Encoded:
@@ -140,13 +151,9 @@ class Task(ABC, Generic[P]):
         """The same as `encode` for each. The inputs are small, and may come from different requests."""
         return [self.encode(value, parameters) for value in values]
 
-    def follow(self, outputs: list[Tensors], encoded: Encoded, parameters: P) -> Encoded:
-        """For an input that runs in steps. Only the last step's outputs reach `decode`, so keep the rest in `notes`."""
-        raise NotImplementedError
-
     @abstractmethod
     def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: P) -> Any:
-        """JSON values or NumPy arrays."""
+        """JSON values or NumPy arrays. For an input that runs in steps, it may be the `Encoded` of the next step."""
 
     @abstractmethod
     def example(self) -> Any:
@@ -191,6 +198,13 @@ def json_type(value: Any) -> str:
         bytes: "a file",
     }
     return names.get(type(value), "a number")
+
+
+def _rough_tokens(value: Any) -> int:
+    if isinstance(value, str):
+        return 2 + len(value) // (4 if value.isascii() else 2)
+    texts = islice(value.values() if isinstance(value, dict) else value, 2) if isinstance(value, dict | tuple) else ()
+    return 1 + sum(_rough_tokens(each) for each in texts if isinstance(each, str))
 
 
 def _room_left(value: Any, room: int) -> int:

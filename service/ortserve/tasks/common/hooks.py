@@ -15,7 +15,7 @@ import orjson
 from ortserve.errors import InvalidInputError, SourceError, first_line
 from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.base import Encoded, Task, View
+from ortserve.tasks.common.base import Cost, Encoded, Task, View
 from ortserve.tasks.common.signature import Signature, column
 
 
@@ -25,7 +25,7 @@ def import_hooks(file: Path) -> ModuleType:
     module.__file__ = str(file)
     try:
         exec(compile(file.read_bytes(), file.name, "exec", dont_inherit=True), vars(module))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise SourceError(
             f"importing {file.name} failed: {first_line(error)}. It runs in the server, without the files beside it"
         ) from error
@@ -35,14 +35,18 @@ def import_hooks(file: Path) -> ModuleType:
 
 
 class Hooked(Task[Any]):
-    may_block = True
+    least_cost = Cost.LIGHT
     signature = Signature((column("input"),), (column("output"),), takes="json")
 
     def __init__(self, task: Task[Any], hooks: ModuleType) -> None:
-        self.interface, self.limits, self.sends_bytes = task.interface, task.limits, task.sends_bytes
-        self._task, self.parameters = task, task.parameters
+        self.interface = task.interface
+        self.limits = task.limits
+        self.sends_bytes = task.sends_bytes
+        self._task = task
+        self.parameters = task.parameters
         self.view = View(form="audio" if task.view.form == "audio" else "image") if task.takes_files else View()
-        self._encode, self._decode = getattr(hooks, "encode", None), getattr(hooks, "decode", None)
+        self._encode = getattr(hooks, "encode", None)
+        self._decode = getattr(hooks, "decode", None)
         self.takes_files = task.takes_files or bool(self._encode)
         self._decode_takes_input = self._decode and _needs_two_arguments(self._decode)
         self._cores = threading.Semaphore(usable_cores())  # hooks have many threads, and the task's work needs memory
@@ -51,8 +55,11 @@ class Hooked(Task[Any]):
     def split(self, inputs: Any) -> Sequence[Any]:
         return super().split(inputs) if self._encode else self._task.split(inputs)
 
-    def is_large(self, value: Any) -> bool:
-        return self._task.is_large(value)
+    def cost(self, values: Sequence[Any], parameters: Any) -> Cost:
+        return super().cost(values, parameters) if self._encode else self._task.cost(values, parameters)
+
+    def expected_tokens(self, values: Sequence[Any], parameters: Any) -> int | None:
+        return None if self._encode else self._task.expected_tokens(values, parameters)
 
     def encode(self, value: Any, parameters: Any) -> Encoded:
         try:
@@ -65,15 +72,12 @@ class Hooked(Task[Any]):
             encoded = self._task.encode(for_task, parameters)
         return replace(encoded, notes=(encoded, value))
 
-    def follow(self, outputs: list[Tensors], encoded: Encoded, parameters: Any) -> Encoded:
-        for_task, value = encoded.notes
-        with self._cores:
-            following = self._task.follow(outputs, for_task, parameters)
-        return replace(following, notes=(following, value))
-
     def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: Any) -> Any:
         for_task, value = encoded.notes
-        prediction = self._task.decode(outputs, for_task, parameters)
+        with self._cores:
+            prediction = self._task.decode(outputs, for_task, parameters)
+        if isinstance(prediction, Encoded):
+            return replace(prediction, notes=(prediction, value))
         if not self._decode:
             return prediction
         try:

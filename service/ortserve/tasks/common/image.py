@@ -12,7 +12,6 @@ from ortserve.config.server import InputLimits
 from ortserve.errors import ConfigError, InvalidInputError, RequestError, UnknownFormatError, first_line
 from ortserve.extras import require_extra
 from ortserve.tasks.common.files import file_bytes
-from ortserve.tasks.common.large_work import LargeWorkError, begin_large_work
 from ortserve.tasks.common.pillow_internals import check_size, pixel_limit
 from ortserve.tasks.common.transparency import without_alpha
 
@@ -20,6 +19,7 @@ from ortserve.tasks.common.transparency import without_alpha
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
 _LARGE_PIXELS = 16_000_000  # more than most phones' photos
+_HEADER_CHARS = 2**13  # of base64, which is enough for most PNG and JPEG files
 # By EXIF orientation. ImageOps.exif_transpose also rewrites the metadata, and fails on any odd value in it.
 _TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 _TO_UPRIGHT = {orientation: Image.Transpose[name] for orientation, name in enumerate(_TURNS, 2)}
@@ -38,12 +38,10 @@ def open_upright_rgb(data: bytes, max_pixels: int = InputLimits().max_image_pixe
     try:
         with pixel_limit(max_pixels):
             image = _open(data)
-            if image.width * image.height > _LARGE_PIXELS:
-                begin_large_work()
             image.load()
     except UnidentifiedImageError:
         raise UnknownFormatError(f"not a readable image; send one of {', '.join(FORMATS)} or HEIC") from None
-    except (RequestError, LargeWorkError):
+    except RequestError:
         raise
     except Exception as error:  # each of Pillow's decoders fails in its own way
         raise InvalidInputError(f"the image is damaged: {first_line(error, 100)}") from error
@@ -84,6 +82,16 @@ def _open_heif(data: bytes) -> Image.Image:
     image = HeifImageFile(io.BytesIO(data))
     check_size(image.size)
     return image
+
+
+def is_large_image(value: Any, limits: InputLimits) -> bool:
+    """Going by its header, since a small file may be a huge image. One that cannot be read is quickly refused."""
+    starts = [value[:_HEADER_CHARS]] if isinstance(value, str) and len(value) > _HEADER_CHARS else []
+    for part in (*starts, value):
+        with suppress(Exception), pixel_limit(limits.max_image_pixels):
+            width, height = _open(file_bytes(part, "image")).size
+            return width * height > _LARGE_PIXELS
+    return False
 
 
 def open_input(value: Any, limits: InputLimits) -> Image.Image:

@@ -56,12 +56,15 @@ class ImageRecipe(BaseModel):
             raise InvalidInputError(f"an image of {image.width}x{image.height} pixels is too thin for this model")
         crop_height, crop_width = self.crop or (height, width)
         to_pixels = round if self.rounds_crop else math.floor
-        left, top = to_pixels((width - crop_width) / 2), to_pixels((height - crop_height) / 2)
-        right, bottom = left + crop_width, top + crop_height
+        left = to_pixels((width - crop_width) / 2)
+        top = to_pixels((height - crop_height) / 2)
+        right = left + crop_width
+        bottom = top + crop_height
         if width * height <= _MAX_RESIZED_PIXELS or min(left, top) < 0:
             return image.resize((width, height), self.resample).crop((left, top, right, bottom))
         # A thin strip would grow to gigabytes, nearly all of it to be cropped away.
-        across, down = image.width / width, image.height / height
+        across = image.width / width
+        down = image.height / height
         box = (left * across, top * down, min(right * across, image.width), min(bottom * down, image.height))
         return image.resize((crop_width, crop_height), self.resample, box)
 
@@ -76,5 +79,6 @@ class ImageRecipe(BaseModel):
         # YOLOS, which is the one with a `multiple`, also scales a portrait whose width is right already.
         if round(exact) != shorter or (self.multiple > 1 and width < height):
             shorter, longer = round(exact), int(exact * longer / shorter)
-        shorter, longer = shorter - shorter % self.multiple, longer - longer % self.multiple
+        shorter = shorter - shorter % self.multiple
+        longer = longer - longer % self.multiple
         return (longer, shorter) if width < height else (shorter, longer)

@@ -1,5 +1,6 @@
 """What the tasks that take an image share."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +9,23 @@ from numpy.typing import NDArray
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.base import Encoded, P, Task
-from ortserve.tasks.common.image import example_image, open_input
+from ortserve.tasks.common.base import Cost, Encoded, P, Task
+from ortserve.tasks.common.image import example_image, is_large_image, open_input
 from ortserve.tasks.common.image_recipe import ImageRecipe
 
 
 class ImageTask(Task[P]):
-    takes_files = may_block = can_send_bytes = True
+    takes_files = True
+    can_send_bytes = True
+    least_cost = Cost.LIGHT
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         super().__init__(interface, folder, limits)
-        self.recipe, self.input_name = ImageRecipe.model_validate(interface.settings), interface.graph.inputs[0].name
+        self.recipe = ImageRecipe.model_validate(interface.settings)
+        self.input_name = interface.graph.inputs[0].name
+
+    def cost(self, values: Sequence[Any], parameters: P) -> Cost:
+        return Cost.HEAVY if any(is_large_image(value, self.limits) for value in values) else Cost.LIGHT
 
     def encode(self, value: Any, parameters: P) -> Encoded:
         prepare = self.recipe.as_bytes if self.sends_bytes else self.recipe.apply

@@ -33,12 +33,14 @@ class Labels(BaseModel):
     activation: Activation
 
     def rank(self, logits: NDArray[Any], parameters: LabelParameters) -> list[dict[str, Any]]:
-        activation, top_k = parameters.function_to_apply or self.activation, parameters.top_k
+        activation = parameters.function_to_apply or self.activation
+        top_k = parameters.top_k
         if activation == "softmax" and len(logits) <= _FEW_LABELS:
             values = logits.tolist()
             top = max(values)
             powers = [math.exp(value - top) for value in values]
-            total, order = sum(powers), sorted(range(len(powers)), key=powers.__getitem__, reverse=True)
+            total = sum(powers)
+            order = sorted(range(len(powers)), key=powers.__getitem__, reverse=True)
             return [{"label": self.labels[index], "score": powers[index] / total} for index in order[:top_k]]
         scores = logits.astype(np.float64)
         if activation == "softmax":

@@ -83,10 +83,12 @@ class TextEncoder:
 
     def encode_each(self, texts: Sequence[str], prompt_name: str | None = None) -> list[Encoded]:
         """The same as `encode` for each, with one call to the tokenizer for all the ordinary ones."""
-        prompt, longest = self.prompt(prompt_name), min(_CHARS_PER_TOKEN * self.max_length, self._max_chars)
+        prompt = self.prompt(prompt_name)
+        longest = min(_CHARS_PER_TOKEN * self.max_length, self._max_chars)
         if prompt.template or self._takes_prompt_length or max(map(len, texts)) >= longest:
             return [self.encode(text, prompt_name=prompt_name) for text in texts]
-        encodings, most = self.tokenizer.encode_batch_fast([prompt.text + text for text in texts]), self.max_length
+        encodings = self.tokenizer.encode_batch_fast([prompt.text + text for text in texts])
+        most = self.max_length
         return [
             Encoded([self.row(encoding)]) if 0 < len(encoding) <= most else self.encode(text, prompt_name=prompt_name)
             for text, encoding in zip(texts, encodings, strict=True)
@@ -95,7 +97,9 @@ class TextEncoder:
     def encode_beside_each(self, text: str, others: Sequence[str]) -> Encoded:
         """A row for the text paired with each of the others. Only the text is cut."""
         self._require_size(text, None)
-        text, rows, truncated = self._enough_of(text), [], False
+        text = self._enough_of(text)
+        rows = []
+        truncated = False
         if len(text) > _MOST_CHARS_PER_TOKEN * self.max_length:  # it has no spaces, and would be slow for each row
             text = self._part_with(text, self.max_length + _SPARE_TOKENS)
         for other in others:
@@ -168,7 +172,8 @@ class TextEncoder:
                 [self._enough_of(template.filled(text, document))], add_special_tokens=False
             )[0]
         )
-        length, limit = len(row["input_ids"]), self.max_length
+        length = len(row["input_ids"])
+        limit = self.max_length
         kept = slice(limit) if self.truncation_side == "right" else slice(-limit, None)
         row = {name: array[kept].copy() for name, array in row.items()}
         if length >= limit and (ending := template.ending[-limit:]):
@@ -202,7 +207,8 @@ def windows(
     whole: Tensors, fixed: list[int], tokens: list[int], size: int, overlap: int
 ) -> tuple[list[Tensors], list[Window]]:
     """Rows that each hold the `fixed` positions of `whole`, and the next `size` of `tokens`."""
-    rows, parts = [], []
+    rows = []
+    parts = []
     for start in range(0, max(len(tokens) - overlap, 1), size - overlap):
         part = tokens[start : start + size]
         kept = sorted(fixed + part)

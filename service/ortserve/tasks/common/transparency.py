@@ -12,7 +12,8 @@ def without_alpha(image: Image.Image) -> Image.Image:
     Ink of one colour on a transparent sheet of that colour is drawn on white or black, whichever is further from it.
     """
     image = image.convert("RGBA")
-    colours, alpha = image.convert("RGB"), image.getchannel("A")
+    colours = image.convert("RGB")
+    alpha = image.getchannel("A")
     ink = _vanishing_ink(colours, alpha)
     if ink is None:
         return colours

@@ -19,16 +19,19 @@ def words_of_tokens(text: str, encoding: Encoding, positions: Sequence[int]) -> 
 
     Words are the tokenizer's. They also end at white space, since some tokenizers take a whole text for one word.
     """
-    numbers, offsets = encoding.word_ids, encoding.offsets
+    numbers = encoding.word_ids
+    offsets = encoding.offsets
     words: list[Word] = []
     has_ink = False  # the last word is more than white space
     for index, position in enumerate(positions):
         start, end = offsets[position]
         word = words[-1] if index and numbers[position] == numbers[positions[index - 1]] else None
         if word and ((word.start < word.end and not has_ink) or not _has_space(text[word.end - 1 : start + 1])):
-            has_ink, word.end = has_ink or bool(text[word.end : end].strip()), max(word.end, end)
+            has_ink = has_ink or bool(text[word.end : end].strip())
+            word.end = max(word.end, end)
         else:
-            has_ink, word = bool(text[start:end].strip()), Word(index, start, end)
+            has_ink = bool(text[start:end].strip())
+            word = Word(index, start, end)
         words.append(word)
     return words
 

@@ -1,0 +1,76 @@
+"""Puts a server's parts together, for `ortserve serve` and for `ortserve.Server`."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from ortserve.child import Children
+from ortserve.config.discovery import Selection
+from ortserve.config.server import Settings
+from ortserve.loading.loader import Loader
+from ortserve.models.control import Control
+from ortserve.models.gauges import Gauges
+from ortserve.models.registry import Registry
+from ortserve.models.routes import Routes
+from ortserve.models.watcher import Watcher
+from ortserve.pipeline.memory import MemoryBudget
+from ortserve.runtime.ort import onnxruntime
+from ortserve.service import Service
+from ortserve.storage.downloads import Downloads
+from ortserve.telemetry.metrics import Metrics
+from ortserve.telemetry.tracing import open_tracer
+from ortserve.telemetry.warning_log import WarningLog
+from ortserve.workers.count import worker_count
+from ortserve.workers.publisher import Publisher
+from ortserve.workers.shared_totals import SharedTotals
+
+
+class Assembly:
+    """All of a server but its transports. Making one reads the configs, and may download them. It runs once."""
+
+    def __init__(
+        self, selection: Selection, settings: Settings, children: Callable[[], Children] | None = None
+    ) -> None:
+        self._warnings = WarningLog()
+        self.has_stuck_threads = False
+        with self._warnings.collecting():
+            downloads = Downloads(settings)
+            may_change = settings.watch or settings.allow_control
+            local = downloads.fetch_selection(selection, may_lack=may_change)
+            self._watcher = Watcher(selection, downloads) if settings.watch else None
+            entries = local.entries(may_be_empty=may_change)
+            tracer = open_tracer()
+        onnxruntime()  # with no wheel, or two, say so once and not for each model
+        workers = worker_count(settings, [each for entry in entries for each in entry.versions().values()], downloads)
+        self.publisher = Publisher(settings, SharedTotals.create(workers)) if workers > 1 else None
+        memory = MemoryBudget(settings.max_queue_bytes, self.publisher.totals.memory() if self.publisher else None)
+        metrics = Metrics()
+        loader = Loader(settings, metrics, children, downloads)
+        self.registry = Registry(entries, loader, metrics, self.publisher, may_be_empty=settings.allow_control)
+        metrics.collectors.register(
+            Gauges(self._routes, memory, metrics, lambda: len(downloads.failing) * settings.watch)
+        )
+        control = Control(selection, self.registry, downloads) if settings.allow_control else None
+        self.service = Service(settings, self._routes, memory, metrics, tracer, control, self._warnings)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """The models load in the background."""
+        with self._warnings.collecting():
+            self.registry.start()
+            watching = self._watcher and asyncio.create_task(self._watcher.watch(self.registry, self.service.settings))
+            try:
+                yield
+            finally:
+                if watching:
+                    watching.cancel()
+                self.has_stuck_threads = not await self.registry.close()
+                if self.service.tracer:
+                    await asyncio.to_thread(self.service.tracer.close)
+
+    async def until_started(self) -> None:
+        """Until each model of the start serves or has failed, or one has failed that the server needs."""
+        await self.registry.until(lambda routes: routes.has_started or routes.fatal_error)
+
+    def _routes(self) -> Routes:
+        return self.registry.routes

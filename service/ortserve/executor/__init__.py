@@ -1,0 +1,1 @@
+"""Rows in, outputs out: one bundle's queues and streams, on its devices."""

@@ -1,0 +1,117 @@
+"""Decides whether the input or the device made a run fail, by running an input that is known to work."""
+
+import random
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import cycle
+
+from ortserve.batching.batcher import Run
+from ortserve.batching.engine import Engine
+from ortserve.errors import DeviceFailedError, OutOfMemoryError, RunError, TooLargeError
+from ortserve.runtime.session import Tensors
+
+OnFault = Callable[[str], None]  # called from a stream, once for each device that fails, with the reason
+
+
+class _DroppedError(Exception):
+    """The run's device has failed."""
+
+
+@dataclass
+class _Lane:
+    """One stream's engine. A stream whose device was dropped takes turns on the lanes of the others."""
+
+    engine: Engine
+    backend: str
+    in_use: threading.Lock = field(default_factory=threading.Lock)
+
+
+class DeviceWatch:
+    """Of one executor, which may have several devices. Thread-safe."""
+
+    def __init__(self, dropped: Mapping[str, str] | None = None, on_fault: OnFault = lambda reason: None) -> None:
+        # Both are about the known input, so they quote no caller's.
+        self.dropped = dict(dropped or {})  # by backend, why it is no longer used. Replaced, never edited
+        self.failure: str | None = None  # once none is left
+        self._on_fault = on_fault
+        self._gate = threading.Lock()  # held to run alone
+        self._running: set[Engine] = set()  # each stream has its own engine
+
+    def streams(self, engines: Sequence[Engine], known_row: Tensors) -> Callable[[], Run]:
+        """Each call of the result makes one stream's function, on each of the engines' devices in turn."""
+        lanes: list[_Lane] = []
+        upcoming = cycle(engines)
+
+        def new_stream() -> Run:
+            engine = next(upcoming).for_stream()
+            lanes.append(own := _Lane(engine, engine.runner.target.backend))
+
+            def run(rows: Sequence[Tensors], alone: bool) -> list[Tensors]:
+                while True:
+                    lane = self._stand_in(own, lanes) if own.backend in self.dropped else own
+                    if self.failure:
+                        raise DeviceFailedError
+                    with lane.in_use, suppress(_DroppedError):
+                        return self._run_or_blame(lane, lanes, rows, alone, known_row)
+
+            return run
+
+        return new_stream
+
+    def _stand_in(self, own: _Lane, lanes: list[_Lane]) -> _Lane:
+        with self._gate:
+            if working := [lane for lane in lanes if lane.backend not in self.dropped]:
+                return random.choice([lane for lane in working if not lane.in_use.locked()] or working)
+            is_new = not self.failure
+            self.failure = self.failure or self.dropped[own.backend]
+        if is_new:
+            self._on_fault(self.failure)
+        return own
+
+    def _run_or_blame(
+        self, lane: _Lane, lanes: list[_Lane], rows: Sequence[Tensors], alone: bool, known_row: Tensors
+    ) -> list[Tensors]:
+        try:
+            return self._run(lane.engine, rows, alone)
+        except RunError:
+            if len(rows) > 1:  # the batcher halves it, which also answers one that only ran out of memory
+                raise
+        self._check(lane, lanes, known_row, alone)
+        try:
+            return self._run(lane.engine, rows, alone)  # the failure may have been a passing one
+        except RunError as error:
+            self._check(lane, lanes, known_row, alone)  # or the device may have failed just now
+            if isinstance(error, OutOfMemoryError):
+                raise TooLargeError("the device runs out of memory on this input alone; send a smaller one") from error
+            raise
+
+    def _run(self, engine: Engine, rows: Sequence[Tensors], alone: bool) -> list[Tensors]:
+        with self._gate:
+            self._running.add(engine)
+        try:
+            return engine.run(rows, alone)
+        finally:
+            self._running.discard(engine)
+
+    def _check(self, lane: _Lane, lanes: list[_Lane], known_row: Tensors, alone: bool) -> None:
+        with suppress(RunError):
+            self._run(lane.engine, [known_row], alone)
+            return
+        with self._gate:  # once more, on its own: another stream's large batch may have held all the memory
+            while self._running:
+                time.sleep(0.001)
+            if lane.backend in self.dropped:
+                raise _DroppedError
+            try:
+                lane.engine.run([known_row], alone)
+                return
+            except RunError as error:
+                reason = f"{lane.engine.runner.target} fails on an input that it answered before: {error.reason}"
+            self.dropped = self.dropped | {lane.backend: reason}
+            others_work = any(each.backend not in self.dropped for each in lanes)
+        if others_work:
+            self._on_fault(reason)
+        raise _DroppedError

@@ -1,0 +1,535 @@
+"""The only writer of one model's state.
+
+It lives on the event loop, whose queue is its inbox: `apply`, `unload` and the reports of loads and devices are handled
+one at a time, and each publishes a new frozen `ModelState`. Slow work runs in threads, and a task here awaits it. An
+event that makes such a task pointless cancels it and sets the state itself, so a cancelled task writes nothing.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, repeat
+from typing import Any, Protocol
+
+from ortserve.config.discovery import ModelEntry
+from ortserve.config.versions import RolloutConfig
+from ortserve.errors import ConfigError, OrtserveError, StoppedError, message_of
+from ortserve.loading.load import Purpose
+from ortserve.loading.loader import Loader
+from ortserve.loading.version import Version
+from ortserve.models import edit
+from ortserve.models.accepted import Accepted
+from ortserve.models.comparison import Comparison
+from ortserve.models.differences import require_same_vectors
+from ortserve.models.edit import Versions
+from ortserve.models.rollout import RolloutStoppedError, require_agreement, rollout_report
+from ortserve.models.routes import UNCHECKED, ModelState, Phase, Routes
+from ortserve.models.shadow import Shadow
+from ortserve.models.spare_capacity import SpareCapacity
+from ortserve.runtime import contention
+from ortserve.runtime.memory import release_unused_memory
+from ortserve.telemetry.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+CLOSE_S = 5  # by then no request is left, so only a stuck thread takes longer
+_REOPEN_AFTER_S = (1, 2, 4, 8, 15)
+_RETIME_AFTER_S = (30, 30, 60, 120, 300, 900)  # the first is also how long the server must have been idle
+_LOOK_FOR_CALLERS_S = 0.25
+
+
+class Workers(Protocol):
+    """Other processes that answer for the same models; see ortserve.workers."""
+
+    async def open(self, version: Version) -> None:
+        """Returns once they can all answer for it. Follow it with `close`, even if it raises."""
+
+    async def close(self, version: Version) -> None:
+        """Returns once none of them uses it."""
+
+    def publish(self, routes: Routes) -> None: ...
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What all the supervisors of a server share."""
+
+    loader: Loader
+    metrics: Metrics
+    spare: SpareCapacity
+    routes: Callable[[], Routes]
+    publish: Callable[[ModelState], None]
+    off_loop: Callable[..., "asyncio.Future[Any]"]  # calls a function with these arguments in a thread
+    workers: Workers | None = None
+
+
+class Supervisor:
+    def __init__(self, state: ModelState, around: Surroundings) -> None:
+        self.state = state
+        self.has_stuck_threads = False
+        self._name = state.entry.name
+        self._around = around
+        self._is_unloaded = False
+        self._editing: asyncio.Task[None] | None = None
+        self._retiming: asyncio.Task[None] | None = None  # never beside an edit
+        self._reopening: dict[Version, asyncio.Task[None]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()  # those, and the ones that close versions
+        self._unrouted: dict[Version, asyncio.Task[Any] | None] = {}  # and the task that loaded each
+        self._retime_attempts = 0
+        self._keep_their_plans: set[int] = set()  # the serials of versions whose faster precision was refused
+        self._shadows: list[Shadow] = []  # that the config asks for
+        self._guard_shadows: list[Shadow] = []
+        self._guard_woken = asyncio.Event()
+
+    # Events
+
+    def apply(self, read: Callable[[], ModelEntry] | None) -> None:
+        """Loads the config that `read` gives, in place of any edit in progress. None is for the server's start."""
+        self._cancel_changes()
+        self._set(phase=Phase.LOADING, stage="waiting", rollout=None)
+        self._editing = self._spawn(self._edit(read))
+
+    def unload(self) -> None:
+        """Its requests in progress are still answered. It publishes nothing from here on."""
+        self._is_unloaded = True
+        self._cancel_changes()
+        self._route(self.state.entry, {}, {})
+
+    async def until_closed(self) -> None:
+        """After `unload`."""
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+
+    def _on_device_fault(self, reason: str) -> None:
+        self._guard_woken.set()
+        if any(reason in each.executor.devices.dropped.values() for each in self._working_versions()):
+            log.error("%s: one device has failed, and the others keep serving: %s", self._name, reason)
+            self._around.metrics.device_failures.labels(self._name).inc()
+        self._reopen_failed()
+
+    # State
+
+    def _set(self, **changes: Any) -> None:
+        self.state = replace(self.state, **changes)
+        if not self._is_unloaded:
+            self._around.publish(self.state)
+
+    def _route(self, entry: ModelEntry, versions: Versions, traffic: Mapping[str, float]) -> None:
+        """Switches to these versions in one step, and closes the others once their requests have ended."""
+        before = self.state
+        for version in {*before.versions.values()} - {*versions.values()}:
+            if (reopening := self._reopening.pop(version, None)) and reopening is not asyncio.current_task():
+                reopening.cancel()
+            self._spawn(self._close(version, was_served=True))
+        for version in versions.values():
+            self._unrouted.pop(version, None)
+        comparisons = self._follow_config(entry, versions, traffic)
+        self._set(
+            entry=entry,
+            versions=versions,
+            traffic=traffic,
+            device_errors={
+                name: x for name, x in before.device_errors.items() if versions.get(name) in self._reopening
+            },
+            shadows=(*self._shadows, *self._guard_shadows),
+            comparisons=comparisons,
+        )
+        if versions:
+            self._around.metrics.note_served(self._name, self.state.by_pin)
+        if entry.config.versions and traffic and traffic != before.traffic:
+            split = ", ".join(f"{share * 100:g}% to {name}" for name, share in traffic.items())
+            log.info("%s: the traffic goes %s", self._name, split)
+        self._reopen_failed()
+
+    def _follow_config(
+        self, entry: ModelEntry, versions: Versions, traffic: Mapping[str, float]
+    ) -> dict[str, Comparison]:
+        """Starts and stops the config's shadows. Returns the comparisons of which neither side has been replaced."""
+        comparisons = self._current_comparisons(versions)
+        unwanted = self._shadows
+        self._shadows = []
+        for name, version in versions.items():
+            against = [versions[other] for other in traffic if other != name]
+            share = entry.config.versions[name].shadow if name in entry.config.versions else 0
+            if not (against and share):
+                continue
+            sides = version.serial, frozenset(each.serial for each in against)
+            if shadow := next((each for each in unwanted if each.comparison.sides == sides), None):
+                unwanted.remove(shadow)
+                shadow.share = share
+            else:
+                comparison = Comparison(name, version, against, self._around.metrics)
+                shadow = Shadow(version, against, share, comparison, self._around.spare)
+            self._shadows.append(shadow)
+            comparisons[name] = shadow.comparison
+        for shadow in unwanted:
+            shadow.stop()
+        return comparisons | {each.comparison.id.version: each.comparison for each in self._guard_shadows}
+
+    def _current_comparisons(self, versions: Versions) -> dict[str, Comparison]:
+        return {name: each for name, each in self.state.comparisons.items() if each.is_among(versions.values())}
+
+    def _settle(self, **changes: Any) -> None:
+        self._set(phase=Phase.SETTLED, stage=None, is_starting=False, **changes)
+        self._editing = None
+        self._retime_when_idle()
+
+    def _cancel_changes(self) -> None:
+        for task in filter(None, (self._editing, self._retiming)):
+            task.cancel()
+        self._editing = None
+        self._retiming = None
+        if self._guard_shadows:
+            self._stop_guard_shadows()
+            self._set(rollout=None, comparisons=self._current_comparisons(self.state.versions))
+
+    def _stop_guard_shadows(self) -> None:
+        if stopped := self._guard_shadows:
+            self._guard_shadows = []
+            for shadow in stopped:
+                shadow.stop()
+            self._set(shadows=tuple(self._shadows))
+
+    def _working_versions(self) -> list[Version]:
+        return [each for each in self.state.versions.values() if not each.executor.devices.failure]
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._clean_up_after)
+        return task
+
+    def _clean_up_after(self, task: "asyncio.Task[None]") -> None:
+        self._tasks.discard(task)
+        self._close_unrouted(task)
+
+    def _close_unrouted(self, task: "asyncio.Task[Any] | None") -> None:
+        for version in [each for each, loaded_by in self._unrouted.items() if loaded_by is task]:
+            del self._unrouted[version]
+            self._spawn(self._close(version))
+
+    # Loading and closing
+
+    async def _load(self, entry: ModelEntry, purpose: Purpose, goes_first: bool = False, **options: Any) -> Version:
+        """The version is closed when the calling task ends, unless it has been routed by then."""
+        around = self._around
+        on_loop = partial(_call_on_loop, asyncio.get_running_loop())
+        task = asyncio.current_task()
+
+        def show(stage: str) -> None:
+            if task is self._editing and self.state.phase is Phase.LOADING:
+                self._set(stage=stage)
+
+        callbacks = {"on_progress": partial(on_loop, show), "on_device_fault": partial(on_loop, self._on_device_fault)}
+        load = around.loader.prepare(entry, purpose, **callbacks, **options)
+        if goes_first:
+            around.loader.let_go_first(load)
+        loading = around.off_loop(around.loader.load, load)
+        try:
+            version: Version = await asyncio.shield(loading)
+        except asyncio.CancelledError:
+            load.cancel()
+            self._spawn(self._close_when_loaded(loading))
+            raise
+        self._unrouted[version] = task
+        if around.workers:
+            await around.workers.open(version)
+        return version
+
+    async def _close_when_loaded(self, loading: "asyncio.Future[Version]") -> None:
+        with suppress(Exception):
+            await self._close(await loading)
+
+    async def _close(self, version: Version, was_served: bool = False) -> None:
+        around = self._around
+        identity = version.id
+        if around.workers:
+            await around.workers.close(version)
+        await version.pipeline.until_unused()
+        if not await around.off_loop(version.pipeline.close, CLOSE_S):
+            self.has_stuck_threads = True
+            log.warning("%s: version %s still has a thread at work, and is freed when that ends", *identity)
+        del version
+        if was_served and not self._is_unloaded and identity.version not in self.state.by_pin:
+            log.info("%s: version %s is unloaded", *identity)
+        await self._free_memory()
+
+    async def _free_memory(self) -> None:
+        if not self._around.routes().is_draining:
+            await self._around.off_loop(release_unused_memory)
+
+    # Edits
+
+    async def _edit(self, read: Callable[[], ModelEntry] | None) -> None:
+        purpose = Purpose.EDIT if read else Purpose.START
+        try:
+            entry = await self._around.off_loop(read) if read else self.state.entry
+            await self._take_over(entry, purpose)
+        except Exception as error:
+            if isinstance(error, StoppedError) and self._around.routes().is_draining:  # the signal reached a child
+                return
+            self._fail(error, purpose)
+            self._spawn(self._free_memory())
+        if read:
+            self._around.metrics.count_reload(self._name, succeeded=not self.state.load_error)
+
+    async def _take_over(self, entry: ModelEntry, purpose: Purpose) -> None:
+        """Keeps the versions that did not change, loads the rest, and moves the traffic."""
+        around = self._around
+        started = time.monotonic()
+        self._require_one_default(entry)
+        to_load = entry.versions()
+        if self.state.versions:
+            to_load = await around.off_loop(edit.versions_to_load, self.state, entry, around.loader.is_current)
+        if edit.can_move_traffic_first(self.state, entry, to_load):
+            await self._require_safe_split(entry, {})
+            await self._record(entry, {}, is_final=False)
+            self._route(entry, edit.versions_after(self.state, entry, {}, is_final=False), entry.config.traffic)
+        try:
+            loaded = await self._load_all(entry, to_load, purpose)
+            await self._require_safe_split(entry, loaded)
+        except Exception:
+            if entry.config.rollout:
+                await self._restore(entry, purpose)
+            raise
+        is_unchecked = bool(entry.config.rollout) and await self._guard(entry, loaded, purpose)
+        await self._record(entry, loaded, is_final=True)
+        old_main = self.state.main
+        self._route(entry, edit.versions_after(self.state, entry, loaded), entry.config.traffic)
+        self._settle(load_error=None, stopped_for=None, is_unchecked=is_unchecked)
+        for version in loaded.values():
+            edit.log_loaded(version, old_main, time.monotonic() - started)
+
+    async def _load_all(self, entry: ModelEntry, to_load: Mapping[str, ModelEntry], purpose: Purpose) -> Versions:
+        loaded: dict[str, Version] = {}
+        for name, wanted in to_load.items():
+            goes_first = purpose is Purpose.START and entry.config.default and not loaded
+            old = self.state.versions.get(name, self.state.main)
+            try:
+                loaded[name] = await self._load(wanted, purpose, goes_first, replaces=old)
+            except Exception as error:
+                if not name or isinstance(error, StoppedError):
+                    raise
+                raise OrtserveError(f"version {name}: {message_of(error)}") from error
+        return loaded
+
+    async def _require_safe_split(self, entry: ModelEntry, loaded: Versions) -> None:
+        if not entry.config.allow_mixed_vectors:
+            versions = edit.versions_after(self.state, entry, loaded)
+            await require_same_vectors([versions[name] for name in entry.config.traffic])
+
+    def _require_one_default(self, entry: ModelEntry) -> None:
+        default = self._around.routes().default_name
+        if entry.config.default and default not in (None, self._name):
+            raise ConfigError(f"only one model can have `default: true`, and {default} has")
+
+    async def _record(self, entry: ModelEntry, loaded: Versions, is_final: bool) -> None:
+        """Before they are routed, so that whoever has seen the new versions serve can count on a restart."""
+        accepted = Accepted(self._around.loader.cache, entry)
+        if entry.config.rollout:
+            versions = edit.versions_after(self.state, entry, loaded, is_final)
+            await self._around.off_loop(accepted.keep, entry.config, versions, entry.config.traffic)
+        elif is_final:
+            await self._around.off_loop(accepted.forget)
+        self._require_one_default(entry)
+
+    def _fail(self, error: Exception, purpose: Purpose) -> None:
+        log.debug("%s failed to load", self._name, exc_info=error)
+        state = self.state
+        message = message_of(error)
+        is_needed = purpose is Purpose.START and not (state.main or state.entry.config.optional)
+        if state.main:
+            log.error("%s: version %s still serves, because the new one failed to load: %s", *state.main.id, message)
+        elif purpose is Purpose.START and not is_needed:
+            log.warning("%s is optional, and is not served: %s", self._name, message)
+        else:
+            log.error("%s failed to load: %s", self._name, message)
+        verdict = error.verdict if isinstance(error, RolloutStoppedError) else None
+        self._settle(
+            load_error=message,
+            stops_server=is_needed,
+            stopped_for=verdict and verdict.reason,
+            rollout=verdict and verdict.comparison.model_copy,
+        )
+
+    # The rollout guard
+
+    async def _guard(self, entry: ModelEntry, loaded: Versions, purpose: Purpose) -> bool:
+        """Waits until the new versions have shadowed the accepted ones well enough. Returns whether none could."""
+        off_loop = self._around.off_loop
+        store = Accepted(self._around.loader.cache, entry)
+        if self.state.main:  # `rollout` may have come with this very edit
+            await off_loop(store.keep, self.state.entry.config, self.state.versions, self.state.traffic)
+        record = await off_loop(store.read)
+        if not (accepted := edit.accepted_with_traffic(self.state, record)):
+            log.warning("%s: %s", self._name, UNCHECKED)
+            return True
+        if not (new := edit.versions_to_compare(self.state, entry, loaded, record)):
+            return self.state.is_unchecked
+        digest = edit.edit_digest(entry, accepted, new)
+        obstacle = await self._restore(entry, purpose)
+        obstacle = obstacle or (None if self.state.is_working else "the serving version's device has failed")
+        edit.repeat_verdict(self.state, record, digest, obstacle)
+        if obstacle:
+            edit.require_same_bundles(accepted, new, obstacle)
+            return self.state.is_unchecked
+        try:
+            await self._compare(entry.config.rollout, new, digest)
+        except RolloutStoppedError as error:
+            await off_loop(store.refuse, error.verdict)
+            raise
+        return False
+
+    async def _restore(self, entry: ModelEntry, purpose: Purpose) -> str | None:
+        """If nothing is serving, serves what was last accepted. Returns why that could not be done."""
+        off_loop = self._around.off_loop
+        store = Accepted(self._around.loader.cache, entry)
+        if self.state.main or not (record := await off_loop(store.read)):
+            return None
+        restored = {}
+        try:
+            for name in record.versions:
+                its_entry, built = await off_loop(store.version, record, name)
+                restored[name] = await self._load(its_entry, purpose, must_be=built)
+            self._route(store.model(record), restored, record.traffic)
+        except Exception as error:
+            return f"that no longer loads: {message_of(error)}"
+        log.info("%s: its files were edited, so the version that was last accepted serves", self._name)
+        return None
+
+    async def _compare(self, needs: RolloutConfig | None, new: Versions, digest: str = "") -> None:
+        """Raises `RolloutStoppedError` unless the new versions agree with the serving ones on live inputs."""
+        if not needs:
+            return
+        comparisons = self._start_guard_shadows(needs, new)
+        try:
+            while True:
+                self._guard_woken.clear()
+                if failure := next(filter(None, (each.executor.devices.failure for each in new.values())), None):
+                    raise OrtserveError(f"the new version's device failed while it was compared: {failure}")
+                require_agreement(needs, comparisons, digest)
+                if (compared := min(each.compared for each in comparisons)) >= needs.inputs:
+                    break
+                self._set(
+                    stage=f"comparing the edit with the serving version: {compared} of {needs.inputs} live inputs"
+                )
+                await self._guard_woken.wait()
+        except Exception:
+            self._stop_guard_shadows()
+            raise
+        self._stop_guard_shadows()
+
+    def _start_guard_shadows(self, needs: RolloutConfig, new: Versions) -> list[Comparison]:
+        state = self.state
+        for name, version in new.items():
+            against = [state.versions[name]] if name in state.traffic else state.essential
+            label = version.id.version + ("-edited" if version.id.version in state.by_pin else "")
+            comparison = Comparison(label, version, against, self._around.metrics)
+            shadow = Shadow(version, against, 1, comparison, self._around.spare, self._guard_woken.set)
+            self._guard_shadows.append(shadow)
+        comparisons = [each.comparison for each in self._guard_shadows]
+        log.info("%s: comparing the edit with the serving version on %d live inputs", self._name, needs.inputs)
+        self._set(
+            phase=Phase.COMPARING,
+            is_starting=False,  # the accepted version serves meanwhile
+            comparisons=self._follow_config(state.entry, state.versions, state.traffic),
+            shadows=(*self._shadows, *self._guard_shadows),
+            rollout=partial(rollout_report, needs, comparisons),
+        )
+        return comparisons
+
+    # Devices
+
+    def _reopen_failed(self) -> None:
+        for name, version in self.state.versions.items():
+            if (failure := version.executor.devices.failure) and version not in self._reopening:
+                log.error("%s: %s", version.entry.title, failure)
+                self._around.metrics.device_failures.labels(self._name).inc()
+                self._reopening[version] = self._spawn(self._reopen(name, version))
+                self._set(device_errors={**self.state.device_errors, name: failure})
+                if self._retiming:
+                    self._cancel_changes()
+                    self._settle()
+
+    async def _reopen(self, name: str, failed: Version) -> None:
+        """On the same device, or else on a fallback. It tries until that works, or an edit replaces the version."""
+        for wait_s in chain(_REOPEN_AFTER_S, repeat(_REOPEN_AFTER_S[-1])):
+            try:
+                version = await self._load(failed.entry, Purpose.REOPEN, replaces=failed, must_be=failed.built)
+            except Exception as error:
+                message = message_of(error)
+                log.error("%s could not be reopened, and will be tried again: %s", failed.entry.title, message)
+                self._set(device_errors={**self.state.device_errors, name: message})
+                self._close_unrouted(asyncio.current_task())
+                await asyncio.sleep(wait_s)
+            else:
+                self._route(self.state.entry, {**self.state.versions, name: version}, self.state.traffic)
+                log.info("%s: version %s is ready again", *version.id)
+                self._retime_when_idle()
+                return
+
+    # Timing again
+
+    def _retime_when_idle(self) -> None:
+        state = self.state
+        if self._editing or self._retiming or state.device_errors:
+            return
+        for name, version in state.versions.items():
+            if version.executor.is_provisional and version.serial not in self._keep_their_plans:
+                self._retiming = self._spawn(self._retime(name, version))
+                return
+
+    async def _retime(self, name: str, old: Version) -> None:
+        """One attempt, for a version that was timed while the machine was busy."""
+        await asyncio.sleep(_RETIME_AFTER_S[min(self._retime_attempts, len(_RETIME_AFTER_S) - 1)])
+        try:
+            if self._is_server_idle():
+                self._retime_attempts += 1
+                if await self._around.off_loop(contention.becomes_idle, 1):
+                    await self._swap_in_new_plan(name, old)
+        except RolloutStoppedError as error:
+            log.warning("%s keeps its precision, although another is faster: %s", old.entry.title, error)
+            self._keep_their_plans.add(old.serial)
+        except Exception as error:
+            log.info("%s was not timed again: %s", old.entry.title, message_of(error))
+            if self.state.phase is Phase.COMPARING:
+                self._set(rollout=None)
+        self._retiming = None
+        self._settle()
+
+    async def _swap_in_new_plan(self, name: str, old: Version) -> None:
+        try:
+            async with asyncio.timeout(None) as limit:
+                watching = self._spawn(self._end_when_busy(limit))
+                try:
+                    new = await self._load(old.entry, Purpose.RETIME, replaces=old, must_be=old.built)
+                finally:
+                    watching.cancel()
+        except TimeoutError:
+            raise OrtserveError("the server is needed") from None
+        if new.executor.is_provisional:
+            raise OrtserveError("the machine is still busy")
+        if new.execution.precision != old.execution.precision and name in self.state.traffic:
+            await self._compare(self.state.entry.config.rollout, {name: new})
+        await self._around.off_loop(self._around.loader.remember_plans, new)
+        self._route(self.state.entry, {**self.state.versions, name: new}, self.state.traffic)
+        self._retime_attempts = 0
+        log.info("%s was timed again, and runs on %s", new.entry.title, new.execution)
+
+    async def _end_when_busy(self, limit: asyncio.Timeout) -> None:
+        while self._is_server_idle():
+            await asyncio.sleep(_LOOK_FOR_CALLERS_S)
+        limit.reschedule(0)
+
+    def _is_server_idle(self) -> bool:
+        is_loading = any(model.phase is Phase.LOADING for model in self._around.routes().models.values())
+        return not is_loading and self._around.spare.idle_seconds >= _RETIME_AFTER_S[0]
+
+
+def _call_on_loop(loop: asyncio.AbstractEventLoop, handler: Callable[[str], None], text: str) -> None:
+    with suppress(RuntimeError):  # the event loop has closed
+        loop.call_soon_threadsafe(handler, text)

@@ -1,0 +1,180 @@
+"""Accepts only the calls that a version can answer in time, and lets the large ones run in order.
+
+Calls in a queue take turns, batch by batch. If many large ones did that, each would end as late as the last, and under
+overload all would miss their deadlines. So a large call waits here until those before it are nearly done.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Sequence
+
+from ortserve.config.server import Settings
+from ortserve.errors import DeadlineError, OverloadedError
+from ortserve.executor.executor import Executor
+from ortserve.executor.queue import Queue
+from ortserve.executor.running_ratio import RunningRatio
+from ortserve.pipeline.totals import SharedTotal
+from ortserve.pipeline.work import Work
+
+_SMALL_S = 0.25  # a call of up to this much work, or of one batch, goes straight into the queue
+_PLANNED_SHARE = 0.8  # of a call's time limit. The rest is for errors in the estimate
+_NOTABLE_SHARE = 0.1  # of its time limit. A call that waits less is let in, so that no estimate shuts it out for ever
+_NOTABLE_S = 0.001  # other workers hear at once of a call that takes longer
+_LONGEST_WAIT_S = 0.1  # between two looks at the large calls that run, some of which are other workers'
+
+# Seconds of work, over all the workers: in all, that a small call would wait for, and of the large calls that run.
+WorkTotals = tuple[SharedTotal, SharedTotal, SharedTotal]
+
+
+class Admission:
+    """One version's accepted work, in measured seconds. Use it from one event loop."""
+
+    def __init__(self, settings: Settings, executor: Executor, totals: WorkTotals | None = None) -> None:
+        self._settings = settings
+        self._queues = list(executor.queues.values())
+        self._main = executor.main_queue
+        self._is_shared = totals is not None
+        self._all_work, self._ahead_of_small, self._running_large = totals or (SharedTotal() for _ in range(3))
+        self._unencoded_inputs = 0
+        self._unqueued_tokens = 0
+        self._encode_s = RunningRatio(0)  # for each input
+        self._large: set[Work] = set()
+        self._in_order = asyncio.Lock()
+
+    @property
+    def queued_seconds(self) -> float:
+        """Of this process's calls."""
+        seconds = self._unencoded_inputs * self._encode_s.value + self._unqueued_tokens * self._main.token_seconds
+        for queue in self._queues:
+            seconds += queue.work * queue.token_seconds
+        return seconds
+
+    def require_room(self, is_large: bool) -> None:
+        """For a request whose body has not been read."""
+        self._require_time(0, is_large, 1, None)
+
+    def admit(self, work: Work, expected_tokens: int) -> None:
+        """Follow it with `release`."""
+        main = self._main
+        inputs = len(work.values)
+        own_s = inputs * self._encode_s.value + expected_tokens * main.token_seconds
+        has_batches = inputs > 1 and _takes_several_batches(main, inputs, expected_tokens)
+        work.is_large = has_batches and own_s > _SMALL_S
+        if not has_batches:  # it has only one of the streams
+            self._require_time(own_s * main.streams, False, 1, work.call.timeout_ms)
+        else:  # while a small one takes its turns, later calls get theirs too
+            self._require_time(own_s, work.is_large, 1 if work.is_large else 2, work.call.timeout_ms)
+        work.unencoded_inputs = inputs
+        work.unqueued_tokens = expected_tokens
+        self._unencoded_inputs += inputs
+        self._unqueued_tokens += expected_tokens
+        if work.is_large:
+            self._large.add(work)
+        if self._is_shared and own_s > _NOTABLE_S:
+            self.publish()
+
+    def note_encoded(self, works: Sequence[Work]) -> None:
+        inputs = 0
+        seconds = 0.0
+        for work in works:
+            inputs += work.unencoded_inputs
+            seconds += work.encoding_s
+            work.unencoded_inputs = 0
+        if inputs:
+            self._unencoded_inputs -= inputs
+            self._encode_s.add(seconds / self._main.streams, inputs)
+
+    async def wait_for_turn(self, work: Work, queue: Queue, rows: int, tokens: int) -> None:
+        """Returns at once unless these rows are a large job. Queue them next, and call `note_queued`."""
+        own_s = tokens * queue.token_seconds
+        if not (own_s > _SMALL_S and _takes_several_batches(queue, rows, tokens)):
+            return
+        work.is_large = True
+        self._large.add(work)
+        self._unqueued_tokens += tokens - work.unqueued_tokens
+        work.unqueued_tokens = tokens
+        self.publish()
+        async with self._in_order:
+            while (excess_s := self._running_large_seconds() - _overlap_seconds(queue)) > 0:
+                await asyncio.sleep(min(excess_s, _LONGEST_WAIT_S))
+        if not work.tokens:  # the estimate is better by now, and nothing is lost yet
+            self._require_end_in_time(
+                time.monotonic() - work.started, tokens * queue.token_seconds, work.call.timeout_ms
+            )
+
+    def note_queued(self, work: Work) -> None:
+        self._unqueued_tokens -= work.unqueued_tokens
+        work.unqueued_tokens = 0
+        if work.is_large:
+            self.publish()
+
+    def release(self, work: Work) -> None:
+        self._unencoded_inputs -= work.unencoded_inputs
+        self._unqueued_tokens -= work.unqueued_tokens
+        work.unencoded_inputs = 0
+        work.unqueued_tokens = 0
+        if work.is_large:
+            self._large.discard(work)
+        if self._is_shared and (work.is_large or work.tokens * self._main.token_seconds > _NOTABLE_S):
+            self.publish()
+
+    def publish(self) -> float:
+        """Tells any other workers what this one has left. Returns the seconds that a small call would wait."""
+        seconds = self.queued_seconds
+        self._all_work.set(seconds)
+        self._running_large_seconds()
+        return self._ahead_of_small.set(max(seconds - sum(map(self._beyond_one_batch, self._large)), 0))
+
+    def _require_time(self, own_s: float, is_large: bool, rounds: int, timeout_ms: float | None) -> None:
+        """The call has to wait `rounds` times for the work that is ahead of it."""
+        ahead_s = self.queued_seconds
+        if self._is_shared:
+            ahead_s = self._all_work.set(ahead_s)
+            if not self._large:
+                self._ahead_of_small.set(self._all_work.own)
+        if not ahead_s:
+            return
+        most_s = self._settings.max_queue_seconds
+        if ahead_s <= most_s and ahead_s * rounds + own_s <= self._limit_seconds(timeout_ms) * _PLANNED_SHARE:
+            return
+        wait_s = ahead_s if is_large else self.publish()
+        if wait_s > most_s:
+            raise self._overloaded(f"max_queue_seconds is {most_s:g}", ahead_s)
+        self._require_end_in_time(wait_s * rounds, own_s, timeout_ms)
+
+    def _require_end_in_time(self, wait_s: float, own_s: float, timeout_ms: float | None) -> None:
+        limit_s = self._limit_seconds(timeout_ms)
+        if wait_s <= limit_s * _NOTABLE_SHARE or wait_s + own_s <= limit_s * _PLANNED_SHARE:
+            return
+        if limit_s < self._settings.timeout_ms / 1000:
+            raise DeadlineError(f"no answer within timeout_ms ({timeout_ms:g}): it would take {wait_s + own_s:.2g} s")
+        raise self._overloaded(f"it would not be answered within timeout_ms, {self._settings.timeout_ms:g}", wait_s)
+
+    def _limit_seconds(self, timeout_ms: float | None) -> float:
+        return min(timeout_ms or math.inf, self._settings.timeout_ms) / 1000
+
+    def _overloaded(self, cause: str, queued_s: float) -> OverloadedError:
+        wait_s = min(queued_s, self._settings.timeout_ms / 1000)  # no call stays beyond its deadline
+        return OverloadedError(f"the queue is full ({cause}); try again later", max(math.ceil(wait_s), 1))
+
+    def _running_large_seconds(self) -> float:
+        running = filter(None, (work.running for work in self._large))
+        return self._running_large.set(sum(job.work * queue.token_seconds for queue, job in running))
+
+    def _beyond_one_batch(self, work: Work) -> float:
+        seconds = work.unencoded_inputs * self._encode_s.value + work.unqueued_tokens * self._main.token_seconds
+        if work.running:
+            queue, job = work.running
+            seconds += max(job.work - queue.limits.max_tokens, 0) * queue.token_seconds
+        return seconds
+
+
+def _takes_several_batches(queue: Queue, rows: int, tokens: int) -> bool:
+    return rows > 1 and (tokens > queue.limits.max_tokens or rows > queue.limits.max_rows)
+
+
+def _overlap_seconds(queue: Queue) -> float:
+    """What may be left of the large calls that run when the next one starts: enough to keep every stream busy."""
+    batch_tokens = max(min(queue.limits.max_tokens, queue.limits.max_rows * queue.row_length), queue.row_length)
+    return max(2 * queue.streams * batch_tokens * queue.token_seconds, _SMALL_S)

@@ -1,0 +1,65 @@
+"""A prediction as every protocol asks for it, and as every protocol gets it back."""
+
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from ortserve.batching.batcher import BatchRun
+from ortserve.config.fields import explain
+from ortserve.errors import InvalidInputError
+from ortserve.tasks.common.base import Capability
+from ortserve.tasks.common.signature import Signature
+
+PHASES = ("encode", "queue", "inference", "decode")
+TIMEOUT_MS: TypeAdapter[float | None] = TypeAdapter(
+    Annotated[float | None, Field(gt=0, le=86_400_000, description="Give up with 504 sooner than the server would.")]
+)
+
+
+def read_timeout(value: Any, is_text: bool = False) -> float | None:
+    try:
+        return None if value is None else TIMEOUT_MS.validate_python(value, strict=not is_text)
+    except ValidationError as error:
+        raise InvalidInputError(f"parameters.timeout_ms: {explain(error)}") from None
+
+
+@dataclass(slots=True)
+class Call:
+    inputs: Any  # one input or a list, in the task's form; a file is `bytes`
+    model: str | None = None
+    version: str | None = None
+    needs: Capability | None = None  # only such a model will do, and `model` may then also be its hub id
+    has_files: bool = False
+    parameters: Mapping[str, Any] = field(default_factory=dict)  # the task's own
+    text_parameters: Mapping[str, Sequence[str]] = field(default_factory=dict)  # more, as a URL gives and repeats them
+    ignores_unknown_parameters: bool = False  # those that no task has, since a client may add its own
+    timeout_ms: float | None = None  # can only shorten the server's
+    keeps_going: bool = False  # an input that fails gets its own error in the result, and the others their answers
+    # For a call that nobody waits for. It needs no admission and has no deadline, but awaits this before each row.
+    give_way: Callable[[], Awaitable[None]] | None = None
+
+
+class VersionId(NamedTuple):
+    model: str
+    version: str  # its name under `versions`, or else its bundle's id
+
+
+@dataclass(slots=True)
+class Result:
+    answered_by: VersionId
+    signature: Signature
+    predictions: list[Any]  # one for each input: JSON values or NumPy arrays
+    truncated: list[int]  # the inputs that were cut to fit
+    tokens: int  # that the model ran, without padding
+    size_bytes: int  # about, of the rows and their outputs
+    timings: tuple[float, float, float]  # in seconds, of the first three `PHASES`
+    started: float  # its encoding, by `time.monotonic`
+    batches: Sequence[BatchRun]  # that ran its rows, if they are traced
+    errors: Mapping[int, Exception]  # by input, if the call `keeps_going`. Their predictions are None
+
+    def phase_seconds(self) -> tuple[float, ...]:
+        """For each of `PHASES`. Decoding lasts until now, and so includes writing the response."""
+        return *self.timings, time.monotonic() - self.started - sum(self.timings)

@@ -1,0 +1,67 @@
+"""Where one version's inputs are encoded and decoded: on the event loop, or on threads of its own."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from ortserve.pipeline.threads import in_thread
+from ortserve.pipeline.work import Work
+from ortserve.runtime.cpu import usable_cores
+from ortserve.tasks.common.base import Cost
+
+_TURN_S = 0.02  # a call then goes to the back of the line
+_HOOK_THREADS = 32  # hooks may wait for other services, or hang
+
+
+class Encoders:
+    """Heavy inputs have threads of their own, since even one of them can take a second. Use it from one event loop."""
+
+    def __init__(self, has_hooks: bool, processes: int = 1) -> None:
+        """`processes` says how many divide the cores between them."""
+        cores = math.ceil(usable_cores() / processes)
+        self._pools = {
+            Cost.LIGHT: ThreadPoolExecutor(max(cores, _HOOK_THREADS) if has_hooks else cores, "encode"),
+            Cost.HEAVY: ThreadPoolExecutor(_HOOK_THREADS if has_hooks else max(cores // 2, 1), "encode-heavy"),
+        }
+        self._busy_since: dict[int, float] = {}  # by thread
+        self._turn_ended = threading.Condition()
+
+    async def repeat(self, step: Callable[[Work], bool], work: Work) -> float:
+        """Calls `step`, where the work's cost says, until it returns False. Returns the seconds that this took."""
+        seconds = 0.0
+        has_more = True
+        while has_more:
+            if work.cost is Cost.INLINE:
+                started = time.monotonic()
+                while step(work):
+                    pass
+                return time.monotonic() - started
+            has_more, turn_s = await in_thread(self._pools[work.cost], self._turn, step, work)
+            seconds += turn_s
+        return seconds
+
+    def fault(self, stuck_s: float) -> str | None:
+        if time.monotonic() - min(self._busy_since.copy().values(), default=math.inf) > stuck_s:
+            return f"encoding or decoding one input has taken longer than stuck_seconds ({stuck_s:g})"
+        return None
+
+    def close(self, timeout_s: float | None) -> bool:
+        """Returns whether the threads ended in time."""
+        for pool in self._pools.values():
+            pool.shutdown(wait=False, cancel_futures=True)
+        with self._turn_ended:
+            return self._turn_ended.wait_for(lambda: not self._busy_since, timeout_s)
+
+    def _turn(self, step: Callable[[Work], bool], work: Work) -> tuple[bool, float]:
+        cost = work.cost
+        started = self._busy_since[threading.get_ident()] = time.monotonic()
+        try:
+            while (has_more := step(work)) and work.cost is cost and time.monotonic() - started < _TURN_S:
+                pass
+        finally:
+            with self._turn_ended:
+                del self._busy_since[threading.get_ident()]
+                self._turn_ended.notify_all()
+        return has_more, time.monotonic() - started

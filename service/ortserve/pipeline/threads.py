@@ -1,0 +1,34 @@
+"""Runs a function off the event loop."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
+
+
+async def in_thread(pool: ThreadPoolExecutor | None, function: Callable[..., Value], *arguments: Any) -> Value:
+    """Unlike `run_in_executor`, it lets go of the arguments when it is cancelled, and not when their turn comes."""
+    work = [partial(function, *arguments)]
+    try:
+        return await asyncio.get_running_loop().run_in_executor(pool, lambda: work.pop()())
+    finally:
+        work.clear()
+
+
+def in_own_thread(function: Callable[..., Value], *arguments: Any) -> "asyncio.Future[Value]":
+    """For work that may hang, on a network mount or in a user's code. It holds up neither a pool nor the exit."""
+    outcome: Future[Value] = Future()
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(function(*arguments))
+            except Exception as error:
+                outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(outcome)

@@ -1,0 +1,202 @@
+"""What every request gets, whatever its transport: the key check, an id, a model, metrics, a span and a log line.
+
+with service.request(headers, client) as request:
+    request.admit(model)
+    result = await request.predict(call)
+    request.status = 200
+"""
+
+import asyncio
+import hmac
+import logging
+import pickle
+import random
+import re
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from ortserve.config.server import Settings
+from ortserve.errors import RequestError, UnauthorizedError
+from ortserve.models.control import Control
+from ortserve.models.routes import ModelState, Routes
+from ortserve.models.shadow import MOST_WAITING_BYTES, Sample, SampleSink
+from ortserve.pipeline.call import Call, Result
+from ortserve.pipeline.memory import MemoryBudget, Reservation
+from ortserve.telemetry.failures import log_failure
+from ortserve.telemetry.metrics import Metrics
+from ortserve.telemetry.warning_log import WarningLog
+
+if TYPE_CHECKING:  # it needs the otel extra
+    from ortserve.telemetry.spans import Tracer
+
+log = logging.getLogger("ortserve.requests")
+
+CLIENT_GONE = 499  # nginx's convention; only metrics and logs see it
+_USABLE_ID = re.compile(rb"[\w.:=+/-]{1,128}")
+_REQUEST_BYTES = 16_384  # a waiting request's connection, task and bookkeeping
+
+Headers = Mapping[bytes, bytes]  # by name, in lower case
+
+
+class Service:
+    """Use it from one event loop."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        routes: Callable[[], Routes],
+        memory: MemoryBudget,
+        metrics: Metrics,
+        tracer: "Tracer | None" = None,
+        control: Control | None = None,
+        warnings: WarningLog | None = None,
+    ) -> None:
+        self.settings = settings
+        self.routes = routes
+        self.memory = memory
+        self.metrics = metrics
+        self.tracer = tracer
+        self.control = control
+        self.warnings = warnings or WarningLog()
+        self.logs_requests = settings.logs_requests
+        self.random = random.Random()  # its own, since a hook may seed the global one
+        self._key = settings.api_key and settings.api_key.get_secret_value().encode()
+
+    def request(self, headers: Headers, client: tuple[str, int] | None = None) -> "ServiceRequest":
+        return ServiceRequest(self, headers, client)
+
+    def authorize(self, headers: Headers) -> None:
+        if self._key:
+            scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+            if not hmac.compare_digest(key.strip(), self._key) or scheme.lower() != b"bearer":
+                raise UnauthorizedError("send the API key in the header `Authorization: Bearer <key>`")
+
+
+class ServiceRequest:
+    """Leaving its block counts it, frees its memory and hands it to any shadows. Set its outcome before that."""
+
+    def __init__(self, service: Service, headers: Headers, client: tuple[str, int] | None) -> None:
+        given_id = headers.get(b"x-request-id")
+        is_usable = given_id and _USABLE_ID.fullmatch(given_id)  # safe to log and to send back
+        self.id = given_id.decode() if given_id and is_usable else f"{service.random.getrandbits(64):016x}"
+        self.routing_key = headers.get(b"x-routing-key") or service.random.randbytes(8)
+        self.memory = Reservation(service.memory)
+        self.model = ""  # only ever a name from the config, since it becomes a metric's label
+        self.version = ""  # that answered or refused it
+        self.status = CLIENT_GONE  # the HTTP status that the caller gets, or the one that corresponds to it
+        self.error: BaseException | None = None
+        self._service = service
+        self._headers = headers
+        self._client = client
+        self._started = time.perf_counter()
+        self._result: Result | None = None
+        self._samples: tuple[tuple[SampleSink, Sample], ...] = ()
+        self._span: Any = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.memory.release()
+        self._count()
+        if self.error:
+            _drop_tracebacks(self.error)
+        elif self.status == 200:
+            for shadow, sample in self._samples:  # once the reply is on its way
+                asyncio.get_running_loop().call_soon(shadow.add, sample)
+        self._result = None
+        self._samples = ()
+
+    def trace(self, name: str, attributes: Mapping[str, str]) -> None:
+        if tracer := self._service.tracer:
+            self._span = tracer.start(name, attributes, self._headers)
+
+    def admit(self, model: str | None, any_model: bool = False) -> ModelState | None:
+        """Checks the key, and the model if that is known. `any_model` says that a lone model would be chosen."""
+        service = self._service
+        service.authorize(self._headers)
+        routes = service.routes()
+        is_known = model is not None or (any_model and len(routes.models) == 1)
+        state = self.count_for(routes.find(model)) if is_known else None
+        self.memory.grow(_REQUEST_BYTES)
+        return state
+
+    def require_room(self, model: ModelState, is_large: bool) -> None:
+        """Spares the upload of a body that would be refused. Of several versions it may pin any, so those wait."""
+        version = model.choose()
+        if len(model.versions) == 1:
+            try:
+                model.require_working(version)
+                version.pipeline.admission.require_room(is_large)
+            except RequestError:
+                self.version = version.id.version
+                raise
+
+    def count_for(self, model: ModelState) -> ModelState:
+        self.model = model.entry.name
+        self.memory.count_for(self.model)
+        return model
+
+    async def predict(self, call: Call) -> Result:
+        routes = self._service.routes()
+        model = self.count_for(routes.find_capable(call.model, call.needs) if call.needs else routes.find(call.model))
+        version = model.choose(call.version, self.routing_key)
+        self.version = version.id.version
+        if call.needs:
+            routes.require_capable(version, call.needs)
+        if model.device_errors:
+            model.require_working(version)
+        shadows = model.shadows
+        original_inputs = pickle.dumps(call.inputs) if shadows and version.manifest.hooks else None
+        pipeline = version.pipeline
+        del routes, model, version  # which would keep every replaced version in memory for as long as this waits
+        result = self._result = await pipeline.predict(call, self.memory)
+        for shadow in shadows:
+            if self.version in shadow.follows and self._service.random.random() < shadow.share:
+                size_bytes = self.memory.size_bytes
+                if shadow.has_room and size_bytes <= MOST_WAITING_BYTES:
+                    sample = Sample(call, result.predictions, sum(result.timings), size_bytes, original_inputs)
+                    self._samples += ((shadow, sample),)
+                else:
+                    shadow.note_skipped(1)
+        return result
+
+    def _count(self) -> None:
+        service = self._service
+        seconds = time.perf_counter() - self._started
+        status = self.status
+        error = self.error
+        result = self._result if status == 200 else None
+        labels = (self.model, self.version) if self.model in service.routes().models else ("", "")
+        service.metrics.count_request(*labels, status, seconds, result)
+        if service.tracer and self._span:
+            attributes = {
+                "http.response.status_code": status,
+                "ortserve.request_id": self.id,
+                "ortserve.model": self.model,
+                "ortserve.version": self.version,
+            }
+            service.tracer.end(
+                self._span, attributes, type(error).__name__ if error and status >= 500 else None, result
+            )
+        if error and not isinstance(error, RequestError):
+            log_failure(error, self._log_fields())
+        if service.logs_requests:
+            ms = round(seconds * 1000, 2)
+            fields = self._log_fields() | {"status": status, "ms": ms, "client": self._client and self._client[0]}
+            message = "request %s for %r, version %r: %d after %.1f ms"
+            log.info(message, self.id, self.model, self.version, status, ms, extra={"fields": fields})
+
+    def _log_fields(self) -> dict[str, Any]:
+        fields = {"request_id": self.id, "model": self.model, "version": self.version}
+        ids = self._span and self._span.get_span_context()
+        return fields | ({"trace_id": f"{ids.trace_id:032x}", "span_id": f"{ids.span_id:016x}"} if ids else {})
+
+
+def _drop_tracebacks(error: BaseException) -> None:
+    """Their frames hold the request's data in reference cycles, which would wait for the garbage collector."""
+    error.__traceback__ = None
+    for other in (error.__cause__, error.__context__):
+        if other and other.__traceback__:
+            _drop_tracebacks(other)

@@ -1,0 +1,23 @@
+"""What ortserve's own HTTP server tells the app about a connection. On any other ASGI server, the app does without."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from starlette.types import Scope
+
+from ortserve.web.errors import Reply
+
+STATE_KEY = "ortserve.connection"
+
+
+class Connection(Protocol):
+    is_over_limit: bool  # it is one too many, and may only ask for health
+    waiting: "set[asyncio.Task[Any] | None]"  # these are cancelled when it is lost
+
+    def direct_sender(self, scope: Scope) -> Callable[[Reply], None] | None:
+        """If it can now, a function that sends a reply in one system call. docs/performance.md has the gain."""
+
+
+def connection_of(scope: Scope) -> Connection | None:
+    return scope["state"].get(STATE_KEY) if "state" in scope else None
