@@ -26,8 +26,9 @@ from ortserve.runtime import nvidia
 from ortserve.runtime.capture_gate import CaptureGate
 from ortserve.runtime.providers import PROVIDERS, cuda
 from ortserve.runtime.providers.base import FastPath, Resources, Target
-from ortserve.runtime.runners import ReplayRunner, StagedRunner
+from ortserve.runtime.replay import ReplayRunner
 from ortserve.runtime.session import Session
+from ortserve.runtime.staging import StagedRunner
 from ortserve.tuning import tuner
 from ortserve.tuning.fast_paths import improves
 from ortserve.tuning.plan import Candidate, Plan, Setup

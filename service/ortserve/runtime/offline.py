@@ -13,7 +13,7 @@ import onnx
 
 from ortserve.errors import ConversionError, first_line
 from ortserve.runtime.ort import onnxruntime, open_session
-from ortserve.runtime.session import Tensors
+from ortserve.runtime.types import Tensors
 
 _ALIGNMENT = 4096
 

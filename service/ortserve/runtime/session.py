@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,28 +18,14 @@ from ortserve.runtime import alarms
 from ortserve.runtime.capture_gate import GPU_GATE
 from ortserve.runtime.ort import dlpack_object, onnxruntime, open_session
 from ortserve.runtime.providers import CPU, PROVIDERS, provider_of, require
-from ortserve.runtime.providers.base import Resources, Target
+from ortserve.runtime.types import Execution, Resources, Runner, Target, Tensors
 
-Tensors = dict[str, NDArray[Any]]
+__all__ = ["Buffer", "Execution", "Runner", "Session", "Tensors", "run_failure"]
 
 _FATAL_ONLY = 4  # ORT's errors reach us as exceptions; its own log would repeat them
 _OUT_OF_MEMORY = re.compile(
     r"out.?of.?(\w+.)?memory|MemoryError|bad.alloc|alloc.failed|failed to allocate|available memory", re.I
 )
-
-
-@dataclass(frozen=True)
-class Execution:
-    """What runs a model, as read from its live session."""
-
-    provider: str
-    backend: str
-    precision: str
-    nodes: dict[str, int]  # how many of the graph's nodes each provider took
-    partitions: int  # pieces that OpenVINO compiled the graph into; 0 elsewhere
-
-    def __str__(self) -> str:
-        return str(Target(self.provider, self.backend, self.precision))
 
 
 class Buffer(NamedTuple):
@@ -50,18 +36,6 @@ class Buffer(NamedTuple):
     dtype: str
     shape: Sequence[int]
     address: int
-
-
-class Runner(Protocol):
-    """What the server needs of a session."""
-
-    target: Target
-    execution: Execution
-
-    def run(self, inputs: Mapping[str, NDArray[Any]]) -> Tensors: ...
-
-    def for_stream(self) -> "Runner":
-        """A runner for one more stream, on the same weights."""
 
 
 class Session:

@@ -14,7 +14,7 @@ from ortserve.errors import ConversionError
 from ortserve.runtime.agreement import TOLERANCE, relative_error
 from ortserve.runtime.providers import provider_of
 from ortserve.runtime.providers.base import FastPath, Resources
-from ortserve.runtime.runners import ReplayRunner
+from ortserve.runtime.replay import ReplayRunner
 from ortserve.runtime.session import Runner, Session
 from ortserve.tuning.plan import Setup
 from ortserve.tuning.variants import variant

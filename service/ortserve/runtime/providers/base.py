@@ -2,73 +2,17 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ortserve.errors import ConversionError
 from ortserve.runtime.cpu import processor_identity, usable_cores
+from ortserve.runtime.types import FastPath, Resources, Runner, SharedSession, Target, title_of
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from ortserve.runtime.session import Runner, Session
-
-
-@dataclass(frozen=True)
-class Target:
-    """One way to run a graph, with nothing left open."""
-
-    provider: str
-    backend: str = "CPU"
-    precision: str = "fp32"
-
-    def __str__(self) -> str:
-        """As in "OpenVINO on the CPU, FP32"."""
-        return f"{self.place}, {self.precision.upper()}"
-
-    @property
-    def place(self) -> str:
-        from ortserve.runtime.providers import PROVIDERS  # which imports this module
-
-        devices = self.backend.replace(".", " ").replace(",", " and ") if "." in self.backend else f"the {self.backend}"
-        return f"{PROVIDERS[self.provider].title} on {devices}"
-
-    @property
-    def device_kind(self) -> str:
-        """CPU, GPU or NPU: the backend without its number."""
-        return self.backend.partition(".")[0]
-
-    @property
-    def device_number(self) -> int:
-        return int(self.backend.partition(".")[2] or 0)
-
-    @property
-    def needs_static_shapes(self) -> bool:
-        return self.device_kind == "NPU"
-
-
-class FastPath(StrEnum):
-    """Something that may be faster than the plain session. The tuner checks and times each, and may keep it."""
-
-    FUSED = "fused graph"  # attention is one operator, and FP16 stays FP16 through it and the normalisations
-    ROUNDED = "rounded lengths"  # to the multiple that the fastest attention kernel needs
-    BYTES = "uint8 images"  # normalised in the graph
-    FIXED = "fixed batch sizes"  # a session for each, since cuDNN plans a convolution again at each change of shape
-    STAGED = "page-locked buffers"  # see ortserve.runtime.runners
-    REPLAY = "CUDA graphs"  # likewise
-
-
-@dataclass(frozen=True)
-class Resources:
-    """What a session may use."""
-
-    threads: int  # for each run
-    streams: int = 1  # runs at the same time
-    cache_dir: Path | None = None  # for compiled models
-    tf32: bool = False
-    keeps_memory: bool = True  # between runs, for the next. That is faster, but it never shrinks after a large one
-    fast_paths: frozenset[FastPath] = frozenset()
+__all__ = ["Device", "FastPath", "Layout", "Provider", "Resources", "Target"]
 
 
 @dataclass(frozen=True)
@@ -89,7 +33,6 @@ class Provider(ABC):
     """Methods that rewrite a graph import their rewrites when called: the onnx package would slow every warm start."""
 
     name: str  # in a config
-    title: str  # in a message
     ort_name: str
     device_kinds: tuple[str, ...]  # the first is the default
     automatic = True  # a candidate for `provider: auto`
@@ -151,7 +94,8 @@ class Provider(ABC):
 
     def quantize_matrices(self, model: "ir.Model") -> None:
         """INT8 for a graph that is not convolutional."""
-        raise ConversionError(f"{self.title} runs INT8 only for convolutional networks; `provider: cpu` can for others")
+        title = title_of(self.name)
+        raise ConversionError(f"{title} runs INT8 only for convolutional networks; `provider: cpu` can for others")
 
     def save_graph(self, model: "ir.Model", file: Path) -> None:
         """With `saves_optimised`, the file is already optimised for this machine, and sessions do not repeat that."""
@@ -177,6 +121,6 @@ class Provider(ABC):
     def configure(self, options: Any, target: Target, resources: Resources) -> list[Any] | None:
         """Adjusts ORT's `SessionOptions`, and returns the session's `providers` argument."""
 
-    def stream_runner(self, session: "Session") -> "Runner":
+    def stream_runner(self, session: SharedSession) -> Runner:
         """What one stream runs its batches on. Only one thread uses it at a time, so it may own buffers."""
         return session

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 
 class CPUProvider(Provider):
     name = "cpu"
-    title = "ONNX Runtime"
     ort_name = "CPUExecutionProvider"
     device_kinds = ("CPU",)
     saves_optimised = True

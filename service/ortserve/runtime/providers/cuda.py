@@ -1,15 +1,13 @@
 """NVIDIA GPUs, through onnxruntime-gpu."""
 
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ortserve.runtime.nvidia import NO_GPU, gpu_count, gpu_identity, page_locked_bytes
 from ortserve.runtime.ort import onnxruntime
 from ortserve.runtime.providers.base import Device, FastPath, Provider, Resources, Target
-from ortserve.runtime.runners import StagedRunner
-
-if TYPE_CHECKING:
-    from ortserve.runtime.session import Runner, Session
+from ortserve.runtime.staging import StagedRunner
+from ortserve.runtime.types import Runner, SharedSession
 
 
 @cache
@@ -20,7 +18,6 @@ def _preload_libraries() -> None:
 
 class CUDAProvider(Provider):
     name = "cuda"
-    title = "CUDA"
     ort_name = "CUDAExecutionProvider"
     device_kinds = ("GPU",)
     reads_cuda_memory = True
@@ -47,7 +44,7 @@ class CUDAProvider(Provider):
     def fast_paths(self, target: Target) -> tuple[FastPath, ...]:
         return tuple(FastPath)
 
-    def stream_runner(self, session: "Session") -> "Runner":
+    def stream_runner(self, session: SharedSession) -> Runner:
         if FastPath.STAGED not in session.resources.fast_paths:
             return session
         return StagedRunner(session, partial(page_locked_bytes, session.target.device_number))

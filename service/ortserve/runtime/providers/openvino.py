@@ -48,7 +48,6 @@ def _wheel_devices() -> list[str]:
 
 class OpenVINOProvider(Provider):
     name = "openvino"
-    title = "OpenVINO"
     ort_name = _ORT_NAME
     device_kinds = tuple(_PRECISIONS)
     narrows_numbers = compiles_partitions = True

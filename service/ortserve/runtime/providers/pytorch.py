@@ -10,7 +10,6 @@ from ortserve.runtime.providers.base import Device, Layout, Provider, Resources,
 
 class TorchProvider(Provider):
     name = "torch"
-    title = "PyTorch"
     ort_name = ""
     device_kinds = ("CPU", "GPU")
     automatic = False

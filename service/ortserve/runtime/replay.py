@@ -1,49 +1,17 @@
-"""Ways to run a session that keep their own buffers. They work on any provider, but only a GPU gains from them."""
+"""Runs a session as a CUDA graph. It works on any provider, but only a GPU gains from it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ortserve.runtime.capture_gate import GPU_GATE
 from ortserve.runtime.ort import onnxruntime
-
-if TYPE_CHECKING:
-    from ortserve.runtime.session import Session, Tensors
+from ortserve.runtime.session import Session, Tensors
 
 _RUNS_UNTIL_CAPTURED = 3
-
-
-class StagedRunner:
-    """One stream's. Its inputs pass through its own page-locked buffers, which a GPU reads while it computes.
-
-    They are not bound with IOBinding, which copies on one CUDA stream and may then run on another without waiting.
-    """
-
-    def __init__(self, session: "Session", allocate: Callable[[int], NDArray[np.uint8]]) -> None:
-        self._session = session
-        self._allocate = allocate
-        self.target = session.target
-        self.execution = session.execution
-        self._buffers: dict[str, NDArray[np.uint8]] = {}
-
-    def for_stream(self) -> "StagedRunner":
-        return StagedRunner(self._session, self._allocate)
-
-    def run(self, inputs: Mapping[str, NDArray[Any]]) -> "Tensors":
-        with suppress(MemoryError):  # then they go as they are
-            inputs = {name: self._staged(name, inputs[name]) for name in self._session.input_names}
-        return self._session.run(inputs)
-
-    def _staged(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
-        if name not in self._buffers or len(self._buffers[name]) < array.nbytes:
-            self._buffers[name] = self._allocate(1 << array.nbytes.bit_length())
-        staged = self._buffers[name][: array.nbytes].view(array.dtype).reshape(array.shape)
-        staged[...] = array
-        return staged
 
 
 class ReplayRunner:
@@ -53,7 +21,7 @@ class ReplayRunner:
     over in place, and every stream's runs go through one thread.
     """
 
-    def __init__(self, session: "Session", device_type: str, example: Mapping[str, NDArray[Any]]) -> None:
+    def __init__(self, session: Session, device_type: str, example: Mapping[str, NDArray[Any]]) -> None:
         self._session = session
         self._device = (device_type, session.target.device_number)
         self.target = session.target
@@ -64,7 +32,7 @@ class ReplayRunner:
     def for_stream(self) -> "ReplayRunner":
         return self
 
-    def run(self, inputs: Mapping[str, NDArray[Any]]) -> "Tensors":
+    def run(self, inputs: Mapping[str, NDArray[Any]]) -> Tensors:
         return self._session.checked(self._thread.submit(self._run, inputs).result())
 
     def _capture(self, example: Mapping[str, NDArray[Any]]) -> None:
