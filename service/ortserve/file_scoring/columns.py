@@ -13,8 +13,9 @@ from ortserve.config.server import Settings
 from ortserve.errors import InvalidInputError, TableError, TooLargeError, quoted
 from ortserve.file_scoring.sources import FILE_COLUMN, Source, is_media
 from ortserve.tables import Row
-from ortserve.tasks.common.base import Task, json_type
+from ortserve.tasks.common.base import Task
 from ortserve.tasks.common.signature import BYTES
+from ortserve.tasks.common.values import json_type
 
 _OWN_COLUMNS = ("index", "prediction", "error")  # of the output
 _UNNAMED = re.compile(r"( \(\d+\))?|Unnamed: \d+|__index_level_\d+__")  # such as the index that pandas writes

@@ -13,9 +13,10 @@ from ortserve.errors import InvalidInputError, quoted
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.agreement import DIFFERENT, Agreement, OutputPairs, cosines, same_labels
 from ortserve.tasks.common.arrays import checked_array
-from ortserve.tasks.common.base import INLINE_INPUTS, Cost, Encoded, Parameters, Task, json_type
+from ortserve.tasks.common.base import INLINE_INPUTS, Cost, Encoded, Parameters, Task
 from ortserve.tasks.common.scoring import Scoring, top_two_gap
 from ortserve.tasks.common.signature import BYTES, Signature
+from ortserve.tasks.common.values import json_type
 
 _QUICK_ARRAY_BYTES = 2**21  # an array of the right type needs only a look
 

@@ -18,12 +18,13 @@ from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError, quoted
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.agreement import score_similarity
-from ortserve.tasks.common.base import Capability, Cost, Encoded, QueryAndDocument, Task, View, json_type
+from ortserve.tasks.common.base import Capability, Cost, Encoded, QueryAndDocument, Task, View
 from ortserve.tasks.common.labels import RANKING_OUTPUTS, LabelParameters, Labels
 from ortserve.tasks.common.prompts import PromptParameters
 from ortserve.tasks.common.scoring import sigmoid, softmax
 from ortserve.tasks.common.signature import Signature, column
 from ortserve.tasks.common.text import TextEncoder, require_text
+from ortserve.tasks.common.values import json_type
 from ortserve.tasks.common.zero_shot import ZeroShotParameters
 
 _FEW_LABELS = 16

@@ -2,16 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import Enum, IntEnum
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
-import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
-from ortserve.bundle.manifest import MAIN_GRAPH, Interface
+from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.agreement import (
@@ -25,6 +23,8 @@ from ortserve.tasks.common.agreement import (
 )
 from ortserve.tasks.common.scoring import BY_ACTIVATION, Scoring
 from ortserve.tasks.common.signature import Signature
+from ortserve.tasks.common.values import Encoded as Encoded
+from ortserve.tasks.common.values import Parameters as Parameters
 
 if TYPE_CHECKING:
     from ortserve.tasks.common.text import TextEncoder
@@ -42,13 +42,6 @@ class Cost(IntEnum):
     INLINE = 0  # less than handing them to a thread
     LIGHT = 1
     HEAVY = 2  # one of them alone would keep other calls waiting
-
-
-class Parameters(BaseModel):
-    """A request's `parameters`. A task that has some declares a subclass."""
-
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
-    repeatable: ClassVar[tuple[str, ...]] = ()  # lists, which a URL gives by repeating their name
 
 
 class View(BaseModel, frozen=True):
@@ -94,14 +87,6 @@ class Question(NamedTuple):
 class MaskedText(NamedTuple):
     text: str
     targets: Sequence[str] = ()  # only these words are ranked, if there are any
-
-
-@dataclass(slots=True)
-class Encoded:
-    rows: list[Tensors]  # without a batch axis; several where a long text runs in windows
-    truncated: bool = False
-    notes: Any = None  # the task's own, for `decode`
-    graph: str = MAIN_GRAPH  # which of the bundle's graphs runs the rows
 
 
 P = TypeVar("P", bound=Parameters)
@@ -185,19 +170,6 @@ class Task(ABC, Generic[P]):
     def _is_ranking(self, prediction: Any) -> bool:
         may_rank = self.view.result == "ranking" or self.view.takes_labels
         return may_rank and isinstance(prediction, list) and isinstance(prediction[0], dict)
-
-
-def json_type(value: Any) -> str:
-    names = {
-        str: "a string",
-        list: "a list",
-        np.ndarray: "a list",
-        dict: "an object",
-        bool: "a boolean",
-        type(None): "null",
-        bytes: "a file",
-    }
-    return names.get(type(value), "a number")
 
 
 def _rough_tokens(value: Any) -> int:

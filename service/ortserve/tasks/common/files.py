@@ -4,7 +4,7 @@ import base64
 from typing import Any
 
 from ortserve.errors import InvalidInputError
-from ortserve.tasks.common.base import json_type
+from ortserve.tasks.common.values import json_type
 
 
 def file_bytes(value: Any, kind: str) -> bytes:

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, Field
 
-from ortserve.tasks.common.base import Parameters
+from ortserve.tasks.common.values import Parameters
 
 
 class PromptParameters(Parameters):

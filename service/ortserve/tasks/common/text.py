@@ -13,8 +13,8 @@ from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError, TooLargeError, quoted
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.base import Encoded, json_type
 from ortserve.tasks.common.prompts import ChatTemplate, Prompt
+from ortserve.tasks.common.values import Encoded, json_type
 
 TOKENIZER_FILE = "tokenizer.json"
 PROMPT_LENGTH = "prompt_length"  # an input of graphs that leave the prompt out of pooling

@@ -1,0 +1,38 @@
+"""What a task and its encoders take and give."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from ortserve.bundle.manifest import MAIN_GRAPH
+from ortserve.runtime.types import Tensors
+
+
+class Parameters(BaseModel):
+    """A request's `parameters`. A task that has some declares a subclass."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+    repeatable: ClassVar[tuple[str, ...]] = ()  # lists, which a URL gives by repeating their name
+
+
+@dataclass(slots=True)
+class Encoded:
+    rows: list[Tensors]  # without a batch axis; several where a long text runs in windows
+    truncated: bool = False
+    notes: Any = None  # the task's own, for `decode`
+    graph: str = MAIN_GRAPH  # which of the bundle's graphs runs the rows
+
+
+def json_type(value: Any) -> str:
+    names = {
+        str: "a string",
+        list: "a list",
+        np.ndarray: "a list",
+        dict: "an object",
+        bool: "a boolean",
+        type(None): "null",
+        bytes: "a file",
+    }
+    return names.get(type(value), "a number")
