@@ -44,8 +44,8 @@ TASK = """
 """
 LOADER = """
     import numpy as np, torch
-    from ortserve.builder.sources.original import LoadedModel, SourceGraph
-    from ortserve.builder.sources.torch_original import TorchOriginal
+    from ortserve.builder.originals.base import LoadedModel, SourceGraph
+    from ortserve.builder.originals.torch_original import TorchOriginal
     from ortserve.bundle.manifest import GraphSpec, InputSpec
 
 

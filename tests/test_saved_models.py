@@ -104,7 +104,7 @@ def test_a_head_that_would_be_left_out_is_refused_by_name(tmp_path):
 
 
 def test_a_timm_folder_without_timm_names_the_extra(tmp_path, monkeypatch):
-    monkeypatch.setattr("ortserve.builder.sources.pretrained.find_spec", lambda name: None)
+    monkeypatch.setattr("ortserve.builder.originals.pretrained.find_spec", lambda name: None)
     (tmp_path / "config.json").write_text('{"architecture": "resnet18", "num_classes": 1000, "pretrained_cfg": {}}')
     assert "[vision] extra" in refusal(tmp_path)
 

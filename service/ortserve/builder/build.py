@@ -11,8 +11,8 @@ from ortserve.builder.examine import examine
 from ortserve.builder.graphs import broken_guard, offering_torch, original_outputs, write_graph
 from ortserve.builder.hooks import try_decoding
 from ortserve.builder.labelled_samples import check_labelled_samples
+from ortserve.builder.originals.base import SourceGraph
 from ortserve.builder.recording import record_evaluation
-from ortserve.builder.sources.original import SourceGraph
 from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import (
     EVALUATION_FILE,

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ortserve.builder.hub import Snapshot, download_files, download_settings
+from ortserve.builder.originals.base import WeightsNeeded
 from ortserve.builder.sources import load_source
-from ortserve.builder.sources.original import WeightsNeeded
 from ortserve.child import Progress
 from ortserve.config.source import Source
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ortserve.batching.engine import Engine
 from ortserve.builder.graphs import original_outputs
-from ortserve.builder.sources.original import Case, Reference, SourceGraph
+from ortserve.builder.originals.base import Case, Reference, SourceGraph
 from ortserve.bundle.folder import graph_file
 from ortserve.bundle.manifest import GraphSpec, Manifest
 from ortserve.errors import ConversionError, InvalidInputError, OrtserveError, SourceError, first_line, quoted

@@ -10,8 +10,8 @@ from ortserve.builder import samples
 from ortserve.builder.files_read import files_read, is_self_contained, with_weights_beside
 from ortserve.builder.graphs import are_alike, batch_of, original_outputs, record_probes
 from ortserve.builder.hooks import copy_hooks, example_rows
+from ortserve.builder.originals.base import LoadedModel
 from ortserve.builder.sources import load_source
-from ortserve.builder.sources.original import LoadedModel
 from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import Bundle, Probe
 from ortserve.bundle.identity import Origin, digest

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortserve.builder import samples
-from ortserve.builder.sources.original import SourceGraph, WrittenGraph
+from ortserve.builder.originals.base import SourceGraph, WrittenGraph
 from ortserve.bundle.folder import PROBES_FILE, Probe, graph_file, write_rows
 from ortserve.bundle.manifest import GraphSpec, OutputSpec
 from ortserve.child import Progress

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ortserve.builder.end_to_end import prediction_for
-from ortserve.builder.sources.original import Case
+from ortserve.builder.originals.base import Case
 from ortserve.bundle.manifest import Interface
 from ortserve.config.source import HOOKS_FILE
 from ortserve.errors import ConversionError, SourceError, first_line

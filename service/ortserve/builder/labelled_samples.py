@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import fmean
 
 from ortserve.builder.graphs import batch_of
+from ortserve.builder.originals.base import LabelledRows, LoadedModel
 from ortserve.builder.sample_media import opened_samples
-from ortserve.builder.sources.original import LabelledRows, LoadedModel
 from ortserve.child import Progress
 from ortserve.config.source import Source
 from ortserve.errors import SourceError

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ortserve.builder.graphs import broken_guard, original_outputs
-from ortserve.builder.sources.original import SourceGraph
+from ortserve.builder.originals.base import SourceGraph
 from ortserve.bundle.folder import Probe
 from ortserve.bundle.manifest import GraphSpec
 from ortserve.child import Progress

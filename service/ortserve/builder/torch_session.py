@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from ortserve.builder.originals.torch_original import TorchOriginal
 from ortserve.builder.sources import load_source
-from ortserve.builder.sources.torch_original import TorchOriginal
 from ortserve.builder.torch_allocations import allocations_of
 from ortserve.config.source import Source
 from ortserve.runtime.allocations import Allocation

@@ -3,7 +3,7 @@
 from importlib import import_module
 from pathlib import Path
 
-from ortserve.builder.sources.original import LoadedModel
+from ortserve.builder.originals.base import LoadedModel
 from ortserve.child import Progress
 from ortserve.config.source import Source
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import transformers
 
-from ortserve.builder.sources.original import LoadedModel
-from ortserve.builder.sources.pretrained import base_model_files, describe_checkpoint
+from ortserve.builder.originals.base import LoadedModel
+from ortserve.builder.originals.pretrained import base_model_files, describe_checkpoint
 from ortserve.builder.tasks import inferred_task, loader_of
 from ortserve.bundle.identity import named_files, visible_files
 from ortserve.child import Progress

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ortserve.builder.labelled_samples import in_class_folders
+from ortserve.builder.originals.base import Case, LoadedModel, Reference, SourceGraph
 from ortserve.builder.sample_media import as_png, probe_images, sample_images
-from ortserve.builder.sources.original import Case, LoadedModel, Reference, SourceGraph
 from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec
 from ortserve.config.own_images import CLASSIFIES_IMAGES, ImageConfig
 from ortserve.config.source import Source

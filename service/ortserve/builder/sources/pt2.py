@@ -12,8 +12,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, TensorArgument
 from torch.fx import GraphModule, Node
 
-from ortserve.builder.sources.original import LoadedModel, tensor_model
-from ortserve.builder.sources.torch_original import TorchOriginal
+from ortserve.builder.originals.base import LoadedModel, tensor_model
+from ortserve.builder.originals.torch_original import TorchOriginal
 from ortserve.bundle.manifest import InputSpec
 from ortserve.child import Progress
 from ortserve.config.source import TORCHSCRIPT_ADVICE, Source, is_torchscript

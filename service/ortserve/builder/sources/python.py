@@ -16,8 +16,8 @@ from torch import nn
 from ortserve.builder.files_read import files_read
 from ortserve.builder.graphs import are_alike
 from ortserve.builder.model_state import ModelState, state_of
-from ortserve.builder.sources.original import LoadedModel, SourceGraph, tensor_model
-from ortserve.builder.sources.torch_original import TorchOriginal
+from ortserve.builder.originals.base import LoadedModel, SourceGraph, tensor_model
+from ortserve.builder.originals.torch_original import TorchOriginal
 from ortserve.bundle.identity import digest
 from ortserve.bundle.manifest import MAIN_GRAPH, InputSpec
 from ortserve.child import Progress

@@ -4,8 +4,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Protocol, cast
 
-from ortserve.builder.sources.original import LoadedModel
-from ortserve.builder.sources.pretrained import Checkpoint
+from ortserve.builder.originals.base import LoadedModel
+from ortserve.builder.originals.pretrained import Checkpoint
 from ortserve.config.source import Source
 from ortserve.plugins import plugin_module, plugin_names
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import transformers
 
+from ortserve.builder.originals.base import Case, SourceGraph
+from ortserve.builder.originals.onnx_checkpoint import original_of, require_pytorch_weights
+from ortserve.builder.originals.pretrained import load_pretrained, location_of, read_config, refuse_generator
 from ortserve.builder.sample_media import babble, opened_samples
-from ortserve.builder.sources.onnx_checkpoint import original_of, require_pytorch_weights
-from ortserve.builder.sources.original import Case, SourceGraph
-from ortserve.builder.sources.pretrained import load_pretrained, location_of, read_config, refuse_generator
 from ortserve.bundle.manifest import GraphSpec, InputSpec
 from ortserve.config.server import InputLimits
 from ortserve.config.source import Source

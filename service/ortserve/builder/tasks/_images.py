@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+from ortserve.builder.originals.base import Case, Original, SourceGraph
+from ortserve.builder.originals.pretrained import is_timm, location_of, read_config, require_package
 from ortserve.builder.sample_media import as_png, probe_images, sample_images
-from ortserve.builder.sources.original import Case, Original, SourceGraph
-from ortserve.builder.sources.pretrained import is_timm, location_of, read_config, require_package
 from ortserve.builder.tasks._timm import timm_recipe
 from ortserve.bundle.manifest import GraphSpec, InputSpec
 from ortserve.config.source import Source

@@ -11,10 +11,10 @@ import torch
 from onnx_ir.passes.common import NameFixPass
 
 from ortserve.builder.hub import NotOnHubError, download_settings
+from ortserve.builder.originals.base import LoadedModel, Reference
+from ortserve.builder.originals.onnx_file import OnnxOriginal
+from ortserve.builder.originals.pretrained import read_json
 from ortserve.builder.samples import evaluation_texts, probe_texts
-from ortserve.builder.sources.onnx_file import OnnxOriginal
-from ortserve.builder.sources.original import LoadedModel, Reference
-from ortserve.builder.sources.pretrained import read_json
 from ortserve.builder.tasks._sentence_transformers import has_saved_modules, pooling_settings
 from ortserve.builder.tasks._text import TextModel
 from ortserve.config.source import Source

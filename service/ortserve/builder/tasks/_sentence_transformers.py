@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from ortserve.builder.sources.original import require_weights
-from ortserve.builder.sources.pretrained import (
+from ortserve.builder.originals.base import require_weights
+from ortserve.builder.originals.pretrained import (
     MODEL_OPTIONS,
     describe_checkpoint,
     load_pretrained,
     merge_adapters,
     read_json,
 )
-from ortserve.builder.sources.torch_original import TorchOriginal
+from ortserve.builder.originals.torch_original import TorchOriginal
 from ortserve.builder.tasks._text import TextModel, only_position, real_limit
 from ortserve.bundle.manifest import InputSpec
 from ortserve.config.source import Source

@@ -10,10 +10,10 @@ import torch
 import transformers
 
 from ortserve.batching.engine import shortened
+from ortserve.builder.originals.base import Case, LoadedModel, Original, Reference, SourceGraph
+from ortserve.builder.originals.onnx_checkpoint import OnnxModule
+from ortserve.builder.originals.pretrained import load_pretrained, location_of
 from ortserve.builder.samples import probe_texts
-from ortserve.builder.sources.onnx_checkpoint import OnnxModule
-from ortserve.builder.sources.original import Case, LoadedModel, Original, Reference, SourceGraph
-from ortserve.builder.sources.pretrained import load_pretrained, location_of
 from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec, InputSpec, Interface
 from ortserve.config.source import Source
 from ortserve.errors import ConfigError, RequestError, SourceError, quoted

@@ -8,8 +8,8 @@ from typing import Any
 import transformers
 
 from ortserve.builder.labelled_samples import in_class_folders
-from ortserve.builder.sources.original import LoadedModel, Reference
-from ortserve.builder.sources.pretrained import Checkpoint, labels_of, open_pipeline
+from ortserve.builder.originals.base import LoadedModel, Reference
+from ortserve.builder.originals.pretrained import Checkpoint, labels_of, open_pipeline
 from ortserve.builder.tasks._audio import WINDOW_S, AudioModel, samples_of
 from ortserve.bundle.manifest import MAIN_GRAPH
 from ortserve.config.source import Source

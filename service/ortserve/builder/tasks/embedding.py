@@ -3,13 +3,13 @@
 import re
 from pathlib import Path
 
-from ortserve.builder.samples import evaluation_texts, probe_texts
-from ortserve.builder.sources.onnx_checkpoint import onnx_file_of
-from ortserve.builder.sources.original import LoadedModel, Reference
-from ortserve.builder.sources.pretrained import (
+from ortserve.builder.originals.base import LoadedModel, Reference
+from ortserve.builder.originals.onnx_checkpoint import onnx_file_of
+from ortserve.builder.originals.pretrained import (
     Checkpoint,
     read_json,
 )
+from ortserve.builder.samples import evaluation_texts, probe_texts
 from ortserve.builder.tasks._onnx_embedder import load_onnx_embedder
 from ortserve.builder.tasks._sentence_transformers import SentenceModel, has_saved_modules, pooling_settings
 from ortserve.builder.tasks._text import TextModel

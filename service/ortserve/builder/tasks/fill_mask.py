@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import transformers
 
+from ortserve.builder.originals.base import LoadedModel, Reference
+from ortserve.builder.originals.onnx_checkpoint import require_pytorch_weights
+from ortserve.builder.originals.pretrained import Checkpoint, open_pipeline
+from ortserve.builder.originals.torch_original import TorchOriginal
 from ortserve.builder.samples import evaluation_texts, probe_texts
-from ortserve.builder.sources.onnx_checkpoint import require_pytorch_weights
-from ortserve.builder.sources.original import LoadedModel, Reference
-from ortserve.builder.sources.pretrained import Checkpoint, open_pipeline
-from ortserve.builder.sources.torch_original import TorchOriginal
 from ortserve.builder.tasks._text import TextModel, joined_punctuation, only_position
 from ortserve.bundle.manifest import InputSpec
 from ortserve.config.source import Source

@@ -8,9 +8,9 @@ from typing import Any
 import transformers
 
 from ortserve.builder.labelled_samples import in_class_folders
-from ortserve.builder.sources.onnx_checkpoint import original_of
-from ortserve.builder.sources.original import LoadedModel, Reference
-from ortserve.builder.sources.pretrained import Checkpoint, labels_of, load_pretrained, open_pipeline
+from ortserve.builder.originals.base import LoadedModel, Reference
+from ortserve.builder.originals.onnx_checkpoint import original_of
+from ortserve.builder.originals.pretrained import Checkpoint, labels_of, load_pretrained, open_pipeline
 from ortserve.builder.tasks._images import Preprocessing, opened
 from ortserve.builder.tasks._timm import open_timm
 from ortserve.bundle.manifest import MAIN_GRAPH

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 import transformers
 
-from ortserve.builder.sources.onnx_checkpoint import require_pytorch_weights
-from ortserve.builder.sources.original import LoadedModel, Reference
-from ortserve.builder.sources.pretrained import Checkpoint, load_pretrained, open_pipeline
-from ortserve.builder.sources.torch_original import TorchOriginal
+from ortserve.builder.originals.base import LoadedModel, Reference
+from ortserve.builder.originals.onnx_checkpoint import require_pytorch_weights
+from ortserve.builder.originals.pretrained import Checkpoint, load_pretrained, open_pipeline
+from ortserve.builder.originals.torch_original import TorchOriginal
 from ortserve.builder.tasks._images import Preprocessing, opened
 from ortserve.builder.tasks._timm import open_timm
 from ortserve.bundle.manifest import MAIN_GRAPH

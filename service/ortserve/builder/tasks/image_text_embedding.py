@@ -9,11 +9,11 @@ import numpy as np
 import torch
 import transformers
 
+from ortserve.builder.originals.base import Case, LoadedModel, Reference, SourceGraph
+from ortserve.builder.originals.onnx_checkpoint import require_pytorch_weights
+from ortserve.builder.originals.pretrained import Checkpoint, load_pretrained, open_pipeline
+from ortserve.builder.originals.torch_original import TorchOriginal
 from ortserve.builder.samples import evaluation_texts, probe_texts
-from ortserve.builder.sources.onnx_checkpoint import require_pytorch_weights
-from ortserve.builder.sources.original import Case, LoadedModel, Reference, SourceGraph
-from ortserve.builder.sources.pretrained import Checkpoint, load_pretrained, open_pipeline
-from ortserve.builder.sources.torch_original import TorchOriginal
 from ortserve.builder.tasks._images import Preprocessing, opened
 from ortserve.builder.tasks._siglip_tokenizer import with_tokenizer_json
 from ortserve.builder.tasks._text import TextModel

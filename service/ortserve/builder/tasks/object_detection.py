@@ -10,11 +10,11 @@ from typing import Any
 import torch
 import transformers
 
+from ortserve.builder.originals.base import Case, LoadedModel, Reference, SourceGraph
+from ortserve.builder.originals.onnx_checkpoint import require_pytorch_weights
+from ortserve.builder.originals.pretrained import Checkpoint, labels_of, load_pretrained, open_pipeline
+from ortserve.builder.originals.torch_original import TorchOriginal
 from ortserve.builder.sample_media import as_png, probe_images, sample_images
-from ortserve.builder.sources.onnx_checkpoint import require_pytorch_weights
-from ortserve.builder.sources.original import Case, LoadedModel, Reference, SourceGraph
-from ortserve.builder.sources.pretrained import Checkpoint, labels_of, load_pretrained, open_pipeline
-from ortserve.builder.sources.torch_original import TorchOriginal
 from ortserve.builder.tasks._images import open_processor, opened, recipe_like
 from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec, InputSpec
 from ortserve.config.source import Source

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import transformers
 
+from ortserve.builder.originals.base import LoadedModel, Reference
+from ortserve.builder.originals.onnx_checkpoint import original_of
+from ortserve.builder.originals.pretrained import Checkpoint
 from ortserve.builder.samples import evaluation_questions, probe_texts
-from ortserve.builder.sources.onnx_checkpoint import original_of
-from ortserve.builder.sources.original import LoadedModel, Reference
-from ortserve.builder.sources.pretrained import Checkpoint
 from ortserve.builder.tasks._text import TextModel
 from ortserve.config.source import Source
 from ortserve.errors import SourceError

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ortserve.builder.originals.base import LoadedModel, Reference
+from ortserve.builder.originals.pretrained import Checkpoint, describe_checkpoint
 from ortserve.builder.samples import evaluation_texts, probe_texts
-from ortserve.builder.sources.original import LoadedModel, Reference
-from ortserve.builder.sources.pretrained import Checkpoint, describe_checkpoint
 from ortserve.builder.tasks._sentence_transformers import SentenceModel
 from ortserve.config.source import Source
 from ortserve.errors import SourceError

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import transformers
 
-from ortserve.builder.sources.original import LoadedModel, Reference
-from ortserve.builder.sources.pretrained import Checkpoint, open_pipeline
+from ortserve.builder.originals.base import LoadedModel, Reference
+from ortserve.builder.originals.pretrained import Checkpoint, open_pipeline
 from ortserve.builder.tasks._audio import WINDOW_S, AudioModel, samples_of
 from ortserve.builder.tasks._text import joined_punctuation
 from ortserve.bundle.manifest import MAIN_GRAPH

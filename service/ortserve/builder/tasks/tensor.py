@@ -5,17 +5,17 @@ from typing import Any
 
 import transformers
 
-from ortserve.builder.sources.onnx_checkpoint import onnx_file_of
-from ortserve.builder.sources.onnx_file import load_tensor_model
-from ortserve.builder.sources.original import LoadedModel, require_weights, tensor_model
-from ortserve.builder.sources.pretrained import (
+from ortserve.builder.originals.base import LoadedModel, require_weights, tensor_model
+from ortserve.builder.originals.onnx_checkpoint import onnx_file_of
+from ortserve.builder.originals.onnx_file import load_tensor_model
+from ortserve.builder.originals.pretrained import (
     Checkpoint,
     describe_checkpoint,
     load_pretrained,
     read_config,
     refuse_generator,
 )
-from ortserve.builder.sources.torch_original import TorchOriginal
+from ortserve.builder.originals.torch_original import TorchOriginal
 from ortserve.bundle.manifest import InputSpec
 from ortserve.config.source import Source
 from ortserve.errors import SourceError

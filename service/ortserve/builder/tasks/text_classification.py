@@ -11,10 +11,10 @@ import torch
 import transformers
 
 from ortserve.builder.labelled_samples import label_numbers
+from ortserve.builder.originals.base import Case, LabelledRows, LoadedModel, Reference
+from ortserve.builder.originals.onnx_checkpoint import original_of
+from ortserve.builder.originals.pretrained import Checkpoint, describe_checkpoint, labels_of, open_pipeline, read_json
 from ortserve.builder.samples import evaluation_texts, labelled_texts, probe_texts
-from ortserve.builder.sources.onnx_checkpoint import original_of
-from ortserve.builder.sources.original import Case, LabelledRows, LoadedModel, Reference
-from ortserve.builder.sources.pretrained import Checkpoint, describe_checkpoint, labels_of, open_pipeline, read_json
 from ortserve.builder.tasks._sentence_transformers import SentenceModel
 from ortserve.builder.tasks._text import TextModel
 from ortserve.config.source import Source

@@ -7,10 +7,10 @@ from typing import Any
 
 import transformers
 
+from ortserve.builder.originals.base import LoadedModel, Reference
+from ortserve.builder.originals.onnx_checkpoint import original_of
+from ortserve.builder.originals.pretrained import Checkpoint, labels_of, open_pipeline
 from ortserve.builder.samples import evaluation_texts, probe_texts
-from ortserve.builder.sources.onnx_checkpoint import original_of
-from ortserve.builder.sources.original import LoadedModel, Reference
-from ortserve.builder.sources.pretrained import Checkpoint, labels_of, open_pipeline
 from ortserve.builder.tasks._text import TextModel
 from ortserve.config.source import Source
 from ortserve.tasks.common.words import whole_characters, words_of_tokens

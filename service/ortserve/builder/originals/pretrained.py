@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import transformers
 
-from ortserve.builder.sources.onnx_checkpoint import OnnxModule, onnx_file_of
-from ortserve.builder.sources.original import require_weights
+from ortserve.builder.originals.base import require_weights
+from ortserve.builder.originals.onnx_checkpoint import OnnxModule, onnx_file_of
 from ortserve.config.source import Source
 from ortserve.errors import SourceError
 from ortserve.tasks.common.labels import Labels

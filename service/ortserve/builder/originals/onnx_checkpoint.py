@@ -9,9 +9,9 @@ import torch
 import transformers
 
 from ortserve.builder.hub import ONNX_FILES, is_pytorch_weights
-from ortserve.builder.sources.onnx_file import OnnxFile, OnnxOriginal
-from ortserve.builder.sources.original import Original
-from ortserve.builder.sources.torch_original import TorchOriginal
+from ortserve.builder.originals.base import Original
+from ortserve.builder.originals.onnx_file import OnnxFile, OnnxOriginal
+from ortserve.builder.originals.torch_original import TorchOriginal
 from ortserve.config.source import Source
 from ortserve.errors import SourceError
 from ortserve.graph.editing import Editor

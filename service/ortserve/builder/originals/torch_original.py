@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from ortserve.builder.sources.original import Original, WrittenGraph
+from ortserve.builder.originals.base import Original, WrittenGraph
 from ortserve.convert.conversion import converting
 from ortserve.convert.portable import save_portable_graph
 from ortserve.convert.structure import flatten, leaf_names
