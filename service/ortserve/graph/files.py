@@ -4,6 +4,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+GraphModel = ir.Model  # for code that only passes a graph from one rewrite to the next
+
 _INLINE_LIMIT_BYTES = 1_900_000_000  # one protobuf cannot exceed 2 GB
 _SMALL_TENSOR_BYTES = 4096  # shape inference reads small constants, and only finds them in the graph file
 

@@ -10,7 +10,7 @@ from ortserve.runtime.cpu import processor_identity, usable_cores
 from ortserve.runtime.types import FastPath, Resources, Runner, SharedSession, Target, title_of
 
 if TYPE_CHECKING:
-    import onnx_ir as ir
+    from ortserve.graph.files import GraphModel
 
 __all__ = ["Device", "FastPath", "Layout", "Provider", "Resources", "Target"]
 
@@ -65,7 +65,7 @@ class Provider(ABC):
 
     # Rewrites
 
-    def make_safe(self, model: "ir.Model", target: Target) -> None:
+    def make_safe(self, model: "GraphModel", target: Target) -> None:
         """Brings an FP32 graph to the target's precision, and makes it fail where it would give a wrong answer."""
         from ortserve.graph.alarms import guard_integer_division, watch_indices
         from ortserve.graph.half import to_half
@@ -75,10 +75,10 @@ class Provider(ABC):
         guard_integer_division(model)
         watch_indices(model)
 
-    def speed_up(self, model: "ir.Model", target: Target, mask: str | None) -> None:  # noqa: B027
+    def speed_up(self, model: "GraphModel", target: Target, mask: str | None) -> None:  # noqa: B027
         """The server's rewrites for speed. `mask` names the input that marks padding, if rows may be packed."""
 
-    def fuse(self, model: "ir.Model", target: Target) -> None:
+    def fuse(self, model: "GraphModel", target: Target) -> None:
         """`FastPath.FUSED`. ONNX Runtime itself fuses the layer norms and GELUs with the additions before them."""
         from ortserve.graph.attention import bound_attention_masks, fuse_attention
         from ortserve.graph.half import to_half
@@ -92,12 +92,12 @@ class Provider(ABC):
     def packs_tokens(self, target: Target) -> bool:
         return False
 
-    def quantize_matrices(self, model: "ir.Model") -> None:
+    def quantize_matrices(self, model: "GraphModel") -> None:
         """INT8 for a graph that is not convolutional."""
         title = title_of(self.name)
         raise ConversionError(f"{title} runs INT8 only for convolutional networks; `provider: cpu` can for others")
 
-    def save_graph(self, model: "ir.Model", file: Path) -> None:
+    def save_graph(self, model: "GraphModel", file: Path) -> None:
         """With `saves_optimised`, the file is already optimised for this machine, and sessions do not repeat that."""
         from ortserve.graph.files import save_graph
 

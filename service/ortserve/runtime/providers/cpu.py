@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ortserve.runtime.providers.base import Device, Provider, Resources, Target
 
 if TYPE_CHECKING:
-    import onnx_ir as ir
+    from ortserve.graph.files import GraphModel
 
 
 class CPUProvider(Provider):
@@ -22,7 +22,7 @@ class CPUProvider(Provider):
     def precisions(self, device_kind: str) -> tuple[str, ...]:
         return ("fp32", "int8", "fp16")  # FP16 is no faster here; it lets a CPU try the graph that CUDA would run
 
-    def make_safe(self, model: "ir.Model", target: Target) -> None:
+    def make_safe(self, model: "GraphModel", target: Target) -> None:
         """It raises for an index out of range by itself."""
         from ortserve.graph.alarms import guard_integer_division
         from ortserve.graph.edge_cases import mend_for_cpu
@@ -35,7 +35,7 @@ class CPUProvider(Provider):
             to_half(model)
         guard_integer_division(model)
 
-    def speed_up(self, model: "ir.Model", target: Target, mask: str | None) -> None:
+    def speed_up(self, model: "GraphModel", target: Target, mask: str | None) -> None:
         from ortserve.graph.attention import fuse_attention
         from ortserve.graph.packing import pack_tokens
 
@@ -47,13 +47,13 @@ class CPUProvider(Provider):
     def packs_tokens(self, target: Target) -> bool:
         return target.precision != "fp16"
 
-    def quantize_matrices(self, model: "ir.Model") -> None:
+    def quantize_matrices(self, model: "GraphModel") -> None:
         from ortserve.graph.int8 import quantize_per_token
         from ortserve.runtime.offline import largest_int8_weight
 
         quantize_per_token(model, largest_int8_weight())
 
-    def save_graph(self, model: "ir.Model", file: Path) -> None:
+    def save_graph(self, model: "GraphModel", file: Path) -> None:
         from ortserve.runtime.offline import save_for_this_cpu
 
         with tempfile.TemporaryDirectory(dir=file.parent) as scratch:

@@ -12,7 +12,7 @@ from ortserve.runtime.ort import PLUGIN_WHEEL, installed_wheels, onnxruntime, op
 from ortserve.runtime.providers.base import Device, Provider, Resources, Target
 
 if TYPE_CHECKING:
-    import onnx_ir as ir
+    from ortserve.graph.files import GraphModel
 
 _ORT_NAME = "OpenVINOExecutionProvider"
 _PRECISIONS = {"CPU": ("fp32", "int8"), "GPU": ("fp32", "fp16"), "NPU": ("fp16",)}
@@ -71,7 +71,7 @@ class OpenVINOProvider(Provider):
     def identity(self, target: Target) -> list[str]:
         return super().identity(target) + ([] if target.device_kind == "CPU" else _accelerator_identity())
 
-    def make_safe(self, model: "ir.Model", target: Target) -> None:
+    def make_safe(self, model: "GraphModel", target: Target) -> None:
         """The graph stays in FP32: the precision is a setting of the session."""
         from ortserve.graph.alarms import guard_integer_division, watch_indices
         from ortserve.graph.openvino import guard_for_openvino, remove_unused_inputs
