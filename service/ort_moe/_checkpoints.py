@@ -71,7 +71,8 @@ def get_state_dict_partition_names_for_loading(
 
 def save_checkpoint(model: nn.Module, dgrid: DistributionGrid, folder: str | PathLike[str]) -> None:
     """Every rank calls it, with the same new folder. When it returns, the checkpoint is whole."""
-    folder, taken = Path(folder), any(Path(folder).glob("part-*.pt"))
+    folder = Path(folder)
+    taken = any(folder.glob("part-*.pt"))
     _wait_for_all()
     if taken:
         raise FileExistsError(f"{folder} already holds a checkpoint; name a new folder")

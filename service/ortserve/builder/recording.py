@@ -14,10 +14,9 @@ from ortserve.runtime.agreement import TOLERANCE, relative_error
 from ortserve.runtime.session import Tensors
 
 _STAGE = "recording the original's answers"
-# in a batch
-_MOST_ROWS = 32
-_MOST_TOKENS = 1024
-_MOST_BYTES = 2**22
+_MOST_ROWS = 32  # in a batch
+_MOST_TOKENS = 1024  # in a batch
+_MOST_BYTES = 2**22  # in a batch
 _REPORT_EVERY_S = 3
 
 

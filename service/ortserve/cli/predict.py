@@ -18,9 +18,10 @@ from ortserve.in_process import one_model, open_alone
 
 log = logging.getLogger(__name__)
 
-# exit statuses; 1 is any other error, and 2 a wrong command line
+# Exit statuses. 1 is any other error, and 2 a wrong command line.
 _SOME_ROWS_FAILED = 3
 _INTERRUPTED = 130
+
 _LOG_EVERY_S = 15
 _CLOSE_S = 5
 _RESUME = "to resume, run the same command again, without --overwrite"

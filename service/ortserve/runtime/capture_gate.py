@@ -11,8 +11,7 @@ from contextlib import contextmanager
 
 from ortserve.errors import RuntimeFailedError
 
-# while it waits, other models wait too
-_PATIENCE_S = 0.5
+_PATIENCE_S = 0.5  # short, because other models wait while a capture does
 _TRIES = 20
 
 

@@ -22,10 +22,9 @@ from ortserve.tasks.common.signature import Signature, column
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _USUAL = 0.5  # threshold
-# two scores around the usual threshold, and an intersection over union
-_SURE = 0.6
-_DOUBTFUL = 0.4
-_SAME_BOX = 0.8
+_SURE = 0.6  # a score clearly above the usual threshold
+_DOUBTFUL = 0.4  # one clearly below it
+_SAME_BOX = 0.8  # intersection over union
 
 
 class DetectionParameters(Parameters):

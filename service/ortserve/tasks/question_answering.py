@@ -53,7 +53,8 @@ class QuestionAnswering(Task[Parameters]):
     def encode(self, value: Any, parameters: Parameters) -> Encoded:
         most_answers = None
         if isinstance(value, Question):
-            value, most_answers = {"question": value.question, "context": value.context}, value.most_answers
+            most_answers = value.most_answers
+            value = {"question": value.question, "context": value.context}
         if not isinstance(value, dict) or value.keys() != {"question", "context"}:
             raise InvalidInputError('expected {"question": ..., "context": ...}, and no other keys')
         for key, text in value.items():

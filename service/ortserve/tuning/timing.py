@@ -122,9 +122,8 @@ class Stopwatch:
 
     def _durations(self, engine: Engine, batches: list[list[Tensors]], alone: bool = False) -> list[float]:
         durations: list[float] = []
-        # a shape's first run allocates
         upcoming = cycle(batches)
-        fewest = 2 * len(batches)
+        fewest = 2 * len(batches)  # a shape's first run allocates
         while len(durations) < fewest or (sum(durations) < self.window_s and len(durations) < _ENOUGH_BATCHES):
             started = time.perf_counter()
             engine.run(next(upcoming), alone)

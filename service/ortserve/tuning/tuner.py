@@ -25,8 +25,7 @@ PLANS = "plans"
 _PLAN_FORMAT = 2  # raised when an older plan lacks something, such as a bound on memory, so that it is made again
 _MOST_FAILURES = 3  # a candidate that has failed at this many starts is not tried again
 _NEAR_TIE = 0.9  # trials this short are no more exact than that
-# with the trial of a fast path, in times the plain one's
-_PATIENCE = 5
+_PATIENCE = 5  # the trial of a fast path may take this many times as long as the plain one
 _LEAST_PATIENCE_S = 60
 
 

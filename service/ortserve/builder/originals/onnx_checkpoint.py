@@ -31,9 +31,8 @@ class OnnxModule(transformers.PreTrainedModel):  # type: ignore[misc]
         if not source.convert:
             raise SourceError(f"provider torch needs PyTorch weights, and this folder has only {file.name}")
         super().__init__(config)
-        # pipelines ask for a device and a dtype
         self.file = file
-        self.marker = torch.nn.Parameter(torch.zeros(1))
+        self.marker = torch.nn.Parameter(torch.zeros(1))  # pipelines ask for a device and a dtype
         graph = self.read_graph()
         self.input_names = [str(value.name) for value in graph.graph.inputs if not value.is_initializer()]
         self.output_names = [str(value.name) for value in graph.graph.outputs]

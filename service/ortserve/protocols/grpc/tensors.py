@@ -13,9 +13,8 @@ from ortserve.service import Service, ServiceRequest
 from ortserve.web.json_body import validated
 
 _Request, _Response = map(message_class, ("ModelInferRequest", "ModelInferResponse"))
-# the field's number, and protobuf's wire type for bytes and messages
-_RAW_CONTENTS = 7
-_LENGTH_DELIMITED = 2
+_RAW_CONTENTS = 7  # the field's number
+_LENGTH_DELIMITED = 2  # protobuf's wire type for bytes and messages
 _MOST_FIELDS = 4096
 
 

@@ -13,9 +13,8 @@ from ortserve.runtime.agreement import relative_error
 _SAME_NUMBER = 1e-3
 _SAME_SCORE = 0.05
 _ANSWER_KEYS = {"label", "answer", "token_str"}  # beside one of these, a score is only the confidence in it
-# the ends of the scale of `similarity`
-SAME = 1.0
-DIFFERENT = -1.0
+SAME = 1.0  # the highest `similarity`
+DIFFERENT = -1.0  # the lowest
 
 OutputPairs = Sequence[tuple[NDArray[Any], NDArray[Any]]]  # for each input, our output and the original's
 

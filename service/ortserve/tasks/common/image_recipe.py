@@ -78,7 +78,8 @@ class ImageRecipe(BaseModel):
             exact = self.longest * shorter / longer
         # YOLOS, which is the one with a `multiple`, also scales a portrait whose width is right already.
         if round(exact) != shorter or (self.multiple > 1 and width < height):
-            shorter, longer = round(exact), int(exact * longer / shorter)
+            longer = int(exact * longer / shorter)
+            shorter = round(exact)
         shorter = shorter - shorter % self.multiple
         longer = longer - longer % self.multiple
         return (longer, shorter) if width < height else (shorter, longer)
