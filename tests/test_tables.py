@@ -10,14 +10,14 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from ortserve.errors import TableError
-from ortserve.tables import Table
+from ortserve.tables import Quoting, Table
 
 CELLS = st.text(st.sampled_from('ab é,;"\n\r'), max_size=6)
 
 
-def read(tmp_path, name, content):
+def read(tmp_path, name, content, quoting=None):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [row.problem or row.value for row in Table(tmp_path / name).rows()]
+    return [row.problem or row.value for row in Table(tmp_path / name, quoting=quoting).rows()]
 
 
 @given(
@@ -47,9 +47,8 @@ def test_what_a_spreadsheet_writes_is_read_back(tmp_path_factory, rows, delimite
         ("a.csv", "a,a\n1,2\n3", [{"a": "1", "a (2)": "2"}, {"a": "3", "a (2)": ""}]),
         ("a.csv", "a\r1\r\r2", [{"a": "1"}, {"a": "2"}]),
         ("a.csv", "a\n" + "x" * 200_000, [{"a": "x" * 200_000}]),
-        ("a.tsv", 'a\tb\n"so" good\t1\n', [{"a": '"so" good', "b": "1"}]),
-        ("a.tsv", 'a\tb\n"open\t1\nshut"\t2\n', [{"a": '"open', "b": "1"}, {"a": 'shut"', "b": "2"}]),
-        ("a.tsv", 'a\tb\n1\t"x\ty\nz"\n', [{"a": "1", "b": "x\ty\nz"}]),
+        ("a.tsv", 'a\tb\nsize 5"\tso "good"', [{"a": 'size 5"', "b": 'so "good"'}]),
+        ("a.csv", 'a\tb\n"great"\t1\nbad\t0', [{"a": "great", "b": "1"}, {"a": "bad", "b": "0"}]),
         ("a.tsv", "a\tb, c, d\n1\t2, 3, 4", [{"a": "1", "b, c, d": "2, 3, 4"}]),
         ("a.csv", "a;b, c, d\n1;2", [{"a": "1", "b, c, d": "2"}]),
         ("a.csv", '"a\nb",c\n1,2', [{"a\nb": "1", "c": "2"}]),
@@ -67,10 +66,6 @@ def test_what_a_spreadsheet_writes_is_read_back(tmp_path_factory, rows, delimite
         ("a.csv", 'a,b\nx,"Hello\nWell, fine"', [{"a": "x", "b": "Hello\nWell, fine"}]),
         ("a.csv", '"a","b"\n1,"great\n2,size 5"', [{"a": "1", "b": "great\n2,size 5"}]),
         ("a.csv", 'a,b\n1,"""great"\n2,"size 5"""', [{"a": "1", "b": '"great'}, {"a": "2", "b": 'size 5"'}]),
-        ("a.tsv", 'a\tb\n"great"\t1\nbad\t0', [{"a": '"great"', "b": "1"}, {"a": "bad", "b": "0"}]),
-        ("a.tsv", 'a\tb\n"""great"""\t1\nbad\t0', [{"a": '"great"', "b": "1"}, {"a": "bad", "b": "0"}]),
-        ("a.tsv", 'a\tb\n"so, so"\t1\nbad\t0', [{"a": "so, so", "b": "1"}, {"a": "bad", "b": "0"}]),
-        ("a.tsv", '"a"\t"b"\n"great"\t1\n2\t0', [{"a": "great", "b": "1"}, {"a": "2", "b": "0"}]),
         ("a.txt", "one\u2028line\n \n", ["one\u2028line"]),
         ("a.jsonl", '"cut \\ud83d"\n[1]', ["cut \ufffd", [1]]),
     ],
@@ -86,7 +81,6 @@ def test_odd_files(tmp_path, name, content, expected):
         ("a.csv", "a,b\n1,2,3\nlast,4", "has 3 fields"),
         ("a.csv", "a,b\n1,000,\nlast,4", "has 3 fields"),
         ("a.csv", "a,b\nnot bad, but boring,\nlast,4,", "has 3 fields"),
-        ("a.tsv", '"a"\t"b"\n"so" good\t1\n"last"\t4', "written twice"),
         ("a.csv", 'a,b\n"so" good,1\nlast,4', "written twice"),
         ("a.csv", "a,b\ncafé,1\nlast,4".encode("cp1252"), "CSV UTF-8"),
         ("a.txt", b"caf\xe9\nlast", "not UTF-8"),
@@ -114,6 +108,30 @@ def test_a_bad_row_spoils_only_itself(tmp_path, name, content, cause):
 def test_a_file_whose_rows_are_unclear_is_refused(tmp_path, name, content, cause):
     with pytest.raises(TableError, match=cause):
         read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize("rows", ['"great"\t1', '1\t"so" good', '"open\t1\nshut"\t2', '""\t""', '1\t"x\ty\nz"'])
+def test_a_tsv_cell_that_starts_with_a_quotation_mark_is_refused(tmp_path, rows):
+    with pytest.raises(TableError, match=r"line 3 .* --quoting"):
+        read(tmp_path, "a.tsv", f"a\tb\nbad\t0\n{rows}")
+
+
+def test_a_quoted_tsv_header_is_refused_after_a_byte_order_mark(tmp_path):
+    with pytest.raises(TableError, match=r"line 1 .* --quoting"):
+        read(tmp_path, "a.tsv", '\ufeff"a"\tb\n1\t2')
+
+
+@pytest.mark.parametrize(
+    ("quoting", "rows", "expected"),
+    [
+        (Quoting.NONE, '"great"\t"so" good', [{"a": '"great"', "b": '"so" good'}]),
+        (Quoting.NONE, '"open\t1\nshut"\t2', [{"a": '"open', "b": "1"}, {"a": 'shut"', "b": "2"}]),
+        (Quoting.CSV, '"great"\t"""so"" good"', [{"a": "great", "b": '"so" good'}]),
+        (Quoting.CSV, '1\t"x\ty\nz"', [{"a": "1", "b": "x\ty\nz"}]),
+    ],
+)
+def test_tsv_is_read_with_the_quoting_that_is_given(tmp_path, quoting, rows, expected):
+    assert read(tmp_path, "a.tsv", f"a\tb\n{rows}", quoting) == expected
 
 
 def test_a_far_date_from_spark_does_not_wrap_around(tmp_path):

@@ -22,6 +22,7 @@ from ortserve.cli.options import (
 from ortserve.config.server import Settings, load_settings
 from ortserve.errors import OrtserveError
 from ortserve.release import __version__
+from ortserve.tables import Quoting
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 cache_app = typer.Typer(no_args_is_help=True, help="List and prune the converted models on this machine.")
@@ -142,6 +143,10 @@ def predict(
     parameter: Annotated[
         list[str] | None, option("NAME=VALUE", "A parameter of the task, such as top_k=3. May be repeated.")
     ] = None,
+    quoting: Annotated[
+        Quoting | None,
+        option("csv|none", "Whether quotation marks enclose a table's cells, as a spreadsheet's do, or are text."),
+    ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the output, and start from the first row.")
     ] = False,
@@ -169,7 +174,7 @@ def predict(
     from ortserve.cli.predict import score_file
     from ortserve.file_scoring.run import Options
 
-    options = Options(source, out, column or (), keep or (), parameter or (), overwrite)
+    options = Options(source, out, column or (), keep or (), parameter or (), overwrite, quoting)
     raise typer.Exit(score_file(target, version, options, settings))
 
 

@@ -23,6 +23,7 @@ from ortserve.loading.version import Version
 from ortserve.pipeline.call import Call
 from ortserve.pipeline.codec import read_parameters
 from ortserve.pipeline.window import Window
+from ortserve.tables import Quoting
 
 _JSON_LINE = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
 
@@ -35,6 +36,7 @@ class Options:
     keep: Sequence[str] = ()
     parameters: Sequence[str] = ()  # each is NAME=VALUE
     overwrite: bool = False
+    quoting: Quoting | None = None
 
 
 @contextmanager
@@ -54,7 +56,8 @@ class Run:
         self._output = Output(options.out, options.overwrite)
         self._settings = settings
         self._parameters = _by_name(options.parameters)
-        self.source = survey(options.input)
+        self.source = survey(options.input, options.quoting)
+        self._quoting = options.quoting
         self._named = list(named_columns("--column", options.columns, self.source).values())
         self._kept = kept_columns(options.keep, self.source)
         self.notes = list(self.source.notes)  # for the summary
@@ -77,6 +80,7 @@ class Run:
                 "precision": served.execution.precision,
                 "columns": [inputs.columns, list(self._kept)],
                 "parameters": self._parameters,
+                "quoting": Quoting.NONE if self._quoting == Quoting.NONE else None,  # the others read the same rows
             }
             with self._output.opened(identity, self.source.suits_format_1) as progress:
                 report(progress)

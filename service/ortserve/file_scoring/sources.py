@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ortserve.errors import TableError
-from ortserve.tables import FORMATS, Row, Table
+from ortserve.tables import FORMATS, Quoting, Row, Table
 
 FILE_COLUMN = "file"  # a folder's only column
 MEDIA_SUFFIXES = (
@@ -54,11 +54,13 @@ def is_media(name: str) -> bool:
     return name.lower().endswith(MEDIA_SUFFIXES)
 
 
-def survey(path: Path) -> Source:
+def survey(path: Path, quoting: Quoting | None = None) -> Source:
+    if quoting and FORMATS.get(path.suffix.lower()) != "csv":
+        raise TableError(f"--quoting is only for a .csv or .tsv file; leave it out for {path}")
     try:
         if not (path.is_dir() or path.is_file()):
             raise TableError(f"{path}: there is no such file or folder")
-        source = _survey_files(path) if path.is_dir() or is_media(path.name) else _survey_table(path)
+        source = _survey_files(path) if path.is_dir() or is_media(path.name) else _survey_table(path, quoting)
     except OSError as error:
         raise TableError(f"{error.filename or path} cannot be read: {error.strerror}") from error
     if not source.count:
@@ -69,12 +71,12 @@ def survey(path: Path) -> Source:
     return source
 
 
-def _survey_table(file: Path) -> Source:
+def _survey_table(file: Path, quoting: Quoting | None) -> Source:
     if file.suffix and file.suffix.lower() not in FORMATS:
         raise TableError(f"{file} must be one of {', '.join(FORMATS)}, or a folder of images or recordings")
-    table = Table(file)
+    table = Table(file, quoting=quoting)
     stamp = _stamp(file)
-    source = Source(file, table, _content_hash(file), stamp)
+    source = Source(file, table, _content_hash(file), stamp, suits_format_1=quoting != Quoting.NONE)
     if table.format == "parquet":
         from ortserve.tables.parquet import open_parquet
 

@@ -8,9 +8,9 @@ from ortserve.errors import TableError, first_line
 from ortserve.extras import require_extra
 from ortserve.tables.delimited import DelimitedFile
 from ortserve.tables.lines import json_rows, text_rows
-from ortserve.tables.rows import Row
+from ortserve.tables.rows import Quoting, Row
 
-__all__ = ["FORMATS", "Row", "Table"]
+__all__ = ["FORMATS", "Quoting", "Row", "Table"]
 
 FORMATS = {
     ".txt": "text",
@@ -26,10 +26,11 @@ FORMATS = {
 class Table:
     """Empty rows and repeated headers are left out. A problem that leaves other rows unclear raises `TableError`."""
 
-    def __init__(self, file: Path, format: str | None = None) -> None:
+    def __init__(self, file: Path, format: str | None = None, quoting: Quoting | None = None) -> None:
         """The suffix gives the `format`, unless that is set."""
         self.file = file
         self.format = format or FORMATS.get(file.suffix.lower(), "text")
+        self._quoting = quoting
         self.left_out = 0  # rows, by the latest reading
         if self.format == "parquet":
             require_extra("tables", "Parquet", "pyarrow")
@@ -49,7 +50,7 @@ class Table:
     @cached_property
     def delimited(self) -> DelimitedFile | None:
         """For CSV and TSV."""
-        return DelimitedFile(self.file) if self.format == "csv" else None
+        return DelimitedFile(self.file, self._quoting) if self.format == "csv" else None
 
     def _rows_and_gaps(self, columns: Collection[str] | None) -> Iterator[Row | None]:
         if self.format == "parquet":

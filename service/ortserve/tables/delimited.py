@@ -1,4 +1,4 @@
-"""CSV and TSV. The delimiter, the line end and the meaning of a quotation mark are found from the file itself."""
+"""CSV and TSV. The delimiter and the line end are found from the file itself."""
 
 import csv
 import re
@@ -10,14 +10,13 @@ from typing import Literal, NamedTuple
 
 from ortserve.errors import TableError
 from ortserve.tables.lines import LONGEST_LINE, NOT_TEXT, NOT_UTF8, head_of, read_lines
-from ortserve.tables.rows import Row
+from ortserve.tables.rows import Quoting, Row
 
 _FIRST_ROWS = 20
 _NO_DELIMITER = "\x1f"
 _EXCEL_HINT = re.compile('"?sep=."?', re.IGNORECASE)  # a first line that names the delimiter
 _FIRST_LINE_ENDS_IN_CR = re.compile(rb'(?:"[^"]*"|[^\r\n])*+\r(?!\r*\n)')
 _HIDDEN_CR = "\ud800"  # from the csv module, which ends a row at any CR. No UTF-8 decodes to this
-_NEEDS_QUOTES = re.compile('[\t\r\n,;"]')  # a spreadsheet quotes a cell that holds one of these
 
 
 class _Record(NamedTuple):
@@ -32,8 +31,10 @@ class _Record(NamedTuple):
 
 
 class DelimitedFile:
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, quoting: Quoting | None = None) -> None:
         self._file = file
+        self._quoting = quoting
+        self._is_tsv = file.suffix.lower() == ".tsv"
         self._cr_ends_a_line = bool(_FIRST_LINE_ENDS_IN_CR.match(head_of(file)))
         self.has_spaced_fields = False  # as in `id, text`, where the space belongs to the delimiter
         self.delimiter = self._find_delimiter()
@@ -44,7 +45,8 @@ class DelimitedFile:
         """None for a row that is empty, or repeats the header as in files that were joined."""
         header: list[str] = []
         names: list[str] = []
-        for record in self._records(self.delimiter, self._has_quoting):
+        for record in self._records(self.delimiter):
+            self._require_clear_quoting(record)
             if record.is_empty:
                 yield None
             elif problem := self._problem(record, len(header or record.fields)):
@@ -60,6 +62,16 @@ class DelimitedFile:
             else:
                 cells = dict(zip(names, record.fields + [""] * len(names), strict=False))
                 yield Row(record.line, cells, sum(map(len, record.lines)), is_short=len(record.fields) < len(names))
+
+    def _require_clear_quoting(self, record: _Record) -> None:
+        """Spreadsheets quote cells in TSV, and many data sets do not. They differ only where a cell starts with one."""
+        if self._is_tsv and self.delimiter == "\t" and not self._quoting and '\t"' in f"\t{record.lines[0]}":
+            raise TableError(
+                f"line {record.line} of {self._file} has a cell that starts with a quotation mark, which in TSV may "
+                "enclose the cell or be part of its text. For `ortserve predict`, add --quoting csv if a spreadsheet "
+                "or pandas wrote the file, and --quoting none if the marks are text. For `samples`, name the file .csv "
+                "in the first case, and convert it to JSON Lines in the second"
+            )
 
     def _problem(self, record: _Record, width: int) -> str | None:
         """Raises `TableError` for one that may hide other rows."""
@@ -106,7 +118,7 @@ class DelimitedFile:
     @cached_property
     def _fewest_fields(self) -> int:
         """Of the rows below the header."""
-        records = self._filled_records(self.delimiter, self._has_quoting)
+        records = self._filled_records(self.delimiter)
         return min(len(record.fields) for record in islice(records, 1, None) if not record.error)
 
     @cached_property
@@ -117,30 +129,10 @@ class DelimitedFile:
                 return True
         return False
 
-    @cached_property
-    def _has_quoting(self) -> bool:
-        """In tab-separated data sets, a quotation mark is often just a character, also around a whole text."""
-        if self.delimiter != "\t" or self._quotes_on_purpose:
-            return True
-        width = 0
-        needs_quotes = has_needless_marks = has_row_without_marks = False
-        for record in self._filled_records("\t"):
-            if record.error or self._may_join_rows(record, width or len(record.fields)):
-                return False
-            if not any('"' in line for line in record.lines):
-                has_row_without_marks |= bool(width)
-            elif len(record.lines) > 1 or "\t" in "".join(record.fields):
-                needs_quotes = True
-            elif not any(_NEEDS_QUOTES.search(cell) and _is_quoted(cell, record) for cell in record.fields):
-                has_needless_marks = True
-            width = width or len(record.fields)
-        return needs_quotes or not (has_needless_marks and has_row_without_marks)
-
     def _find_delimiter(self) -> str:
-        is_tsv = self._file.suffix.lower() == ".tsv"
-        fits = {each: self._fit(each, is_tsv) for each in ",;\t"}
+        fits = {each: self._fit(each) for each in ",;\t"}
         if not any(fits.values()):  # one column, in which a spreadsheet need not have quoted a comma
-            return "\t" if is_tsv else _NO_DELIMITER
+            return "\t" if self._is_tsv else _NO_DELIMITER
         return max(fits, key=fits.__getitem__)
 
     def _is_header_spaced(self) -> bool:
@@ -148,15 +140,16 @@ class DelimitedFile:
         later_names = header.fields[1:] if header and self.delimiter != "\t" else []
         return bool(later_names) and all(name.startswith(" ") for name in later_names)
 
-    def _fit(self, delimiter: str, is_tsv: bool) -> tuple[int, ...]:
+    def _fit(self, delimiter: str) -> tuple[int, ...]:
         """Empty unless it splits the header. The best one also splits the first rows as it does the header."""
         widths = [len(record.fields) for record in islice(self._filled_records(delimiter), _FIRST_ROWS)]
-        return (is_tsv and delimiter == "\t", widths.count(widths[0]), widths[0]) if widths and widths[0] > 1 else ()
+        fits_name = self._is_tsv and delimiter == "\t"
+        return (fits_name, widths.count(widths[0]), widths[0]) if widths and widths[0] > 1 else ()
 
-    def _filled_records(self, delimiter: str, has_quoting: bool = True) -> Iterator[_Record]:
-        return (record for record in self._records(delimiter, has_quoting) if not record.is_empty)
+    def _filled_records(self, delimiter: str) -> Iterator[_Record]:
+        return (record for record in self._records(delimiter) if not record.is_empty)
 
-    def _records(self, delimiter: str, has_quoting: bool) -> Iterator[_Record]:
+    def _records(self, delimiter: str) -> Iterator[_Record]:
         def noted_lines() -> Iterator[str]:
             for number, line in enumerate(read_lines(self._file, self._cr_ends_a_line), 1):
                 lines.append(line)
@@ -165,7 +158,7 @@ class DelimitedFile:
                 yield "\n" if is_hint else text.replace("\r", _HIDDEN_CR) + line[len(text) :]
 
         csv.field_size_limit(LONGEST_LINE)
-        quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE
+        quoting: Literal[0, 3] = csv.QUOTE_NONE if self._quoting == Quoting.NONE else csv.QUOTE_MINIMAL
         reader = csv.reader(
             noted_lines(), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=self.has_spaced_fields
         )

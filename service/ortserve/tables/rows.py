@@ -1,5 +1,6 @@
 """What every format's reader gives."""
 
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 
@@ -9,3 +10,10 @@ class Row(NamedTuple):
     size: int = 0  # roughly, in bytes
     problem: str | None = None  # as it would follow "line 7"
     is_short: bool = False  # it has fewer fields than the header, so its last cells were filled in as empty
+
+
+class Quoting(StrEnum):
+    """What a quotation mark at the start of a cell means."""
+
+    CSV = "csv"  # it encloses the cell
+    NONE = "none"  # it is part of the text
