@@ -33,6 +33,8 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """In a parallel run, one worker converts the shared models and takes every test that needs them."""
     for item in items:
+        if "server" in item.fixturenames or vars(item.module).keys() & {"serving", "running"}:
+            item.add_marker(pytest.mark.server)
         group = "released" if item.path.parent.name == "released" else item.path.stem
         if item.path.parent.name == "models":  # those share nothing, or name their own group
             item.add_marker(pytest.mark.slow)

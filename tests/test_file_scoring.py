@@ -13,11 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import transformers
-from ortserve.file_scoring.job import Job
 from sentence_transformers import SentenceTransformer
 
 from ortserve.errors import OrtserveError
 from ortserve.file_scoring.output import Output
+from ortserve.pipeline.pipeline import Pipeline
 from tests.support import tiny
 from tests.support.in_process import fill_cache
 from tests.support.pictures import picture, saved
@@ -219,10 +219,12 @@ def test_a_missing_number_is_left_to_the_task(predict, zoo, model, name, content
     pq.write_table(pa.table({"a": [1], "b": pa.array([None], pa.float32()), "c": [np.nan]}), "a.parquet")
     given = []
 
-    async def answer(job, part):
-        given.extend(each.value for each in part)
+    def note(pipeline, call, memory):
+        given.extend(call.inputs)
+        return real_predict(pipeline, call, memory)
 
-    with mock.patch.object(Job, "_answer", answer):
+    real_predict = Pipeline.predict
+    with mock.patch.object(Pipeline, "predict", note):
         predict(zoo / model, name, content)
     np.testing.assert_equal(given, [expected])
 
