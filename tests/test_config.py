@@ -138,3 +138,13 @@ def test_cores_follow_affinity_and_quota(tmp_path, monkeypatch, files, cores):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize("description", ["config.json", "modules.json", "adapter_config.json"])
+def test_a_key_can_be_added_to_a_saved_model_without_naming_its_source(tmp_path, description):
+    (tmp_path / "model.yaml").write_text("pooling: mean")
+    with pytest.raises(ConfigError, match="name the model's file, folder or hub id"):
+        Selection([str(tmp_path)]).entries()
+    (tmp_path / description).write_text("{}")
+    (entry,) = Selection([str(tmp_path)]).entries()
+    assert (entry.folder / entry.config.source, entry.config.pooling) == (tmp_path, "mean")

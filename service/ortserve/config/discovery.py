@@ -90,9 +90,7 @@ class Selection:
 
     def read(self, name: str, location: Location) -> ModelEntry:
         if isinstance(location, Path) and (file := _config_file(location) if location.is_dir() else location):
-            config = read_model_config(
-                file, lambda keys: with_triton_keys(file.parent, keys) if _is_tritons(file.parent) else keys
-            )
+            config = read_model_config(file, lambda keys: _with_own_source(file.parent, keys))
             entry = ModelEntry(name, config, file.parent, has_config_file=True)
         elif (
             isinstance(location, Path)
@@ -117,6 +115,13 @@ class Selection:
         if len(defaults) > 1:
             raise ConfigError(f"only one model can have `default: true`, but these do: {', '.join(defaults)}")
         return entries
+
+
+def _with_own_source(folder: Path, keys: dict[str, Any]) -> dict[str, Any]:
+    """A folder that is served without a model.yaml is still the source once a key has been set in one."""
+    if _is_tritons(folder):
+        return with_triton_keys(folder, keys)
+    return keys | {"source": "."} if any((folder / name).is_file() for name in _SELF_DESCRIBING) else keys
 
 
 def _find_models(targets: Sequence[str]) -> dict[str, Location]:

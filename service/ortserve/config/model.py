@@ -129,7 +129,8 @@ class ModelConfig(LoadConfig):
     def _check_versions(self) -> Self:
         for name, version in self.all_versions.items():
             if not (version.source or self.source):
-                raise ValueError(f"{f'versions.{name}.' if name else ''}source: Field required")
+                key = f"versions.{name}.source" if name else "source"
+                raise ValueError(f"{key}: Field required; name the model's file, folder or hub id there")
         _ = self.traffic
         return self
 
