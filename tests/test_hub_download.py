@@ -8,11 +8,12 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+import transformers
 from huggingface_hub import constants
 
 from ortserve.builder.download import download
 from ortserve.config.source import Source
-from ortserve.errors import SourceError
+from ortserve.errors import ConfigError, SourceError
 
 COMMIT = "a" * 40
 NOT_MIRRORED = "extra.json"
@@ -62,8 +63,8 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def downloaded():
-    folder = Path(download(Source(kind="hub", location="org/m").model_dump(), None, print)["folder"])
+def downloaded(**settings):
+    folder = Path(download(Source(kind="hub", location="org/m", **settings).model_dump(), None, print)["folder"])
     return sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())
 
 
@@ -118,3 +119,20 @@ def test_a_model_that_its_settings_rule_out_is_refused_before_its_weights_are_as
     with pytest.raises(SourceError, match=cause):
         downloaded()
     assert not [path for path in hub.paths if "safetensors" in path]
+
+
+@pytest.mark.parametrize(("is_sentence_model", "limit"), [(False, 512), (True, 256)])
+def test_a_max_length_over_the_stated_limit_is_refused_before_the_download(hub, is_sentence_model, limit):
+    words = {word: number for number, word in enumerate(["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "a", "b"])}
+    hub.contents = {
+        "config.json": {"model_type": "bert", "architectures": ["BertForTokenClassification"]},
+        "tokenizer.json": json.loads(transformers.BertTokenizer(vocab=words).backend_tokenizer.to_str()),
+    }
+    if is_sentence_model:
+        hub.contents["modules.json"] = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
+        hub.contents["sentence_bert_config.json"] = {"max_seq_length": limit}
+    hub.files = [*hub.contents, "model.safetensors"]
+    with pytest.raises(ConfigError, match=f"at most {limit} tokens"):
+        downloaded(max_length=limit + 1)
+    assert not [path for path in hub.paths if "safetensors" in path]
+    assert "model.safetensors" in downloaded(max_length=limit)

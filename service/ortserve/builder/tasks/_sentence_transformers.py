@@ -16,7 +16,7 @@ from ortserve.builder.originals.pretrained import (
     read_json,
 )
 from ortserve.builder.originals.torch_original import TorchOriginal
-from ortserve.builder.tasks._text import TextModel, only_position, real_limit
+from ortserve.builder.tasks._text import TextModel, check_limit_without_weights, only_position, real_limit
 from ortserve.bundle.manifest import InputSpec
 from ortserve.config.source import Source
 from ortserve.errors import SourceError
@@ -43,6 +43,8 @@ class SentenceModel(TextModel):
     def __init__(self, class_name: str, source: Source, folder: Path) -> None:
         """`class_name` is SentenceTransformer, CrossEncoder or SparseEncoder."""
         _require_supported_modules(source, class_name)
+        if saved_limit := read_json(source.path / "sentence_bert_config.json").get("max_seq_length"):
+            check_limit_without_weights(source, saved_limit)
         require_weights(source)
         self._class_name = class_name
         self._source = source

@@ -12,7 +12,7 @@ import transformers
 from ortserve.batching.engine import shortened
 from ortserve.builder.originals.base import Case, LoadedModel, Original, Reference, SourceGraph
 from ortserve.builder.originals.onnx_checkpoint import OnnxModule
-from ortserve.builder.originals.pretrained import load_pretrained, location_of
+from ortserve.builder.originals.pretrained import load_pretrained, location_of, read_config
 from ortserve.builder.samples import probe_texts
 from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec, InputSpec, Interface
 from ortserve.config.source import Source
@@ -49,6 +49,7 @@ class TextModel:
         location = location_of(source, "tokenizer_config.json", TOKENIZER_FILE, "config.json")
         tokenizer = transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=source.trust_remote_code)
         _require_usable(tokenizer)
+        check_limit_without_weights(source, tokenizer.model_max_length)
         model = load_pretrained(model_class, source)
         if isinstance(model, OnnxModule):
             if others := [name for name in model.input_names if name not in _TOKEN_INPUTS]:
@@ -171,6 +172,16 @@ def real_limit(model: Any, tokenizer: Any, source: Source) -> int:
         # RoBERTa and its kin count positions from just after the padding index.
         if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
             limits.append(module.weight.shape[0] - module.padding_idx - 1)
+    return _limit_within(limits, source)
+
+
+def check_limit_without_weights(source: Source, tokenizer_limit: int) -> None:
+    """So that a `max_length` over what the settings state is refused before the download."""
+    if source.max_length and not source.has_weights:
+        _limit_within([tokenizer_limit, getattr(read_config(source), "max_position_embeddings", None) or -1], source)
+
+
+def _limit_within(limits: Sequence[int], source: Source) -> int:
     stated = [limit for limit in limits if 0 < limit < 10**7]
     if source.max_length and stated and source.max_length > min(stated):
         raise ConfigError(f"max_length is {source.max_length}, but the model takes at most {min(stated)} tokens")
