@@ -12,14 +12,14 @@ import skl2onnx
 from skl2onnx.common.data_types import FloatTensorType, StringTensorType
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_iris
-from sklearn.impute import SimpleImputer
+from sklearn.impute import KNNImputer, SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 
 import ortserve
-from ortserve.errors import InvalidInputError
+from ortserve.errors import InvalidInputError, RunError
 from ortserve.runtime.providers import CPU, PROVIDERS
 from ortserve.runtime.providers.base import Resources, Target
 from ortserve.runtime.session import Session
@@ -176,3 +176,66 @@ def test_other_models_refuse_missing_values(tmp_path, gap):
         pytest.raises(InvalidInputError, match=r"missing values|NaN"),
     ):
         model.predict([[1, gap]])
+
+
+@pytest.mark.parametrize("width", [3, 17])  # the build's own probes reach a row of only gaps, or do not
+def test_a_neighbours_imputer_outlives_a_row_of_only_missing_values(tmp_path, width):
+    rows = np.random.default_rng(0).normal(size=(20, width)).astype(np.float32)
+    imputer = KNNImputer().fit(rows)
+    onnx.save(skl2onnx.to_onnx(imputer, rows[:1]), file := tmp_path / "m.onnx")
+    with ortserve.load(file, provider="cpu") as model:
+        with pytest.raises(RunError):  # ONNX Runtime fails on it after the TopK
+            model.predict([[None] * width])
+        rows[:, 1] = np.nan
+        np.testing.assert_allclose(model.predict(rows), imputer.transform(rows), atol=1e-5)
+
+
+@pytest.mark.parametrize("selected", [0, 1, 3])
+def test_top_k_of_selected_rows_may_have_no_rows(tmp_path, selected):
+    graph = """g (float[N, 3] x, bool[N] keep) => (float[M, 2] y, int64[M, 2] i) <int64[1] k = {2}> {
+        kept = Compress <axis = 0> (x, keep)
+        y, i = TopK <largest = 0> (kept, k) }"""
+    model = ir.load(tiny.save_onnx(tmp_path / "m.onnx", graph))
+    PROVIDERS["cpu"].make_safe(model, CPU)
+    ir.save(model, tmp_path / "safe.onnx")
+    x = np.array([[3, 1, 2], [4, 6, 5], [9, 8, 7]], np.float32)
+    found = Session(tmp_path / "safe.onnx", CPU, Resources(1)).run({"x": x, "keep": np.arange(3) < selected})
+    np.testing.assert_array_equal(found["y"], np.sort(x)[:selected, :2], strict=True)
+    np.testing.assert_array_equal(found["i"], np.argsort(x)[:selected, :2], strict=True)
+
+
+def with_function(tmp_path, dtype, body):
+    text = f"""<ir_version: 10, opset_import: ["": 20, "local": 1]>
+        g ({dtype}[N, 2] x) => ({dtype}[N, 2] y) {{ y = local.f(x) }}
+        <domain: "local", opset_import: ["": 20]> f (x) => (y) {{ {body} }}"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
+    return ortserve.load(tmp_path / "m.onnx", provider="cpu")
+
+
+def test_a_division_inside_a_local_function_is_guarded(tmp_path):
+    with with_function(tmp_path, "int64", "k = Constant <value_int = 6> () y = Div(k, x)") as model:
+        assert np.array_equal(model.predict([[2, 3]]), [[3, 2]])
+        with pytest.raises(InvalidInputError, match="divi"):
+            model.predict([[0, 3]])
+
+
+def test_missing_values_reach_a_local_function(tmp_path):
+    body = "k = Constant <value_float = 7.0> () gaps = IsNaN(x) y = Where(gaps, k, x)"
+    with with_function(tmp_path, "float", body) as model:
+        assert np.array_equal(model.predict([[None, 3]]), [[7, 3]])
+
+
+@pytest.mark.parametrize("width", [2, 64])  # the larger weights go to the data file, and are packed
+def test_a_branch_may_hold_its_own_weights(tmp_path, width):
+    weights = np.arange(width * width, dtype=np.float32).reshape(width, width) % 7
+    rows, values = f"float[N, {width}]", ", ".join(map(str, weights.ravel()))
+    graph = f"""g ({rows} x) => ({rows} y) <float zero = {{0}}> {{
+        total = ReduceSum <keepdims = 0> (x)
+        is_positive = Greater(total, zero)
+        y = If (is_positive) <
+            then_branch = a () => ({rows} p) <float[{width}, {width}] w = {{{values}}}> {{ p = MatMul(x, w) }},
+            else_branch = b () => ({rows} q) {{ k = Constant <value_float = 2.0> () q = Mul(x, k) }}> }}"""
+    x = np.ones((1, width), np.float32)
+    with ortserve.load(tiny.save_onnx(tmp_path / "m.onnx", graph), provider="cpu") as model:
+        np.testing.assert_allclose(model.predict(x), x @ weights)
+        np.testing.assert_allclose(model.predict(-x), -2 * x)

@@ -102,6 +102,19 @@ def _save_optimised(graph: Path, out: Path, level: object, packed: bool) -> None
         open_session(graph, options, ["CPUExecutionProvider"])
     except Exception as error:
         raise ConversionError(f"ONNX Runtime cannot load the graph: {first_line(error)}") from error
+    model = onnx.load(out, load_external_data=False)
+    if _drop_repeated_initializers(model.graph):
+        out.write_bytes(model.SerializeToString())
+
+
+def _drop_repeated_initializers(graph: onnx.GraphProto) -> bool:
+    """ONNX Runtime writes those of a branch or a loop twice, and then refuses the file. The later copy is current."""
+    last = {tensor.name: index for index, tensor in enumerate(graph.initializer)}
+    repeated = [index for index, tensor in enumerate(graph.initializer) if last[tensor.name] != index]
+    for index in reversed(repeated):
+        del graph.initializer[index]
+    in_bodies = [_drop_repeated_initializers(attribute.g) for node in graph.node for attribute in node.attribute]
+    return bool(repeated) or any(in_bodies)
 
 
 def _align_weights(graph: Path) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
 
 from ortserve.builder.originals.base import LoadedModel, Original, WrittenGraph, tensor_model
 from ortserve.builder.originals.scikit_learn import known_categories, unzip_class_scores
@@ -17,6 +18,7 @@ from ortserve.graph.alarms import guard_integer_division
 from ortserve.graph.files import save_graph
 from ortserve.graph.rows import add_batch_axis
 from ortserve.graph.scatter import serialise_scatters
+from ortserve.graph.top_k import fill_empty_top_k
 from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.providers import CPU
 from ortserve.runtime.providers.base import Resources
@@ -29,6 +31,7 @@ class OnnxOriginal(Original):
     def __init__(self, model: ir.Model) -> None:
         guard_integer_division(model)  # else zeros kill the build
         serialise_scatters(model)  # else it races
+        fill_empty_top_k(model)
         self._file = Path(tempfile.mkdtemp(), "model.onnx")
         save_graph(model, self._file)
         self._session = Session(self._file, CPU, Resources(usable_cores()), optimize=False)
@@ -59,7 +62,17 @@ class OnnxFile:
                 what = kind.pop().removesuffix("_type")
                 raise SourceError(f"{value.name!r} in {file} is a {what}; export the model with tensors in and out")
         self.model = ir.from_proto(proto)
+        _inline_functions(self.model)
         self.data_files = _follow_links(self.model, file)
+
+
+def _inline_functions(model: ir.Model) -> None:
+    """Guards and other rewrites see only the graph's own nodes. ONNX Runtime would inline these itself."""
+    for function in model.functions.values():
+        for domain, version in function.opset_imports.items():  # ONNX lets them differ only where operators do not
+            function.opset_imports[domain] = model.opset_imports.setdefault(domain, version)
+    if model.functions:
+        InlinePass()(model)
 
 
 def _follow_links(model: ir.Model, file: Path) -> list[Path]:

@@ -28,8 +28,10 @@ class CPUProvider(Provider):
         from ortserve.graph.edge_cases import mend_for_cpu
         from ortserve.graph.half import to_half
         from ortserve.graph.scatter import serialise_scatters
+        from ortserve.graph.top_k import fill_empty_top_k
 
         serialise_scatters(model)
+        fill_empty_top_k(model)
         mend_for_cpu(model)
         if target.precision == "fp16":
             to_half(model)
