@@ -136,7 +136,8 @@ async def test_an_edit_is_not_let_through_by_a_failed_device(folder, cache, monk
     async with service_for(folder, cache) as service:
         fail_for_good(service, service.model.main, monkeypatch)
         tiny.save_scaler(folder / "m.onnx", 5)
-        assert "cannot be compared with the accepted version" in await guarded(service, folder)
+        await guarded(service, folder)
+        assert "cannot be compared with the accepted version" in service.model.load_error
 
 
 def test_a_server_without_the_record_says_so_and_one_with_it_keeps_the_alert(folder, tmp_path):

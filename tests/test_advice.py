@@ -102,6 +102,7 @@ def detector_with_padding(folder):
     ],
     ids=["detector", "backbone", "speech", "masked"],
 )
+@pytest.mark.slow
 def test_raw_tensors_are_served_as_advised(tmp_path, save):
     folder = save(tmp_path / "m")
     assert "`task: tensor`" in saved.refusal(folder)

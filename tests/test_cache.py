@@ -61,6 +61,7 @@ def test_a_changed_model_file_makes_a_new_bundle(cache, tmp_path):
         ("sequence", "model.py"),
     ],
 )
+@pytest.mark.slow
 def test_any_changed_file_is_converted_again(server, zoo, cache, tmp_path, model, file):
     folder = shutil.copytree(zoo / model, tmp_path / model)
     with (folder / file).open("ab") as stream:
@@ -107,6 +108,7 @@ def test_files_that_model_py_reads_are_part_of_its_bundle(cache, tmp_path):
         assert len({first, second, changed.status("shift")["version"]}) == 3
 
 
+@pytest.mark.slow
 def test_a_damaged_bundle_is_rebuilt(tmp_path):
     model = tiny.save_scaler(tmp_path / "m.onnx")
     version, _ = built_version(model, tmp_path / "cache")
@@ -125,6 +127,7 @@ def test_timings_that_a_shutdown_cut_short_are_not_remembered(tmp_path):
     assert not list(tmp_path.glob("cache/plans/*"))
 
 
+@pytest.mark.slow
 def test_build_out_is_served_without_its_source_and_checked_against_its_probes(tmp_path):
     tiny.save_scaler(tmp_path / "source/m.onnx")
     tiny.write_model(tmp_path / "source", "source: m.onnx\nprovider: cpu\nbatching: {max_size: 2}")
@@ -193,6 +196,7 @@ def test_a_spoilt_variant_is_made_again_and_pruning_spares_what_is_in_use(tmp_pa
         assert running.predict("used", [[1, 2, 3]]) == [[2, 4, 6]]
 
 
+@pytest.mark.slow
 def test_a_pt2_that_holds_a_pickled_object_is_not_unpickled(zoo, tmp_path):
     class Marker:
         def __reduce__(self):

@@ -30,6 +30,7 @@ def refusal(*arguments, cache, **options):
     ("flags", "provider", "backend"),
     [("--backend GPU", "openvino", "GPU"), ("--backend myriad", "openvino", "NPU"), ("--provider cuda", "cuda", "GPU")],
 )
+@pytest.mark.slow
 def test_a_missing_device_fails_at_load_and_says_what_is_available(tmp_path, cache, flags, provider, backend):
     if is_present(provider, backend):
         pytest.skip("this machine has the device")
@@ -45,6 +46,7 @@ def test_a_precision_that_the_device_lacks_fails_at_load(tmp_path, cache):
     assert "does not run fp16" in refusal("serve", tiny.save_scaler(tmp_path / "m.onnx"), *flags, cache=cache)
 
 
+@pytest.mark.slow
 def test_mistakes_end_the_process_with_one_line(tmp_path, cache):
     assert "./models does not exist" in refusal("serve", cache=cache, cwd=tmp_path)
     assert "--provider" in refusal("serve", "--provider", "tpu", cache=cache)

@@ -31,6 +31,7 @@ TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2}
         pytest.param("openvino", "NPU", "fp16", marks=npu),
     ],
 )
+@pytest.mark.slow
 def test_the_server_runs_on_the_device_asked_for(server, zoo, cache, provider, backend, precision):
     flags = ["--provider", provider, "--backend", backend, "--precision", precision, "--model", "bert,resnet"]
     with serving(zoo, *flags, prepared=True, cache=cache) as device:
@@ -106,6 +107,7 @@ def test_cuda_tensors_stay_on_the_device():
 
 
 @pytest.mark.openvino
+@pytest.mark.slow
 def test_buckets_give_the_same_answers_with_the_whole_graph_on_openvino(server, zoo, cache, tmp_path):
     for model in ("bert", "resnet", "sequence"):
         config = f"source: {cache}/bundles/{server.status(model)['version']}\nbackend: CPU\noptional: true"

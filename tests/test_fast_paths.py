@@ -103,6 +103,7 @@ def verdicts(service):
     ("name", "precision", "paths"),
     [("bert", "fp32", TEXT_PATHS), ("bert", "fp16", TEXT_PATHS), ("resnet", "fp32", IMAGE_PATHS)],
 )
+@pytest.mark.slow
 async def test_every_fast_path_together_gives_the_originals_answers(on_cuda, server, name, precision, paths):
     async with on_cuda(name, f"precision: {precision}\naccuracy: {{same_label: 0.9}}") as service:
         assert status(service).tuning.setup.fast_paths == paths, verdicts(service)
@@ -332,7 +333,8 @@ def devices(simulated, monkeypatch):
     def counted(session, inputs, real_run=Session.run):
         if session.target.backend in state.dead:
             raise failure(DEAD)
-        state.runs[session.target.backend] += 1
+        if session.target.backend in state.runs:
+            state.runs[session.target.backend] += 1
         return real_run(session, inputs)
 
     monkeypatch.setattr(Session, "run", counted)

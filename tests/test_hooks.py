@@ -32,6 +32,7 @@ def test_a_hook_that_fails_names_the_input(server, value, cause):
     assert cause in message
 
 
+@pytest.mark.slow
 def test_hooks_travel_in_the_bundle_and_an_edit_makes_a_new_one(tmp_path, cache):
     folder = tiny.save_scaler(tmp_path / "m/model.onnx").parent
     for name in ("min", "max"):
@@ -79,6 +80,7 @@ def misbehaving(tmp_path):
     return tiny.write_model(tiny.save_scaler(tmp_path / "m/m.onnx").parent, "source: m.onnx", hooks=MISBEHAVING)
 
 
+@pytest.mark.slow
 def test_hooks_that_hang_leave_the_model_answering_fail_health_and_do_not_block_the_exit(misbehaving, cache):
     env = {"ORTSERVE_STUCK_SECONDS": "0.5", "ORTSERVE_PROVIDER": "cpu"}
     with serving(misbehaving, prepared=True, cache=cache, env=env) as server:

@@ -6,16 +6,16 @@ from itertools import product
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime
 import pytest
 import skl2onnx
 from skl2onnx.common.data_types import FloatTensorType, StringTensorType
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_iris
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.impute import KNNImputer, SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import OneHotEncoder
 from sklearn.tree import DecisionTreeClassifier
 
 import ortserve
@@ -138,19 +138,27 @@ def with_gaps():
 
 @pytest.mark.parametrize(
     "steps",
-    [(SimpleImputer(), LogisticRegression(max_iter=500)), (StandardScaler(), DecisionTreeClassifier(random_state=0))],
+    [(SimpleImputer(), LogisticRegression(max_iter=500)), (HistGradientBoostingClassifier(max_iter=5),)],
     ids=["imputer", "tree"],
 )
 def test_missing_values_reach_a_model_that_takes_them(tmp_path, steps):
     rows = with_gaps()
     classifier = make_pipeline(*steps).fit(rows, IRIS.target)
     onnx.save(skl2onnx.to_onnx(classifier, rows[:1]), file := tmp_path / "m.onnx")
-    expected = onnxruntime.InferenceSession(file).run(None, {"X": rows})[0].tolist()
+    expected = classifier.predict(rows).tolist()
     with ortserve.load(file) as model:
         for sent in (rows, [[None if np.isnan(x) else float(x) for x in row] for row in rows]):
             assert [each["output_label"] for each in model.predict(sent)] == expected
         with pytest.raises(InvalidInputError, match="infinity"):
             model.predict([[np.inf, None, 1, 1]])
+
+
+def test_a_tree_whose_export_lost_its_branches_for_missing_values_refuses_them(tmp_path):
+    rows = with_gaps()
+    tree = DecisionTreeClassifier(random_state=0).fit(rows, IRIS.target)
+    onnx.save(skl2onnx.to_onnx(tree, rows[:1]), file := tmp_path / "m.onnx")
+    with ortserve.load(file) as model, pytest.raises(InvalidInputError, match="takes no missing values"):
+        model.predict([[None, 1, 1, 1]])
 
 
 def test_missing_values_on_every_protocol(tmp_path, cache):

@@ -80,6 +80,7 @@ def test_a_client_can_shorten_the_deadline_but_not_lengthen_it(small):
     assert small.metric("ortserve_batch_size_sum", model="held") == rows_run
 
 
+@pytest.mark.slow
 def test_a_stuck_stream_fails_both_health_checks_and_does_not_block_the_exit(folder, cache):
     env = {"ORTSERVE_STUCK_SECONDS": "0.5", "ORTSERVE_MODEL": "spin", "ORTSERVE_PROVIDER": "cpu"}
     with serving(folder, prepared=True, cache=cache, env=env) as stuck:
@@ -90,6 +91,7 @@ def test_a_stuck_stream_fails_both_health_checks_and_does_not_block_the_exit(fol
     assert stuck.process.returncode == 0
 
 
+@pytest.mark.slow
 def test_a_dead_stream_fails_liveness(tmp_path, cache):
     code = """
         import sys, torch

@@ -69,7 +69,8 @@ def test_weights_outside_the_folder_are_read_again(tmp_path, reader):
     assert first[1] != second[1]
 
 
-def test_a_build_converts_again_exactly_if_the_model_has_changed(tmp_path, cache, monkeypatch):
+def test_a_build_converts_again_exactly_if_the_model_has_changed(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORTSERVE_CACHE_DIR", str(cache := tmp_path / "cache"))
     folder = write(tmp_path / "m", "float(os.environ['FACTOR'])")
     monkeypatch.setenv("FACTOR", "2")
     first, _ = built_here(folder, cache)

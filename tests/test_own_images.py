@@ -40,7 +40,7 @@ def test_each_source_takes_a_photo(tmp_path, kind):
     else:
         source = colour_model(tmp_path / "m.onnx", "Softmax" if "softmax" in kind else "Identity")
     with ortserve.load(source, task="image-classification", labels=COLOURS, image=IMAGE, provider="cpu") as model:
-        assert model._worker.deployment.main.engine.runner.execution.nodes["cpu"]
+        assert model._runner.version.execution.nodes["cpu"]
         expected = dict(zip(COLOURS, NORMALISED.softmax(0).tolist(), strict=True))
         assert scores(model.predict(PHOTO)[0]) == pytest.approx(expected, abs=1e-5)
 

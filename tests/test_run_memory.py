@@ -157,6 +157,7 @@ def test_large_values_that_set_no_size_are_taken(tmp_path):
     ],
     ids=["attention", "a layer of torch", "a convolution", "the gates of an LSTM", "a loop that frees its values"],
 )
+@pytest.mark.slow
 def test_a_torch_model_is_bounded_by_what_it_allocates(tmp_path, forward, layer, width, fits, too_large):
     with ortserve.load(torch_model(tmp_path, forward, layer, width)) as model:
         assert_bounded(model, row(fits, width), row(too_large, width))

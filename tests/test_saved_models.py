@@ -66,6 +66,7 @@ def test_models_says_what_each_was_compared_with(server):
     }
 
 
+@pytest.mark.slow
 def test_a_lora_adapter_beside_the_model_is_served(tmp_path):
     tokens = tiny.wordpiece_tokenizer()("the film was good", return_tensors="pt")
     plain = transformers.AutoModelForSequenceClassification.from_pretrained(classifier(tmp_path))

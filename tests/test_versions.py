@@ -294,6 +294,7 @@ def test_every_reply_log_line_and_metric_names_its_version(folder, cache):
 
 
 @pytest.mark.usefixtures("own_cache")
+@pytest.mark.slow
 def test_build_writes_every_version_and_load_opens_one(folder, cache, tmp_path):
     tiny.write_model(folder, TWO % 0.75 + "provider: cpu\nrollout: {inputs: 5}")
     for _ in range(2):  # the second replaces the first

@@ -146,6 +146,7 @@ def test_limits_and_the_queue_are_shared_and_connections_are_spread(folder, cach
         assert min(len(worker.net_connections("tcp")) for worker in server.workers()) >= 8
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_loses_only_its_own_requests_and_is_replaced(folder):
     cache = folder / ".cache"  # its own, since it damages a bundle
     with with_workers(folder, cache) as server, ExitStack() as stack, ThreadPoolExecutor(2) as pool:
@@ -196,6 +197,7 @@ def test_a_reload_reaches_every_worker_and_a_drain_finishes_their_requests(folde
         assert "ERROR" not in server.log
 
 
+@pytest.mark.slow
 def test_a_stop_amid_new_connections_is_quick_and_one_sigint_for_each_process_loses_no_request(folder, cache):
     with with_workers(folder, cache) as server, ExitStack() as stack, ThreadPoolExecutor(1) as pool:
         accepted = pool.submit(server.predict, "hooked", 1)
@@ -209,6 +211,7 @@ def test_a_stop_amid_new_connections_is_quick_and_one_sigint_for_each_process_lo
         assert (accepted.result()[0]["sum"], server.process.wait(20)) == (9, 0)
 
 
+@pytest.mark.slow
 def test_a_suspended_worker_neither_fills_the_queue_nor_holds_up_a_forced_exit(folder, cache):
     with with_workers(folder, cache, max_queue_seconds=0.2) as server, ExitStack() as stack:
         (pid, stopped), (_, server.http) = client_for_each(server, stack).items()
@@ -224,6 +227,7 @@ def test_a_suspended_worker_neither_fills_the_queue_nor_holds_up_a_forced_exit(f
         server.process.wait(10)
 
 
+@pytest.mark.slow
 def test_a_new_worker_has_the_certificate_of_the_start(folder, cache):
     authority, client = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(client)
@@ -236,6 +240,7 @@ def test_a_new_worker_has_the_certificate_of_the_start(folder, cache):
         assert server.predict("scale", ROW) == [[2, 4, 6]]
 
 
+@pytest.mark.slow
 def test_a_model_that_a_worker_cannot_load_is_not_served(folder, cache):
     hooks = "import sys\nassert not sys.argv[0].endswith('worker.py'), 'one copy only'\ndef decode(row): return row"
     tiny.write_model(folder / "picky", "source: ../scale.onnx\noptional: true", hooks=hooks)
@@ -282,8 +287,8 @@ def test_auto_finds_the_hooks_of_a_source_in_a_store(tmp_path, monkeypatch, hook
     monkeypatch.setattr(count, "total_memory", lambda: 2**36)
     listed = ["model.onnx", *(["hooks.py"] if hooks_are == "in the store" else [])]
     monkeypatch.setattr(Store, "files", lambda store: dict.fromkeys(listed))
-    hooks = "def decode(row): return row" if hooks_are == "beside the config" else None
-    folder = tiny.write_model(tmp_path / "m", "source: s3://bucket/m", hooks=hooks)
+    files = {"hooks": "def decode(row): return row"} if hooks_are == "beside the config" else {}
+    folder = tiny.write_model(tmp_path / "m", "source: s3://bucket/m", **files)
     assert workers_for("auto", Settings().selection([str(folder)]).entries(), cache_dir=tmp_path / "cache") == workers
 
 

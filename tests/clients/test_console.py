@@ -214,6 +214,7 @@ def test_a_slow_failing_paused_or_restarted_server_is_shown_as_it_is(page, tmp_p
 
 
 @pytest.mark.parametrize("path", ["/predict/{model}", "/predict/digits", "/v2/models/{model}/infer"])
+@pytest.mark.slow
 def test_an_example_in_docs_runs_as_it_is_offered(page, server, path):
     page.goto(f"{server.url}/docs")
     page.locator(f'.opblock-summary-path[data-path="{path}"]').click()

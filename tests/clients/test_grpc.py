@@ -235,6 +235,7 @@ def test_kserves_clients(server):
 
 
 @pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_tls_the_key_versions_limits_deadlines_and_draining(tmp_path, cache, workers):
     models = tmp_path / "models"
     tiny.save_scaler(models / "m/a.onnx")

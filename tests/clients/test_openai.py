@@ -21,6 +21,7 @@ def test_embeddings_equal_the_native_ones(client, server, options):
     np.testing.assert_allclose([each.embedding for each in answer.data], server.predict("embedder", TEXTS), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_every_vector_has_length_one(tmp_path, cache):
     folder = tiny.write_model(
         tiny.save_text_model(tmp_path / "m", transformers.BertModel, num_hidden_layers=1), "source: .\ntask: embedding"

@@ -107,6 +107,7 @@ def test_slicing_and_slips_are_refused():
 
 
 @pytest.mark.parametrize("provider", [None, CPU], ids=["default", "cpu"])
+@pytest.mark.slow
 def test_one_graph_routes_by_the_data_at_any_batch_and_length(provider):
     layer = mixture(2 if provider else 1, merged=provider is None)
     layer(random(2, 3, 6))  # leaves a loss behind, as training does

@@ -53,6 +53,7 @@ def test_a_resnet_with_batch_norm_and_both_kinds_of_pooling():
         assert_same_step(*models, random(size, 3, 22, 25))
 
 
+@pytest.mark.slow
 def test_bert_with_dropout_padding_and_changing_sizes():
     config = transformers.BertConfig(**tiny.ENCODER | {"num_hidden_layers": 1, "initializer_range": 0.1})
     models = pair(transformers.BertForSequenceClassification(config).train())

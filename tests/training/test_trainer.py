@@ -51,6 +51,7 @@ def assert_trains_like(trainer, model, optimizer, loss, batches):
         assert trainer.step(x.numpy(), y.numpy(), 0.02) == pytest.approx(expected.item(), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_module_trains_as_with_adamw_and_exports_its_eval_mode(tmp_path):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv1d(2, 3, 2, bias=False), nn.BatchNorm1d(3), nn.ReLU(), nn.Flatten(), nn.Linear(9, 3))

@@ -22,12 +22,14 @@ def test_the_public_names_are_these_and_importing_them_is_lazy():
         "ORTInferenceModule",
         "OpenVINOProviderOptions",
         "OrtserveError",
+        "Server",
         "load",
     ]
     assert all(getattr(ortserve, name) for name in ortserve.__all__)
     subprocess.run([sys.executable, "-c", "import ortserve, sys; assert 'torch' not in sys.modules"], check=True)
 
 
+@pytest.mark.slow
 def test_one_export_from_a_batch_of_one_serves_every_batch_and_length():
     torch.manual_seed(0)
     model = transformers.BertForSequenceClassification(transformers.BertConfig(**tiny.ENCODER))

@@ -23,6 +23,7 @@ def test_equal_dimensions_and_strides_are_not_tied():
     assert assert_all_run_like(lambda x: x @ x.T + x.shape[1], calls) == 1
 
 
+@pytest.mark.slow
 def test_squeeze_and_broadcasting_at_size_one():
     assert_all_run_like(lambda x: x.squeeze() * 2, [[random(1, 3)], [random(2, 3)], [random(2, 1)], [random(1, 3)]])
     assert_all_run_like(
@@ -85,6 +86,7 @@ def test_a_first_call_at_the_longest_length_does_not_freeze_it():
 
 
 @pytest.mark.parametrize(("layer", "exports"), [(nn.LSTM, 1), (nn.GRU, 1), (nn.RNN, 2)])
+@pytest.mark.slow
 def test_the_length_of_a_recurrent_layer(layer, exports):
     model = layer(3, 4, num_layers=2, bidirectional=layer is not nn.RNN, batch_first=True)
     assert assert_all_run_like(model, [[random(1, 3, 3)], [random(4, 9, 3)]]) == exports

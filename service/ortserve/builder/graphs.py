@@ -55,7 +55,7 @@ def write_graph(
             )
 
     written_model = ir.load(file) if convert and graph.spec.raw_inputs else None
-    missing = inputs_with_missing_values(written_model.graph) if written_model else set()
+    missing = inputs_with_missing_values(written_model) if written_model else set()
     served += _probes_with_missing_values(served[0], missing, graph)
     batch_first = _batch_first_outputs(graph, served[0])
     served = [_without_batch_axis(probe, batch_first) for probe in served]

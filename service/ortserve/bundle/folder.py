@@ -87,7 +87,10 @@ class StoredGraph:
     def _read(self, file: str) -> list[Probe]:
         probes: dict[str, Probe] = {}
         try:
-            with np.load(self.folder / _file_of(self.name, file), allow_pickle=False) as arrays:
+            with (
+                (self.folder / _file_of(self.name, file)).open("rb") as stream,
+                np.load(stream, allow_pickle=False) as arrays,
+            ):
                 for key, array in arrays.items():
                     number, side, name = key.split("/", 2)
                     probe = probes.setdefault(number, Probe({}, {}))

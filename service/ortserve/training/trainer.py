@@ -105,7 +105,7 @@ class Trainer:
     def load(self, path: str | PathLike[str]) -> None:
         """Resumes from a checkpoint, exactly as if training had not stopped."""
         try:
-            with np.load(path, allow_pickle=False) as file:
+            with open(path, "rb") as stream, np.load(stream, allow_pickle=False) as file:
                 saved = dict(file)
             version, steps, seed = (int(saved.pop(name)) for name in ("format", "steps", "seed"))
         except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
