@@ -47,7 +47,7 @@ def compare(
 
     first = http_request("/predict", bodies[0].encode())
     with ExitStack() as stack:
-        servers = [stack.enter_context(running(command, first, {"PYTHONPATH": str(x / "service")})) for x in checkouts]
+        servers = [stack.enter_context(running(command, first, _environment(x))) for x in checkouts]
         figures = np.empty((rounds + 1, 2))
         for number in range(rounds + 1):
             for index in (number % 2, 1 - number % 2):
@@ -60,6 +60,10 @@ def compare(
         f"{title}: {median(theirs):.0f}{unit} there, {median(ours):.0f}{unit} here: {median(ours / theirs):.2f}",
         flush=True,
     )
+
+
+def _environment(checkout: Path) -> dict[str, str]:
+    return {"PYTHONPATH": str(checkout / "service"), "ORTSERVE_CACHE_DIR": str(checkout / ".bench/cache")}
 
 
 def loads(folder: Path, texts: list[str]) -> dict[str, tuple[list, list[str], int, Meter | None]]:

@@ -144,7 +144,7 @@ def test_the_internals_of_uvicorn_are_where_web_uvicorn_internals_py_expects_the
         *("_should_upgrade", "handle_websocket_upgrade", "on_message_begin", "on_headers_complete"),
         *("on_message_complete", "handle_exit", "should_exit", "timeout_lame_duck"),
         *("connections", "scope", "pause_writing", "resume_writing", "on_response_complete", "_start_asgi_task"),
-        *("disconnected", "write_paused", "default_headers", "on_response", "timeout_keep_alive"),
+        *("more_body", "disconnected", "write_paused", "default_headers", "on_response", "timeout_keep_alive"),
         *("http_protocol_class", "lifespan_class", "server_state", "startup", "servers", "main_loop"),
     }
     assert used <= names(SOURCE / "web/uvicorn_internals.py")

@@ -76,6 +76,23 @@ class Service:
 class ServiceRequest:
     """Leaving its block counts it, frees its memory and hands it to any shadows. Set its outcome before that."""
 
+    __slots__ = (
+        "_client",
+        "_headers",
+        "_result",
+        "_samples",
+        "_service",
+        "_span",
+        "_started",
+        "error",
+        "id",
+        "memory",
+        "model",
+        "routing_key",
+        "status",
+        "version",
+    )
+
     def __init__(self, service: Service, headers: Headers, client: tuple[str, int] | None) -> None:
         given_id = headers.get(b"x-request-id")
         is_usable = given_id and _USABLE_ID.fullmatch(given_id)  # safe to log and to send back

@@ -7,7 +7,6 @@ overload all would miss their deadlines. So a large call waits here until those 
 import asyncio
 import math
 import time
-from collections.abc import Sequence
 
 from ortserve.config.server import Settings
 from ortserve.errors import DeadlineError, OverloadedError
@@ -74,16 +73,10 @@ class Admission:
         if self._is_shared and own_s > _NOTABLE_S:
             self.publish()
 
-    def note_encoded(self, works: Sequence[Work]) -> None:
-        inputs = 0
-        seconds = 0.0
-        for work in works:
-            inputs += work.unencoded_inputs
-            seconds += work.encoding_s
-            work.unencoded_inputs = 0
-        if inputs:
-            self._unencoded_inputs -= inputs
-            self._encode_s.add(seconds / self._main.streams, inputs)
+    def note_encoded(self, work: Work) -> None:
+        self._encode_s.add(work.encoding_s / self._main.streams, len(work.values))
+        self._unencoded_inputs -= work.unencoded_inputs
+        work.unencoded_inputs = 0
 
     async def wait_for_turn(self, work: Work, queue: Queue, rows: int, tokens: int) -> None:
         """Returns at once unless these rows are a large job. Queue them next, and call `note_queued`."""

@@ -1,7 +1,7 @@
 """Admit, encode, run, decode: the path of every call, whether from a request, a file, a program or a shadow.
 
 A call's task takes it through the stages, and each stage does what is left of it. To save trips to the event loop, a
-thread that ends one stage of a small call begins the next: a round queues its rows, and a stream decodes them.
+thread that ends one stage of a small call begins the next: the encoder queues its rows, and a stream decodes them.
 """
 
 import asyncio
@@ -53,7 +53,7 @@ class Pipeline:
         self._settings = settings
         self._observe_encoding = observe_encoding
         self._encoders = Encoders(task.interface.hooks, processes=len(totals[0].parts) if totals else 1)
-        self._rounds = EncodingRounds(task, self._take_round, self._after_round)
+        self._rounds = EncodingRounds(task, self._take_round, self._after_encoding)
         self._deadlines = Deadlines(settings.timeout_ms)
         self._default_parameters = task.parameters()
         self._loop_thread = 0
@@ -114,8 +114,11 @@ class Pipeline:
 
     async def _answer(self, work: Work) -> Result:
         held_before = work.memory.size_bytes
-        if work.cost is Cost.INLINE and self.task.encodes_together:
-            self._rounds.add(work)
+        if work.cost is Cost.INLINE:
+            if self.task.encodes_together:
+                self._rounds.add(work)
+            else:
+                self._encode_here(work)
             await self._woken(work)
         if work.errors or len(work.predictions) < len(work.values):
             await self._encode(work)
@@ -138,28 +141,43 @@ class Pipeline:
 
     # Encode
 
+    def _encode_here(self, work: Work) -> None:
+        while self._encode_next(work):
+            pass
+        work.encoding_s = time.monotonic() - work.started
+        if queue := self._queue_if_small(work):
+            queue.start()
+        self._after_encoding([work])
+
     def _take_round(self, calls: EncodedCalls) -> None:
         """From any thread."""
         for work, steps in calls:
             for step in steps:
                 self._add_step(work, step)
-            can_go_on = work.cost is Cost.INLINE and not (work.errors or work.is_large or work.call.give_way)
-            if can_go_on and len(graphs := {step.graph for step in steps}) == 1:
-                work.submitted = time.monotonic()
-                self._submit(work, self._queues[graphs.pop()], *work.rows_of(range(len(steps))), decodes=True)
+            self._queue_if_small(work)
         for queue in self._queues.values():
             queue.wake()
 
-    def _after_round(self, works: Sequence[Work]) -> None:
-        queued = [work for work in works if work.submitted]
-        self.admission.note_encoded(queued)
+    def _queue_if_small(self, work: Work) -> Queue | None:
+        """Returns the queue, unless the call has to wait for its turn, or needs several."""
+        if work.cost is not Cost.INLINE or work.errors or work.is_large or work.call.give_way:
+            return None
+        if len(graphs := {step.graph for step in work.steps if step}) != 1:
+            return None
+        queue = self._queues[graphs.pop()]
+        work.submitted = time.monotonic()
+        self._submit(work, queue, *work.rows_of(range(len(work.steps))), decodes=True)
+        return queue
+
+    def _after_encoding(self, works: Sequence[Work]) -> None:
         for work in works:
             if work.submitted:
                 self._observe_encoding(work.encoding_s)
+                self.admission.note_encoded(work)
                 self.admission.note_queued(work)
             elif not work.woken.done():
                 work.woken.set_result(None)
-            if work.running and work.woken.cancelled():  # while the round had it
+            if work.running and work.woken.cancelled():  # while a round had it
                 work.running[0].abandon(work.running[1])
 
     async def _encode(self, work: Work) -> None:
@@ -168,7 +186,7 @@ class Pipeline:
         work.raise_if_failed()
         if not work.submitted:
             self._observe_encoding(work.encoding_s)
-            self.admission.note_encoded([work])
+            self.admission.note_encoded(work)
             work.submitted = time.monotonic()
 
     def _encode_next(self, work: Work) -> bool:

@@ -22,7 +22,7 @@ from ortserve.web.console_files import console_routes
 from ortserve.web.cross_site import CrossSiteGuard, came_by_loopback
 from ortserve.web.errors import OWN_ERRORS, ErrorFormat, Reply
 from ortserve.web.openapi import openapi_document
-from ortserve.web.predictions import PredictionRoute
+from ortserve.web.predictions import HEADERS, PredictionRoute
 from ortserve.web.protocol import Protocol
 
 _EXPOSED_HEADERS = (
@@ -79,7 +79,7 @@ class App:
         elif self._root_path:
             scope["path"] = self._below_root(scope["path"])
         path = scope["path"]
-        headers = dict(reversed(scope["headers"]))  # the first of a name counts
+        headers = scope[HEADERS] = dict(reversed(scope["headers"]))
         guard = self._loopback_guard if self._loopback_guard and came_by_loopback(scope) else self._guard
         try:
             guard.require_allowed(headers, path)

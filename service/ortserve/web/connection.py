@@ -1,4 +1,7 @@
-"""What ortserve's own HTTP server tells the app about a connection. On any other ASGI server, the app does without."""
+"""What ortserve's own HTTP server tells the app about a connection. On any other ASGI server, the app does without.
+
+docs/performance.md has what its two short cuts gain.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -15,8 +18,11 @@ class Connection(Protocol):
     is_over_limit: bool  # it is one too many, and may only ask for health
     waiting: "set[asyncio.Task[Any] | None]"  # these are cancelled when it is lost
 
+    def whole_body(self, scope: Scope) -> bytes | None:
+        """A body that has arrived in full, as most have by the time that they are asked for."""
+
     def direct_sender(self, scope: Scope) -> Callable[[Reply], None] | None:
-        """If it can now, a function that sends a reply in one system call. docs/performance.md has the gain."""
+        """If it can now, a function that sends a reply in one system call."""
 
 
 def connection_of(scope: Scope) -> Connection | None:

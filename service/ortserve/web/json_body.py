@@ -21,12 +21,12 @@ Schema = TypeVar("Schema", bound=BaseModel)
 _MOST_FIELDS = 100
 _TINY_BYTES = 2**9
 _SMALL_BYTES = 2**15
-# as Python objects
-_VALUE_BYTES = 48
+_VALUE_BYTES = 48  # this and the next are as Python objects
 _CONTAINER_BYTES = 96
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
-_DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
+_DEPTH_CHANGE[list(b"[{")] = 1
+_DEPTH_CHANGE[list(b"]}")] = -1
 _HIGH = rb"\\u[dD][89abAB][0-9a-fA-F]{2}"
 _LOW = rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _LONE_SURROGATE = re.compile(b"%s(?!%s)|%s(?<!%s%s)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))  # quick to search for

@@ -13,12 +13,13 @@ from ortserve.pipeline.call import Result
 from ortserve.pipeline.memory import Reservation
 from ortserve.pipeline.threads import in_thread
 from ortserve.service import Service, ServiceRequest
-from ortserve.web.connection import connection_of
+from ortserve.web.connection import Connection, connection_of
 from ortserve.web.errors import ErrorFormat, Reply
 from ortserve.web.json_arrays import dumps, pieces
 from ortserve.web.protocol import QUICK_BODY_BYTES, Endpoint, HttpRequest
 from ortserve.web.upload import receive_body
 
+HEADERS = "ortserve.headers"  # in a request's scope: the first of each name
 QUICK_RESULT_BYTES = 2**20  # of its inputs and outputs
 _LARGE_BYTES = 2**20
 
@@ -30,12 +31,14 @@ _other_bodies = ThreadPoolExecutor(2, "bodies")
 class PredictionRoute:
     def __init__(self, service: Service, endpoint: Endpoint[Any], errors: ErrorFormat, path: str) -> None:
         self._service = service
+        self._settings = service.settings
+        self._most_quick_bytes = min(QUICK_BODY_BYTES, service.settings.max_body_bytes)
         self._endpoint = endpoint
         self._errors = errors
         self._path = path
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = dict(reversed(scope["headers"]))  # the first of a name counts
+        headers = scope[HEADERS]
         connection = connection_of(scope)
         with self._service.request(headers, scope.get("client")) as request:
             if self._service.tracer:
@@ -46,7 +49,7 @@ class PredictionRoute:
                 connection.waiting.add(task)
             try:
                 http = HttpRequest(scope, headers, request.memory, request.routing_key)
-                reply = await self._predict(http, receive, request, knows_of_disconnects=bool(connection))
+                reply = await self._predict(http, receive, request, connection)
             except asyncio.CancelledError:
                 if connection:
                     return
@@ -70,7 +73,7 @@ class PredictionRoute:
             await send({"type": "http.response.body", "body": reply.body})
 
     async def _predict(
-        self, http: HttpRequest, receive: Receive, request: ServiceRequest, knows_of_disconnects: bool
+        self, http: HttpRequest, receive: Receive, request: ServiceRequest, connection: Connection | None
     ) -> Reply:
         endpoint = self._endpoint
         model = request.admit(http.path_parameters.get("model"), endpoint.takes_any_model)
@@ -78,7 +81,12 @@ class PredictionRoute:
         if model and (declared > QUICK_BODY_BYTES or not model.main):
             request.require_room(model, is_large=declared > _LARGE_BYTES)
         del model  # a slow upload must not keep its versions in memory
-        body = http.body = await receive_body(receive, http.headers, request.memory, self._service.settings)
+        is_plain = declared <= self._most_quick_bytes and b"content-encoding" not in http.headers
+        if is_plain and connection and (body := connection.whole_body(http.scope)):
+            request.memory.grow(declared)
+        else:
+            body = await receive_body(receive, http.headers, request.memory, self._settings)
+        http.body = body
         if endpoint.is_quick(http):
             read = endpoint.read(http)
         else:
@@ -87,7 +95,7 @@ class PredictionRoute:
             return read
         call, asked = read
         predicting = request.predict(call)
-        result = await (predicting if knows_of_disconnects else _while_connected(predicting, receive))
+        result = await (predicting if connection else _while_connected(predicting, receive))
         if result.size_bytes <= QUICK_RESULT_BYTES:
             reply = endpoint.write(result, asked, dumps)
         else:

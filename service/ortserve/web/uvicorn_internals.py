@@ -29,8 +29,7 @@ from ortserve.web.errors import OWN_ERRORS, Reply
 
 _MAX_HEAD_BYTES = 65_536
 _USUAL_HEAD_BYTES = 4096  # the allowance for each connection covers this much
-# as Python objects
-_HEADER_BYTES = 128
+_HEADER_BYTES = 128  # this and the next are as Python objects
 _PIPELINED_BYTES = 4096
 _SPARE_CONNECTIONS = 1000
 _OVER_LIMIT_S = 2
@@ -144,6 +143,14 @@ class _Connection(HttpToolsProtocol):
                 self._refuse(431, "too_large", f"the URL and headers are over the limit of {_MAX_HEAD_BYTES} bytes")
         if (was_in_head and len(data) > _USUAL_HEAD_BYTES) or self._in_message or self.pipeline or self._unread:
             self._hold_unread(self._unread_bytes())
+
+    def whole_body(self, scope: Scope) -> bytes | None:
+        cycle = self.cycle
+        if cycle.scope is not scope or cycle.more_body or cycle.disconnected:
+            return None
+        body = bytes(cycle.body)
+        cycle.body = bytearray()
+        return body
 
     def direct_sender(self, scope: Scope) -> Callable[[Reply], None] | None:
         has_middleware = self.settings.cors_origin  # which has to see the reply

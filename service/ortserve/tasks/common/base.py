@@ -126,7 +126,10 @@ class Task(ABC, Generic[P]):
         if self.takes_files or not hasattr(self, "encoder"):
             return None
         most = self.encoder.max_length
-        return sum([min(_rough_tokens(value), most) for value in values])
+        tokens = 0
+        for value in values:
+            tokens += min(_rough_tokens(value), most)
+        return tokens
 
     @abstractmethod
     def encode(self, value: Any, parameters: P) -> Encoded:
