@@ -16,10 +16,6 @@ from ortserve.runtime.session import Tensors
 OnFault = Callable[[str], None]  # called from a stream, once for each device that fails, with the reason
 
 
-class _DroppedError(Exception):
-    """The run's device has failed."""
-
-
 @dataclass
 class _Lane:
     """One stream's engine. A stream whose device was dropped takes turns on the lanes of the others."""
@@ -54,8 +50,9 @@ class DeviceWatch:
                     lane = self._stand_in(own, lanes) if own.backend in self.dropped else own
                     if self.failure:
                         raise DeviceFailedError
-                    with lane.in_use, suppress(_DroppedError):
-                        return self._run_or_blame(lane, lanes, rows, alone, known_row)
+                    with lane.in_use:
+                        if (outputs := self._run_or_blame(lane, lanes, rows, alone, known_row)) is not None:
+                            return outputs
 
             return run
 
@@ -73,17 +70,20 @@ class DeviceWatch:
 
     def _run_or_blame(
         self, lane: _Lane, lanes: list[_Lane], rows: Sequence[Tensors], alone: bool, known_row: Tensors
-    ) -> list[Tensors]:
+    ) -> list[Tensors] | None:
+        """None if the lane's device has failed."""
         try:
             return self._run(lane.engine, rows, alone)
         except RunError:
             if len(rows) > 1:  # the batcher halves it, which also answers one that only ran out of memory
                 raise
-        self._check(lane, lanes, known_row, alone)
+        if not self._still_works(lane, lanes, known_row, alone):
+            return None
         try:
             return self._run(lane.engine, rows, alone)  # the failure may have been a passing one
         except RunError as error:
-            self._check(lane, lanes, known_row, alone)  # or the device may have failed just now
+            if not self._still_works(lane, lanes, known_row, alone):  # or the device may have failed just now
+                return None
             if isinstance(error, OutOfMemoryError):
                 raise TooLargeError("the device runs out of memory on this input alone; send a smaller one") from error
             raise
@@ -96,22 +96,23 @@ class DeviceWatch:
         finally:
             self._running.discard(engine)
 
-    def _check(self, lane: _Lane, lanes: list[_Lane], known_row: Tensors, alone: bool) -> None:
+    def _still_works(self, lane: _Lane, lanes: list[_Lane], known_row: Tensors, alone: bool) -> bool:
+        """Drops the lane's device if not."""
         with suppress(RunError):
             self._run(lane.engine, [known_row], alone)
-            return
+            return True
         with self._gate:  # once more, on its own: another stream's large batch may have held all the memory
             while self._running:
                 time.sleep(0.001)
             if lane.backend in self.dropped:
-                raise _DroppedError
+                return False
             try:
                 lane.engine.run([known_row], alone)
-                return
+                return True
             except RunError as error:
                 reason = f"{lane.engine.runner.target} fails on an input that it answered before: {error.reason}"
             self.dropped = self.dropped | {lane.backend: reason}
             others_work = any(each.backend not in self.dropped for each in lanes)
         if others_work:
             self._on_fault(reason)
-        raise _DroppedError
+        return False
