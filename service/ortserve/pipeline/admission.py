@@ -7,6 +7,7 @@ overload all would miss their deadlines. So a large call waits here until those 
 import asyncio
 import math
 import time
+from collections.abc import Sequence
 
 from ortserve.config.server import Settings
 from ortserve.errors import DeadlineError, OverloadedError
@@ -31,6 +32,8 @@ class Admission:
 
     def __init__(self, settings: Settings, executor: Executor, totals: WorkTotals | None = None) -> None:
         self._settings = settings
+        self._most_queued_s = settings.max_queue_seconds
+        self._timeout_s = settings.timeout_ms / 1000
         self._queues = list(executor.queues.values())
         self._main = executor.main_queue
         self._is_shared = totals is not None
@@ -73,10 +76,20 @@ class Admission:
         if self._is_shared and own_s > _NOTABLE_S:
             self.publish()
 
-    def note_encoded(self, work: Work) -> None:
-        self._encode_s.add(work.encoding_s / self._main.streams, len(work.values))
-        self._unencoded_inputs -= work.unencoded_inputs
-        work.unencoded_inputs = 0
+    def note_encoded(self, works: Sequence[Work], are_queued: bool) -> None:
+        """Only small calls may have been queued already."""
+        seconds = 0.0
+        inputs = 0
+        for work in works:
+            seconds += work.encoding_s
+            inputs += len(work.values)
+            self._unencoded_inputs -= work.unencoded_inputs
+            work.unencoded_inputs = 0
+            if are_queued:
+                self._unqueued_tokens -= work.unqueued_tokens
+                work.unqueued_tokens = 0
+        if inputs:
+            self._encode_s.add(seconds / self._main.streams, inputs)
 
     async def wait_for_turn(self, work: Work, queue: Queue, rows: int, tokens: int) -> None:
         """Returns at once unless these rows are a large job. Queue them next, and call `note_queued`."""
@@ -128,7 +141,7 @@ class Admission:
                 self._ahead_of_small.set(self._all_work.own)
         if not ahead_s:
             return
-        most_s = self._settings.max_queue_seconds
+        most_s = self._most_queued_s
         if ahead_s <= most_s and ahead_s * rounds + own_s <= self._limit_seconds(timeout_ms) * _PLANNED_SHARE:
             return
         wait_s = ahead_s if is_large else self.publish()
@@ -140,15 +153,15 @@ class Admission:
         limit_s = self._limit_seconds(timeout_ms)
         if wait_s <= limit_s * _NOTABLE_SHARE or wait_s + own_s <= limit_s * _PLANNED_SHARE:
             return
-        if limit_s < self._settings.timeout_ms / 1000:
+        if limit_s < self._timeout_s:
             raise DeadlineError(f"no answer within timeout_ms ({timeout_ms:g}): it would take {wait_s + own_s:.2g} s")
         raise self._overloaded(f"it would not be answered within timeout_ms, {self._settings.timeout_ms:g}", wait_s)
 
     def _limit_seconds(self, timeout_ms: float | None) -> float:
-        return min(timeout_ms or math.inf, self._settings.timeout_ms) / 1000
+        return min(timeout_ms / 1000, self._timeout_s) if timeout_ms else self._timeout_s
 
     def _overloaded(self, cause: str, queued_s: float) -> OverloadedError:
-        wait_s = min(queued_s, self._settings.timeout_ms / 1000)  # no call stays beyond its deadline
+        wait_s = min(queued_s, self._timeout_s)  # no call stays beyond its deadline
         return OverloadedError(f"the queue is full ({cause}); try again later", max(math.ceil(wait_s), 1))
 
     def _running_large_seconds(self) -> float:

@@ -94,6 +94,8 @@ class Pipeline:
                 raise UnsupportedBodyError(error.args[0]) from None
             raise
         finally:
+            if work.running:  # it was cancelled
+                work.running[0].abandon(work.running[1])
             self.admission.release(work)
             self._calls -= 1
             if self._on_last_call and not self._calls:
@@ -119,7 +121,8 @@ class Pipeline:
                 self._rounds.add(work)
             else:
                 self._encode_here(work)
-            await self._woken(work)
+            await work.woken
+            work.running = None
         if work.errors or len(work.predictions) < len(work.values):
             await self._encode(work)
             await self._run_first_steps(work)
@@ -170,11 +173,10 @@ class Pipeline:
         return queue
 
     def _after_encoding(self, works: Sequence[Work]) -> None:
+        self.admission.note_encoded([work for work in works if work.submitted], are_queued=True)
         for work in works:
             if work.submitted:
                 self._observe_encoding(work.encoding_s)
-                self.admission.note_encoded(work)
-                self.admission.note_queued(work)
             elif not work.woken.done():
                 work.woken.set_result(None)
             if work.running and work.woken.cancelled():  # while a round had it
@@ -186,7 +188,7 @@ class Pipeline:
         work.raise_if_failed()
         if not work.submitted:
             self._observe_encoding(work.encoding_s)
-            self.admission.note_encoded(work)
+            self.admission.note_encoded([work], are_queued=False)
             work.submitted = time.monotonic()
 
     def _encode_next(self, work: Work) -> bool:
@@ -265,24 +267,16 @@ class Pipeline:
         self._submit(work, queue, rows, owners, decodes)
         queue.start()
         self.admission.note_queued(work)
-        return await self._woken(work)
+        await work.woken
+        assert work.running
+        _, job = work.running
+        work.running = None
+        return not job.error
 
     def _submit(self, work: Work, queue: Queue, rows: list[Tensors], owners: list[int], decodes: bool) -> None:
         """From any thread."""
         on_end = partial(self._take_outputs, work, work.woken, queue, owners, decodes)
         work.running = queue, queue.submit(rows, on_end, work.call.give_way is not None)
-
-    async def _woken(self, work: Work) -> bool:
-        """Returns whether its rows, if any were queued, have all run."""
-        try:
-            await work.woken
-        except asyncio.CancelledError:
-            if work.running:
-                work.running[0].abandon(work.running[1])
-            raise
-        running = work.running
-        work.running = None
-        return not (running and running[1].error)
 
     def _take_outputs(
         self, work: Work, woken: "asyncio.Future[None]", queue: Queue, owners: list[int], decodes: bool, job: Job
