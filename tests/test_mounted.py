@@ -39,8 +39,8 @@ def host_of(server):
     return app
 
 
-def client_of(app):
-    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://shop.example")
+def client_of(app, root_path=""):
+    return httpx.AsyncClient(transport=httpx.ASGITransport(app, root_path=root_path), base_url="http://shop.example")
 
 
 async def test_every_kind_of_route_works_below_a_mount_and_behind_its_middleware(folder):
@@ -57,6 +57,35 @@ async def test_every_kind_of_route_works_below_a_mount_and_behind_its_middleware
                 assert '<base href="/ml/" />' in (await client.get("/ml/")).text
                 assert (await client.get("/ml/predict")).status_code == 405
                 assert (await client.post("/ml/predict/other", json=BODY)).json()["error"]["code"] == "unknown_model"
+
+
+@pytest.mark.parametrize("prefix", ["/ml", "/api/ml"])
+async def test_the_outer_app_may_be_behind_a_proxy_that_takes_its_prefix_off_or_not(folder, prefix):
+    server = ortserve.Server(folder, provider="cpu")
+    async with server.lifespan(), client_of(host_of(server), root_path="/api") as client:
+        assert (await client.post(f"{prefix}/predict/m", json=BODY)).json()["predictions"] == [[2, 4, 6]]
+        assert '<base href="/api/ml/" />' in (await client.get(f"{prefix}/")).text
+
+
+@pytest.mark.parametrize("has_more_middleware", [False, True])
+async def test_a_middleware_may_read_the_body_and_give_it_again_whenever_it_is_asked(folder, has_more_middleware):
+    server = ortserve.Server(folder, provider="cpu")
+    inner = host_of(server) if has_more_middleware else server.app
+    asked = []
+
+    async def replaying(scope, receive, send):
+        body = await fastapi.Request(scope, receive).body()
+
+        async def again():
+            asked.append(scope["path"])
+            assert len(asked) < 100  # or else it would keep the event loop for ever
+            return {"type": "http.request", "body": body}
+
+        await inner(scope, again, send)
+
+    async with server.lifespan(), client_of(replaying) as client:
+        reply = await client.post("/ml/predict/m" if has_more_middleware else "/predict/m", json=BODY)
+    assert (reply.status_code, len(asked)) == (200, 2)
 
 
 async def test_keywords_are_the_flags(folder):

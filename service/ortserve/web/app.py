@@ -74,8 +74,8 @@ class App:
             ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if mount := scope.get("root_path"):
-            scope = {**scope, "path": scope["path"].removeprefix(mount) or "/"}
+        if scope.get("root_path"):
+            scope = {**scope, "path": _below_mount(scope)}
         elif self._root_path:
             scope["path"] = self._below_root(scope["path"])
         path = scope["path"]
@@ -183,6 +183,16 @@ class App:
 def with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
     methods = ("GET", "HEAD", "POST", "PUT")
     return CORSMiddleware(app, origins, methods, ("*",), expose_headers=_EXPOSED_HEADERS) if origins else app
+
+
+def _below_mount(scope: Scope) -> str:
+    """The path may lack the outer app's own `root_path`, which a proxy has taken off."""
+    path: str = scope["path"]
+    mount: str = scope["root_path"]
+    for prefix in (mount, mount.removeprefix(scope.get("app_root_path", ""))):
+        if f"{path}/".startswith(f"{prefix}/"):
+            return path.removeprefix(prefix) or "/"
+    return path
 
 
 async def _refused(request: Request, error: Exception) -> Response:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -110,17 +111,19 @@ class PredictionRoute:
 async def _while_connected(predicting: Coroutine[Any, Any, Result], receive: Receive) -> Result:
     """Plain ASGI tells of a disconnect only to a task that waits for the next message."""
 
-    async def until_disconnected() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+    async def has_left() -> bool:
+        # It asks only once: a middleware that has read the body may give that again for ever, or raise.
+        with suppress(Exception):
+            return bool((await receive())["type"] == "http.disconnect")
+        return False
 
     answer = asyncio.create_task(predicting)
-    disconnect = asyncio.create_task(until_disconnected())
+    disconnect = asyncio.create_task(has_left())
     try:
         await asyncio.wait([answer, disconnect], return_when=asyncio.FIRST_COMPLETED)
-        if not answer.done():
+        if not answer.done() and disconnect.result():
             raise ClientGoneError
-        return answer.result()
+        return await answer
     finally:
         answer.cancel()
         disconnect.cancel()
