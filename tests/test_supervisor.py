@@ -89,6 +89,16 @@ def test_an_edit_whose_own_device_fails_under_the_guard_does_not_take_over(serve
     assert (server.ask(), "device failed" in server.model.error) == (2, True)
 
 
+def test_a_refused_edits_comparison_goes_with_the_next_edit_even_if_that_fails_to_load(server):
+    serve(server, config=GUARD)
+    serve(server, "3", config=GUARD)
+    assert (server.ask(), server.ask()) == (2, 2)
+    server.settle()
+    assert list(server.model.comparisons) == ["id3"]
+    serve(server, "4", config=GUARD, fails=True)
+    assert (server.model.error, server.model.comparisons) == ("it is broken", {})
+
+
 def start_retiming(server, **config):
     serve(server, is_provisional=True, config=config)
     server.wait(30)
@@ -120,6 +130,14 @@ def test_a_new_precision_has_to_pass_the_guard(server, factor, precision):
     server.wait(10_000)
     assert (server.model.main.execution.precision, server.model.phase) == (precision, Phase.SETTLED)
     assert (len(server.loader.remembered), server.pending) == (precision == "int8", [])
+
+
+def test_a_new_precision_whose_device_fails_under_the_guard_leaves_no_comparison(server):
+    start_retiming(server, **GUARD)
+    server.finish(precision="int8")
+    server.fail_device(list(server.loader.made)[-1])
+    server.settle()
+    assert (server.model.phase, server.model.rollout, server.model.comparisons) == (Phase.SETTLED, None, {})
 
 
 configs = st.sampled_from(["2", "2.001", "3"]).flatmap(

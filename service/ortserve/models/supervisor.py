@@ -90,7 +90,8 @@ class Supervisor:
     def apply(self, read: Callable[[], ModelEntry] | None) -> None:
         """Loads the config that `read` gives, in place of any edit in progress. None is for the server's start."""
         self._cancel_changes()
-        self._set(phase=Phase.LOADING, stage="waiting", rollout=None)
+        self._forget_guard()
+        self._set(phase=Phase.LOADING, stage="waiting")
         self._editing = self._spawn(self._edit(read))
 
     def unload(self) -> None:
@@ -185,7 +186,11 @@ class Supervisor:
         self._retiming = None
         if self._guard_shadows:
             self._stop_guard_shadows()
-            self._set(rollout=None, comparisons=self._current_comparisons(self.state.versions))
+            self._forget_guard()
+
+    def _forget_guard(self) -> None:
+        """Drops its report, and its comparisons of versions that never served."""
+        self._set(rollout=None, comparisons=self._current_comparisons(self.state.versions))
 
     def _stop_guard_shadows(self) -> None:
         if stopped := self._guard_shadows:
@@ -497,7 +502,7 @@ class Supervisor:
         except Exception as error:
             log.info("%s was not timed again: %s", old.entry.title, message_of(error))
             if self.state.phase is Phase.COMPARING:
-                self._set(rollout=None)
+                self._forget_guard()
         self._retiming = None
         self._settle()
 
