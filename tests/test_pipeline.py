@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,7 @@ from ortserve.errors import DeadlineError, InvalidInputError, OverloadedError, T
 from ortserve.pipeline.call import Call
 from ortserve.pipeline.memory import MemoryBudget, Reservation, unlimited
 from ortserve.pipeline.threads import in_thread
+from ortserve.tasks.common.base import Encoded
 from tests.support import tiny
 from tests.support.fakes import fake_model, until
 
@@ -161,6 +163,56 @@ async def test_a_small_call_is_encoded_while_large_ones_still_are(tmp_path):
         for call in large:
             call.cancel()
         await asyncio.gather(*large, return_exceptions=True)
+
+
+async def test_what_encoding_costs_is_known_before_any_call_is_fully_encoded(tmp_path):
+    code = "import time\ndef encode(row):\n    time.sleep(0.01)\n    return row"
+    with fake_model(row_s=1e-6, hooks=tiny.write_model(tmp_path, "", hooks=code), max_queue_seconds=5) as model:
+        slow = asyncio.create_task(model.predict([1] * 1000))
+        await until(lambda: model.pipeline.admission.queued_seconds > 5, timeout_s=5)
+        with pytest.raises(OverloadedError):
+            await model.predict([1] * 1000)
+        slow.cancel()
+        await asyncio.wait([slow])
+        assert model.pipeline.admission.queued_seconds == 0
+
+
+async def test_inputs_that_wait_to_be_decoded_count_as_work(monkeypatch):
+    with fake_model(row_s=1e-6, max_rows=1000, max_queue_seconds=0.1) as model:
+        monkeypatch.setattr(model.pipeline.task, "decode", lambda *_: time.sleep(0.02))
+        slow = asyncio.create_task(model.predict([1] * 2000))
+        await until(lambda: len(model.runner.batches) == 2 and not model.queue.work)
+        await until(lambda: model.pipeline.admission.queued_seconds > 0.1, timeout_s=5)
+        with pytest.raises(OverloadedError):
+            await model.predict([1] * 2000)
+        slow.cancel()
+        await asyncio.wait([slow])
+        assert model.pipeline.admission.queued_seconds == 0
+
+
+async def test_calls_that_will_take_turns_to_be_decoded_get_half_as_much_room():
+    with fake_model(row_s=1e-6, max_rows=32, max_queue_seconds=1000, timeout_ms=130_000) as model:
+        model.pipeline.admission._decode_s.value = 0.5
+        holding = await model.hold()
+        calls = [asyncio.create_task(model.predict([1] * 20)) for _ in range(20)]
+        await asyncio.sleep(0)
+        model.runner.go.set()
+        outcomes = await asyncio.gather(*calls, holding, return_exceptions=True)
+        assert outcomes.count([2] * 20) == 5
+
+
+async def test_a_large_call_that_is_slow_to_encode_is_not_refused_by_an_idle_model(tmp_path):
+    code = "import time\ndef encode(row):\n    time.sleep(row[0] / 100)\n    return row"
+    with fake_model(row_s=1, hooks=tiny.write_model(tmp_path, "", hooks=code), timeout_ms=4000) as model:
+        await model.predict([0])  # from which it expects the next to take far too long
+        assert await model.predict([1] * 50) == [2] * 50
+
+
+async def test_an_input_that_needs_no_rows_is_answered(monkeypatch):
+    with fake_model(timeout_ms=2000) as model:
+        monkeypatch.setattr(model.pipeline.task, "encode", lambda value, parameters: Encoded([]))
+        monkeypatch.setattr(model.pipeline.task, "decode", lambda outputs, encoded, parameters: [len(outputs)])
+        assert await model.predict([7]) == [0]
 
 
 async def test_a_hooks_own_timeout_is_not_the_calls_deadline(tmp_path):

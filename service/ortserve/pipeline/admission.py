@@ -40,7 +40,9 @@ class Admission:
         self._all_work, self._ahead_of_small, self._running_large = totals or (SharedTotal() for _ in range(3))
         self._unencoded_inputs = 0
         self._unqueued_tokens = 0
+        self._undecoded_inputs = 0
         self._encode_s = RunningRatio(0)  # for each input
+        self._decode_s = RunningRatio(0)  # the same, with all the encoding threads at work
         self._large: set[Work] = set()
         self._in_order = asyncio.Lock()
 
@@ -48,6 +50,7 @@ class Admission:
     def queued_seconds(self) -> float:
         """Of this process's calls."""
         seconds = self._unencoded_inputs * self._encode_s.value + self._unqueued_tokens * self._main.token_seconds
+        seconds += self._undecoded_inputs * self._decode_s.value
         for queue in self._queues:
             seconds += queue.work * queue.token_seconds
         return seconds
@@ -60,36 +63,49 @@ class Admission:
         """Follow it with `release`."""
         main = self._main
         inputs = len(work.values)
-        own_s = inputs * self._encode_s.value + expected_tokens * main.token_seconds
+        to_decode = inputs if work.cost else 0  # inline inputs are decoded in no time
+        run_s = expected_tokens * main.token_seconds
+        own_s = inputs * self._encode_s.value + run_s + to_decode * self._decode_s.value
         has_batches = inputs > 1 and _takes_several_batches(main, inputs, expected_tokens)
         work.is_large = has_batches and own_s > _SMALL_S
-        if not has_batches:  # it has only one of the streams
-            self._require_time(own_s * main.streams, False, 1, work.call.timeout_ms)
-        else:  # while a small one takes its turns, later calls get theirs too
-            self._require_time(own_s, work.is_large, 1 if work.is_large else 2, work.call.timeout_ms)
+        # While it takes turns, in the queue or on the encoding threads, later calls get theirs too.
+        takes_turns = (has_batches and not work.is_large) or (to_decode > 1 and own_s > 2 * run_s)
+        alone_s = own_s if has_batches else own_s * main.streams  # one batch has only one of the streams
+        self._require_time(alone_s, work.is_large, 2 if takes_turns else 1, work.call.timeout_ms)
         work.unencoded_inputs = inputs
         work.unqueued_tokens = expected_tokens
+        work.undecoded_inputs = to_decode
         self._unencoded_inputs += inputs
         self._unqueued_tokens += expected_tokens
+        self._undecoded_inputs += to_decode
         if work.is_large:
             self._large.add(work)
         if self._is_shared and own_s > _NOTABLE_S:
             self.publish()
 
-    def note_encoded(self, works: Sequence[Work], are_queued: bool) -> None:
-        """Only small calls may have been queued already."""
+    def note_round(self, works: Sequence[Work]) -> None:
+        """Of calls that were encoded together. The small ones among them have been queued too."""
         seconds = 0.0
         inputs = 0
         for work in works:
             seconds += work.encoding_s
-            inputs += len(work.values)
-            self._unencoded_inputs -= work.unencoded_inputs
-            work.unencoded_inputs = 0
-            if are_queued:
+            inputs += len(work.steps)
+            if work.steps:
+                self._unencoded_inputs -= work.unencoded_inputs
+                work.unencoded_inputs = 0
+            if work.submitted:
                 self._unqueued_tokens -= work.unqueued_tokens
                 work.unqueued_tokens = 0
         if inputs:
             self._encode_s.add(seconds / self._main.streams, inputs)
+
+    def note_encoded(self, work: Work, inputs: int, seconds: float) -> None:
+        """After each turn, since under overload no call may get to the end of its encoding."""
+        if inputs:
+            self._encode_s.add(seconds / self._main.streams, inputs)
+        if work.unencoded_inputs:  # not of a shadow's call, or of one that has been released
+            self._unencoded_inputs -= inputs
+            work.unencoded_inputs -= inputs
 
     async def wait_for_turn(self, work: Work, queue: Queue, rows: int, tokens: int) -> None:
         """Returns at once unless these rows are a large job. Queue them next, and call `note_queued`."""
@@ -105,9 +121,8 @@ class Admission:
             while (excess_s := self._running_large_seconds() - _overlap_seconds(queue)) > 0:
                 await asyncio.sleep(min(excess_s, _LONGEST_WAIT_S))
         if not work.tokens:  # the estimate is better by now, and nothing is lost yet
-            self._require_end_in_time(
-                time.monotonic() - work.started, tokens * queue.token_seconds, work.call.timeout_ms
-            )
+            waited_s = time.monotonic() - work.started - work.encoding_s
+            self._require_end_in_time(waited_s, work.encoding_s + tokens * queue.token_seconds, work.call.timeout_ms)
 
     def note_queued(self, work: Work) -> None:
         self._unqueued_tokens -= work.unqueued_tokens
@@ -115,11 +130,19 @@ class Admission:
         if work.is_large:
             self.publish()
 
+    def note_decoded(self, work: Work, inputs: int, seconds: float) -> None:
+        if inputs and work.undecoded_inputs:
+            self._decode_s.add(seconds, inputs)
+            self._undecoded_inputs -= inputs
+            work.undecoded_inputs -= inputs
+
     def release(self, work: Work) -> None:
         self._unencoded_inputs -= work.unencoded_inputs
         self._unqueued_tokens -= work.unqueued_tokens
+        self._undecoded_inputs -= work.undecoded_inputs
         work.unencoded_inputs = 0
         work.unqueued_tokens = 0
+        work.undecoded_inputs = 0
         if work.is_large:
             self._large.discard(work)
         if self._is_shared and (work.is_large or work.tokens * self._main.token_seconds > _NOTABLE_S):
@@ -170,6 +193,7 @@ class Admission:
 
     def _beyond_one_batch(self, work: Work) -> float:
         seconds = work.unencoded_inputs * self._encode_s.value + work.unqueued_tokens * self._main.token_seconds
+        seconds += work.undecoded_inputs * self._decode_s.value
         if work.running:
             queue, job = work.running
             seconds += max(job.work - queue.limits.max_tokens, 0) * queue.token_seconds

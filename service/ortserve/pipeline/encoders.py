@@ -21,26 +21,26 @@ class Encoders:
     def __init__(self, has_hooks: bool, processes: int = 1) -> None:
         """`processes` says how many divide the cores between them."""
         cores = math.ceil(usable_cores() / processes)
+        self.threads = {
+            Cost.INLINE: 1,
+            Cost.LIGHT: max(cores, _HOOK_THREADS) if has_hooks else cores,
+            Cost.HEAVY: _HOOK_THREADS if has_hooks else max(cores // 2, 1),
+        }
         self._pools = {
-            Cost.LIGHT: ThreadPoolExecutor(max(cores, _HOOK_THREADS) if has_hooks else cores, "encode"),
-            Cost.HEAVY: ThreadPoolExecutor(_HOOK_THREADS if has_hooks else max(cores // 2, 1), "encode-heavy"),
+            Cost.LIGHT: ThreadPoolExecutor(self.threads[Cost.LIGHT], "encode"),
+            Cost.HEAVY: ThreadPoolExecutor(self.threads[Cost.HEAVY], "encode-heavy"),
         }
         self._busy_since: dict[int, float] = {}  # by thread
         self._turn_ended = threading.Condition()
 
-    async def repeat(self, step: Callable[[Work], bool], work: Work) -> float:
-        """Calls `step`, where the work's cost says, until it returns False. Returns the seconds that this took."""
-        seconds = 0.0
-        has_more = True
-        while has_more:
-            if work.cost is Cost.INLINE:
-                started = time.monotonic()
-                while step(work):
-                    pass
-                return time.monotonic() - started
-            has_more, turn_s = await in_thread(self._pools[work.cost], self._turn, step, work)
-            seconds += turn_s
-        return seconds
+    async def take_turn(self, step: Callable[[Work], bool], work: Work) -> float:
+        """Calls `step`, where the work's cost says, until it returns False or the turn ends. Returns the seconds."""
+        if work.cost is not Cost.INLINE:
+            return await in_thread(self._pools[work.cost], self._turn, step, work)
+        started = time.monotonic()
+        while step(work):
+            pass
+        return time.monotonic() - started
 
     def fault(self, stuck_s: float) -> str | None:
         if time.monotonic() - min(self._busy_since.copy().values(), default=math.inf) > stuck_s:
@@ -54,14 +54,14 @@ class Encoders:
         with self._turn_ended:
             return self._turn_ended.wait_for(lambda: not self._busy_since, timeout_s)
 
-    def _turn(self, step: Callable[[Work], bool], work: Work) -> tuple[bool, float]:
+    def _turn(self, step: Callable[[Work], bool], work: Work) -> float:
         cost = work.cost
         started = self._busy_since[threading.get_ident()] = time.monotonic()
         try:
-            while (has_more := step(work)) and work.cost is cost and time.monotonic() - started < _TURN_S:
+            while step(work) and work.cost is cost and time.monotonic() - started < _TURN_S:
                 pass
         finally:
             with self._turn_ended:
                 del self._busy_since[threading.get_ident()]
                 self._turn_ended.notify_all()
-        return has_more, time.monotonic() - started
+        return time.monotonic() - started

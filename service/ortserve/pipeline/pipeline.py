@@ -162,10 +162,10 @@ class Pipeline:
             queue.wake()
 
     def _queue_if_small(self, work: Work) -> Queue | None:
-        """Returns the queue, unless the call has to wait for its turn, or needs several."""
+        """Returns the queue, unless the call has to wait for its turn, or needs none or several."""
         if work.cost is not Cost.INLINE or work.errors or work.is_large or work.call.give_way:
             return None
-        if len(graphs := {step.graph for step in work.steps if step}) != 1:
+        if len(graphs := {step.graph for step in work.steps if step and step.rows}) != 1:
             return None
         queue = self._queues[graphs.pop()]
         work.submitted = time.monotonic()
@@ -173,7 +173,7 @@ class Pipeline:
         return queue
 
     def _after_encoding(self, works: Sequence[Work]) -> None:
-        self.admission.note_encoded([work for work in works if work.submitted], are_queued=True)
+        self.admission.note_round(works)
         for work in works:
             if work.submitted:
                 self._observe_encoding(work.encoding_s)
@@ -183,12 +183,13 @@ class Pipeline:
                 work.running[0].abandon(work.running[1])
 
     async def _encode(self, work: Work) -> None:
-        if len(work.steps) < len(work.values) and not work.has_failed:
-            work.encoding_s += await self._encoders.repeat(self._encode_next, work)
+        while (before := len(work.steps)) < len(work.values) and not work.has_failed:
+            turn_s = await self._encoders.take_turn(self._encode_next, work)
+            work.encoding_s += turn_s
+            self.admission.note_encoded(work, len(work.steps) - before, turn_s)
         work.raise_if_failed()
         if not work.submitted:
             self._observe_encoding(work.encoding_s)
-            self.admission.note_encoded([work], are_queued=False)
             work.submitted = time.monotonic()
 
     def _encode_next(self, work: Work) -> bool:
@@ -305,12 +306,13 @@ class Pipeline:
     async def _decode(self, work: Work) -> None:
         """An input that runs in steps is finished before the next one, so that one step is held at a time."""
         counted_bytes = 0
-        while len(work.predictions) < len(work.values):
+        while (index := len(work.predictions)) < len(work.values):
             if not (step := work.next_step):
-                await self._encoders.repeat(self._decode_next, work)
+                turn_s = await self._encoders.take_turn(self._decode_next, work)
+                decoded = len(work.predictions) - index
+                self.admission.note_decoded(work, decoded, turn_s / self._encoders.threads[work.cost])
                 work.raise_if_failed()
                 continue
-            index = len(work.predictions)
             work.steps[index] = step
             work.next_step = None
             if size_bytes := self._hold(work, index, step, freed_bytes=counted_bytes):

@@ -38,6 +38,7 @@ class Work:
     is_large: bool = False
     unencoded_inputs: int = 0
     unqueued_tokens: int = 0
+    undecoded_inputs: int = 0
     running: tuple[Queue, Job] | None = None
 
     held_bytes: int = 0
