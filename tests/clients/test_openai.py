@@ -36,6 +36,12 @@ def test_every_vector_has_length_one(tmp_path, cache):
     np.testing.assert_allclose(answer.data[0].embedding, native / np.linalg.norm(native), atol=1e-6)
 
 
+@pytest.mark.parametrize("side", ["query", "document"])
+def test_input_type(client, server, side):
+    answer = client.embeddings.create(model="embedder", input="a dog", extra_body={"input_type": side})
+    np.testing.assert_allclose([answer.data[0].embedding], server.predict("embedder", "a dog", input_type=side), 1e-4)
+
+
 def test_usage_counts_the_tokens_that_ran(client):
     usage = client.embeddings.create(model="embedder", input=["the dog", "good " * 99]).usage
     assert usage.prompt_tokens == usage.total_tokens == len("[CLS] it is the dog [SEP]".split()) + 24  # noqa: SIM905

@@ -1,5 +1,6 @@
 """What the protocols for embeddings and reranking share."""
 
+import base64
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,12 +17,18 @@ EXAMPLE_QUERY = "a funny film"
 EXAMPLE_TEXTS = ["A comedy that never lets up.", "A tax form."]
 
 
-def vectors_of(result: Result, dimensions: int | None, normalises: bool) -> list[NDArray[np.float32]]:
-    """Cut to `dimensions` first."""
+def vectors_of(
+    result: Result, dimensions: int | None, normalises: bool, field: str = "dimensions"
+) -> list[NDArray[np.float32]]:
+    """Cut to `dimensions` first, which the request has in `field`."""
     if (dimensions or 0) > (size := len(result.predictions[0])):
-        raise InvalidInputError(f"dimensions: the model {result.answered_by.model!r} has only {size}")
+        raise InvalidInputError(f"{field}: the model {result.answered_by.model!r} has only {size}")
     vectors = [np.ascontiguousarray(each[:dimensions], "<f4") for each in result.predictions]
     return [each / (np.linalg.norm(each) or np.float32(1)) for each in vectors] if normalises else vectors
+
+
+def as_base64(vector: NDArray[np.float32]) -> str:
+    return base64.b64encode(vector.tobytes()).decode()
 
 
 def with_query(

@@ -21,6 +21,7 @@ from ortserve.tasks.common.image import example_image, is_image
 from ortserve.tasks.common.image_task import ImageTask
 from ortserve.tasks.common.labels import RANKING_OUTPUTS
 from ortserve.tasks.common.scoring import sigmoid, softmax
+from ortserve.tasks.common.sides import SideParameters
 from ortserve.tasks.common.signature import Signature, column
 from ortserve.tasks.common.text import TextEncoder, require_text
 from ortserve.tasks.common.vectors import VectorTask
@@ -32,14 +33,18 @@ _REMEMBERED_LABELS = 10_000
 _MANY_LABELS = 100
 
 
+class ImageTextParameters(ZeroShotParameters, SideParameters):
+    """These models read queries and documents alike, but Cohere's clients always say which they send."""
+
+
 @dataclass(frozen=True)
 class _Labelling:
     labels: list[Any]  # the vector of each, or None if it has yet to run
     image: NDArray[Any]  # its vector
 
 
-class ImageTextEmbedding(ImageTask[ZeroShotParameters], VectorTask[ZeroShotParameters]):
-    parameters = ZeroShotParameters
+class ImageTextEmbedding(ImageTask[ImageTextParameters], VectorTask[ImageTextParameters]):
+    parameters = ImageTextParameters
     view = View(form="image-or-text", result="vector", takes_labels=True, compares_inputs=True)
     capabilities = frozenset({Capability.EMBED})
 
@@ -58,14 +63,14 @@ class ImageTextEmbedding(ImageTask[ZeroShotParameters], VectorTask[ZeroShotParam
             optional=frozenset({"image", "text"}),
         )
 
-    def cost(self, values: Sequence[Any], parameters: ZeroShotParameters) -> Cost:
+    def cost(self, values: Sequence[Any], parameters: ImageTextParameters) -> Cost:
         if parameters.candidate_labels and sum(each is None for each in self._known(parameters)) > _MANY_LABELS:
             return Cost.HEAVY
         return super().cost(
             [content for kind, content in map(_kind_and_content, values) if kind == "image"], parameters
         )
 
-    def encode(self, value: Any, parameters: ZeroShotParameters) -> Encoded:
+    def encode(self, value: Any, parameters: ImageTextParameters) -> Encoded:
         kind, content = _kind_and_content(value)
         if kind == "text":
             if parameters.candidate_labels:
@@ -76,7 +81,7 @@ class ImageTextEmbedding(ImageTask[ZeroShotParameters], VectorTask[ZeroShotParam
             raise InvalidInputError("this model only ranks labels against each other; multi_label needs SigLIP")
         return encoded
 
-    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: ZeroShotParameters) -> Any:
+    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: ImageTextParameters) -> Any:
         """After the image, the labels that are not remembered run as a second step."""
         if not parameters.candidate_labels:
             return outputs[0]["embedding"]
@@ -98,7 +103,7 @@ class ImageTextEmbedding(ImageTask[ZeroShotParameters], VectorTask[ZeroShotParam
     def example(self) -> Any:
         return {"image": example_image()}
 
-    def _known(self, parameters: ZeroShotParameters) -> list[NDArray[Any] | None]:
+    def _known(self, parameters: ImageTextParameters) -> list[NDArray[Any] | None]:
         with self._lock:
             return list(map(self._remembered.get, parameters.sentences(_TEMPLATE)))
 

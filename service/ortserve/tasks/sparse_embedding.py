@@ -10,27 +10,28 @@ from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.agreement import difference
 from ortserve.tasks.common.base import Capability, Encoded, View
-from ortserve.tasks.common.prompts import PromptParameters
+from ortserve.tasks.common.sides import EmbeddingParameters, Sides
 from ortserve.tasks.common.signature import Signature, column
-from ortserve.tasks.common.text import TextEncoder, require_text
+from ortserve.tasks.common.text import require_text
 from ortserve.tasks.common.vectors import VectorTask
 
 
-class SparseEmbedding(VectorTask[PromptParameters]):
-    parameters = PromptParameters
+class SparseEmbedding(VectorTask[EmbeddingParameters]):
+    parameters = EmbeddingParameters
     view = View(form="text", compares_inputs=True)
     capabilities = frozenset({Capability.EMBED_SPARSE})
     signature = Signature((column("text"),), (column("sparse_embedding"),))
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         super().__init__(interface, folder, limits)
-        self.encoder = TextEncoder(interface, folder, limits)
+        self._sides = Sides(interface, folder, limits)
+        self.encoder = self._sides[None]
         self._most_values = interface.settings.get("max_active_dims")
 
-    def encode(self, value: Any, parameters: PromptParameters) -> Encoded:
-        return self.encoder.encode(require_text(value), prompt_name=parameters.prompt_name)
+    def encode(self, value: Any, parameters: EmbeddingParameters) -> Encoded:
+        return self._sides[parameters.input_type].encode(require_text(value), prompt_name=parameters.prompt_name)
 
-    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: PromptParameters) -> Any:
+    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: EmbeddingParameters) -> Any:
         indices = np.flatnonzero(vector := outputs[0]["embedding"])
         if self._most_values:
             indices = np.sort(indices[np.argsort(-np.abs(vector[indices]), kind="stable")[: self._most_values]])

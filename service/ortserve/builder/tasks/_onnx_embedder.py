@@ -15,11 +15,14 @@ from ortserve.builder.originals.base import LoadedModel, Reference
 from ortserve.builder.originals.onnx_file import OnnxOriginal
 from ortserve.builder.originals.pretrained import read_json
 from ortserve.builder.samples import evaluation_texts, probe_texts
-from ortserve.builder.tasks._sentence_transformers import has_saved_modules, pooling_settings
+from ortserve.builder.tasks._saved_model import has_saved_modules
+from ortserve.builder.tasks._sentence_transformers import pooling_settings
+from ortserve.builder.tasks._sides import unused_prompt_warnings
 from ortserve.builder.tasks._text import TextModel
 from ortserve.config.source import Source
 from ortserve.errors import SourceError
 from ortserve.graph.editing import Editor
+from ortserve.tasks.common.sides import INPUT_TYPES
 
 _OPSET = 18
 _POOLED_OUTPUT = "sentence_embedding"
@@ -29,12 +32,12 @@ _ASK_FOR_POOLING = (
 )
 
 
-def load_onnx_embedder(source: Source, folder: Path) -> tuple[LoadedModel, TextModel]:
+def load_onnx_embedder(source: Source, folder: Path) -> LoadedModel:
     text = TextModel.from_pretrained(None, source, folder)
     home = _settings_folder(source)
     stored = read_json(home / "config_sentence_transformers.json")
     text.prompts, text.default_prompt = text.configured_prompts(
-        stored.get("prompts", {}), stored.get("default_prompt_name")
+        dict.fromkeys(INPUT_TYPES, "") | stored.get("prompts", {}), stored.get("default_prompt_name")
     )
     if not source.max_length:
         text.limit = min(text.limit, read_json(home / "sentence_bert_config.json").get("max_seq_length") or text.limit)
@@ -55,7 +58,7 @@ def load_onnx_embedder(source: Source, folder: Path) -> tuple[LoadedModel, TextM
     loaded = text.loaded(
         "embedding", original, pooling_settings(modules), probes, evaluation_texts(source.samples), reference
     )
-    return loaded, text
+    return loaded.with_warnings(*unused_prompt_warnings(text.prompts))
 
 
 def _settings_folder(source: Source) -> Path:

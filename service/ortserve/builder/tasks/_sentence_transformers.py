@@ -7,26 +7,13 @@ from typing import Any
 
 import torch
 
-from ortserve.builder.originals.base import require_weights
-from ortserve.builder.originals.pretrained import (
-    MODEL_OPTIONS,
-    describe_checkpoint,
-    load_pretrained,
-    merge_adapters,
-    read_json,
-)
 from ortserve.builder.originals.torch_original import TorchOriginal
-from ortserve.builder.tasks._text import TextModel, check_limit_without_weights, only_position, real_limit
+from ortserve.builder.tasks._saved_model import SavedModel
+from ortserve.builder.tasks._text import TextModel, only_position
 from ortserve.bundle.manifest import InputSpec
-from ortserve.config.source import Source
-from ortserve.errors import SourceError
 from ortserve.tasks.common.prompts import ChatTemplate, Prompt
+from ortserve.tasks.common.sides import InputType
 from ortserve.tasks.common.text import PROMPT_LENGTH
-
-_MODULES = (
-    *("Transformer", "Pooling", "Dense", "Normalize", "LayerNorm", "Dropout"),
-    *("LogitScore", "MLMTransformer", "SpladePooling", "SparseAutoEncoder"),
-)
 
 
 def pooling_settings(modules: Any) -> dict[str, Any]:
@@ -35,62 +22,44 @@ def pooling_settings(modules: Any) -> dict[str, Any]:
     return {"pooling": modes if isinstance(modes, str | None) else "+".join(modes)}
 
 
-def has_saved_modules(folder: Path) -> bool:
-    return (folder / "modules.json").exists()
-
-
 class SentenceModel(TextModel):
-    def __init__(self, class_name: str, source: Source, folder: Path) -> None:
-        """`class_name` is SentenceTransformer, CrossEncoder or SparseEncoder."""
-        _require_supported_modules(source, class_name)
-        if saved_limit := read_json(source.path / "sentence_bert_config.json").get("max_seq_length"):
-            check_limit_without_weights(source, saved_limit)
-        require_weights(source)
-        self._class_name = class_name
-        self._source = source
-        self.library_model = model = self.open()
-        encoder = merge_adapters(model[0].auto_model)
-        _require_all_weights(encoder, source)
-        encoder.config.use_cache = False
-        super().__init__(encoder, model.tokenizer, source, folder)
-        self.prompts, self.default_prompt = self.configured_prompts(model.prompts, model.default_prompt_name)
-        self._takes_pairs = class_name == "CrossEncoder"
+    """The model as it reads one side of a search, or a text of neither."""
+
+    def __init__(self, saved: SavedModel, folder: Path, side: InputType | None = None) -> None:
+        self.modules = tuple(saved.model)
+        self._library_model = saved.model
+        self._side = side
+        reader = self.modules[0]
+        super().__init__(reader.auto_model, reader.tokenizer, saved.source, folder)
+        self.limit = getattr(reader, f"{side}_length", None) or self.limit
+        self.prompts, default_prompt = self.configured_prompts(saved.model.prompts, saved.model.default_prompt_name)
+        self.default_prompt = side or default_prompt
+        self._takes_pairs = saved.class_name == "CrossEncoder"
         self._pools_without_prompt = any(self.prompts.values()) and not all(
-            getattr(each, "include_prompt", True) for each in model
+            getattr(each, "include_prompt", True) for each in self.modules
         )
         if self._pools_without_prompt:
             self.more_inputs = (InputSpec(name=PROMPT_LENGTH, dtype="int64", shape=()),)
 
-    def open(self) -> Any:
-        """A new instance, with the prompts and the limit that the config adds."""
-        import sentence_transformers  # takes seconds, and only these tasks need it
-
-        source = self._source
-        model = getattr(sentence_transformers, self._class_name)(
-            source.location, device="cpu", trust_remote_code=source.trust_remote_code, model_kwargs=dict(MODEL_OPTIONS)
-        ).eval()
-        if source.pooling and not has_saved_modules(source.path):
-            model[1] = type(model[1])(model.get_embedding_dimension(), source.pooling)
-        model.max_seq_length = real_limit(model[0].auto_model, model.tokenizer, source)
-        model.prompts |= source.prompts
-        model.default_prompt_name = source.default_prompt or model.default_prompt_name
-        return model
+    def reads_like(self, other: "SentenceModel") -> bool:
+        """Apart from their default prompts."""
+        return self.limit == other.limit and self.prompt("") == other.prompt("")
 
     def tokenize(self, value: Any) -> Any:
         texts = (value["text"], value["text_pair"]) if isinstance(value, dict) else value
-        return self.library_model.preprocess([texts], self.prompt_text(None))
+        return self._library_model.preprocess([texts], self.prompt_text(None), task=self._side)
 
     def original(self, output: str, finish: Callable[[dict[str, Any]], torch.Tensor]) -> TorchOriginal:
         """`finish` makes the graph's one `output` from the features that the last module returns."""
         return TorchOriginal(
-            torch.nn.ModuleList(self.library_model),
+            torch.nn.ModuleList(self.modules),
             lambda modules, inputs: {output: finish(_features(modules, inputs))},
         )
 
     def prompt(self, text: str) -> Prompt:
-        if "message" in self.library_model[0].modality_config:
+        if "message" in self.modules[0].modality_config:
             return Prompt(text=text, template=self._chat_template(text))
-        tokens = self.library_model.preprocess(["a"], text).get("prompt_length", 0) if self._pools_without_prompt else 0
+        tokens = self.modules[0].preprocess(["a"], text).get("prompt_length", 0) if self._pools_without_prompt else 0
         return Prompt(text=text, tokens=int(tokens))
 
     def _chat_template(self, prompt: str) -> ChatTemplate:
@@ -109,14 +78,14 @@ class SentenceModel(TextModel):
         return ChatTemplate(parts=parts, trimmed=trimmed, ending=short[len(short) - shared :])
 
     def _rendered(self, texts: list[str], prompt: str) -> str:
-        module = self.library_model[0]
+        module = self.modules[0]
         formatter = module.input_formatter
         messages = formatter.batch_to_message("text", {"text": [tuple(texts) if self._takes_pairs else texts[0]]})[1][
             "message"
         ]
         if prompt:
             messages = formatter.prepend_prompt_to_messages(messages, prompt)
-        options = module.processing_kwargs.get("chat_template", {})
+        options = ({"task": self._side} if self._side else {}) | module.processing_kwargs.get("chat_template", {})
         return str(module.processor.apply_chat_template(messages[0], **options | {"tokenize": False}))
 
 
@@ -147,20 +116,3 @@ def _splade(module: Any, features: dict[str, Any]) -> torch.Tensor:
     weights = weights.amax(1, keepdim=True) if module.pooling_strategy == "max" else weights
     weights = weights.log1p().log1p() if module.activation_function == "log1p_relu" else weights.log1p()
     return weights.sum(1)
-
-
-def _require_supported_modules(source: Source, class_name: str) -> None:
-    if (saved_as := describe_checkpoint(source).saved_as) not in (None, class_name):
-        raise SourceError(
-            f"it was saved as a {saved_as}, and as a {class_name} it would lose its modules; name no `task`"
-        )
-    for module in read_json(source.path / "modules.json"):
-        path = module["type"].split(".")
-        if path[0] != "sentence_transformers" or path[-1] not in _MODULES:
-            raise SourceError(f"the module {module['type']} is not supported, only {', '.join(_MODULES)}")
-
-
-def _require_all_weights(encoder: Any, source: Source) -> None:
-    """sentence-transformers does not report missing or unused weights. It never uses a bare model's pooler."""
-    subfolder = (read_json(source.path / "modules.json") or [{"path": ""}])[0]["path"]
-    load_pretrained(type(encoder), source, subfolder=subfolder, unused=("pooler.",))

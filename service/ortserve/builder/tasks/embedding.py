@@ -3,16 +3,16 @@
 import re
 from pathlib import Path
 
-from ortserve.builder.originals.base import LoadedModel, Reference
+from ortserve.builder.originals.base import LoadedModel
 from ortserve.builder.originals.onnx_checkpoint import onnx_file_of
 from ortserve.builder.originals.pretrained import (
     Checkpoint,
     read_json,
 )
-from ortserve.builder.samples import evaluation_texts, probe_texts
 from ortserve.builder.tasks._onnx_embedder import load_onnx_embedder
-from ortserve.builder.tasks._sentence_transformers import SentenceModel, has_saved_modules, pooling_settings
-from ortserve.builder.tasks._text import TextModel
+from ortserve.builder.tasks._saved_model import SavedModel, has_saved_modules
+from ortserve.builder.tasks._sentence_transformers import pooling_settings
+from ortserve.builder.tasks._sides import EmbeddingKind, load_sides
 from ortserve.config.source import Source
 from ortserve.errors import ConfigError
 
@@ -35,7 +35,7 @@ def fits(checkpoint: Checkpoint) -> bool:
 
 
 def load(source: Source, folder: Path) -> LoadedModel:
-    loaded, text = load_onnx_embedder(source, folder) if onnx_file_of(source.path) else _load_saved(source, folder)
+    loaded = load_onnx_embedder(source, folder) if onnx_file_of(source.path) else _load_saved(source, folder)
     pooling = loaded.settings["pooling"]
     if source.pooling not in (None, pooling):
         raise ConfigError(
@@ -46,22 +46,25 @@ def load(source: Source, folder: Path) -> LoadedModel:
             f"it was saved without pooling settings, so it gets sentence-transformers' default, {pooling}. If it was "
             "trained with another, set `pooling` in model.yaml"
         )
-    if not any(text.prompts.values()) and (prompts := _prompts_of_family(source)):
+    has_prompts = any(each["text"] for each in loaded.settings["prompts"].values())
+    if not has_prompts and (prompts := _prompts_of_family(source)):
         return loaded.with_warnings(
             f"this family of models was trained with prefixes, and has none stored; without them it retrieves worse. "
-            f"Add `prompts: {prompts}` to model.yaml and send `prompt_name`, unless your clients add them"
+            f"Add `prompts: {prompts}` to model.yaml and send `input_type`, unless your clients add them"
         )
     return loaded
 
 
-def _load_saved(source: Source, folder: Path) -> tuple[LoadedModel, TextModel]:
-    text = SentenceModel("SentenceTransformer", source, folder)
-    size = text.library_model.truncate_dim
-    original = text.original("embedding", lambda features: features["sentence_embedding"][:, :size])
-    probes = [*probe_texts(source.samples), text.longest_text()]
-    reference = Reference("SentenceTransformer.encode", lambda: text.open().encode, text.cases(probes))
-    settings = pooling_settings(text.library_model)
-    return text.loaded("embedding", original, settings, probes, evaluation_texts(source.samples), reference), text
+def _load_saved(source: Source, folder: Path) -> LoadedModel:
+    saved = SavedModel("SentenceTransformer", source)
+    size = saved.model.truncate_dim
+    kind = EmbeddingKind(
+        "embedding",
+        output=lambda features: features["sentence_embedding"][:, :size],
+        settings=lambda text: pooling_settings(text.modules),
+        prediction=lambda vector: vector,
+    )
+    return load_sides(saved, kind, folder)
 
 
 def _prompts_of_family(source: Source) -> str | None:

@@ -1,13 +1,12 @@
 """Sparse embedding models, such as SPLADE."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ortserve.builder.originals.base import LoadedModel, Reference
+from ortserve.builder.originals.base import LoadedModel
 from ortserve.builder.originals.pretrained import Checkpoint, describe_checkpoint
-from ortserve.builder.samples import evaluation_texts, probe_texts
-from ortserve.builder.tasks._sentence_transformers import SentenceModel
+from ortserve.builder.tasks._saved_model import SavedModel
+from ortserve.builder.tasks._sides import EmbeddingKind, load_sides
 from ortserve.config.source import Source
 from ortserve.errors import SourceError
 
@@ -24,23 +23,15 @@ def load(source: Source, folder: Path) -> LoadedModel:
         raise SourceError(
             "it is neither a SparseEncoder nor a masked language model, so its sparse layer would be random"
         )
-    text = SentenceModel("SparseEncoder", source, folder)
-
-    def open_reference() -> Callable[..., Any]:
-        reference = text.open()
-
-        def encode(value: str, prompt_name: str | None = None) -> Any:
-            vector = reference.encode(value, prompt_name=prompt_name, convert_to_sparse_tensor=False).tolist()
-            return [{"index": index, "value": each} for index, each in enumerate(vector) if each]
-
-        return encode
-
-    probes = [*probe_texts(source.samples), text.longest_text()]
-    return text.loaded(
+    saved = SavedModel("SparseEncoder", source)
+    kind = EmbeddingKind(
         "sparse-embedding",
-        text.original("embedding", lambda features: features["sentence_embedding"]),
-        {"max_active_dims": text.library_model.max_active_dims},
-        probes,
-        evaluation_texts(source.samples),
-        Reference("SparseEncoder.encode", open_reference, text.cases(probes)),
+        output=lambda features: features["sentence_embedding"],
+        settings=lambda text: {"max_active_dims": saved.model.max_active_dims},
+        prediction=_listed,
     )
+    return load_sides(saved, kind, folder)
+
+
+def _listed(vector: Any) -> list[dict[str, Any]]:
+    return [{"index": index, "value": each} for index, each in enumerate(vector.to_dense().tolist()) if each]

@@ -15,6 +15,7 @@ from ortserve.builder.originals.base import Case, LabelledRows, LoadedModel, Ref
 from ortserve.builder.originals.onnx_checkpoint import original_of
 from ortserve.builder.originals.pretrained import Checkpoint, describe_checkpoint, labels_of, open_pipeline, read_json
 from ortserve.builder.samples import evaluation_texts, labelled_texts, probe_texts
+from ortserve.builder.tasks._saved_model import SavedModel
 from ortserve.builder.tasks._sentence_transformers import SentenceModel
 from ortserve.builder.tasks._text import TextModel
 from ortserve.config.source import Source
@@ -106,8 +107,9 @@ def _open_pipeline(source: Source, text: TextModel) -> Callable[..., Any]:
 
 
 def _load_cross_encoder(source: Source, folder: Path) -> LoadedModel:
-    text = SentenceModel("CrossEncoder", source, folder)
-    model = text.library_model
+    cross_encoder = SavedModel("CrossEncoder", source)
+    text = SentenceModel(cross_encoder, folder)
+    model = cross_encoder.model
     labels = Labels.model_validate(labels_of(text.model.config))
     if len(model) > 1:  # the scores come from a module, which the config does not describe
         names = [f"LABEL_{index}" for index in range(model.num_labels)]
@@ -122,7 +124,7 @@ def _load_cross_encoder(source: Source, folder: Path) -> LoadedModel:
     activation = {"sigmoid": torch.nn.Sigmoid(), "softmax": torch.nn.Softmax(-1), "none": saved}[labels.activation]
 
     def open_reference() -> Callable[..., Any]:
-        reference = text.open()
+        reference = cross_encoder.open()
 
         def predict(pair: dict[str, str], top_k: int, prompt_name: str | None = None) -> Any:
             (scores,) = reference.predict([tuple(pair.values())], prompt_name=prompt_name, activation_fn=activation)

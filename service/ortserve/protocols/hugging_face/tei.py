@@ -16,6 +16,7 @@ from ortserve.protocols.hugging_face.errors import EmptyInputError, WrongModelEr
 from ortserve.protocols.native.body import read_fields
 from ortserve.protocols.retrieval import EXAMPLE_QUERY, EXAMPLE_TEXTS, best_first, vectors_of, with_query
 from ortserve.tasks.common.base import Capability, Task
+from ortserve.tasks.common.sides import InputType
 from ortserve.web.errors import Reply
 from ortserve.web.json_body import validated
 from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, PinnedVersion, truncated_header
@@ -30,6 +31,7 @@ class Options(BaseModel, strict=True):
 
 class EmbedSparseRequest(Options):
     inputs: Any = Field(description="A string, or a list of strings.", examples=["The quick brown fox."])
+    input_type: InputType | None = Field(None, description="The side of a search. This field is ortserve's own.")
 
 
 class EmbedRequest(EmbedSparseRequest):
@@ -90,7 +92,7 @@ class TeiEndpoint(Endpoint[Asked[Body]]):
             raise EmptyInputError("there are no inputs; send at least one")
         if len(inputs) > self.settings.max_inputs:
             raise InvalidInputError(f"there are {len(inputs)} inputs, and max_inputs is {self.settings.max_inputs}")
-        parameters = more | ({} if body.prompt_name is None else {"prompt_name": body.prompt_name})
+        parameters = more | body.model_dump(include={"input_type", "prompt_name"}, exclude_none=True)
         return Call(inputs, model, version, self.needs, parameters=parameters), Asked(body, task)
 
     def write(self, result: Result, asked: Asked[Body], dumps: Dumps) -> Reply:

@@ -1,6 +1,5 @@
 """POST /v1/embeddings."""
 
-import base64
 from typing import Annotated, Any, Literal
 
 from numpy.typing import NDArray
@@ -10,8 +9,9 @@ from ortserve.config.fields import WHOLE
 from ortserve.errors import InvalidInputError
 from ortserve.loading.version import Version
 from ortserve.pipeline.call import Call, Result
-from ortserve.protocols.retrieval import EXAMPLE_TEXTS, vectors_of
+from ortserve.protocols.retrieval import EXAMPLE_TEXTS, as_base64, vectors_of
 from ortserve.tasks.common.base import Capability
+from ortserve.tasks.common.sides import InputType
 from ortserve.web.errors import Reply
 from ortserve.web.json_body import parse_as
 from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, PinnedVersion
@@ -24,6 +24,7 @@ class EmbeddingsRequest(BaseModel, strict=True, extra="forbid"):
     dimensions: Annotated[PositiveInt, WHOLE] | None = Field(
         None, description="Cuts each vector to this size, before it is scaled to length 1."
     )
+    input_type: InputType | None = Field(None, description="The side of a search. This field is ortserve's own.")
     prompt_name: str | None = Field(None, description="One of the model's prompts. This field is ortserve's own.")
     version: PinnedVersion = None
     user: str | None = Field(None, description="Ignored.")
@@ -42,7 +43,7 @@ class Embeddings(Endpoint[EmbeddingsRequest]):
                 "input: send text, not token ids, which come from another tokenizer and would give meaningless "
                 "vectors. In LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
             )
-        parameters = asked.model_dump(include={"prompt_name"}, exclude_none=True)
+        parameters = asked.model_dump(include={"input_type", "prompt_name"}, exclude_none=True)
         return Call(
             asked.input, asked.model, request.version(asked.version), needs=Capability.EMBED, parameters=parameters
         ), asked
@@ -77,4 +78,4 @@ def _is_token_ids(first: Any) -> bool:
 
 
 def _written(vector: NDArray[Any], asked: EmbeddingsRequest) -> Any:
-    return base64.b64encode(vector.tobytes()).decode() if asked.encoding_format == "base64" else vector
+    return as_base64(vector) if asked.encoding_format == "base64" else vector

@@ -37,16 +37,15 @@ class TextSettings(BaseModel):
 
 
 class TextEncoder:
-    def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
+    def __init__(
+        self, interface: Interface, folder: Path, limits: InputLimits, like: "TextEncoder | None" = None
+    ) -> None:
+        """`like` is another encoder of the bundle. They share a tokenizer, which can take hundreds of megabytes."""
         self._max_chars = limits.max_text_chars
         self._settings = TextSettings.model_validate(interface.settings)
         self._names = [spec.name for spec in interface.graph.sequences]
         self._takes_prompt_length = any(spec.name == PROMPT_LENGTH for spec in interface.graph.inputs)
-        self.tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
-        self.tokenizer.no_padding()
-        # Its own truncation also builds every pairing of the pieces cut off, which is quadratic for two long texts.
-        self.tokenizer.no_truncation()
-        self.tokenizer.encode_special_tokens = self._settings.split_special_tokens
+        self.tokenizer: Tokenizer = like.tokenizer if like else _read_tokenizer(folder, self._settings)
 
     @property
     def max_length(self) -> int:
@@ -190,6 +189,15 @@ class TextEncoder:
             start = 0 if self.truncation_side == "right" else max(len(positions) - count, 0)
             kept += positions[start : start + count]
         return sorted(kept)
+
+
+def _read_tokenizer(folder: Path, settings: TextSettings) -> Tokenizer:
+    tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
+    tokenizer.no_padding()
+    # Its own truncation also builds every pairing of the pieces cut off, which is quadratic for two long texts.
+    tokenizer.no_truncation()
+    tokenizer.encode_special_tokens = settings.split_special_tokens
+    return tokenizer
 
 
 def positions_by_text(encoding: Encoding) -> list[list[int]]:
