@@ -1,4 +1,4 @@
-"""Cohere's rerank API, on cross-encoders."""
+"""POST /v1/rerank and /v2/rerank."""
 
 import uuid
 from typing import Annotated, Any
@@ -10,11 +10,10 @@ from ortserve.errors import InvalidInputError, TooLargeError
 from ortserve.loading.version import Version
 from ortserve.pipeline.call import Call, Result
 from ortserve.protocols.retrieval import EXAMPLE_QUERY, EXAMPLE_TEXTS, best_first, with_query
-from ortserve.service import Service
 from ortserve.tasks.common.base import Capability
-from ortserve.web.errors import BAD_VALUE_IS_400, ErrorFormat, Reply
+from ortserve.web.errors import Reply
 from ortserve.web.json_body import parse_as, unsupported
-from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, PinnedVersion, Protocol
+from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, PinnedVersion
 
 
 class RerankRequest(BaseModel, strict=True, extra="forbid"):
@@ -66,8 +65,3 @@ class Rerank(Endpoint[RerankRequest]):
     def example(self, served: Version, inputs: Any) -> Any:
         fits = Capability.RERANK in served.task.capabilities
         return {"model": served.id.model, "query": EXAMPLE_QUERY, "documents": EXAMPLE_TEXTS} if fits else None
-
-
-def protocol(service: Service) -> Protocol:
-    errors = ErrorFormat(lambda status, code, message: {"message": message}, BAD_VALUE_IS_400)
-    return Protocol("Cohere", errors, [Rerank(service)], prefixes=Rerank.paths)
