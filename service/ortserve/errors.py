@@ -86,6 +86,10 @@ class UnknownFormatError(InvalidInputError):
     """A file is in none of the formats that the model takes."""
 
 
+class TextTooLongError(InvalidInputError):
+    """It would have been cut, and the request forbids that."""
+
+
 class RunError(InvalidInputError):
     """A run raised an error. The input is to blame only if the device still answers others."""
 

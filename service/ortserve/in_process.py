@@ -196,17 +196,28 @@ class _Runner:
     async def _predict_in_parts(self, inputs: Any, parameters: dict[str, Any]) -> list[Any]:
         values = iter(self.version.task.split(inputs))
         predictions: list[Any] = []
+        truncated: list[int] = []
         parts = self._window.results(values, partial(Call, parameters=parameters), lambda value: 0)
         try:
             async with aclosing(parts):
                 async for _, result in parts:
                     assert result
+                    truncated += [len(predictions) + index for index in result.truncated]
                     # Through JSON, so that the numbers are exactly those of /predict.
                     predictions += orjson.loads(orjson.dumps(result.predictions, option=orjson.OPT_SERIALIZE_NUMPY))
         except RequestError as error:
             if error.input_index is not None:
                 error.input_index += len(predictions)
             raise
+        if truncated and "truncate" not in parameters:
+            log.warning(
+                "%s: %d of %d inputs were cut to fit the model, at %s; pass truncate=False to refuse such texts, or "
+                "truncate=True to cut them without this warning",
+                self.version.id.model,
+                len(truncated),
+                len(predictions),
+                quoted(truncated),
+            )
         return predictions
 
     def _serve(self) -> None:

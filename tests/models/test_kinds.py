@@ -16,6 +16,7 @@ import ortserve
 from tests.support import saved, tiny
 from tests.support.saved import PAIRS, classifier, refusal
 from tests.support.server import serving
+from tests.support.service import service_for
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
@@ -55,6 +56,16 @@ def test_rerankers(tmp_path, save, parameters, options):
     scores = [[each["score"] for each in sorted(ranked, key=lambda each: each["label"])] for ranked in served]
     expected = CrossEncoder(str(folder), max_length=48).predict(pairs, **parameters, **options)
     np.testing.assert_allclose(np.squeeze(scores), expected, atol=1e-4)
+
+
+@pytest.mark.anyio
+async def test_each_window_of_a_long_document_has_the_whole_chat_template(tmp_path, cache):
+    folder, words = saved.causal_cross_encoder(tmp_path), list(np.random.choice(tiny.WORDS, 80))
+    async with service_for(folder, cache) as service:
+        body = {"query": "a cat", "texts": [" ".join(words)], "max_chunks_per_doc": 3, "truncate": False}
+        (result,) = (await service.http.post("/rerank", json=body)).json()
+    pairs = [("a cat", " ".join(words[start : start + 36])) for start in (0, 27, 54)]  # the rest takes 12 tokens
+    assert result["score"] == pytest.approx(CrossEncoder(str(folder)).predict(pairs).max(), abs=1e-4)
 
 
 def test_pooling_that_leaves_the_prompt_out(tmp_path):

@@ -14,7 +14,7 @@ from typing import Any
 
 from ortserve.batching.batcher import Job, resolve_from_any_thread
 from ortserve.config.server import Settings
-from ortserve.errors import RequestError, UnknownFormatError, UnsupportedBodyError
+from ortserve.errors import RequestError, TextTooLongError, UnknownFormatError, UnsupportedBodyError
 from ortserve.executor.executor import Executor
 from ortserve.executor.queue import Queue
 from ortserve.pipeline.admission import Admission, WorkTotals
@@ -27,6 +27,7 @@ from ortserve.pipeline.rounds import EncodedCalls, EncodingRounds
 from ortserve.pipeline.work import Work
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.base import Cost, Encoded, Task
+from ortserve.tasks.common.values import TextParameters
 
 _INLINE_BYTES = 2**20  # of a call's rows and outputs. More would hold up the stream that decodes them
 
@@ -211,6 +212,11 @@ class Pipeline:
 
     def _add_step(self, work: Work, step: Encoded) -> None:
         index = len(work.steps)
+        if step.truncated and isinstance(work.parameters, TextParameters) and not work.parameters.truncate:
+            problem = "the text has more tokens than the model reads, and truncate is false; shorten or split it"
+            work.fail(index, TextTooLongError(problem))
+            work.steps.append(None)
+            return
         work.steps.append(step if self._hold(work, index, step) else None)
         if step.truncated:
             work.truncated.append(index)

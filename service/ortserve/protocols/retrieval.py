@@ -2,11 +2,13 @@
 
 import base64
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field, PositiveInt
 
+from ortserve.config.fields import WHOLE
 from ortserve.config.server import Settings
 from ortserve.errors import InvalidInputError, TooLargeError
 from ortserve.pipeline.call import Result
@@ -15,6 +17,12 @@ from ortserve.web.protocol import HttpRequest
 
 EXAMPLE_QUERY = "a funny film"
 EXAMPLE_TEXTS = ["A comedy that never lets up.", "A tax form."]
+
+Truncate = Annotated[bool | None, Field(description="If false, a text that is too long is refused and not cut.")]
+MostChunks = Annotated[
+    Annotated[PositiveInt, WHOLE] | None,
+    Field(description="A long document is read in up to this many windows, and gets the best one's score."),
+]
 
 
 def vectors_of(
@@ -32,11 +40,16 @@ def as_base64(vector: NDArray[np.float32]) -> str:
 
 
 def with_query(
-    query: str, documents: Sequence[str], request: HttpRequest, settings: Settings, most_tokens: int | None = None
+    query: str,
+    documents: Sequence[str],
+    request: HttpRequest,
+    settings: Settings,
+    most_chunks: int | None,
+    most_tokens: int | None = None,
 ) -> list[QueryAndDocument]:
     if len(request.body) + len(query) * (len(documents) - 1) > settings.max_body_bytes:
         raise TooLargeError("with the query beside each document, the request is over max_body_bytes; split it")
-    return [QueryAndDocument(query, each, most_tokens) for each in documents]
+    return [QueryAndDocument(query, each, most_tokens, most_chunks or 1) for each in documents]
 
 
 def best_first(scores: Sequence[Any]) -> list[int]:

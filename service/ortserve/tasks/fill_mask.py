@@ -14,13 +14,18 @@ from ortserve.tasks.common.labels import RankingParameters
 from ortserve.tasks.common.scoring import softmax
 from ortserve.tasks.common.signature import Signature, column
 from ortserve.tasks.common.text import TextEncoder, require_text
+from ortserve.tasks.common.values import TextParameters
 
 _MOST_MASKS = 64  # each runs as a row of its own
 _MOST_TOKENS = 1000  # each repeats the whole text
 
 
-class FillMask(Task[RankingParameters]):
-    parameters = RankingParameters
+class FillMaskParameters(RankingParameters, TextParameters):
+    pass
+
+
+class FillMask(Task[FillMaskParameters]):
+    parameters = FillMaskParameters
     view = View(form="example", result="ranking", label_key="token_str")
     capabilities = frozenset({Capability.FILL_MASK})
     signature = Signature((column("text"),), (column("predictions"),))
@@ -34,7 +39,7 @@ class FillMask(Task[RankingParameters]):
         self._mask_id = interface.settings["mask_id"]
         self._joins = interface.settings["joins"]
 
-    def encode(self, value: Any, parameters: RankingParameters) -> Encoded:
+    def encode(self, value: Any, parameters: FillMaskParameters) -> Encoded:
         if parameters.top_k > _MOST_TOKENS:
             raise TooLargeError(f"top_k is {parameters.top_k}, and fill-mask returns at most {_MOST_TOKENS} tokens")
         text, targets = value if isinstance(value, MaskedText) else (require_text(value), None)
@@ -51,7 +56,7 @@ class FillMask(Task[RankingParameters]):
         rows = [row | {"position": np.array(each, np.int64)} for each in positions]
         return Encoded(rows, encoded.truncated, None if targets is None else sorted(set(map(self._token, targets))))
 
-    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: RankingParameters) -> Any:
+    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: FillMaskParameters) -> Any:
         """As in transformers, several masks give a list for each, whose sequences keep the special tokens."""
         alone = len(outputs) == 1
         rankings = [

@@ -17,10 +17,11 @@ from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.base import Capability, Encoded, Parameters, Question, Task, View
+from ortserve.tasks.common.base import Capability, Encoded, Question, Task, View
 from ortserve.tasks.common.scoring import softmax
 from ortserve.tasks.common.signature import Signature, column
 from ortserve.tasks.common.text import TextEncoder, Window, positions_by_text, windows
+from ortserve.tasks.common.values import TextParameters
 from ortserve.tasks.common.words import whole_characters, words_of_tokens
 
 LONGEST_ANSWER = 15  # tokens
@@ -37,7 +38,8 @@ class _Context:
     most_answers: int | None  # for a list of answers, in place of the best one
 
 
-class QuestionAnswering(Task[Parameters]):
+class QuestionAnswering(Task[TextParameters]):
+    parameters = TextParameters
     view = View(form="example", result="spans")
     capabilities = frozenset({Capability.ANSWER})
     signature = Signature(
@@ -50,7 +52,7 @@ class QuestionAnswering(Task[Parameters]):
         super().__init__(interface, folder, limits)
         self.encoder = TextEncoder(interface, folder, limits)
 
-    def encode(self, value: Any, parameters: Parameters) -> Encoded:
+    def encode(self, value: Any, parameters: TextParameters) -> Encoded:
         most_answers = None
         if isinstance(value, Question):
             most_answers = value.most_answers
@@ -75,7 +77,7 @@ class QuestionAnswering(Task[Parameters]):
         notes = _Context(value["context"], np.array(spans, np.int32), parts, most_answers)
         return Encoded(rows, len(asked) < len(question), notes)
 
-    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: Parameters) -> Any:
+    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: TextParameters) -> Any:
         """Within a window, spans with the same words in any letter case add up their scores. The best window counts."""
         context: _Context = encoded.notes
         answers: dict[str, dict[str, Any]] = {}

@@ -19,6 +19,7 @@ from ortserve.errors import InvalidInputError, quoted
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.agreement import score_similarity
 from ortserve.tasks.common.base import Capability, Cost, Encoded, QueryAndDocument, Task, View
+from ortserve.tasks.common.chunks import pair_in_chunks
 from ortserve.tasks.common.labels import RANKING_OUTPUTS, LabelParameters, Labels
 from ortserve.tasks.common.prompts import PromptParameters
 from ortserve.tasks.common.scoring import sigmoid, softmax
@@ -71,7 +72,7 @@ class TextClassification(Task[TextClassificationParameters]):
         if isinstance(value, str):
             return self.encoder.encode(value, prompt_name=parameters.prompt_name)
         if isinstance(value, QueryAndDocument):
-            return replace(self.encoder.encode(*value, prompt_name=parameters.prompt_name), notes=Capability.RERANK)
+            return replace(pair_in_chunks(self.encoder, value, parameters.prompt_name), notes=Capability.RERANK)
         if not isinstance(value, dict):
             raise InvalidInputError(f'expected a string or {{"text": ..., "text_pair": ...}}, not {json_type(value)}')
         text = value.get("text")
@@ -90,7 +91,7 @@ class TextClassification(Task[TextClassificationParameters]):
 
     def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: TextClassificationParameters) -> Any:
         if encoded.notes is Capability.RERANK:  # also for a model that asks for raw scores: clients expect 0 to 1
-            logit = outputs[0]["logits"].astype(float)
+            logit = np.max([output["logits"] for output in outputs]).astype(float)
             return (logit if parameters.function_to_apply == "none" else sigmoid(logit)).item()
         if not parameters.candidate_labels:
             return self._labels.rank(outputs[0]["logits"], parameters)

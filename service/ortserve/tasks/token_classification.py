@@ -16,11 +16,12 @@ from numpy.typing import NDArray
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.runtime.session import Tensors
-from ortserve.tasks.common.base import Capability, Encoded, Parameters, Task, View
+from ortserve.tasks.common.base import Capability, Encoded, Task, View
 from ortserve.tasks.common.labels import Labels
 from ortserve.tasks.common.scoring import softmax
 from ortserve.tasks.common.signature import Signature, column
 from ortserve.tasks.common.text import TextEncoder, Window, positions_by_text, require_text, windows
+from ortserve.tasks.common.values import TextParameters
 from ortserve.tasks.common.words import whole_characters, words_of_tokens
 
 _NO_ENTITY = "O"
@@ -34,7 +35,8 @@ class _Text:
     windows: list[Window]
 
 
-class TokenClassification(Task[Parameters]):
+class TokenClassification(Task[TextParameters]):
+    parameters = TextParameters
     view = View(form="text", result="spans")
     capabilities = frozenset({Capability.FIND_ENTITIES})
     signature = Signature((column("text"),), (column("entities"),))
@@ -44,7 +46,7 @@ class TokenClassification(Task[Parameters]):
         self.encoder = TextEncoder(interface, folder, limits)
         self._labels = Labels.model_validate(interface.settings).labels
 
-    def encode(self, value: Any, parameters: Parameters) -> Encoded:
+    def encode(self, value: Any, parameters: TextParameters) -> Encoded:
         encoding = self.encoder.tokenize(text := require_text(value), offsets=True)
         special, tokens, _ = positions_by_text(encoding)
         size = self.encoder.max_length - len(special)
@@ -53,7 +55,7 @@ class TokenClassification(Task[Parameters]):
         spans = [(index, word.start, word.end) for index, word in enumerate(words) if word.first_token == index]
         return Encoded(rows, notes=_Text(text, np.array(spans, np.int32).reshape(-1, 3), parts))
 
-    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: Parameters) -> Any:
+    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: TextParameters) -> Any:
         notes: _Text = encoded.notes
         labels, scores = _token_labels(outputs, notes.windows)
         groups: list[tuple[str, list[list[int]]]] = []

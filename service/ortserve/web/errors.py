@@ -27,7 +27,10 @@ STATUSES: Statuses = {
     errors.DeviceFailedError: (503, "device_failed"),
     errors.DeadlineError: (504, "deadline_passed"),
 }
-BAD_VALUE_IS_400: Statuses = STATUSES | {errors.InvalidInputError: (400, "invalid_value")}
+BAD_VALUE_IS_400: Statuses = STATUSES | {
+    errors.InvalidInputError: (400, "invalid_value"),
+    errors.TextTooLongError: STATUSES[errors.InvalidInputError],  # so that a client can tell it, and split the text
+}
 
 
 def explained(error: BaseException, statuses: Statuses = STATUSES) -> tuple[int, str, str]:

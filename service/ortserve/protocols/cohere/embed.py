@@ -77,7 +77,7 @@ class Embed(Endpoint[EmbedV1Request]):
         if asked.truncate in _CUT_SIDES:
             self._require_cut_side(asked.truncate, asked.model, version, request)
         parameters = asked.model_dump(include={"prompt_name"}, exclude_none=True)
-        parameters["input_type"] = _INPUT_TYPES.get(asked.input_type)
+        parameters |= {"input_type": _INPUT_TYPES.get(asked.input_type), "truncate": asked.truncate != "NONE"}
         return Call(asked.texts, asked.model, version, needs=Capability.EMBED, parameters=parameters), asked
 
     def write(self, result: Result, asked: EmbedV1Request, dumps: Dumps) -> Reply:

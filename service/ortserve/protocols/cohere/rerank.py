@@ -9,7 +9,7 @@ from ortserve.config.fields import WHOLE
 from ortserve.errors import InvalidInputError, TooLargeError
 from ortserve.loading.version import Version
 from ortserve.pipeline.call import Call, Result
-from ortserve.protocols.retrieval import EXAMPLE_QUERY, EXAMPLE_TEXTS, best_first, with_query
+from ortserve.protocols.retrieval import EXAMPLE_QUERY, EXAMPLE_TEXTS, MostChunks, Truncate, best_first, with_query
 from ortserve.tasks.common.base import Capability
 from ortserve.web.errors import Reply
 from ortserve.web.json_body import parse_as, unsupported
@@ -24,7 +24,8 @@ class RerankRequest(BaseModel, strict=True, extra="forbid"):
     return_documents: bool | None = None
     max_tokens_per_doc: Annotated[PositiveInt, WHOLE] | None = None
     rank_fields: Annotated[list[str] | None, unsupported(["text"], [])] = None
-    max_chunks_per_doc: Annotated[int | None, unsupported(1)] = None
+    max_chunks_per_doc: MostChunks = None
+    truncate: Truncate = None
     prompt_name: str | None = Field(None, description="One of the model's prompts. This field is ortserve's own.")
     version: PinnedVersion = None
     priority: int | None = Field(None, description="Ignored.")
@@ -46,9 +47,9 @@ class Rerank(Endpoint[RerankRequest]):
             if not isinstance(document.get("text"), str):
                 raise InvalidInputError(f'documents[{index}]: expected a string, or an object with a string "text"')
         texts = [each["text"] for each in asked.documents]
-        pairs = with_query(asked.query, texts, request, settings, asked.max_tokens_per_doc)
+        pairs = with_query(asked.query, texts, request, settings, asked.max_chunks_per_doc, asked.max_tokens_per_doc)
         version = request.version(asked.version)
-        parameters = {"prompt_name": asked.prompt_name}
+        parameters = asked.model_dump(include={"prompt_name", "truncate"}, exclude_none=True)
         return Call(pairs, asked.model, version, needs=Capability.RERANK, parameters=parameters), asked
 
     def write(self, result: Result, asked: RerankRequest, dumps: Dumps) -> Reply:

@@ -14,7 +14,7 @@ from ortserve.pipeline.call import Call, Result
 from ortserve.protocols.hugging_face.choice import chosen_model
 from ortserve.protocols.hugging_face.errors import EmptyInputError, WrongModelError
 from ortserve.protocols.native.body import read_fields
-from ortserve.protocols.retrieval import EXAMPLE_QUERY, EXAMPLE_TEXTS, best_first, vectors_of, with_query
+from ortserve.protocols.retrieval import EXAMPLE_QUERY, EXAMPLE_TEXTS, MostChunks, Truncate, best_first, vectors_of, with_query
 from ortserve.tasks.common.base import Capability, Task
 from ortserve.tasks.common.sides import InputType
 from ortserve.web.errors import Reply
@@ -23,7 +23,7 @@ from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, PinnedVersion, t
 
 
 class Options(BaseModel, strict=True):
-    truncate: bool | None = Field(None, description="If false, a text that is too long is refused and not cut.")
+    truncate: Truncate = None
     truncation_direction: Annotated[Literal["left", "right"], LOWER] | None = None
     prompt_name: str | None = None
     version: PinnedVersion = None
@@ -53,6 +53,7 @@ class RerankTextsRequest(Options):
     texts: list[Any] = Field(examples=[["A", "B"]])
     raw_scores: bool = False
     return_text: bool = False
+    max_chunks_per_doc: MostChunks = None
 
 
 class ClassifyRequest(Options):
@@ -92,18 +93,15 @@ class TeiEndpoint(Endpoint[Asked[Body]]):
             raise EmptyInputError("there are no inputs; send at least one")
         if len(inputs) > self.settings.max_inputs:
             raise InvalidInputError(f"there are {len(inputs)} inputs, and max_inputs is {self.settings.max_inputs}")
-        parameters = more | body.model_dump(include={"input_type", "prompt_name"}, exclude_none=True)
+        parameters = more | body.model_dump(include={"input_type", "prompt_name", "truncate"}, exclude_none=True)
         return Call(inputs, model, version, self.needs, parameters=parameters), Asked(body, task)
 
     def write(self, result: Result, asked: Asked[Body], dumps: Dumps) -> Reply:
         body = asked.body
-        encoder = asked.task.encoder
-        if result.truncated:
-            too_long = f"inputs[{result.truncated[0]}] has more than the model's {encoder.max_length} tokens"
-            if body.truncate is False:
-                raise InvalidInputError(f"{too_long}, and truncate is false")
-            if body.truncation_direction not in (None, side := encoder.truncation_side):
-                raise InvalidInputError(f"{too_long}, and this model cuts texts only on the {side}")
+        if result.truncated and body.truncation_direction not in (None, side := asked.task.encoder.truncation_side):
+            raise InvalidInputError(
+                f"inputs[{result.truncated[0]}] is too long, and this model cuts texts only on the {side}"
+            )
         return Reply(dumps(self.answer(result, body)), headers=truncated_header(result))
 
     def example(self, served: Version, inputs: Any) -> Any:
@@ -175,7 +173,8 @@ class Rerank(TeiEndpoint[RerankTextsRequest]):
     ) -> tuple[list[Any], dict[str, Any]]:
         if not all(isinstance(each, str) for each in body.texts):
             raise InvalidInputError("texts: expected a list of strings")
-        return with_query(body.query, body.texts, request, self.settings), _scores(body.raw_scores)
+        pairs = with_query(body.query, body.texts, request, self.settings, body.max_chunks_per_doc)
+        return pairs, _scores(body.raw_scores)
 
     def answer(self, result: Result, body: RerankTextsRequest) -> Any:
         return [

@@ -9,7 +9,7 @@ from ortserve.config.fields import WHOLE
 from ortserve.errors import InvalidInputError
 from ortserve.loading.version import Version
 from ortserve.pipeline.call import Call, Result
-from ortserve.protocols.retrieval import EXAMPLE_TEXTS, as_base64, vectors_of
+from ortserve.protocols.retrieval import EXAMPLE_TEXTS, Truncate, as_base64, vectors_of
 from ortserve.tasks.common.base import Capability
 from ortserve.tasks.common.sides import InputType
 from ortserve.web.errors import Reply
@@ -26,6 +26,7 @@ class EmbeddingsRequest(BaseModel, strict=True, extra="forbid"):
     )
     input_type: InputType | None = Field(None, description="The side of a search. This field is ortserve's own.")
     prompt_name: str | None = Field(None, description="One of the model's prompts. This field is ortserve's own.")
+    truncate: Truncate = None
     version: PinnedVersion = None
     user: str | None = Field(None, description="Ignored.")
 
@@ -43,7 +44,7 @@ class Embeddings(Endpoint[EmbeddingsRequest]):
                 "input: send text, not token ids, which come from another tokenizer and would give meaningless "
                 "vectors. In LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
             )
-        parameters = asked.model_dump(include={"input_type", "prompt_name"}, exclude_none=True)
+        parameters = asked.model_dump(include={"input_type", "prompt_name", "truncate"}, exclude_none=True)
         return Call(
             asked.input, asked.model, request.version(asked.version), needs=Capability.EMBED, parameters=parameters
         ), asked

@@ -76,6 +76,7 @@ class QueryAndDocument(NamedTuple):
     query: str
     document: str
     most_document_tokens: int | None = None
+    most_chunks: int = 1  # a document that does not fit runs in up to so many windows, and the best one counts
 
 
 class Question(NamedTuple):
@@ -128,7 +129,8 @@ class Task(ABC, Generic[P]):
         most = self.encoder.max_length
         tokens = 0
         for value in values:
-            tokens += min(_rough_tokens(value), most)
+            rows = value.most_chunks if type(value) is QueryAndDocument else 1
+            tokens += min(_rough_tokens(value), most * rows)
         return tokens
 
     @abstractmethod

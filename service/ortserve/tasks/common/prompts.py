@@ -2,10 +2,10 @@
 
 from pydantic import BaseModel, Field
 
-from ortserve.tasks.common.values import Parameters
+from ortserve.tasks.common.values import TextParameters
 
 
-class PromptParameters(Parameters):
+class PromptParameters(TextParameters):
     prompt_name: str | None = Field(None, description="One of the model's prompts, in place of its default.")
 
 
@@ -17,8 +17,12 @@ class ChatTemplate(BaseModel):
     ending: list[int] = []  # token ids that stay at the end when the texts are cut
 
     def filled(self, *texts: str) -> str:
+        return "".join(self.pieces(*texts))
+
+    def pieces(self, *texts: str) -> list[str]:
+        """One for each of its `parts`."""
         values = [text.strip() if number in self.trimmed else text for number, text in enumerate(texts)]
-        return "".join(part if isinstance(part, str) else values[part] for part in self.parts)
+        return [part if isinstance(part, str) else values[part] for part in self.parts]
 
 
 class Prompt(BaseModel):

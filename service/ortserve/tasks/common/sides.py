@@ -10,13 +10,13 @@ from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError
 from ortserve.tasks.common.prompts import PromptParameters
 from ortserve.tasks.common.text import TextEncoder
-from ortserve.tasks.common.values import Parameters
+from ortserve.tasks.common.values import TextParameters
 
 InputType = Literal["query", "document"]
 INPUT_TYPES: tuple[InputType, ...] = get_args(InputType)
 
 
-class SideParameters(Parameters):
+class SideParameters(TextParameters):
     input_type: InputType | None = Field(None, description="Whether the texts are queries or documents of a search.")
 
 

@@ -1,7 +1,9 @@
 """Text to token ids, with the `tokenizers` library alone."""
 
 import os
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -110,6 +112,22 @@ class TextEncoder:
             rows.append({name: array[sorted(special + kept + second)] for name, array in row.items()})
             truncated |= len(kept) < len(first)
         return Encoded(rows, truncated)
+
+    def whole_pair(self, text: str, pair: str, prompt_name: str | None) -> tuple[Tensors, list[list[int]]]:
+        """A row that is not cut, with its `positions_by_text`. A template's own tokens count as special."""
+        prompt = self.prompt(prompt_name)
+        if not prompt.template:
+            encoding = self.tokenize(text, pair, prefix=prompt.text)
+            return self.row(encoding), positions_by_text(encoding)
+        self._require_size(text, pair)
+        pieces = prompt.template.pieces(text, pair)
+        encoding = self.tokenizer.encode_batch(["".join(pieces)], add_special_tokens=False)[0]
+        piece_ends = list(accumulate(map(len, pieces)))
+        positions: list[list[int]] = [[], [], []]
+        for position, (_, end) in enumerate(encoding.offsets):
+            part = prompt.template.parts[bisect_left(piece_ends, end)]
+            positions[0 if isinstance(part, str) else 1 + part].append(position)
+        return self.row(encoding), positions
 
     def _part_with(self, text: str, tokens: int) -> str:
         offsets = self.tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets

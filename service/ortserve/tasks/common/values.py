@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from ortserve.bundle.manifest import MAIN_GRAPH
 from ortserve.runtime.types import Tensors
@@ -15,6 +15,12 @@ class Parameters(BaseModel):
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
     repeatable: ClassVar[tuple[str, ...]] = ()  # lists, which a URL gives by repeating their name
+
+
+class TextParameters(Parameters):
+    """The pipeline applies these, for every task that reads text."""
+
+    truncate: bool = Field(True, description="If false, a text that does not fit the model is refused, and not cut.")
 
 
 @dataclass(slots=True)
