@@ -16,7 +16,8 @@ from ortserve.child import WARNING, Progress
 from ortserve.errors import SourceError, first_line
 
 ONNX_FILES = ("model.onnx", "onnx/model.onnx")  # in full precision; repositories also hold quantized copies
-_SETTINGS = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.codes", "*.tiktoken")
+COLBERT_SETTINGS = "artifact.metadata"
+_SETTINGS = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.codes", "*.tiktoken", COLBERT_SETTINGS)
 _OTHER_RUNTIMES = ("onnx", "openvino", "coreml")
 # The files that transformers looks for, in its order. An adapter's do not stand in for the model's own.
 _WEIGHTS = (("model.safetensors", "pytorch_model.bin"), ("adapter_model.safetensors", "adapter_model.bin"))

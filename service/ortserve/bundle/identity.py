@@ -18,6 +18,7 @@ _CONVERTER_REVISION = 3
 _COUNTED_IF_SET = ("pooling", "whole", "allow_chance", "ignore_language_model")
 _MODEL_FILE_SUFFIXES = {
     ".json",
+    ".metadata",
     ".safetensors",
     ".bin",
     ".txt",

@@ -68,21 +68,23 @@ async def _vector_problem(first: Version, second: Version) -> str | None:
         return "their vectors cannot be compared, since hooks.py has no EXAMPLE"
     needed = second.entry.config.accuracy.cosine
     prompts = sorted({name for each in (first, second) for name in each.manifest.settings.get("prompts", ())})
-    for prompt in (None, *prompts):
-        with_prompt = f" with the prompt {quoted(prompt)}" if prompt else ""
+    sides = sorted({name for each in (first, second) for name in each.manifest.settings.get("sides", ())})
+    ways: dict[str, dict[str, str]] = {"": {}}
+    ways |= {f" with the prompt {quoted(name)}": {"prompt_name": name} for name in prompts}
+    ways |= {f" for a {name}": {"input_type": name} for name in sides}
+    for way, parameters in ways.items():
         try:
-            vectors = [[await _vector(version, value, prompt) for value in inputs] for version in (first, second)]
+            vectors = [[await _vector(version, value, parameters) for value in inputs] for version in (first, second)]
             mean = fmean(map(task.similarity, *vectors))
         except Exception as error:
-            return f"their vectors cannot be compared{with_prompt}: {message_of(error)}"
+            return f"their vectors cannot be compared{way}: {message_of(error)}"
         if mean < needed - 1e-6:
-            return f"their vectors have a mean cosine of {mean:.3f}{with_prompt}, and accuracy.cosine is {needed:g}"
+            return f"their vectors have a mean cosine of {mean:.3f}{way}, and accuracy.cosine is {needed:g}"
     return None
 
 
-async def _vector(version: Version, value: Any, prompt: str | None) -> Any:
+async def _vector(version: Version, value: Any, parameters: dict[str, str]) -> Any:
     """A full queue does not refuse it, or a rollback could fail under load."""
-    parameters = {"prompt_name": prompt} if prompt else {}
     call = Call([deepcopy(value)], parameters=parameters, give_way=partial(asyncio.sleep, 0))
     return (await version.pipeline.predict(call, unlimited())).predictions[0]
 

@@ -8,6 +8,7 @@ import transformers
 from ortserve.builder.originals.base import LoadedModel
 from ortserve.builder.originals.pretrained import base_model_files, describe_checkpoint
 from ortserve.builder.tasks import inferred_task, loader_of
+from ortserve.builder.tasks._saved_model import saved_class
 from ortserve.bundle.identity import named_files, visible_files
 from ortserve.child import Progress
 from ortserve.config.fields import RAW_TASK
@@ -42,7 +43,7 @@ def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
 
 
 def _task_of(source: Source) -> str:
-    checkpoint = describe_checkpoint(source)
+    checkpoint = replace(describe_checkpoint(source), saved_as=saved_class(source))
     task = inferred_task(checkpoint)
     if checkpoint.saved_as and not task:
         raise SourceError(f"sentence-transformers saved it as a {checkpoint.saved_as}, for which ortserve has no task")

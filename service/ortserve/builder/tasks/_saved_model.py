@@ -13,16 +13,26 @@ from ortserve.builder.originals.pretrained import (
 )
 from ortserve.builder.tasks._text import check_limit_without_weights, real_limit
 from ortserve.config.source import Source
-from ortserve.errors import SourceError
+from ortserve.errors import ConfigError, SourceError
 
+STANFORD_COLBERT = "HF_ColBERT"  # the architecture in such a config.json
+_PYLATE_DENSE = "pylate.models.Dense.Dense"  # sentence-transformers loads it as its own
 _MODULES = (
     *("Transformer", "Pooling", "Dense", "Normalize", "LayerNorm", "Dropout"),
-    *("LogitScore", "MLMTransformer", "SpladePooling", "SparseAutoEncoder"),
+    *("LogitScore", "MLMTransformer", "SpladePooling", "SparseAutoEncoder", "MultiVectorMask"),
 )
 
 
 def has_saved_modules(folder: Path) -> bool:
     return (folder / "modules.json").exists()
+
+
+def saved_class(source: Source) -> str | None:
+    """The class that sentence-transformers saved, or the one with which it opens what PyLate or Stanford's did."""
+    checkpoint = describe_checkpoint(source)
+    is_pylates = any(module["type"] == _PYLATE_DENSE for module in read_json(source.path / "modules.json"))
+    is_colbert = is_pylates or checkpoint.saved_as == "ColBERT" or checkpoint.architecture == STANFORD_COLBERT
+    return "MultiVectorEncoder" if is_colbert else checkpoint.saved_as
 
 
 class SavedModel:
@@ -57,23 +67,30 @@ class SavedModel:
 
 def _limit_transformer(module: Any, source: Source) -> None:
     module.max_seq_length = real_limit(module.auto_model, module.tokenizer, source)
-    if source.max_length:
-        module.document_length = None
-        module.query_length = min(module.query_length or source.max_length, source.max_length)
+    if not source.max_length:
+        return
+    if module.query_expansion and source.max_length < (length := module.query_expansion["length"]):
+        raise ConfigError(f"max_length is {source.max_length}, but the model expands each query to {length} tokens")
+    module.document_length = None
+    module.query_length = min(module.query_length or source.max_length, source.max_length)
 
 
 def _require_supported_modules(source: Source, class_name: str) -> None:
-    if (saved_as := describe_checkpoint(source).saved_as) not in (None, class_name):
+    if (saved_as := saved_class(source)) not in (None, class_name):
         raise SourceError(
             f"it was saved as a {saved_as}, and as a {class_name} it would lose its modules; name no `task`"
         )
     for module in read_json(source.path / "modules.json"):
         path = module["type"].split(".")
-        if path[0] != "sentence_transformers" or path[-1] not in _MODULES:
+        if module["type"] != _PYLATE_DENSE and (path[0] != "sentence_transformers" or path[-1] not in _MODULES):
             raise SourceError(f"the module {module['type']} is not supported, only {', '.join(_MODULES)}")
 
 
 def _require_all_weights(encoder: Any, source: Source) -> None:
     """sentence-transformers does not report missing or unused weights. It never uses a bare model's pooler."""
     subfolder = (read_json(source.path / "modules.json") or [{"path": ""}])[0]["path"]
-    load_pretrained(type(encoder), source, subfolder=subfolder, unused=("pooler.",))
+    model_class = type(encoder)
+    if STANFORD_COLBERT in (encoder.config.architectures or ()):  # its file also holds the Dense module's weights
+        own = {"_keys_to_ignore_on_load_unexpected": [r"^linear\.weight$"], "__module__": model_class.__module__}
+        model_class = type(model_class.__name__, (model_class,), own)
+    load_pretrained(model_class, source, subfolder=subfolder, unused=("pooler.",))

@@ -10,10 +10,10 @@ import torch
 from ortserve.builder.originals.torch_original import TorchOriginal
 from ortserve.builder.tasks._saved_model import SavedModel
 from ortserve.builder.tasks._text import TextModel, only_position
-from ortserve.bundle.manifest import InputSpec
+from ortserve.bundle.manifest import GraphSpec, InputSpec
 from ortserve.tasks.common.prompts import ChatTemplate, Prompt
 from ortserve.tasks.common.sides import InputType
-from ortserve.tasks.common.text import PROMPT_LENGTH
+from ortserve.tasks.common.text import PROMPT_LENGTH, Filler
 
 
 def pooling_settings(modules: Any) -> dict[str, Any]:
@@ -28,10 +28,13 @@ class SentenceModel(TextModel):
     def __init__(self, saved: SavedModel, folder: Path, side: InputType | None = None) -> None:
         self.modules = tuple(saved.model)
         self._library_model = saved.model
-        self._side = side
+        self.side = side
         reader = self.modules[0]
         super().__init__(reader.auto_model, reader.tokenizer, saved.source, folder)
         self.limit = getattr(reader, f"{side}_length", None) or self.limit
+        if expansion := reader.query_expansion if side == "query" else None:
+            self.filler = _filler(expansion, self.tokenizer)
+            self.limit = self.filler.length if expansion["strategy"] == "fixed" else self.limit
         self.prompts, default_prompt = self.configured_prompts(saved.model.prompts, saved.model.default_prompt_name)
         self.default_prompt = side or default_prompt
         self._takes_pairs = saved.class_name == "CrossEncoder"
@@ -43,11 +46,16 @@ class SentenceModel(TextModel):
 
     def reads_like(self, other: "SentenceModel") -> bool:
         """Apart from their default prompts."""
-        return self.limit == other.limit and self.prompt("") == other.prompt("")
+        return (self.limit, self.filler) == (other.limit, other.filler) and self.prompt("") == other.prompt("")
 
     def tokenize(self, value: Any) -> Any:
         texts = (value["text"], value["text_pair"]) if isinstance(value, dict) else value
-        return self._library_model.preprocess([texts], self.prompt_text(None), task=self._side)
+        return self._library_model.preprocess([texts], self.prompt_text(None), task=self.side)
+
+    def graph_spec(self, tokens: Any) -> GraphSpec:
+        """Fillers that are masked still need their own outputs, so the mask does not tell them from padding."""
+        spec = super().graph_spec(tokens)
+        return spec.model_copy(update={"mask": None}) if self.filler and not self.filler.is_attended else spec
 
     def original(self, output: str, finish: Callable[[dict[str, Any]], torch.Tensor]) -> TorchOriginal:
         """`finish` makes the graph's one `output` from the features that the last module returns."""
@@ -85,8 +93,13 @@ class SentenceModel(TextModel):
         ]
         if prompt:
             messages = formatter.prepend_prompt_to_messages(messages, prompt)
-        options = ({"task": self._side} if self._side else {}) | module.processing_kwargs.get("chat_template", {})
+        options = ({"task": self.side} if self.side else {}) | module.processing_kwargs.get("chat_template", {})
         return str(module.processor.apply_chat_template(messages[0], **options | {"tokenize": False}))
+
+
+def _filler(expansion: dict[str, Any], tokenizer: Any) -> Filler:
+    token_id = tokenizer.convert_tokens_to_ids(expansion["token"] or tokenizer.mask_token or tokenizer.eos_token)
+    return Filler(length=expansion["length"], token_id=token_id, is_attended=expansion["attend"])
 
 
 def _features(modules: Any, inputs: dict[str, torch.Tensor]) -> dict[str, Any]:
@@ -105,7 +118,7 @@ def _features(modules: Any, inputs: dict[str, torch.Tensor]) -> dict[str, Any]:
         elif prompt_length is not None and not getattr(module, "include_prompt", True):
             mask = features["attention_mask"]
             features = module(features | {"attention_mask": mask * (mask.cumsum(1) > prompt_length[:, None])})
-        else:
+        elif type(module).__name__ != "MultiVectorMask":  # the task drops those tokens, so that shapes stay regular
             features = module(features)
     return features
 

@@ -24,6 +24,7 @@ class EmbeddingKind:
     output: Callable[[dict[str, Any]], torch.Tensor]  # of the graph, from the features that the last module returns
     settings: Callable[[SentenceModel], dict[str, Any]]  # the task's own, for one side
     prediction: Callable[[Any], Any]  # in the task's format, from what the library's `encode` returns
+    default_side: InputType | None = None  # of a text without `input_type`
 
 
 def load_sides(saved: SavedModel, kind: EmbeddingKind, folder: Path) -> LoadedModel:
@@ -34,7 +35,7 @@ def load_sides(saved: SavedModel, kind: EmbeddingKind, folder: Path) -> LoadedMo
         methods = {None: model.encode, "query": model.encode_query, "document": model.encode_document}
 
         def predict(text: str, input_type: InputType | None = None, prompt_name: str | None = None) -> Any:
-            return kind.prediction(methods[input_type](text, prompt_name=prompt_name))
+            return kind.prediction(methods[input_type or kind.default_side](text, prompt_name=prompt_name))
 
         return predict
 
@@ -44,7 +45,7 @@ def load_sides(saved: SavedModel, kind: EmbeddingKind, folder: Path) -> LoadedMo
 
     cases: list[Case] = []
     reference = Reference(f"{saved.class_name}.encode", open_reference, cases)
-    plain = SentenceModel(saved, folder)
+    plain = SentenceModel(saved, folder, kind.default_side)
     probes = [*probe_texts(samples), plain.longest_text()]
     loaded = load(plain, probes)
     cases += plain.cases(probes)
@@ -81,10 +82,13 @@ def _with_side(loaded: LoadedModel, side: InputType, own: LoadedModel) -> Loaded
 
 def _shared(first: SourceGraph, second: SourceGraph) -> SourceGraph:
     """One graph for two sides, which is checked on the rows of both."""
-    limits = {"max_length": max(first.spec.max_length or 0, second.spec.max_length or 0)}
+    for_both = {
+        "max_length": max(first.spec.max_length or 0, second.spec.max_length or 0),
+        "mask": first.spec.mask and second.spec.mask,
+    }
     return replace(
         first,
-        spec=first.spec.model_copy(update=limits),
+        spec=first.spec.model_copy(update=for_both),
         rows=[*first.rows, *second.rows],
         evaluation=chain(first.evaluation, second.evaluation),
     )

@@ -22,7 +22,7 @@ from ortserve.runtime.session import Tensors
 from ortserve.tasks import load_task
 from ortserve.tasks.common.base import Task
 from ortserve.tasks.common.prompts import Prompt
-from ortserve.tasks.common.text import TOKENIZER_FILE, TextSettings
+from ortserve.tasks.common.text import TOKENIZER_FILE, Filler, TextSettings
 
 _LENGTH_WHEN_UNLIMITED = 4096
 _LONGEST_PROBE = 1024  # tokens. Each device runs the probes, and attention is quadratic; only the build goes further
@@ -32,6 +32,7 @@ _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 class TextModel:
     more_inputs: Sequence[InputSpec] = ()  # of the graph, besides the tokens
+    filler: Filler | None = None
 
     def __init__(self, model: Any, tokenizer: Any, source: Source, folder: Path) -> None:
         """`folder` is the bundle's."""
@@ -161,6 +162,7 @@ class TextModel:
             prompt=self.prompt(self.prompt_text(None)),
             prompts={name: self.prompt(text) for name, text in self.prompts.items()},
             split_special_tokens=self.tokenizer.split_special_tokens,
+            filler=self.filler,
         )
         return settings.model_dump() | {"default_prompt": self.default_prompt}
 

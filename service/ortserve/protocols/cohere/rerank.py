@@ -17,7 +17,7 @@ from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, PinnedVersion
 
 
 class RerankRequest(BaseModel, strict=True, extra="forbid"):
-    model: str | None = Field(None, description="Optional when one cross-encoder is served.")
+    model: str | None = Field(None, description="Optional when one reranker is served.")
     query: str
     documents: list[Any] = Field(min_length=1, description="Strings, or objects with `text`.", examples=[["A", "B"]])
     top_n: Annotated[PositiveInt, WHOLE] | None = None
@@ -32,7 +32,7 @@ class RerankRequest(BaseModel, strict=True, extra="forbid"):
 
 
 class Rerank(Endpoint[RerankRequest]):
-    """Orders documents by their relevance to a query, on a cross-encoder."""
+    """Orders documents by their relevance to a query, on a cross-encoder or a multi-vector model."""
 
     paths = ("/v1/rerank", "/v2/rerank")
     schema = RerankRequest

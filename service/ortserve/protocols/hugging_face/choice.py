@@ -7,7 +7,7 @@ from ortserve.models.routes import Routes
 from ortserve.protocols.hugging_face.errors import WrongModelError
 from ortserve.tasks.common.base import Capability
 
-TEI_MODELS = (Capability.EMBED, Capability.EMBED_SPARSE, Capability.CLASSIFY_TEXT)
+TEI_MODELS = (Capability.EMBED, Capability.EMBED_SPARSE, Capability.EMBED_TOKENS, Capability.CLASSIFY_TEXT)
 
 
 def chosen_model(routes: Routes, named: str | None, needs: Collection[Capability]) -> str:

@@ -66,6 +66,7 @@ class AnyTask(Endpoint[Write]):
         super().__init__(service)
         self._embed = tei.Embed(service)
         self._sparse = tei.EmbedSparse(service)
+        self._tokens = tei.EmbedAll(service)
         self._similarity = tei.Similarity(service)
         self._rerank = tei.Rerank(service)
         self._predict = tei.Predict(service)
@@ -114,6 +115,8 @@ class AnyTask(Endpoint[Write]):
             return self._embed
         if Capability.EMBED_SPARSE in able:
             return self._sparse
+        if Capability.EMBED_TOKENS in able:
+            return self._tokens
         # The client always sends `parameters`, and TEI's callers never do.
         return self._predict if Capability.CLASSIFY_TEXT in able and at_root and parameters is None else None
 

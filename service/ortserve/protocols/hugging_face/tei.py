@@ -18,7 +18,7 @@ from ortserve.protocols.retrieval import EXAMPLE_QUERY, EXAMPLE_TEXTS, MostChunk
 from ortserve.tasks.common.base import Capability, Task
 from ortserve.tasks.common.sides import InputType
 from ortserve.web.errors import Reply
-from ortserve.web.json_body import validated
+from ortserve.web.json_body import unsupported, validated
 from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, PinnedVersion, truncated_header
 
 
@@ -37,6 +37,13 @@ class EmbedSparseRequest(Options):
 class EmbedRequest(EmbedSparseRequest):
     normalize: bool | None = Field(None, description="Unless it is false, each vector is scaled to length 1.")
     dimensions: Annotated[PositiveInt, WHOLE] | None = None
+
+
+class EmbedAllRequest(EmbedSparseRequest):
+    """`InferenceClient.feature_extraction` may send the two fields that are refused."""
+
+    normalize: Annotated[bool | None, unsupported()] = None
+    dimensions: Annotated[int | None, unsupported()] = None
 
 
 class Sentences(BaseModel, strict=True):
@@ -142,6 +149,18 @@ class EmbedSparse(TeiEndpoint[EmbedSparseRequest]):
         return texts_of(body.inputs), {}
 
 
+class EmbedAll(TeiEndpoint[EmbedAllRequest]):
+    """For each text, a list with a vector for each token, from a multi-vector model."""
+
+    paths = ("/embed_all", "/hf/{model}/embed_all")
+    schema = EmbedAllRequest
+    needs = Capability.EMBED_TOKENS
+
+    def inputs(self, body: EmbedAllRequest, task: Task[Any], request: HttpRequest) -> tuple[list[str], dict[str, Any]]:
+        # TEI's clients have only the prompt with which to mark a query.
+        return texts_of(body.inputs), {"input_type": "query"} if body.prompt_name == "query" else {}
+
+
 class Similarity(TeiEndpoint[SimilarityRequest]):
     """The cosine between the source sentence and each of the others."""
 
@@ -161,7 +180,7 @@ class Similarity(TeiEndpoint[SimilarityRequest]):
 
 
 class Rerank(TeiEndpoint[RerankTextsRequest]):
-    """Orders texts by their relevance to a query, on a cross-encoder."""
+    """Orders texts by their relevance to a query, on a cross-encoder or a multi-vector model."""
 
     paths = ("/rerank", "/hf/{model}/rerank")
     schema = RerankTextsRequest
@@ -174,7 +193,7 @@ class Rerank(TeiEndpoint[RerankTextsRequest]):
         if not all(isinstance(each, str) for each in body.texts):
             raise InvalidInputError("texts: expected a list of strings")
         pairs = with_query(body.query, body.texts, request, self.settings, body.max_chunks_per_doc)
-        return pairs, _scores(body.raw_scores)
+        return pairs, _scores(body.raw_scores and Capability.CLASSIFY_TEXT in task.capabilities)  # MaxSim is raw
 
     def answer(self, result: Result, body: RerankTextsRequest) -> Any:
         return [

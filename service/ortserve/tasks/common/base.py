@@ -60,7 +60,8 @@ class Capability(Enum):
     """What a protocol may need of a model. The value names such a model in a message."""
 
     EMBED = "an embedding model"  # from a string to a vector
-    RERANK = "a cross-encoder with one score"  # from a `QueryAndDocument` to a relevance between 0 and 1
+    EMBED_TOKENS = "a multi-vector embedding model"  # from a string to a vector for each token
+    RERANK = "a cross-encoder with one score or a multi-vector model"  # from a `QueryAndDocument` to its relevance
     EMBED_SPARSE = "a sparse embedding model"  # from a string to indices and values
     CLASSIFY_TEXT = "a text classifier"  # from a string or a pair to ranked labels
     FIND_ENTITIES = "a token classifier"  # from a string to labelled spans

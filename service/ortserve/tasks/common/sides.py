@@ -1,7 +1,7 @@
 """Queries and documents, which a retrieval model may read differently."""
 
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from pydantic import Field
 
@@ -24,17 +24,19 @@ class EmbeddingParameters(SideParameters, PromptParameters):
     """With both, `prompt_name` replaces only the side's prompt, as in sentence-transformers."""
 
 
-class Sides:
-    """An encoder for each `input_type`, and for None.
+def side_settings(interface: Interface, side: InputType) -> dict[str, Any]:
+    """The setting `sides` has only what differs for each."""
+    return {**interface.settings, **interface.settings.get("sides", {}).get(side, {})}
 
-    A side's default prompt is the one of its name. The setting `sides` has whatever else differs for it.
-    """
+
+class Sides:
+    """An encoder for each `input_type`, and for None. A side's default prompt is the one of its name."""
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         plain = TextEncoder(interface, folder, limits)
         self._encoders: dict[InputType | None, TextEncoder] = {None: plain}
         for name in INPUT_TYPES:
-            settings = interface.settings | interface.settings.get("sides", {}).get(name, {})
+            settings = side_settings(interface, name)
             if name in settings.get("prompts", ()):
                 own = interface.model_copy(update={"settings": settings | {"prompt": settings["prompts"][name]}})
                 self._encoders[name] = TextEncoder(own, folder, limits, like=plain)

@@ -1,9 +1,7 @@
 """Text to token ids, with the `tokenizers` library alone."""
 
 import os
-from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -30,12 +28,21 @@ _SPARE_TOKENS = 32
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
+class Filler(BaseModel):
+    """Tokens that follow a short text, such as the masks with which ColBERT expands a query."""
+
+    length: int  # of the shortest row
+    token_id: int
+    is_attended: bool
+
+
 class TextSettings(BaseModel):
     max_length: int  # in tokens, special ones included
     truncation_side: Literal["left", "right"] = "right"
     prompt: Prompt = Prompt()  # the default
     prompts: dict[str, Prompt] = {}
     split_special_tokens: bool = False
+    filler: Filler | None = None
 
 
 class TextEncoder:
@@ -65,7 +72,7 @@ class TextEncoder:
         if prompt.template:
             encoded = self._in_template(prompt.template, text, pair, most_of_pair)
         else:
-            self._require_size(text, pair)
+            self.require_size(text, pair)
             # Which of two texts is the longer decides how both are cut, so one of them stays whole.
             if pair is not None and len(pair) > len(text):
                 if most_of_pair is None or self.truncation_side == "right":  # else its start counts too
@@ -97,7 +104,7 @@ class TextEncoder:
 
     def encode_beside_each(self, text: str, others: Sequence[str]) -> Encoded:
         """A row for the text paired with each of the others. Only the text is cut."""
-        self._require_size(text, None)
+        self.require_size(text)
         text = self._enough_of(text)
         rows = []
         truncated = False
@@ -113,22 +120,6 @@ class TextEncoder:
             truncated |= len(kept) < len(first)
         return Encoded(rows, truncated)
 
-    def whole_pair(self, text: str, pair: str, prompt_name: str | None) -> tuple[Tensors, list[list[int]]]:
-        """A row that is not cut, with its `positions_by_text`. A template's own tokens count as special."""
-        prompt = self.prompt(prompt_name)
-        if not prompt.template:
-            encoding = self.tokenize(text, pair, prefix=prompt.text)
-            return self.row(encoding), positions_by_text(encoding)
-        self._require_size(text, pair)
-        pieces = prompt.template.pieces(text, pair)
-        encoding = self.tokenizer.encode_batch(["".join(pieces)], add_special_tokens=False)[0]
-        piece_ends = list(accumulate(map(len, pieces)))
-        positions: list[list[int]] = [[], [], []]
-        for position, (_, end) in enumerate(encoding.offsets):
-            part = prompt.template.parts[bisect_left(piece_ends, end)]
-            positions[0 if isinstance(part, str) else 1 + part].append(position)
-        return self.row(encoding), positions
-
     def _part_with(self, text: str, tokens: int) -> str:
         offsets = self.tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets
         if len(offsets) <= tokens:
@@ -136,17 +127,22 @@ class TextEncoder:
         return text[: offsets[tokens][1]] if self.truncation_side == "right" else text[offsets[-tokens][0] :]
 
     def tokenize(self, text: str, pair: str | None = None, offsets: bool = False, prefix: str = "") -> Encoding:
-        self._require_size(text, pair)
+        self.require_size(text, pair)
         text = prefix + text
         # Unlike `encode`, these release the GIL.
         tokenize = self.tokenizer.encode_batch if offsets else self.tokenizer.encode_batch_fast
         encoding: Encoding = tokenize([text if pair is None else (text, pair)])[0]
-        if not len(encoding):
+        if not len(encoding) and not self._settings.filler:
             raise InvalidInputError("the text is empty, and this model needs at least one token")
         return encoding
 
     def row(self, encoding: Encoding) -> Tensors:
-        return {name: np.array(getattr(encoding, _ENCODING_FIELDS[name]), np.int64) for name in self._names}
+        if filler := self._settings.filler:
+            encoding.pad(filler.length, pad_id=filler.token_id)
+        row = {name: np.array(getattr(encoding, _ENCODING_FIELDS[name]), np.int64) for name in self._names}
+        if filler and filler.is_attended:
+            row["attention_mask"].fill(1)
+        return row
 
     def prompt(self, name: str | None) -> Prompt:
         prompts = self._settings.prompts
@@ -172,12 +168,12 @@ class TextEncoder:
             size *= 4
         return text
 
-    def _require_size(self, text: str, pair: str | None) -> None:
+    def require_size(self, text: str, pair: str | None = None) -> None:
         if (chars := len(text) + len(pair or "")) > self._max_chars:
             raise TooLargeError(f"the text has {chars} characters, and max_text_chars is {self._max_chars}")
 
     def _in_template(self, template: ChatTemplate, text: str, pair: str | None, most_of_pair: int | None) -> Encoded:
-        self._require_size(text, pair)
+        self.require_size(text, pair)
         if pair is None and 1 in template.parts:
             raise InvalidInputError('this model scores a pair; send {"text": <query>, "text_pair": <document>}')
         document = pair or ""
