@@ -18,6 +18,7 @@ from ortserve.errors import SourceError, first_line
 ONNX_FILES = ("model.onnx", "onnx/model.onnx")  # in full precision; repositories also hold quantized copies
 COLBERT_SETTINGS = "artifact.metadata"
 _SETTINGS = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.codes", "*.tiktoken", COLBERT_SETTINGS)
+_ROOT_FILES = ("config.json", "modules.json")  # a static model or a Router may have only the second
 _OTHER_RUNTIMES = ("onnx", "openvino", "coreml")
 # The files that transformers looks for, in its order. An adapter's do not stand in for the model's own.
 _WEIGHTS = (("model.safetensors", "pytorch_model.bin"), ("adapter_model.safetensors", "adapter_model.bin"))
@@ -47,8 +48,8 @@ def download_settings(hub_id: str, revision: str, with_code: bool, progress: Pro
         names = _list_files(hub_id, revision)
     except Exception as error:
         _explain_refusal(error, hub_id, revision)
-        cached = hub.try_to_load_from_cache(hub_id, "config.json", revision=revision)
-        if not isinstance(cached, str):
+        earlier = (hub.try_to_load_from_cache(hub_id, name, revision=revision) for name in _ROOT_FILES)
+        if not (cached := next((each for each in earlier if isinstance(each, str)), None)):
             raise SourceError(
                 f"{hub_id} is not a local path, and the hub cannot supply it: {first_line(error)}"
             ) from error

@@ -1,5 +1,6 @@
 """Opens a model with sentence-transformers, and refuses one that it would not open faithfully."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,23 @@ from ortserve.builder.originals.pretrained import (
     merge_adapters,
     read_json,
 )
-from ortserve.builder.tasks._text import check_limit_without_weights, real_limit
+from ortserve.builder.tasks._text import check_limit_without_weights, limit_within, real_limit
 from ortserve.config.source import Source
 from ortserve.errors import ConfigError, SourceError
+from ortserve.tasks.common.sides import InputType
 
+STATIC_LENGTH = 2**15  # tokens. The library reads any number, but a row holds a vector for each while it runs
 STANFORD_COLBERT = "HF_ColBERT"  # the architecture in such a config.json
 _PYLATE_DENSE = "pylate.models.Dense.Dense"  # sentence-transformers loads it as its own
+_ROUTERS = ("Router", "Asym")  # the second is its former name
+_TABLES = ("StaticEmbedding", "SparseStaticEmbedding")
+_TRANSFORMERS = ("Transformer", "MLMTransformer")
 _MODULES = (
-    *("Transformer", "Pooling", "Dense", "Normalize", "LayerNorm", "Dropout"),
-    *("LogitScore", "MLMTransformer", "SpladePooling", "SparseAutoEncoder", "MultiVectorMask"),
+    *_TRANSFORMERS,
+    *_TABLES,
+    *_ROUTERS,
+    *("Pooling", "Dense", "Normalize", "LayerNorm", "Dropout"),
+    *("LogitScore", "SpladePooling", "SparseAutoEncoder", "MultiVectorMask"),
 )
 
 
@@ -35,6 +44,14 @@ def saved_class(source: Source) -> str | None:
     return "MultiVectorEncoder" if is_colbert else checkpoint.saved_as
 
 
+def is_table(module: Any) -> bool:
+    return type(module).__name__ in _TABLES
+
+
+def is_dense_table(module: Any) -> bool:
+    return type(module).__name__ == "StaticEmbedding"
+
+
 class SavedModel:
     def __init__(self, class_name: str, source: Source) -> None:
         """`class_name` is that of the library's class for the model, such as CrossEncoder."""
@@ -45,9 +62,11 @@ class SavedModel:
         self.class_name = class_name
         self.source = source
         self.model = self.open()
-        encoder = merge_adapters(self.model[0].auto_model)
-        _require_all_weights(encoder, source)
-        encoder.config.use_cache = False
+        subfolders = [path for path, name in _saved_modules(source) if _short(name) in _TRANSFORMERS]
+        for module, subfolder in zip(_transformers(self.model), subfolders or [""], strict=False):
+            encoder = merge_adapters(module.auto_model)
+            _require_all_weights(encoder, source, subfolder)
+            encoder.config.use_cache = False
 
     def open(self) -> Any:
         """A new instance, with the prompts and the limit that the config adds."""
@@ -59,10 +78,48 @@ class SavedModel:
         ).eval()
         if source.pooling and not has_saved_modules(source.path):
             model[1] = type(model[1])(model.get_embedding_dimension(), source.pooling)
-        _limit_transformer(model[0], source)
+        for module in _transformers(model):
+            _limit_transformer(module, source)
+        for table in filter(is_table, model.modules()):
+            _limit_table(table.float(), source)  # the library keeps a table in the precision of its file
         model.prompts |= source.prompts
         model.default_prompt_name = source.default_prompt or model.default_prompt_name
         return model
+
+    def modules_for(self, side: InputType | None) -> tuple[Any, ...]:
+        """Those that such a text passes through."""
+        return tuple(_routed(self.model, side))
+
+
+def _routed(modules: Iterable[Any], side: InputType | None) -> Iterator[Any]:
+    for module in modules:
+        if type(module).__name__ in _ROUTERS:
+            yield from _routed(module.sub_modules[_route_of(module, side)], side)
+        else:
+            yield module
+
+
+def _route_of(router: Any, side: InputType | None) -> str:
+    """In the order that the library's Router documents."""
+    mapped = map(router.route_mappings.get, ((side, "text"), (side, None), (None, "text"), (None, None)))
+    for name in (*mapped, side, "text", None if side else router.default_route):
+        if name in router.sub_modules:
+            return str(name)
+    lack = f"a {side}; save it with `route_mappings`" if side else "any text; save it with a `default_route`"
+    raise SourceError(f"its Router has the routes {', '.join(router.sub_modules)}, and none is for {lack}")
+
+
+def _transformers(model: Any) -> list[Any]:
+    return [module for module in model.modules() if type(module).__name__ in _TRANSFORMERS]
+
+
+def _limit_table(table: Any, source: Source) -> None:
+    if not is_dense_table(table):
+        table.tokenizer.model_max_length = limit_within([table.tokenizer.model_max_length], source)
+    elif stated := table.tokenizer.truncation:
+        table.tokenizer.enable_truncation(limit_within([stated["max_length"]], source), direction=stated["direction"])
+    else:
+        table.tokenizer.enable_truncation(source.max_length or STATIC_LENGTH)
 
 
 def _limit_transformer(module: Any, source: Source) -> None:
@@ -80,15 +137,32 @@ def _require_supported_modules(source: Source, class_name: str) -> None:
         raise SourceError(
             f"it was saved as a {saved_as}, and as a {class_name} it would lose its modules; name no `task`"
         )
-    for module in read_json(source.path / "modules.json"):
-        path = module["type"].split(".")
-        if module["type"] != _PYLATE_DENSE and (path[0] != "sentence_transformers" or path[-1] not in _MODULES):
-            raise SourceError(f"the module {module['type']} is not supported, only {', '.join(_MODULES)}")
+    for _, name in _saved_modules(source):
+        if name != _PYLATE_DENSE and not (name.startswith("sentence_transformers.") and _short(name) in _MODULES):
+            raise SourceError(f"the module {name} is not supported, only {', '.join(_MODULES)}")
 
 
-def _require_all_weights(encoder: Any, source: Source) -> None:
+def _saved_modules(source: Source) -> list[tuple[str, str]]:
+    """The subfolder and the full class name of each, in order, with those inside a Router."""
+
+    def with_routes(path: str, name: str) -> Iterator[tuple[str, str]]:
+        yield path, name
+        if _short(name) in _ROUTERS:
+            folder = source.path / path
+            config = read_json(folder / "router_config.json") or read_json(folder / "config.json")
+            for key in dict.fromkeys(key for route in config["structure"].values() for key in route):
+                yield from with_routes(str(Path(path, key)), config["types"][key])
+
+    listed = read_json(source.path / "modules.json")
+    return [each for module in listed for each in with_routes(module["path"], module["type"])]
+
+
+def _short(class_name: str) -> str:
+    return class_name.rpartition(".")[2]
+
+
+def _require_all_weights(encoder: Any, source: Source, subfolder: str) -> None:
     """sentence-transformers does not report missing or unused weights. It never uses a bare model's pooler."""
-    subfolder = (read_json(source.path / "modules.json") or [{"path": ""}])[0]["path"]
     model_class = type(encoder)
     if STANFORD_COLBERT in (encoder.config.architectures or ()):  # its file also holds the Dense module's weights
         own = {"_keys_to_ignore_on_load_unexpected": [r"^linear\.weight$"], "__module__": model_class.__module__}

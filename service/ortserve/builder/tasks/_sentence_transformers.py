@@ -13,7 +13,7 @@ from ortserve.builder.tasks._text import TextModel, only_position
 from ortserve.bundle.manifest import GraphSpec, InputSpec
 from ortserve.tasks.common.prompts import ChatTemplate, Prompt
 from ortserve.tasks.common.sides import InputType
-from ortserve.tasks.common.text import PROMPT_LENGTH, Filler
+from ortserve.tasks.common.text import PROMPT_LENGTH, TOKENIZER_FILE, Filler
 
 
 def pooling_settings(modules: Any) -> dict[str, Any]:
@@ -26,13 +26,15 @@ class SentenceModel(TextModel):
     """The model as it reads one side of a search, or a text of neither."""
 
     def __init__(self, saved: SavedModel, folder: Path, side: InputType | None = None) -> None:
-        self.modules = tuple(saved.model)
+        self.modules = saved.modules_for(side)
         self._library_model = saved.model
         self.side = side
         reader = self.modules[0]
-        super().__init__(reader.auto_model, reader.tokenizer, saved.source, folder)
+        super().__init__(*self.encoder_and_tokenizer(), saved.source, folder)
+        if reader is not saved.modules_for(None)[0]:
+            self.tokenizer_file = f"{side}.{TOKENIZER_FILE}"
         self.limit = getattr(reader, f"{side}_length", None) or self.limit
-        if expansion := reader.query_expansion if side == "query" else None:
+        if expansion := getattr(reader, "query_expansion", None) if side == "query" else None:
             self.filler = _filler(expansion, self.tokenizer)
             self.limit = self.filler.length if expansion["strategy"] == "fixed" else self.limit
         self.prompts, default_prompt = self.configured_prompts(saved.model.prompts, saved.model.default_prompt_name)
@@ -44,9 +46,13 @@ class SentenceModel(TextModel):
         if self._pools_without_prompt:
             self.more_inputs = (InputSpec(name=PROMPT_LENGTH, dtype="int64", shape=()),)
 
+    def encoder_and_tokenizer(self) -> tuple[Any, Any]:
+        return self.modules[0].auto_model, self.modules[0].tokenizer
+
     def reads_like(self, other: "SentenceModel") -> bool:
         """Apart from their default prompts."""
-        return (self.limit, self.filler) == (other.limit, other.filler) and self.prompt("") == other.prompt("")
+        is_alike = (self.modules, self.limit, self.filler) == (other.modules, other.limit, other.filler)
+        return is_alike and self.prompt("") == other.prompt("")
 
     def tokenize(self, value: Any) -> Any:
         texts = (value["text"], value["text_pair"]) if isinstance(value, dict) else value
@@ -61,7 +67,7 @@ class SentenceModel(TextModel):
         """`finish` makes the graph's one `output` from the features that the last module returns."""
         return TorchOriginal(
             torch.nn.ModuleList(self.modules),
-            lambda modules, inputs: {output: finish(_features(modules, inputs))},
+            lambda modules, inputs: {output: finish(features_of(modules, inputs))},
         )
 
     def prompt(self, text: str) -> Prompt:
@@ -102,7 +108,7 @@ def _filler(expansion: dict[str, Any], tokenizer: Any) -> Filler:
     return Filler(length=expansion["length"], token_id=token_id, is_attended=expansion["attend"])
 
 
-def _features(modules: Any, inputs: dict[str, torch.Tensor]) -> dict[str, Any]:
+def features_of(modules: Any, inputs: dict[str, torch.Tensor]) -> dict[str, Any]:
     """As the library's `forward`, but for rows that are padded on the right and each have a prompt of their own."""
     prompt_length = inputs.pop(PROMPT_LENGTH, None)
     features = inputs

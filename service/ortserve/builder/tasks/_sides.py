@@ -10,8 +10,9 @@ import torch
 
 from ortserve.builder.originals.base import Case, LoadedModel, Reference, SourceGraph
 from ortserve.builder.samples import evaluation_texts, probe_texts
-from ortserve.builder.tasks._saved_model import SavedModel
+from ortserve.builder.tasks._saved_model import SavedModel, is_table
 from ortserve.builder.tasks._sentence_transformers import SentenceModel
+from ortserve.builder.tasks._static import StaticModel
 from ortserve.bundle.manifest import MAIN_GRAPH
 from ortserve.tasks.common.sides import INPUT_TYPES, InputType
 
@@ -45,17 +46,18 @@ def load_sides(saved: SavedModel, kind: EmbeddingKind, folder: Path) -> LoadedMo
 
     cases: list[Case] = []
     reference = Reference(f"{saved.class_name}.encode", open_reference, cases)
-    plain = SentenceModel(saved, folder, kind.default_side)
+    plain = _model_of_side(saved, folder, kind.default_side)
     probes = [*probe_texts(samples), plain.longest_text()]
     loaded = load(plain, probes)
     cases += plain.cases(probes)
+    graph_names = {plain.modules: MAIN_GRAPH}
     for side in INPUT_TYPES:
-        text = SentenceModel(saved, folder, side)
+        text = _model_of_side(saved, folder, side)
         probes = [*probe_texts(samples), text.longest_text()]
         if text.reads_like(plain) and kind.settings(text) == kind.settings(plain):
             probes = probes[:1]
         else:
-            loaded = _with_side(loaded, side, load(text, probes))
+            loaded = _with_side(loaded, side, graph_names.setdefault(text.modules, side), load(text, probes))
         cases += [Case(each, {"input_type": side}) for each in probes]
     return loaded.with_warnings(*unused_prompt_warnings(plain.prompts))
 
@@ -69,12 +71,20 @@ def unused_prompt_warnings(prompts: dict[str, str]) -> list[str]:
     ]
 
 
-def _with_side(loaded: LoadedModel, side: InputType, own: LoadedModel) -> LoadedModel:
+def _model_of_side(saved: SavedModel, folder: Path, side: InputType | None) -> SentenceModel:
+    return (StaticModel if is_table(saved.modules_for(side)[0]) else SentenceModel)(saved, folder, side)
+
+
+def _with_side(loaded: LoadedModel, side: InputType, graph_name: str, own: LoadedModel) -> LoadedModel:
     """`own` is that side, loaded as a model by itself."""
     changes = {key: value for key, value in own.settings.items() if value != loaded.settings.get(key)}
+    changes["graph"] = graph_name
+    graph = own.graphs[MAIN_GRAPH]
+    if graph_name in loaded.graphs:
+        graph = _shared(loaded.graphs[graph_name], graph)
     return replace(
         loaded,
-        graphs={MAIN_GRAPH: _shared(loaded.graphs[MAIN_GRAPH], own.graphs[MAIN_GRAPH])},
+        graphs=loaded.graphs | {graph_name: graph},
         settings=loaded.settings | {"sides": loaded.settings.get("sides", {}) | {side: changes}},
         warnings=tuple(dict.fromkeys((*loaded.warnings, *own.warnings))),
     )

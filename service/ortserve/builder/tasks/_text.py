@@ -33,6 +33,7 @@ _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 class TextModel:
     more_inputs: Sequence[InputSpec] = ()  # of the graph, besides the tokens
     filler: Filler | None = None
+    tokenizer_file = TOKENIZER_FILE  # in the bundle
 
     def __init__(self, model: Any, tokenizer: Any, source: Source, folder: Path) -> None:
         """`folder` is the bundle's."""
@@ -155,7 +156,7 @@ class TextModel:
         return GraphSpec(inputs=(*sequences, *self.more_inputs), max_length=self.limit, mask=mask)
 
     def write_tokenizer(self) -> dict[str, Any]:
-        self.tokenizer.backend_tokenizer.save(str(self._folder / TOKENIZER_FILE), pretty=False)
+        self.tokenizer.backend_tokenizer.save(str(self._folder / self.tokenizer_file), pretty=False)
         settings = TextSettings(
             max_length=self.limit,
             truncation_side=self.tokenizer.truncation_side,
@@ -163,6 +164,7 @@ class TextModel:
             prompts={name: self.prompt(text) for name, text in self.prompts.items()},
             split_special_tokens=self.tokenizer.split_special_tokens,
             filler=self.filler,
+            tokenizer_file=self.tokenizer_file,
         )
         return settings.model_dump() | {"default_prompt": self.default_prompt}
 
@@ -174,16 +176,16 @@ def real_limit(model: Any, tokenizer: Any, source: Source) -> int:
         # RoBERTa and its kin count positions from just after the padding index.
         if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
             limits.append(module.weight.shape[0] - module.padding_idx - 1)
-    return _limit_within(limits, source)
+    return limit_within(limits, source)
 
 
 def check_limit_without_weights(source: Source, tokenizer_limit: int) -> None:
     """So that a `max_length` over what the settings state is refused before the download."""
     if source.max_length and not source.has_weights:
-        _limit_within([tokenizer_limit, getattr(read_config(source), "max_position_embeddings", None) or -1], source)
+        limit_within([tokenizer_limit, getattr(read_config(source), "max_position_embeddings", None) or -1], source)
 
 
-def _limit_within(limits: Sequence[int], source: Source) -> int:
+def limit_within(limits: Sequence[int], source: Source) -> int:
     stated = [limit for limit in limits if 0 < limit < 10**7]
     if source.max_length and stated and source.max_length > min(stated):
         raise ConfigError(f"max_length is {source.max_length}, but the model takes at most {min(stated)} tokens")

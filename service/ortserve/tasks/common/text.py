@@ -43,18 +43,22 @@ class TextSettings(BaseModel):
     prompts: dict[str, Prompt] = {}
     split_special_tokens: bool = False
     filler: Filler | None = None
+    tokenizer_file: str = TOKENIZER_FILE
+    graph: str | None = None  # that runs the rows, if not the first
 
 
 class TextEncoder:
     def __init__(
         self, interface: Interface, folder: Path, limits: InputLimits, like: "TextEncoder | None" = None
     ) -> None:
-        """`like` is another encoder of the bundle. They share a tokenizer, which can take hundreds of megabytes."""
+        """`like` is another encoder of the bundle, with which to share a tokenizer: one can take hundreds of MB."""
         self._max_chars = limits.max_text_chars
         self._settings = TextSettings.model_validate(interface.settings)
-        self._names = [spec.name for spec in interface.graph.sequences]
-        self._takes_prompt_length = any(spec.name == PROMPT_LENGTH for spec in interface.graph.inputs)
-        self.tokenizer: Tokenizer = like.tokenizer if like else _read_tokenizer(folder, self._settings)
+        self._graph = self._settings.graph or next(iter(interface.graphs))
+        self._names = [spec.name for spec in interface.graphs[self._graph].sequences]
+        self._takes_prompt_length = any(spec.name == PROMPT_LENGTH for spec in interface.graphs[self._graph].inputs)
+        shared = like if like and like._settings.tokenizer_file == self._settings.tokenizer_file else None
+        self.tokenizer: Tokenizer = shared.tokenizer if shared else _read_tokenizer(folder, self._settings)
 
     @property
     def max_length(self) -> int:
@@ -87,6 +91,7 @@ class TextEncoder:
                 encoded = Encoded([{name: array[kept] for name, array in row.items()}], len(kept) < len(encoding))
         if self._takes_prompt_length:
             encoded.rows[0][PROMPT_LENGTH] = np.array(prompt.tokens, np.int64)
+        encoded.graph = self._graph
         return encoded
 
     def encode_each(self, texts: Sequence[str], prompt_name: str | None = None) -> list[Encoded]:
@@ -98,7 +103,9 @@ class TextEncoder:
         encodings = self.tokenizer.encode_batch_fast([prompt.text + text for text in texts])
         most = self.max_length
         return [
-            Encoded([self.row(encoding)]) if 0 < len(encoding) <= most else self.encode(text, prompt_name=prompt_name)
+            Encoded([self.row(encoding)], graph=self._graph)
+            if 0 < len(encoding) <= most
+            else self.encode(text, prompt_name=prompt_name)
             for text, encoding in zip(texts, encodings, strict=True)
         ]
 
@@ -206,7 +213,7 @@ class TextEncoder:
 
 
 def _read_tokenizer(folder: Path, settings: TextSettings) -> Tokenizer:
-    tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
+    tokenizer = Tokenizer.from_file(str(folder / settings.tokenizer_file))
     tokenizer.no_padding()
     # Its own truncation also builds every pairing of the pieces cut off, which is quadratic for two long texts.
     tokenizer.no_truncation()
