@@ -81,8 +81,9 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 		torch==2.14.1 torchvision==0.29.1 httpx hypothesis pytest pytest-xdist
 	touch $@
 
-# KServe's client needs older libraries than ortserve's, and LlamaIndex brings many that nothing else should see.
+# KServe's client needs older libraries than ortserve's, and LlamaIndex and LangChain bring many that nothing else should see.
 .venv-clients/.installed: Makefile
 	$(PYTHON) -m venv .venv-clients
-	.venv-clients/bin/python -m pip install kserve==0.21.0 llama-index-embeddings-text-embeddings-inference==0.6.0
+	.venv-clients/bin/python -m pip install kserve==0.21.0 llama-index-embeddings-text-embeddings-inference==0.6.0 \
+		langchain-cohere==0.6.0 langchain-openai==1.8.11
 	touch $@

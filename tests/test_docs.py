@@ -48,6 +48,7 @@ def test_every_link_leads_somewhere(page):
 )
 def test_a_guide_prints_what_it_says(guide, tmp_path, cache, monkeypatch):
     text = guide.read_text().replace("127.0.0.1:8000", f"127.0.0.1:{(port := free_port())}")
+    text = re.sub(r"(?<=[: ])8001\b", str(free_port()), text)
     if "helm " in text and not shutil.which("helm"):
         pytest.skip("helm is not on PATH")
     for folder in ("models", "deploy"):

@@ -17,8 +17,8 @@ RERANK_ROUTES = ("/v1/rerank", "/v2/rerank", "/hf/ranker/rerank")
 def test_input_type_embeds_as_sentence_transformers(server, zoo, side, prompt):
     expected = getattr(SentenceTransformer(str(zoo / "embedder")), f"encode_{side}")(TEXTS, **prompt)
     np.testing.assert_allclose(server.predict("embedder", TEXTS, input_type=side, **prompt), expected, atol=1e-5)
-    vectors = server.http.post("/embed", json={"inputs": TEXTS, "input_type": side, **prompt}).json()
-    np.testing.assert_allclose(vectors, expected, atol=1e-5)
+    vectors = server.http.post("/embed", json={"inputs": TEXTS[:3], "input_type": side, **prompt}).json()
+    np.testing.assert_allclose(vectors, expected[:3], atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ def test_embedding_reports_its_tokens_and_what_it_cut(server):
 
 def test_the_first_version_of_embed(server):
     client = connect(server, cohere.Client)
-    asked = {"model": "embedder", "texts": TEXTS, "input_type": "search_document"}
+    asked = {"model": "embedder", "texts": TEXTS, "input_type": "search_document", "batching": False}
     expected = embed(server).embeddings.float_
     np.testing.assert_allclose(client.embed(**asked).embeddings, expected, atol=1e-5)
     np.testing.assert_allclose(client.embed(**asked, embedding_types=["float"]).embeddings.float_, expected, atol=1e-5)

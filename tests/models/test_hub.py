@@ -4,6 +4,7 @@ import transformers
 
 import ortserve
 from tests.support.server import serving
+from tests.support.service import service_for
 from tests.support.tiny import TEXTS
 
 pytestmark = pytest.mark.hub
@@ -52,3 +53,27 @@ def test_entities_at_the_end_of_a_long_text():
         ("PER", "Angela Merkel"),
         ("LOC", "Lisbon"),
     ]
+
+
+@pytest.mark.usefixtures("own_cache")
+def test_e5_gets_the_prompt_of_each_side():
+    from sentence_transformers import SentenceTransformer
+
+    prompts = {"query": "query: ", "document": "passage: "}
+    reference = SentenceTransformer("intfloat/e5-small-v2", device="cpu")
+    with ortserve.load("intfloat/e5-small-v2", provider="cpu", prompts=prompts) as model:
+        for side, prompt in prompts.items():
+            expected = reference.encode([prompt + each for each in INPUTS])
+            np.testing.assert_allclose(model.predict(INPUTS, input_type=side), expected, atol=1e-4)
+
+
+@pytest.mark.anyio
+async def test_colbert_scores_as_sentence_transformers(cache):
+    from sentence_transformers import MultiVectorEncoder
+
+    reference = MultiVectorEncoder("colbert-ir/colbertv2.0", device="cpu")
+    (scores,) = reference.similarity(reference.encode_query(["a good movie"]), reference.encode_document(INPUTS))
+    async with service_for("colbert-ir/colbertv2.0", cache) as service:
+        results = (await service.http.post("/rerank", json={"query": "a good movie", "texts": INPUTS})).json()
+    served = {each["index"]: each["score"] for each in results}
+    assert served == pytest.approx(dict(enumerate(scores.tolist())), abs=1e-3)

@@ -98,7 +98,7 @@ async def test_vectors_and_scores(tmp_path, cache, save):
             results = (await post(service, "/v2/rerank", query=query, documents=TEXTS))["results"]
             served = {each["index"]: each["relevance_score"] for each in results}
             assert served == pytest.approx(dict(enumerate(scores)), abs=1e-4)
-        assert service.model.main.executor.main.verification.padding
+        assert (await service.http.get(f"/models/{folder.name}")).json()["verification"]["padding"]
 
 
 async def test_teis_routes(tmp_path, cache):

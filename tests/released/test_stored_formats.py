@@ -44,6 +44,12 @@ def test_a_bundle_with_several_graphs(released, recorded):
     assert_holds(released.http.post("/predict/clip", json=recorded["request"]).json(), recorded["answer"])
 
 
+def test_a_bundle_that_kept_only_its_default_prompt_refuses_input_type(released):
+    response = released.post("embedder", "a", input_type="query")
+    assert response.status_code == 422
+    assert "build it again" in response.text
+
+
 def test_a_model_yaml_with_every_key():
     assert_holds(
         read_model_config(FIXTURES / "every_key/model.yaml").model_dump(mode="json"),

@@ -88,8 +88,8 @@ class Embed(Endpoint[EmbedV1Request]):
         return Reply(dumps(head | self.embeddings(vectors, asked) | {"meta": meta}))
 
     def embeddings(self, vectors: list[NDArray[Any]], asked: EmbedV1Request) -> dict[str, Any]:
-        names = dict.fromkeys(asked.embedding_types or ["float"])
-        by_type = {name: list(map(_FORMATS[name], vectors)) for name in names}
+        names = asked.embedding_types or ["float"]
+        by_type = {name: list(map(write, vectors)) for name, write in _FORMATS.items() if name in names}
         return {"response_type": "embeddings_by_type", "embeddings": by_type}
 
     def example(self, served: Version, inputs: Any) -> Any:

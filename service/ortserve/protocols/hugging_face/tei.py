@@ -14,7 +14,15 @@ from ortserve.pipeline.call import Call, Result
 from ortserve.protocols.hugging_face.choice import chosen_model
 from ortserve.protocols.hugging_face.errors import EmptyInputError, WrongModelError
 from ortserve.protocols.native.body import read_fields
-from ortserve.protocols.retrieval import EXAMPLE_QUERY, EXAMPLE_TEXTS, MostChunks, Truncate, best_first, vectors_of, with_query
+from ortserve.protocols.retrieval import (
+    EXAMPLE_QUERY,
+    EXAMPLE_TEXTS,
+    MostChunks,
+    Truncate,
+    best_first,
+    vectors_of,
+    with_query,
+)
 from ortserve.tasks.common.base import Capability, Task
 from ortserve.tasks.common.sides import InputType
 from ortserve.web.errors import Reply
