@@ -12,7 +12,7 @@ DOCUMENTS = [*TEXTS, "good " * 99]
 
 
 def connect(server, kind=cohere.ClientV2):
-    return kind(api_key="unused", base_url=server.url)
+    return kind(api_key="unused", base_url=server.url, httpx_client=server.http)
 
 
 @pytest.mark.parametrize("kind", [cohere.Client, cohere.ClientV2])

@@ -28,9 +28,8 @@ def test_every_vector_has_length_one(tmp_path, cache):
     )
     with serving(folder, "--provider", "cpu", prepared=True, cache=cache) as server:
         (native,) = server.predict("m", "the dog")
-        answer = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused").embeddings.create(
-            model="m", input="the dog"
-        )
+        with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused") as client:
+            answer = client.embeddings.create(model="m", input="the dog")
         assert "saved without pooling settings" in server.status("m")["warnings"][0]
     assert np.linalg.norm(native) > 2
     np.testing.assert_allclose(answer.data[0].embedding, native / np.linalg.norm(native), atol=1e-6)

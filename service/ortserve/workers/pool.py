@@ -24,7 +24,7 @@ from ortserve.workers.worker_link import WorkerLink
 
 log = logging.getLogger(__name__)
 
-_REPORT_S = 0.5  # that /metrics waits for a busy worker; its counts then come with the next scrape
+_REPORT_S = 0.5  # that an answer waits for a busy worker. Its counts then come with the next scrape
 _QUIET_TICKS = 10
 _LEAST_SILENCE_S = 10
 _MOST_FAILED_STARTS = 3  # in a row, while no other worker serves
@@ -146,12 +146,19 @@ class WorkerPool:
 
     async def _answer(self, request: Forwarded) -> Any:
         if request.scope["path"].rstrip("/").endswith(("/metrics", "/stats")):
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_REPORT_S):
-                    await asyncio.gather(*(link.fresh_report() for link in self._serving_links()))
+            await _hear_from(self._serving_links())
         messages = await answer_forwarded(self._other_routes, request)
         self._publisher.sync()  # so that a model which this answer calls ready is ready in every worker
+        behind = [link for link in self._serving_links() if link.confirmed is not link.routes]
+        await _hear_from([link for link in behind if link.silent_ticks < _QUIET_TICKS])
         return messages
+
+
+async def _hear_from(links: list[WorkerLink]) -> None:
+    """A worker that answers has read all that it was told before."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_REPORT_S):
+            await asyncio.gather(*(link.fresh_report() for link in links))
 
 
 def _with_tls_in_memory(settings: Settings) -> tuple[Settings, list[int]]:

@@ -29,7 +29,8 @@ class WorkerLink:
         self.channel = Channel(self, on_lost=self._abandon_all)
         self.held: dict[int, Version] = {}  # by serial, from the call to open it until the worker has closed it
         self.opened: dict[int, str | None] = {}  # by serial, why that failed
-        self.routes: PublishedRoutes | None = None  # as the worker knows them
+        self.routes: PublishedRoutes | None = None  # as it was last told
+        self.confirmed: PublishedRoutes | None = None  # the latest that it is known to have read
         self.fault: str | None = None
         self.silent_ticks = 0
         self._pid = pid
@@ -73,11 +74,13 @@ class WorkerLink:
                 self.channel.send("progress", queue_id, number, job.work)
 
     async def fresh_report(self) -> None:
+        told = self.routes
         report = asyncio.get_running_loop().create_future()
         self._awaited_reports[id(report)] = report
         self.channel.send("report", id(report))
         try:
             await report
+            self.confirmed = told
         finally:
             del self._awaited_reports[id(report)]
 
