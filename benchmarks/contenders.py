@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.load import http_request
@@ -12,6 +12,7 @@ from ortserve.runtime.cpu import usable_cores
 
 ROOT = Path(__file__).parents[1]
 WORK = ROOT / ".bench"
+_LLAMA_CPP = "llama.cpp=9222=cpu*"
 _PEERS = ROOT / "benchmarks/peers"
 
 
@@ -21,7 +22,7 @@ class Contender:
     setting: str
     command: Callable[[int], list]
     exact: bool = True
-    is_yardstick: bool = True  # false for a peer that gives up accuracy unchecked: it is shown, but no ratio is to it
+    is_yardstick: bool = True  # false for a peer that is shown, but that no ratio is to
 
     def __str__(self) -> str:
         return f"{self.family}, {self.setting}" if self.setting else self.family
@@ -51,12 +52,12 @@ def ortserve(source: object, precision: str = "fp32", flags: Sequence[object] = 
 
 
 def plain(task: str, source: object) -> Contender:
-    python = _venv("litserve") / "python"
+    python = _venv("libraries") / "python"
     return Contender("FastAPI + PyTorch", "", lambda port: [python, _PEERS / "plain.py", task, source, port])
 
 
 def litserve(task: str, hub_id: str) -> list[Contender]:
-    python, cores, file = _venv("litserve") / "python", usable_cores(), WORK / f"litserve-{task}.onnx"
+    python, cores, file = _venv("libraries") / "python", usable_cores(), WORK / f"litserve-{task}.onnx"
     if not file.exists():
         _run(python, _PEERS / "pipeline.py", task, hub_id, file)
     if not (int8_file := file.with_suffix(".int8.onnx")).exists():
@@ -75,7 +76,7 @@ def litserve(task: str, hub_id: str) -> list[Contender]:
 
 def litserve_on_gpu(task: str, hub_id: str) -> list[Contender]:
     """PyTorch in FP16. With several workers, it also gets as many processes for HTTP."""
-    python, cores = _venv("litserve") / "python", usable_cores()
+    python, cores = _venv("libraries") / "python", usable_cores()
 
     def contender(batch: int, workers: int) -> Contender:
         command = ["env", "PEER_DEVICE=cuda", python, _PEERS / "lit.py", task, hub_id, batch, workers]
@@ -106,6 +107,46 @@ def infinity(task: str, hub_id: str) -> list[Contender]:
 
     engines = [("infinity + PyTorch", "torch", hub_id), ("infinity + ORT", "optimum", ".")]
     return [contender(*engine, batch) for engine in engines for batch in (8, 32)]
+
+
+def libraries(source: str) -> list[Contender]:
+    """sentence-transformers, and a stock ONNX export with a run on each core."""
+    return [
+        *(_library("sentence-transformers", "torch", source, tokens) for tokens in (1024, 4096)),
+        _library("ONNX Runtime, stock export", "onnx", source),
+    ]
+
+
+def ctranslate2(source: str) -> list[Contender]:
+    return [
+        replace(_library(f"CTranslate2 {name}", kind, source), exact=name == "FP32", is_yardstick=False)
+        for name, kind in (("FP32", "float32"), ("INT8", "int8"))
+    ]
+
+
+def _library(family: str, engine: str, source: str, batch_tokens: int = 256) -> Contender:
+    folder = WORK / f"{Path(source).name}.{family.split()[0]}"
+    command = [_venv("libraries") / "python", _PEERS / "library.py", engine, source, folder, batch_tokens]
+    if engine != "torch" and not folder.exists():
+        _run(*command, "prepare")
+    return Contender(family, f"{batch_tokens} tokens" * (engine == "torch"), lambda port: [*command, port])
+
+
+def llama_cpp(source: str) -> list[Contender]:
+    programs = WORK / "llama.cpp/bin"
+    if not programs.exists():
+        _run("micromamba", "create", "--yes", "--prefix", programs.parent, "--channel", "conda-forge", _LLAMA_CPP)
+    files = {name: WORK / f"{Path(source).name}.{name}.gguf" for name in ("FP32", "Q8_0")}
+    if not files["Q8_0"].exists():
+        _run(_venv("libraries") / "python", _PEERS / "to_gguf.py", source, files["FP32"])
+        _run(programs / "llama-quantize", *files.values(), "Q8_0")
+
+    def contender(name: str) -> Contender:
+        command = [programs / "llama-server", "--model", files[name], "--embeddings", "--threads", usable_cores()]
+        command += ["--parallel", 8, "--ctx-size", 4096, "--offline", "--log-disable", "--host", "127.0.0.1", "--port"]
+        return Contender(f"llama.cpp {name}", "", lambda port: [*command, port], exact=False, is_yardstick=False)
+
+    return list(map(contender, files))
 
 
 def _venv(name: str) -> Path:

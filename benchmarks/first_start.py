@@ -30,7 +30,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=3, help="for each run")
     options = parser.parse_args()
     task, hub_id = MODELS[options.model]
-    hub.download(hub_id, "main", False, print)
+    snapshot = hub.download_settings(hub_id, "main", False, print)
+    hub.download_files(hub_id, snapshot.folder.name, snapshot.weights)
     contender = contenders.ortserve(hub_id)
     requests = [contender.request(task, text) for text in read_texts(options.texts)]
     with ExitStack() as stack:

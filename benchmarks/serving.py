@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from benchmarks import contenders, media, report
+from benchmarks import contenders, media, passages, report
 from benchmarks.arithmetic import matrix_multiply_limit
 from benchmarks.contenders import WORK, Contender
 from benchmarks.load import Load, run_load
@@ -22,7 +22,8 @@ _DISTURBED = 0.08  # a measurement that lost more of the CPU to the host is made
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=[*MODELS, *media.MODELS], default=[*MODELS, *media.MODELS])
+    names = [*MODELS, *passages.MODELS, *media.MODELS]
+    parser.add_argument("--models", nargs="+", choices=names, default=names)
     parser.add_argument("--texts", type=Path, help="a file with one text a line")
     parser.add_argument("--images", type=Path, help="a folder of photos")
     parser.add_argument("--runs", type=int, default=3)
@@ -54,9 +55,10 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "results.json").write_text(json.dumps(results, indent=1))
     tables = [report.table(name, rows) for name, rows in results.items()]
-    for name in [] if options.gpu else filter(media.MODELS.get, options.models):
-        tables.append(media.table(name, options))
-        print(tables[-1], flush=True)
+    for kind in () if options.gpu else (passages, media):
+        for name in filter(kind.MODELS.get, options.models):
+            tables.append(kind.table(name, options))
+            print(tables[-1], flush=True)
     (options.out / "results.md").write_text("\n".join(tables))
     if results:
         report.draw(results, options.out / "latency-throughput.svg")
