@@ -19,8 +19,9 @@ from ortserve.batching.queue import Limits
 from ortserve.child import Children
 from ortserve.config.device import DeviceChoice
 from ortserve.errors import DeviceFailedError, InvalidInputError, OrtserveError
+from ortserve.graph.attention import Kernels
 from ortserve.graph.capturing import replace_gather_nd
-from ortserve.graph.editing import infer_types
+from ortserve.graph.streamlining import streamline
 from ortserve.protocols.native.status import describe
 from ortserve.runtime import nvidia
 from ortserve.runtime.capture_gate import CaptureGate
@@ -121,8 +122,8 @@ def test_the_fused_fp16_graph_has_no_cast_between_its_layers(server, cache, name
     ids = np.array([[2, 9, 30, 14, 3], [2, 11, 3, 1, 1]])
     inputs = {"input_ids": ids, "attention_mask": (ids != 1).astype(np.int64), "token_type_ids": ids * 0}
     expected, target = run(model, **inputs), Target("cuda", "GPU", "fp16")
-    infer_types(model)
-    PROVIDERS["cuda"].fuse(model, target)
+    streamline(model, Kernels(), ignores_padding=True)
+    PROVIDERS["cuda"].finish_fusing(model, target)
     PROVIDERS["cuda"].make_safe(model, target)
     watched = ("MatMul", "MultiHeadAttention", "Softmax", "LayerNormalization", "Gelu")
     kinds = {(node.op_type, node.outputs[0].dtype.name) for node in model.graph if node.op_type in watched}
@@ -145,7 +146,7 @@ async def test_a_fast_path_that_is_wrong_or_fails_loses(on_cuda, server, monkeyp
         raise failure(DEAD)
 
     monkeypatch.setattr(ReplayRunner, "run", stale)
-    monkeypatch.setattr(PROVIDERS["cuda"], "fuse", crashing)
+    monkeypatch.setattr(PROVIDERS["cuda"], "finish_fusing", crashing)
     async with on_cuda("bert") as service:
         assert status(service).tuning.setup.fast_paths == [FastPath.ROUNDED, FastPath.STAGED]
         rejected = [each.verdict for each in status(service).tuning.candidates if each.rejected]

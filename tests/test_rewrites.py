@@ -1,6 +1,7 @@
 """Graph rewrites, on generated graphs and on the tiny models' exports."""
 
 import re
+from itertools import cycle
 
 import numpy as np
 import onnx
@@ -10,11 +11,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ortserve.graph.attention import fuse_attention
+from ortserve.graph.attention import AttentionLayers, Kernels
 from ortserve.graph.editing import infer_types
 from ortserve.graph.int8 import quantize_per_token
 from ortserve.graph.packing import pack_tokens
+from ortserve.graph.projections import split_projections
 from ortserve.graph.pruning import prune_unread_positions
+from ortserve.graph.streamlining import streamline
+from ortserve.runtime import offline
 from ortserve.runtime.offline import largest_int8_weight, save_for_this_cpu
 from tests.support import tiny
 from tests.support.networks import run
@@ -28,11 +32,14 @@ PER_TOKEN = {
     "gelu": "{y} = Gelu({x})",
     "norm": "{y} = LayerNormalization({x}, b)",
     "softmax": "{y} = Softmax({x})",
+    "turn": "{y}a = Slice({x}, zero, one, last) {y}b = Slice({x}, one, end, last) {y}c = Neg({y}b) "
+    "{y} = Concat<axis = 2>({y}c, {y}a)",
     "heads": "{y}a = Reshape({x}, split) {y}b = Softmax({y}a) {y} = Reshape({y}b, join)",
 }
 MIXING = {
     "softmax over positions": "{y} = Softmax<axis = 1>({x})",
     "centre": "{y}a = ReduceMean({x}, one) {y} = Sub({x}, {y}a)",
+    "roll": "{y}a = Slice({x}, zero, one, one) {y}b = Slice({x}, one, end, one) {y} = Concat<axis = 1>({y}b, {y}a)",
     "reverse": "{y} = Slice({x}, last, first, one, last)",
     "attend": "{y}a = Transpose<perm = [0, 2, 1]>({x}) {y}b = MatMul({x}, {y}a) "
     "{y}c = Softmax({y}b) {y} = MatMul({y}c, {x})",
@@ -46,6 +53,7 @@ def generated(steps, position):
     body = " ".join(STEPS[step].format(x=f"x{index}", y=f"x{index + 1}") for index, step in enumerate(steps))
     constants = (
         f"int64 at = {{{position}}}, int64[1] one = {{1}}, int64[1] last = {{-1}}, int64[1] first = {{-9999}}, "
+        "int64[1] zero = {0}, int64[1] end = {9999}, "
         f"int64[4] split = {{0, 0, 2, {WIDTH // 2}}}, int64[3] join = {{0, 0, {WIDTH}}}"
     )
     graph = f"g (float[N, L, {WIDTH}] x0) => (float[N, {WIDTH}] y) <{constants}>"
@@ -101,13 +109,46 @@ def test_attention_is_fused_and_tokens_are_packed_without_changing_an_answer(ser
     ids = np.array([[2, 9, 30, 14, 3], [2, 11, 3, 1, 1]])
     inputs = {"input_ids": ids, "attention_mask": (ids != 1).astype(np.int64), "token_type_ids": ids * 0}
     expected = run(model, **inputs)
-    infer_types(model)
-    prune_unread_positions(model)
-    fuse_attention(model)
-    assert (len(operators(model, "MultiHeadAttention")), operators(model, "Softmax")) == (2, [])
+    assert streamline(model, Kernels(branches=True), ignores_padding=True) == AttentionLayers(linear=2)
+    assert not operators(model, "Softmax")
     pack_tokens(model, "attention_mask")
     assert {str(node.outputs[0].shape[1]) for node in operators(model, "MatMul")} <= {"tokens", "1"}
     np.testing.assert_allclose(run(model, **inputs), expected, atol=1e-5)
+
+
+def parsed(graph, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> {graph}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+    infer_types(model := ir.from_proto(model))
+    return model
+
+
+@settings(max_examples=60)
+@given(st.lists(st.integers(-12, 8), min_size=2, max_size=2), st.booleans())
+def test_splitting_a_projection_never_changes_an_answer(starts, has_bias):
+    starts = [start if start >= 0 else min(start, -5) for start in starts]
+    cuts = ", ".join(f"int64[1] s{n} = {{{at}}}, int64[1] e{n} = {{{at + 4}}}" for n, at in enumerate(starts))
+    graph = f"""g (float[N, L, {WIDTH}] x) => (float[N, L, 4] y) <{cuts}, int64[1] last = {{-1}}> {{
+        {"product = MatMul(x, w)  whole = Add(product, b)" if has_bias else "whole = MatMul(x, w)"}
+        first = Slice(whole, s0, e0, last)  second = Slice(whole, s1, e1, last)  y = Mul(first, second)
+    }}"""
+    model, x = parsed(graph, w=random(WIDTH, 12), b=random(12)), random(2, 3, WIDTH)
+    expected = run(model, x=x)
+    split_projections(model)
+    are_apart = abs(starts[0] % 12 - starts[1] % 12) >= 4
+    assert len(operators(model, "MatMul")) == (2 if are_apart else 1)
+    np.testing.assert_allclose(run(model, x=x), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_a_fusion_is_left_out_where_it_is_timed_slower(tmp_path, monkeypatch, is_slow):
+    seconds = cycle([1, 2 if is_slow else 0.5])  # of the nodes apart, and fused
+    monkeypatch.setattr(offline, "timeit", lambda run, number: run() and next(seconds))
+    kind = f"float[N, L, {WIDTH}]"
+    graph = f"g ({kind} x, {kind} z) => ({kind} y) {{ s = Add(x, z)  y = LayerNormalization(s, w, w) }}"
+    ir.save(parsed(graph, w=random(WIDTH)), tmp_path / "plain.onnx")
+    offline.save_for_this_cpu(tmp_path / "plain.onnx", tmp_path / "saved.onnx")
+    assert bool(operators(ir.load(tmp_path / "saved.onnx"), "SkipLayerNormalization")) != is_slow
 
 
 def test_packed_weights_of_odd_sizes_are_aligned_as_the_kernels_need(tmp_path):

@@ -60,7 +60,7 @@ def test_models_says_what_each_was_compared_with(server):
     }
     assert compared == {
         "bert": "transformers' text-classification pipeline, on 9 inputs of up to 48 tokens",
-        "embedder": "SentenceTransformer.encode, on 11 inputs of up to 24 tokens",
+        "embedder": "SentenceTransformer.encode, on 13 inputs of up to 24 tokens",
         "ranker": "CrossEncoder.predict, on 12 inputs of up to 48 tokens",
         "resnet": "transformers' image-classification pipeline, on 3 inputs",
     }

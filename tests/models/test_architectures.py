@@ -1,9 +1,10 @@
 """Serves a tiny random model of each architecture, and compares its predictions with the reference library's.
 
-An architecture is either right or refused. docs/models.md lists the refused ones.
+An architecture is either right or refused. docs/models.md lists the refused ones, and whose attention is fused.
 """
 
 import io
+import re
 
 import numpy as np
 import pytest
@@ -14,12 +15,14 @@ from sentence_transformers import SentenceTransformer, SparseEncoder
 
 import ortserve
 from tests.support import tiny
+from tests.support.devices import is_present
 from tests.support.pictures import picture, saved
 from tests.support.references import answer_in_pytorch, as_ours, entities_by_transformers
 from tests.support.zoo import ROOT
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
+MANUAL = (ROOT / "docs/models.md").read_text()
 ARCHITECTURES = {
     "text-classification": "albert bart bert big_bird bloom camembert convbert ctrl deberta-v2 distilbert electra "
     "falcon fnet gemma2 gpt2 gpt_neo gpt_neox llama longformer mistral modernbert opt phi qwen2 roberta xlnet",
@@ -27,7 +30,7 @@ ARCHITECTURES = {
     "xlm-roberta",
     "question-answering": "gptj mpnet roberta-prelayernorm roformer squeezebert xlm-roberta-xl",
     "fill-mask": "bert distilbert esm modernbert nystromformer roberta",
-    "embedding": "gemma mt5 olmo stablelm starcoder2 t5",
+    "embedding": "gemma gemma3_text gte mt5 nomic_bert olmo stablelm starcoder2 t5",
     "sparse-embedding": "distilbert electra",
     "image-classification": "beit bit convnext convnextv2 cvt data2vec-vision deit dinov2 focalnet mobilenet_v1 "
     "mobilenet_v2 poolformer regnet resnet segformer swin vit",
@@ -71,6 +74,8 @@ SIZES = {
 STAGES = {"depths": [1, 1], "hidden_sizes": [16, 32]}
 OWN_SIZES = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 8},
+    "gemma3_text": {"use_bidirectional_attention": True, "layer_types": ["sliding_attention", "full_attention"]},
+    "qwen3": {"num_key_value_heads": 1},
     "longformer": {"attention_window": 8},
     "modernbert": {"cls_token_id": 2, "sep_token_id": 3},
     "bit": STAGES | {"num_groups": 2, "embedding_size": 16, "hidden_sizes": [64, 128]},
@@ -147,6 +152,12 @@ def compare(task, folder, predict):
         assert by_label(predict(files)) == [pytest.approx(each, abs=1e-4) for each in by_label(expected)]
 
 
+def documented_with(layers):
+    ways = {"Not fused": layers.plain, "Fused, with a square bias": layers.square, "Fused": layers.linear}
+    row = next((way for way, count in ways.items() if count), "None")
+    return re.search(rf"^\| {row} \| (.*) \|$", MANUAL, re.MULTILINE)[1].split(", ")
+
+
 @pytest.mark.parametrize(("task", "name"), CASES)
 def test_an_architecture_is_right_or_refused(tmp_path, task, name):
     torch.manual_seed(0)
@@ -154,9 +165,17 @@ def test_an_architecture_is_right_or_refused(tmp_path, task, name):
     if name in REFUSED:
         with pytest.raises(ortserve.OrtserveError, match=REFUSED[name]):
             ortserve.load(tmp_path, task=task, provider="cpu")
-        assert f"| `{name}` |" in (ROOT / "docs/models.md").read_text()
-    with ortserve.load(tmp_path, task=task, provider="torch" if name in REFUSED else "cpu") as model:
-        compare(task, str(tmp_path), model.predict)
+        assert f"| `{name}` |" in MANUAL
+        with ortserve.load(tmp_path, task=task, provider="torch") as model:
+            compare(task, str(tmp_path), model.predict)
+        return
+    for provider in ["openvino"] * is_present("openvino", "CPU") + ["cpu"]:
+        with ortserve.load(tmp_path, task=task, provider=provider) as model:
+            compare(task, str(tmp_path), model.predict)
+            graph = model._opened().version.executor.main
+            assert graph.plan.setup.target.provider == provider
+    assert not graph.plan.setup.plain_attention
+    assert name in documented_with(graph.plan.winner.attention), graph.plan.winner.attention
 
 
 def test_at_least_60_architectures_are_served():

@@ -18,21 +18,26 @@ from ortserve.runtime.session import Runner, Tensors
 class Engine:
     """One graph, loaded. Each thread that runs batches takes its own from `for_stream`."""
 
-    def __init__(self, spec: GraphSpec, runner: Runner, idle_runner: Runner | None = None) -> None:
+    def __init__(
+        self, spec: GraphSpec, runner: Runner, idle_runner: Runner | None = None, longest_padded: int = sys.maxsize
+    ) -> None:
         """`idle_runner` has all the cores, for a batch that need not share them."""
         self.spec = spec
         self.runner = runner
         self._idle_runner = idle_runner
+        self._longest_padded = longest_padded
         self._check_shapes = lru_cache(4096)(partial(_require_guards, spec.guards))
         self._padded = {each.name: each for each in spec.sequences} if spec.can_be_padded else {}
 
     def for_stream(self) -> "Engine":
-        return Engine(self.spec, self.runner.for_stream(), self._idle_runner and self._idle_runner.for_stream())
+        idle_runner = self._idle_runner and self._idle_runner.for_stream()
+        return Engine(self.spec, self.runner.for_stream(), idle_runner, self._longest_padded)
 
     def item(self, row: Tensors, padding: bool, most_rows: int | None = None) -> Item:
         """Describes `row` to the batcher. Without `padding`, only rows of equal shapes meet."""
-        group = None if padding else tuple([array.shape for array in row.values()])
-        return Item(row, self.spec.length_of(row), group, most_rows or sys.maxsize)
+        length = self.spec.length_of(row)
+        group = None if padding and length <= self._longest_padded else tuple([array.shape for array in row.values()])
+        return Item(row, length, group, most_rows or sys.maxsize)
 
     def run(self, rows: Sequence[Tensors], alone: bool = False) -> list[Tensors]:
         count = len(rows)

@@ -4,19 +4,26 @@ The probes only show that the graph computes what the loaded module does. This s
 and that encoding and decoding are right too.
 """
 
+import tempfile
 from collections.abc import Callable, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
+
+import onnx_ir as ir
 
 from ortserve.batching.engine import Engine
 from ortserve.builder.graphs import original_outputs
 from ortserve.builder.originals.base import Case, Reference, SourceGraph
+from ortserve.builder.samples import LONGEST_PROBE
 from ortserve.bundle.folder import graph_file
 from ortserve.bundle.manifest import GraphSpec, Manifest
 from ortserve.errors import ConversionError, InvalidInputError, OrtserveError, SourceError, first_line, quoted
+from ortserve.graph.files import save_graph
+from ortserve.graph.streamlining import streamline
 from ortserve.runtime.agreement import TOLERANCE, in_order_of, relative_error
 from ortserve.runtime.cpu import usable_cores
-from ortserve.runtime.providers import CPU
+from ortserve.runtime.providers import CPU, provider_of
 from ortserve.runtime.providers.base import Resources
 from ortserve.runtime.session import Session, Tensors
 from ortserve.tasks import load_task
@@ -29,21 +36,18 @@ def compare_with_reference(
     """Returns what was compared, in words. Raises if a prediction differs."""
     task = load_task(manifest.model_copy(update={"hooks": False}), folder)
     predict = _reference_step(reference, "cannot load this model", reference.open)
-    engines = {
-        name: Engine(spec, Session(graph_file(folder, name), CPU, Resources(usable_cores())))
-        for name, spec in manifest.graphs.items()
-        if converted
-    }
+    open_engine = cache(partial(_engine, folder, manifest))
 
     def run_graph(graph: str, row: Tensors) -> Tensors:
-        lengths.append(manifest.graphs[graph].length_of(row))
-        return _run(engines[graph], row)
+        spec = manifest.graphs[graph]
+        lengths.append(length := spec.length_of(row))
+        return _run(open_engine(graph, bool(spec.max_length) and length > LONGEST_PROBE), row)
 
     def run_original(graph: str, row: Tensors) -> Tensors:
         lengths.append(manifest.graphs[graph].length_of(row))
         exact = original_outputs(graphs[graph], manifest.graphs[graph], row)
         if converted:
-            errors.append(_error(manifest.graphs[graph], _run(engines[graph], row), exact))
+            errors.append(_error(manifest.graphs[graph], run_graph(graph, row), exact))
         return exact
 
     lengths: list[int] = []
@@ -83,6 +87,16 @@ def _reference_step(reference: Reference, failure: str, step: Callable[..., Any]
         raise
     except Exception as error:
         raise SourceError(f"{reference.name} {failure}, so it cannot be checked: {first_line(error)}") from error
+
+
+def _engine(folder: Path, manifest: Manifest, graph: str, for_long_texts: bool) -> Engine:
+    """A long text runs with fused attention, as it will be served. The plain graph would need gigabytes."""
+    spec = manifest.graphs[graph]
+    file = graph_file(folder, graph)
+    if for_long_texts:
+        streamline(model := ir.load(file), provider_of(CPU).attention_kernels(CPU), spec.can_be_padded)
+        save_graph(model, file := Path(tempfile.mkdtemp(), file.name))  # the build's own temporary folder holds it
+    return Engine(spec, Session(file, CPU, Resources(usable_cores(), keeps_memory=not for_long_texts)))
 
 
 def _run(engine: Engine, row: Tensors) -> Tensors:

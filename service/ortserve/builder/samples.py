@@ -18,6 +18,7 @@ from ortserve.tasks.common.signature import BYTES
 from ortserve.tasks.common.text import require_text
 
 SAMPLES_AS_PROBES = 8  # every start runs each probe
+LONGEST_PROBE = 1024  # tokens. Each device runs the probes, and attention is quadratic; only the build goes further
 _ENOUGH_TEXTS = 200
 _TEXT_COLUMNS = ("text", "sentence")
 _TEXTS = [

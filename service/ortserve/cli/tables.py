@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ortserve.bundle.upkeep import CacheEntry
+from ortserve.graph.attention import AttentionLayers
 from ortserve.loading.version import Version
 from ortserve.models.routes import ModelState, Routes
 from ortserve.runtime.providers import PROVIDERS, all_devices
@@ -57,6 +58,8 @@ def print_candidates(name: str, plan: Plan) -> None:
         (name, "Streams x threads", "Batch limit", "Rows/s", "Memory", "Against the original", "Verdict"),
         map(row, plan.candidates),
     )
+    if (attention := plan.winner.attention) and attention != AttentionLayers():
+        print(f"Attention layers: {attention}")
 
 
 def print_served(routes: Routes, url: str, has_key: bool) -> None:

@@ -61,13 +61,58 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """A query that may attend to nothing, as in left padding, gets zeros."""
-    result = nn.aten_scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    """In a form that ortserve.graph.attention finds. A query that sees no key, as in left padding, gets zeros."""
+    shapes: list[Any] = [each.shape for each in (query, key, value)]
+    has_fixed_heads = all(len(shape) > 2 and isinstance(shape[-3], int) for shape in shapes)
+    if dropout_p or not isinstance(width := shapes[0][-1], int) or (enable_gqa and not has_fixed_heads):
+        result = nn.aten_scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+        )
+    else:
+        if enable_gqa:
+            key, value = (_with_heads(each, shapes[0][-3]) for each in (key, value))
+        allowed = _causal_mask(query, key) if is_causal else attn_mask
+        result = _plain_attention(query, key, value, allowed, width**-0.5 if scale is None else scale)
     if attn_mask is None:
         return result
     allowed = attn_mask if attn_mask.dtype == ir.DataType.BOOL else op.Greater(attn_mask, _like(-math.inf, attn_mask))
     attends = op.Cast(op.ReduceMax(op.Cast(allowed, to=ir.DataType.FLOAT), [-1]), to=ir.DataType.BOOL)
     return op.Where(attends, result, _like(0, query))
+
+
+def _plain_attention(query: Any, key: Any, value: Any, mask: Any, scale: float) -> Any:
+    root = math.sqrt(abs(scale))  # each factor is scaled, since the unscaled product may overflow FP16
+    rank = len(key.shape)
+    swapped = op.Transpose(key, perm=[*range(rank - 2), rank - 1, rank - 2])
+    scores = op.MatMul(op.Mul(query, _like(math.copysign(root, scale), query)), op.Mul(swapped, _like(root, query)))
+    if mask is not None and mask.dtype == ir.DataType.BOOL:
+        mask = op.Where(mask, _like(0, query), _like(float(query.dtype.min), query))
+    return op.MatMul(op.Softmax(scores if mask is None else op.Add(scores, mask), axis=-1), value)
+
+
+def _causal_mask(query: Any, key: Any) -> Any:
+    positions = []
+    for tensor in (query, key):
+        numbers: Any = op.Range(0, op.Squeeze(op.Shape(tensor, start=-2, end=-1)), 1)
+        numbers.dtype = ir.DataType.INT64
+        numbers.shape = ir.Shape([tensor.shape[-2]])
+        positions.append(numbers)
+    allowed: Any = op.LessOrEqual(positions[1], op.Unsqueeze(positions[0], [1]))
+    allowed.dtype = ir.DataType.BOOL
+    return allowed
+
+
+def _with_heads(tensor: Any, heads: int) -> Any:
+    """Repeats each of its heads."""
+    *batch, own, length, width = tensor.shape
+    if own == heads:
+        return tensor
+    copies = op.Expand(op.Unsqueeze(tensor, [-3]), op.Constant(value_ints=[heads // own, 1, 1]))
+    shape = op.Concat(op.Shape(tensor, end=-3), op.Constant(value_ints=[heads]), op.Shape(tensor, start=-2), axis=0)
+    repeated: Any = op.Reshape(copies, shape, allowzero=1)
+    repeated.dtype = tensor.dtype
+    repeated.shape = ir.Shape([*batch, heads, length, width])
+    return repeated
 
 
 def _log1p(self: TFloat) -> Any:

@@ -1,16 +1,17 @@
 """Small tools that every rewrite uses."""
 
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
 from numpy.typing import NDArray
 
+OLDEST_OPSET = 13  # the rewrites add operators in their form since then
 ELEMENTWISE = {
-    *("Add", "Sub", "Mul", "Div", "Pow", "Where", "Cast", "Identity"),
+    *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Where", "Cast", "Identity"),
     *("Gelu", "Relu", "Tanh", "Sigmoid", "Erf"),
 }
 
@@ -28,13 +29,48 @@ class Editor:
 
     def add(self, op_type: str, *inputs: Any, domain: str = "", **attributes: Any) -> ir.Value:
         """Inputs that are arrays become constants. Returns the node's one output."""
+        return self.add_with_outputs(1, op_type, *inputs, domain=domain, **attributes)[0]
+
+    def add_with_outputs(
+        self, count: int, op_type: str, *inputs: Any, domain: str = "", **attributes: Any
+    ) -> Sequence[ir.Value]:
         values = [each if each is None or isinstance(each, ir.Value) else self.constant(each) for each in inputs]
-        node = ir.node(op_type, values, attributes, domain=domain, name=_fresh_name(op_type))
-        node.outputs[0].name = _fresh_name(op_type)
+        node = ir.node(op_type, values, attributes, domain=domain, num_outputs=count, name=_fresh_name(op_type))
+        for output in node.outputs:
+            output.name = _fresh_name(op_type)
         self.graph.append(node)
         if domain:
-            self.graph.opset_imports.setdefault(domain, 1)
-        return node.outputs[0]
+            self.model.opset_imports.setdefault(domain, 1)
+        return node.outputs
+
+    def size(self, value: ir.Value, axis: int) -> ir.Value:
+        """As an array of one number."""
+        return self.add("Gather", self.add("Shape", value), [axis])
+
+    def choice(
+        self, condition: ir.Value, if_true: Callable[["Editor"], ir.Value], if_false: Callable[["Editor"], ir.Value]
+    ) -> ir.Value:
+        """An If, of which each function fills one branch. They give FP32."""
+        branches = {}
+        for name, fill in (("then_branch", if_true), ("else_branch", if_false)):
+            branches[name] = ir.Graph([], [], nodes=[], name=_fresh_name(name))
+            result = fill(Editor(self.model, branches[name]))
+            result.dtype = ir.DataType.FLOAT
+            branches[name].outputs.append(result)
+        return self.add("If", condition, **branches)  # type: ignore[arg-type]
+
+    def collected(self, count: ir.Value, step: Callable[["Editor", ir.Value], ir.Value]) -> ir.Value:
+        """A Loop that gives the sequence of what `step` makes for each number below `count`, in FP32."""
+        floats = ir.SequenceType(ir.TensorType(ir.DataType.FLOAT))
+        number = ir.val(_fresh_name("number"), ir.DataType.INT64, ())
+        goes_on = ir.val(_fresh_name("goes_on"), ir.DataType.BOOL, ())
+        earlier = ir.Value(name=_fresh_name("earlier"), type=floats)
+        body = Editor(self.model, ir.Graph([number, goes_on, earlier], [], nodes=[], name=_fresh_name("body")))
+        outputs = body.add("Identity", goes_on), body.add("SequenceInsert", earlier, step(body, number))
+        outputs[0].type = goes_on.type
+        outputs[1].type = floats
+        body.graph.outputs.extend(outputs)
+        return self.add("Loop", count, True, self.add("SequenceEmpty"), body=body.graph)
 
     def constant(self, array: Any) -> ir.Value:
         tensor = ir.tensor(np.asarray(array), name=_fresh_name("constant"))
@@ -64,9 +100,41 @@ def _fresh_name(kind: str) -> str:
     return f"ortserve.{kind}.{uuid.uuid4().hex[:12]}"  # a bundle's graph may hold names from another process
 
 
+def can_be_rewritten(model: ir.Model) -> bool:
+    return model.opset_imports.get("", 0) >= OLDEST_OPSET
+
+
 def constant_of(value: ir.Value | None) -> NDArray[Any] | None:
     tensor = None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
     return None if tensor is None else tensor.numpy()
+
+
+def number_of(value: ir.Value | None) -> float | None:
+    """Of a constant that holds one."""
+    array = constant_of(value)
+    return array.item() if array is not None and array.size == 1 else None
+
+
+class Cut(NamedTuple):
+    source: ir.Value
+    axis: int  # counted from the end
+    start: int
+    end: int
+
+    @property
+    def is_whole(self) -> bool:
+        return self.start == 0 and self.end == np.iinfo(np.int64).max
+
+
+def slice_of(value: ir.Value | None) -> Cut | None:
+    """If it is a fixed range of one axis of another value."""
+    node = producer_of(value, "Slice")
+    if not (node and len(node.inputs) > 3 and (source := node.inputs[0]) and source.shape):
+        return None
+    start, end, axis, *step = map(number_of, node.inputs[1:])
+    if start is None or end is None or axis is None or step not in ([], [1]):
+        return None
+    return Cut(source, int(axis) % len(source.shape) - len(source.shape), int(start), int(end))
 
 
 def infer_types(model: ir.Model) -> None:

@@ -76,6 +76,8 @@ def _input_axes(node: ir.Node, axis: int) -> dict[int, int] | None:
             return {0: order[axis] - rank}
         case "Slice" if len(known) > 3 and (axes := constant_of(node.inputs[3])) is not None:
             return None if axis % rank in axes % rank else {0: axis}
+        case "Concat" if (node.attributes.get_int("axis") or 0) % rank != axis % rank:
+            return dict.fromkeys(range(len(known)), axis)
         case "Reshape" if axis == 1 - rank and len(known[0]) > 2:
             # Splitting or joining heads: the batch and position axes stay, and what follows them is fixed.
             before = ir.Shape(known[0][2:])

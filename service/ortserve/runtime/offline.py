@@ -4,18 +4,31 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from importlib import import_module
 from pathlib import Path
+from timeit import timeit
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 
 from ortserve.errors import ConversionError, first_line
 from ortserve.runtime.ort import onnxruntime, open_session
 from ortserve.runtime.types import Tensors
 
 _ALIGNMENT = 4096
+_TIMINGS = 50
+# By ONNX Runtime's name for each: the nodes apart, and fused.
+_DOUBTFUL_FUSIONS = {
+    "SkipLayerNormFusion": (
+        "a = Add(x, w)  s = Add(a, z)  y = LayerNormalization(s, w, w)",
+        "y = com.microsoft.SkipLayerNormalization(x, z, w, w, w)",
+    ),
+    "BiasGeluFusion": ("a = Add(x, w)  y = Gelu(a)", "y = com.microsoft.BiasGelu(x, w)"),
+}
 
 
 def save_for_this_cpu(graph: Path, out: Path) -> None:
@@ -23,8 +36,32 @@ def save_for_this_cpu(graph: Path, out: Path) -> None:
 
     Sessions map that file, so two of them share one copy of the weights. It is only valid on this kind of processor.
     """
-    _save_optimised(graph, out, onnxruntime().GraphOptimizationLevel.ORT_ENABLE_ALL, packed=True)
+    _save_optimised(graph, out, onnxruntime().GraphOptimizationLevel.ORT_ENABLE_ALL, True, slow_fusions())
     _align_weights(out)
+
+
+def slow_fusions() -> list[str]:
+    """Those whose operator takes longer here than the nodes that it replaces. That differs between releases."""
+    rows = np.random.default_rng(0).standard_normal((1, 64, 384), np.float32)
+    slow = []
+    for fusion, nodes in _DOUBTFUL_FUSIONS.items():
+        runs = [partial(_small_session(each, rows).run, None, {"x": rows, "z": rows}) for each in nodes]
+        # In turn, and the quickest of many, since a disturbance can only add time.
+        apart_s, fused_s = np.min([[timeit(run, number=1) for run in runs] for _ in range(_TIMINGS)], axis=0)
+        slow += [fusion] if fused_s > apart_s else []
+    return slow
+
+
+def _small_session(nodes: str, rows: NDArray[Any]) -> Any:
+    kind = f"float{list(rows.shape)}"
+    graph = f"g ({kind} x, {kind} z) => ({kind} y) {{ {nodes} }}"
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20, "com.microsoft": 1]> {graph}')
+    model.graph.initializer.append(onnx.numpy_helper.from_array(rows[0, 0], "w"))
+    ort = onnxruntime()
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 
 def largest_int8_weight() -> int:
@@ -88,7 +125,7 @@ def _first_layers(model: onnx.ModelProto) -> list[str]:
     return []
 
 
-def _save_optimised(graph: Path, out: Path, level: object, packed: bool) -> None:
+def _save_optimised(graph: Path, out: Path, level: object, packed: bool, unwanted_fusions: Sequence[str] = ()) -> None:
     ort = onnxruntime()
     options = ort.SessionOptions()
     options.log_severity_level = 4
@@ -99,7 +136,7 @@ def _save_optimised(graph: Path, out: Path, level: object, packed: bool) -> None
     options.add_session_config_entry("session.optimized_model_external_initializers_min_size_in_bytes", "4096")
     options.add_session_config_entry("session.save_external_prepacked_constant_initializers", str(int(packed)))
     try:
-        open_session(graph, options, ["CPUExecutionProvider"])
+        open_session(graph, options, ["CPUExecutionProvider"], unwanted_fusions)
     except Exception as error:
         raise ConversionError(f"ONNX Runtime cannot load the graph: {first_line(error)}") from error
     model = onnx.load(out, load_external_data=False)

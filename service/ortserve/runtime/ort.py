@@ -1,6 +1,7 @@
 """The one import of ONNX Runtime, the opening of graph files in it, and every use of its private parts."""
 
 import os
+from collections.abc import Sequence
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -38,10 +39,15 @@ def onnxruntime() -> Any:
     return module
 
 
-def open_session(graph: Path, options: Any, providers: list[Any] | None) -> Any:
+def runtime_version() -> tuple[int, ...]:
+    return tuple(map(int, onnxruntime().__version__.split(".")[:2]))
+
+
+def open_session(graph: Path, options: Any, providers: list[Any] | None, unwanted_fusions: Sequence[str] = ()) -> Any:
     """Pad_Fusion is off: it moves zero padding into a MaxPool, which then ignores it, so negative borders change."""
+    disabled = ["Pad_Fusion", *unwanted_fusions]
     return onnxruntime().InferenceSession(
-        str(graph), options, providers=providers, enable_fallback=0, disabled_optimizers=["Pad_Fusion"]
+        str(graph), options, providers=providers, enable_fallback=0, disabled_optimizers=disabled
     )
 
 

@@ -10,7 +10,10 @@ from ortserve.bundle.folder import StoredGraph
 from ortserve.config.model import AccuracyConfig
 from ortserve.config.source import Source
 from ortserve.errors import ConversionError
+from ortserve.graph.attention import AttentionLayers
 from ortserve.runtime.agreement import JUDGED, TOLERANCE
+from ortserve.runtime.providers import provider_of
+from ortserve.runtime.providers.base import FastPath
 from ortserve.tuning.opening import open_engine
 from ortserve.tuning.plan import Setup
 from ortserve.tuning.second_pass import AccuracyCheck
@@ -48,9 +51,29 @@ class Checker:
             setup.tolerance = 2 * verification.max_error + TOLERANCE["fp32"]
         if precision == "fp32" or not graph.evaluation:
             return Checked(setup, engine, verification, None, False)
-        calibrated = precision == "int8" and variant(graph, setup, setup.buckets, self.cache).calibrated
+        calibrated = precision == "int8" and variant(graph, setup, setup.buckets, self.cache).rewritten.calibrated
         graded = AccuracyCheck(engine.for_stream(), graph.manifest, graph.evaluation[calibrated:], self.budget)
         return Checked(setup, engine, verification, graded, bool(calibrated))
+
+    def attention(self, setup: Setup) -> AttentionLayers | None:
+        if provider_of(setup.target).runs_original:
+            return None
+        paths = set(setup.fast_paths) - {FastPath.REPLAY}
+        return variant(self.graph, setup, setup.buckets, self.cache, paths).rewritten.attention
+
+    def with_best_attention(self, setup: Setup) -> Checked:
+        """Fused attention stays unless it fails a check that the plain graph passes."""
+        if not provider_of(setup.target).attention_kernels(setup.target):
+            return self.checked(setup)
+        plain = setup.model_copy(update={"plain_attention": True})
+        try:
+            fused = self.checked(setup)
+        except ConversionError:
+            return self.checked(plain)
+        can_pass_more = fused.verification.allows < (setup.limits.max_rows > 1, self.graph.spec.can_be_padded)
+        if can_pass_more and (layers := self.attention(setup)) and layers.are_any_fused:
+            return max(fused, self.checked(plain), key=lambda each: each.verification.allows)
+        return fused
 
     def with_best_quantization(self, plain: Checked) -> Checked:
         """Leaves a convolutional net's first layers in FP32, if that saves more second passes than it costs."""

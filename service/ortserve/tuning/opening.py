@@ -1,5 +1,6 @@
 """Loads a graph as a `Setup` says."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,7 @@ from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import StoredGraph
 from ortserve.config.source import Source
 from ortserve.errors import ConversionError
+from ortserve.graph.attention import LONGEST_PADDED
 from ortserve.runtime.agreement import TOLERANCE, relative_error
 from ortserve.runtime.providers import provider_of
 from ortserve.runtime.providers.base import FastPath, Resources
@@ -37,11 +39,13 @@ def open_engine(graph: StoredGraph, setup: Setup, cache: Cache, source: Source |
         return Engine(graph.spec, TorchSession(source, graph.name, setup.target, resources))
     opening = _Opening(graph, setup, cache)
     runner = opening.runner(resources)
+    idle_runner = None
     if setup.replayed:
-        return Engine(graph.spec, runner, opening.replaying(resources, runner))
-    if setup.idle_threads:
-        return Engine(graph.spec, runner, opening.runner(replace(resources, threads=setup.idle_threads, streams=1)))
-    return Engine(graph.spec, runner)
+        idle_runner = opening.replaying(resources, runner)
+    elif setup.idle_threads:
+        idle_runner = opening.runner(replace(resources, threads=setup.idle_threads, streams=1))
+    kernels = provider_of(setup.target).attention_kernels(setup.target)
+    return Engine(graph.spec, runner, idle_runner, LONGEST_PADDED if kernels and kernels.branches else sys.maxsize)
 
 
 @dataclass

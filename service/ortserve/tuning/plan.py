@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, computed_field
 
 from ortserve.batching.buckets import Bucket
 from ortserve.batching.queue import Limits
+from ortserve.graph.attention import AttentionLayers
 from ortserve.runtime.providers.base import FastPath, Target
 from ortserve.runtime.session import Tensors
 from ortserve.tuning.accuracy import Accuracy
@@ -65,6 +66,13 @@ class SecondPass(BaseModel):
         return self.expected_share <= _MOST_SECOND_PASSES
 
 
+class Rewritten(BaseModel):
+    """What became of a bundle's graph on one target."""
+
+    calibrated: int  # how many of the bundle's first evaluation inputs set its scales
+    attention: AttentionLayers
+
+
 class Setup(BaseModel):
     target: Target
     streams: int
@@ -80,6 +88,7 @@ class Setup(BaseModel):
     tolerance: float | None = None  # on the probes, for int8 and bf16: measured there when it met the budget
     second_pass: SecondPass | None = None
     first_layers_in_fp32: bool = False  # of a convolutional net in int8
+    plain_attention: bool = False  # the fused one failed a check that this passed
 
     @property
     def rounds_like(self) -> str:
@@ -116,6 +125,7 @@ class Candidate(BaseModel):
     timings: list[Timing] = []
     memory_mb: int = 0
     max_error: float | None = None
+    attention: AttentionLayers | None = Field(None, description="How many attention layers run in each way.")
     batching: bool = True  # these two say which of the checks it passed
     padding: bool = True
     accuracy: Accuracy | None = None
@@ -133,6 +143,7 @@ class Candidate(BaseModel):
     def __str__(self) -> str:
         extras: list[str] = [*self.fast_paths]
         extras += ["FP32 first layers"] if self.setup and self.setup.first_layers_in_fp32 else []
+        extras += ["plain attention"] if self.setup and self.setup.plain_attention else []
         extras += ["a second pass"] if self.has_second_pass else []
         return f"{self.target}, with {', '.join(extras)}" if extras else str(self.target)
 

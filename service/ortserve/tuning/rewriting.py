@@ -11,39 +11,37 @@ from onnx_ir.passes.common import NameFixPass
 from ortserve.batching.buckets import Bucket, bucket_shapes
 from ortserve.bundle.folder import StoredGraph
 from ortserve.errors import ConversionError
+from ortserve.graph.attention import Kernels
 from ortserve.graph.capturing import replace_gather_nd
-from ortserve.graph.editing import fix_shapes, infer_types
+from ortserve.graph.editing import OLDEST_OPSET, can_be_rewritten, fix_shapes
 from ortserve.graph.files import save_graph
 from ortserve.graph.int8 import is_convolutional
 from ortserve.graph.pixels import take_bytes
-from ortserve.graph.pruning import prune_unread_positions
+from ortserve.graph.streamlining import streamline
 from ortserve.runtime.offline import quantize_with_static_scales
 from ortserve.runtime.providers import provider_of
 from ortserve.runtime.providers.base import FastPath
 from ortserve.tuning.accuracy import calibration_count
 from ortserve.tuning.fast_paths import pixel_recipe
-from ortserve.tuning.plan import Setup
-
-_OLDEST_OPSET = 13  # the rewrites add operators in their form since then
+from ortserve.tuning.plan import Rewritten, Setup
 
 
 def write_variant(
     graph: StoredGraph, setup: Setup, buckets: Mapping[str, Bucket], paths: Collection[FastPath], folder: Path
-) -> int:
-    """Writes the graph, and a file for each bucket. Returns how many of the evaluation inputs calibrated it."""
+) -> Rewritten:
+    """Writes the graph, and a file for each bucket."""
     target = setup.target
     model = ir.load(graph.file)
     provider = provider_of(target)
     file = folder / graph.file.name
-    infer_types(model)
-    if model.opset_imports.get("", 0) >= _OLDEST_OPSET:
-        prune_unread_positions(model)
-    elif target.precision == "int8":
-        raise ConversionError(f"int8 needs a graph of opset {_OLDEST_OPSET} or later")
+    kernels = Kernels() if FastPath.FUSED in paths else provider.attention_kernels(target)
+    attention = streamline(model, None if setup.plain_attention else kernels, graph.spec.can_be_padded)
+    if target.precision == "int8" and not can_be_rewritten(model):
+        raise ConversionError(f"int8 needs a graph of opset {OLDEST_OPSET} or later")
     if FastPath.BYTES in paths and (recipe := pixel_recipe(graph)):
         take_bytes(model, graph.spec.inputs[0].name, recipe.scale, recipe.mean, recipe.std)
     if FastPath.FUSED in paths:
-        provider.fuse(model, target)
+        provider.finish_fusing(model, target)
     provider.speed_up(model, target, graph.spec.mask if graph.spec.can_be_padded and not buckets else None)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         calibrated = 0
@@ -63,7 +61,7 @@ def write_variant(
         model = ir.load(file)  # so that the buckets' files share its weights file
         fix_shapes(model, bucket_shapes(graph.spec, bucket))
         ir.save(model, folder / name)
-    return calibrated
+    return Rewritten(calibrated=calibrated, attention=attention)
 
 
 def _calibrated(model: ir.Model, graph: StoredGraph, count: int, first_layers_in_fp32: bool, scratch: Path) -> ir.Model:

@@ -46,10 +46,13 @@ class _Trial:
         graph = self._graph
         checker = self._checker
         search = self._search
-        setup, engine, verification, graded, _ = checker.with_best_quantization(checker.checked(search.first_setup()))
+        checked = checker.with_best_quantization(checker.with_best_attention(search.first_setup()))
+        setup, engine, verification, graded, _ = checked
+        del checked
         candidate = Candidate(
             target=asked.target, fast_paths=asked.fast_paths, setup=setup, max_error=verification.max_error
         )
+        candidate.attention = checker.attention(setup)
         if graded:
             self._grade(candidate, graded.accuracy)
         if not asked.fast_paths:

@@ -14,6 +14,7 @@ from ortserve.config.source import Source
 from ortserve.errors import ConversionError, OrtserveError, StoppedError
 from ortserve.runtime.agreement import JUDGED
 from ortserve.runtime.cpu import usable_cores
+from ortserve.runtime.providers import provider_of
 from ortserve.runtime.providers.base import FastPath, Target
 from ortserve.tuning.accuracy import missing_samples
 from ortserve.tuning.fast_paths import improves
@@ -27,6 +28,8 @@ _MOST_FAILURES = 3  # a candidate that has failed at this many starts is not tri
 _NEAR_TIE = 0.9  # trials this short are no more exact than that
 _PATIENCE = 5  # the trial of a fast path may take this many times as long as the plain one
 _LEAST_PATIENCE_S = 60
+_LONG_TEXT = 2048  # tokens. Beyond that, one layer's scores take hundreds of MB
+_SQUARE_MEMORY = "not tried: its memory would grow with the square of a text's length"
 
 
 @dataclass
@@ -70,6 +73,9 @@ class Tuner:
             if before and not (before[0].failures or any(each.busy for each in before)):
                 candidates += before
                 continue
+            if self._would_waste_memory(target, candidates):
+                candidates.append(Candidate(target=target, rejected=True, verdict=_SQUARE_MEMORY))
+                continue
             started = time.monotonic()
             plain = (tried := self._trial(target, children, progress, thorough))[0]
             if plain.failures and before and not before[0].failures:  # a doubtful timing is better than none
@@ -91,6 +97,13 @@ class Tuner:
         if remember and not self._interrupted:
             self.cache.write(PLANS, self.key, plan)
         return plan
+
+    def _would_waste_memory(self, target: Target, tried: Sequence[Candidate]) -> bool:
+        """Trials time short texts, so they would not show what a long one costs with plain attention."""
+        reads_long_texts = (self.graph.spec.max_length or 0) > _LONG_TEXT
+        is_plain = target.device_kind == "CPU" and not provider_of(target).attention_kernels(target)
+        has_better = any(each.attention and each.attention.are_all_linear and not each.rejected for each in tried)
+        return reads_long_texts and is_plain and has_better
 
     def inherit(self, plan: Plan, children: Children, progress: Progress) -> Plan | None:
         """Checks the winner of `plan` on this bundle, and keeps its timings. None if it fails."""

@@ -13,16 +13,16 @@ from ortserve.release import __version__
 from ortserve.runtime.ort import installed_wheels
 from ortserve.runtime.providers import provider_of
 from ortserve.runtime.providers.base import FastPath, Target
-from ortserve.tuning.plan import Setup
+from ortserve.tuning.plan import Rewritten, Setup
 
-_CALIBRATED_FILE = "calibrated.txt"
+_NOTES_FILE = "rewritten.json"
 _REWRITING_PATHS = frozenset({FastPath.FUSED, FastPath.BYTES, FastPath.REPLAY})
-_REWRITES_VERSION = 1  # raise it when a rewrite gives another graph, or caches keep the old one until the next release
+_REWRITES_VERSION = 2  # raise it when a rewrite gives another graph, or caches keep the old one until the next release
 
 
 class Variant(NamedTuple):
     files: list[Path]  # one for each bucket, or one in all if there are none
-    calibrated: int  # how many of the bundle's first evaluation inputs set its scales
+    rewritten: Rewritten
 
 
 @cache
@@ -41,13 +41,14 @@ def variant(
     def write(folder: Path) -> None:
         from ortserve.tuning.rewriting import write_variant  # the onnx package would slow every warm start
 
-        (folder / _CALIBRATED_FILE).write_text(str(write_variant(graph, setup, named, rewrites, folder)))
+        (folder / _NOTES_FILE).write_text(write_variant(graph, setup, named, rewrites, folder).model_dump_json())
 
     key = digest(
         graph.name,
         target.provider,
         target.precision,
         setup.first_layers_in_fp32,
+        setup.plain_attention,
         buckets,
         rewrites,
         file_hash(graph.file),
@@ -55,4 +56,4 @@ def variant(
     )
     folder = cache.derived(f"{graph.manifest.version}-{key}", write)
     files = [folder / name for name in named or [graph.file.name]]
-    return Variant(files, int((folder / _CALIBRATED_FILE).read_text()))
+    return Variant(files, Rewritten.model_validate_json((folder / _NOTES_FILE).read_bytes()))

@@ -1,6 +1,7 @@
 """What the loaders of Hugging Face folders share."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +12,7 @@ import transformers
 
 from ortserve.builder.originals.base import require_weights
 from ortserve.builder.originals.onnx_checkpoint import OnnxModule, onnx_file_of
+from ortserve.builder.samples import LONGEST_PROBE
 from ortserve.config.source import Source
 from ortserve.errors import SourceError
 from ortserve.tasks.common.labels import Labels
@@ -151,7 +153,7 @@ def open_pipeline(task: str, source: Source, **parts: Any) -> Any:
         return transformers.pipeline(task, OnnxModule(read_config(source), file, source), device="cpu", **parts)
     parts.pop("tokenizer", None)  # it finds its own
     options = dict(MODEL_OPTIONS)
-    return transformers.pipeline(
+    pipeline = transformers.pipeline(
         task,
         source.location,
         device="cpu",
@@ -160,6 +162,18 @@ def open_pipeline(task: str, source: Source, **parts: Any) -> Any:
         trust_remote_code=source.trust_remote_code,
         **parts,
     )
+    spare_attention_memory(pipeline.model)
+    return pipeline
+
+
+def spare_attention_memory(model: Any) -> None:
+    """For a reference that reads long texts: the library's default attention, which holds no square of scores."""
+    config = model.config
+    reads_long_texts = (getattr(config, "max_position_embeddings", None) or 0) > LONGEST_PROBE
+    caps_scores = getattr(config, "attn_logit_softcapping", None)  # which that attention leaves out
+    if reads_long_texts and not caps_scores:
+        with suppress(ValueError):  # the architecture has only its own
+            model.set_attn_implementation("sdpa")
 
 
 def labels_of(config: Any) -> dict[str, Any]:

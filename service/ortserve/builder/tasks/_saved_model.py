@@ -11,6 +11,7 @@ from ortserve.builder.originals.pretrained import (
     load_pretrained,
     merge_adapters,
     read_json,
+    spare_attention_memory,
 )
 from ortserve.builder.tasks._text import check_limit_without_weights, limit_within, real_limit
 from ortserve.config.source import Source
@@ -61,14 +62,20 @@ class SavedModel:
         require_weights(source)
         self.class_name = class_name
         self.source = source
-        self.model = self.open()
+        self.model = self._open()
         subfolders = [path for path, name in _saved_modules(source) if _short(name) in _TRANSFORMERS]
         for module, subfolder in zip(_transformers(self.model), subfolders or [""], strict=False):
             encoder = merge_adapters(module.auto_model)
             _require_all_weights(encoder, source, subfolder)
             encoder.config.use_cache = False
 
-    def open(self) -> Any:
+    def open_reference(self) -> Any:
+        model = self._open()
+        for module in _transformers(model):
+            spare_attention_memory(module.auto_model)
+        return model
+
+    def _open(self) -> Any:
         """A new instance, with the prompts and the limit that the config adds."""
         import sentence_transformers  # takes seconds, and only these tasks need it
 
@@ -110,7 +117,9 @@ def _route_of(router: Any, side: InputType | None) -> str:
 
 
 def _transformers(model: Any) -> list[Any]:
-    return [module for module in model.modules() if type(module).__name__ in _TRANSFORMERS]
+    from sentence_transformers.base.modules import Transformer  # DistilBERT has a class of that name too
+
+    return [module for module in model.modules() if isinstance(module, Transformer)]
 
 
 def _limit_table(table: Any, source: Source) -> None:

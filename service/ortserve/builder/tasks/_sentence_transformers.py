@@ -124,6 +124,8 @@ def features_of(modules: Any, inputs: dict[str, torch.Tensor]) -> dict[str, Any]
         elif prompt_length is not None and not getattr(module, "include_prompt", True):
             mask = features["attention_mask"]
             features = module(features | {"attention_mask": mask * (mask.cumsum(1) > prompt_length[:, None])})
+        elif getattr(module, "pooling_mode", None) == "cls":  # at a fixed position, so the last layer can be pruned
+            features = features | {"sentence_embedding": features["token_embeddings"][:, 0]}
         elif type(module).__name__ != "MultiVectorMask":  # the task drops those tokens, so that shapes stay regular
             features = module(features)
     return features

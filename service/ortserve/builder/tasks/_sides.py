@@ -32,7 +32,7 @@ def load_sides(saved: SavedModel, kind: EmbeddingKind, folder: Path) -> LoadedMo
     samples = saved.source.samples
 
     def open_reference() -> Callable[..., Any]:
-        model = saved.open()
+        model = saved.open_reference()
         methods = {None: model.encode, "query": model.encode_query, "document": model.encode_document}
 
         def predict(text: str, input_type: InputType | None = None, prompt_name: str | None = None) -> Any:

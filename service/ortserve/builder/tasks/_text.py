@@ -13,7 +13,7 @@ from ortserve.batching.engine import shortened
 from ortserve.builder.originals.base import Case, LoadedModel, Original, Reference, SourceGraph
 from ortserve.builder.originals.onnx_checkpoint import OnnxModule
 from ortserve.builder.originals.pretrained import load_pretrained, location_of, read_config
-from ortserve.builder.samples import probe_texts
+from ortserve.builder.samples import LONGEST_PROBE, probe_texts
 from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec, InputSpec, Interface
 from ortserve.config.source import Source
 from ortserve.errors import ConfigError, RequestError, SourceError, quoted
@@ -25,7 +25,6 @@ from ortserve.tasks.common.prompts import Prompt
 from ortserve.tasks.common.text import TOKENIZER_FILE, Filler, TextSettings
 
 _LENGTH_WHEN_UNLIMITED = 4096
-_LONGEST_PROBE = 1024  # tokens. Each device runs the probes, and attention is quadratic; only the build goes further
 _MOST_ATTENTION_BYTES = 2**32  # of one layer's scores, for the longest input that the build checks
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
@@ -93,7 +92,7 @@ class TextModel:
         most_bytes = min(_MOST_ATTENTION_BYTES, total_memory() // 8)
         heads = getattr(self.model.config, "num_attention_heads", 16)
         return min(
-            self.limit, max(math.isqrt(most_bytes // 4 // (heads if isinstance(heads, int) else 16)), _LONGEST_PROBE)
+            self.limit, max(math.isqrt(most_bytes // 4 // (heads if isinstance(heads, int) else 16)), LONGEST_PROBE)
         )
 
     def longest_text(self) -> str:
@@ -130,7 +129,7 @@ class TextModel:
                     "serve the model with `task: tensor`, and tokenize in the client"
                 )
         graph = SourceGraph(
-            original, spec, [shortened(spec, row, _LONGEST_PROBE) for row in rows], _first_rows(task, evaluation)
+            original, spec, [shortened(spec, row, LONGEST_PROBE) for row in rows], _first_rows(task, evaluation)
         )
         return LoadedModel(
             task_name, {MAIN_GRAPH: graph}, settings, warnings=self._length_warnings(), reference=reference

@@ -124,7 +124,7 @@ def _load_cross_encoder(source: Source, folder: Path) -> LoadedModel:
     activation = {"sigmoid": torch.nn.Sigmoid(), "softmax": torch.nn.Softmax(-1), "none": saved}[labels.activation]
 
     def open_reference() -> Callable[..., Any]:
-        reference = cross_encoder.open()
+        reference = cross_encoder.open_reference()
 
         def predict(pair: dict[str, str], top_k: int, prompt_name: str | None = None) -> Any:
             (scores,) = reference.predict([tuple(pair.values())], prompt_name=prompt_name, activation_fn=activation)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ortserve.errors import ConversionError
+from ortserve.graph.attention import Kernels
 from ortserve.runtime.cpu import processor_identity, usable_cores
 from ortserve.runtime.types import FastPath, Resources, Runner, SharedSession, Target, title_of
 
@@ -75,15 +76,18 @@ class Provider(ABC):
         guard_integer_division(model)
         watch_indices(model)
 
+    def attention_kernels(self, target: Target) -> Kernels | None:
+        """None leaves attention as the bundle has it, unless `FastPath.FUSED` is used."""
+        return None
+
     def speed_up(self, model: "GraphModel", target: Target, mask: str | None) -> None:  # noqa: B027
         """The server's rewrites for speed. `mask` names the input that marks padding, if rows may be packed."""
 
-    def fuse(self, model: "GraphModel", target: Target) -> None:
+    def finish_fusing(self, model: "GraphModel", target: Target) -> None:
         """`FastPath.FUSED`. ONNX Runtime itself fuses the layer norms and GELUs with the additions before them."""
-        from ortserve.graph.attention import bound_attention_masks, fuse_attention
+        from ortserve.graph.attention.lowering import bound_attention_masks
         from ortserve.graph.half import to_half
 
-        fuse_attention(model)
         # A score can be added to the first without reaching minus infinity. CUDA's kernel scales the second up.
         bound_attention_masks(model, -30_000 if target.precision == "fp16" else -1e30)
         if target.precision == "fp16":

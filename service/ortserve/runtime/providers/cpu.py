@@ -4,10 +4,14 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ortserve.graph.attention import Kernels
+from ortserve.runtime.ort import runtime_version
 from ortserve.runtime.providers.base import Device, Provider, Resources, Target
 
 if TYPE_CHECKING:
     from ortserve.graph.files import GraphModel
+
+_FIRST_WITH_CAUSAL_FLASH = (1, 28)
 
 
 class CPUProvider(Provider):
@@ -37,12 +41,14 @@ class CPUProvider(Provider):
             to_half(model)
         guard_integer_division(model)
 
+    def attention_kernels(self, target: Target) -> Kernels | None:
+        if target.precision == "fp16":
+            return None
+        return Kernels(branches=True, causal=runtime_version() >= _FIRST_WITH_CAUSAL_FLASH)
+
     def speed_up(self, model: "GraphModel", target: Target, mask: str | None) -> None:
-        from ortserve.graph.attention import fuse_attention
         from ortserve.graph.packing import pack_tokens
 
-        if target.precision != "fp16":
-            fuse_attention(model)
         if mask and self.packs_tokens(target):
             pack_tokens(model, mask)
 
