@@ -1,13 +1,13 @@
 # EXTRA picks the ONNX Runtime wheel. The wheels overwrite each other, so each extra has its own venv.
 # `make check-device` takes the one that this machine's GPU needs.
-EXTRA ?= $(if $(and $(filter check-device,$(MAKECMDGOALS)),$(shell command -v nvidia-smi)),cuda,openvino)
+EXTRA ?= $(if $(filter test-webgpu,$(MAKECMDGOALS)),webgpu,$(if $(and $(filter check-device,$(MAKECMDGOALS)),$(shell command -v nvidia-smi)),cuda,openvino))
 PYTHON ?= python3
 VENV := $(if $(filter openvino,$(EXTRA)),.venv,.venv-$(EXTRA))
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --ignore tests/deploy --ignore tests/vision
 
-.PHONY: serve test test-workers test-models test-architectures test-vision test-deploy soak lint protos bench bench-scenarios check-device loadtest capacity architectures install install-dev
+.PHONY: serve test test-workers test-models test-architectures test-webgpu test-vision test-deploy soak lint protos bench bench-scenarios check-device loadtest capacity architectures install install-dev
 
 serve: install
 	$(BIN)/ortserve serve models $(ARGS)
@@ -23,6 +23,9 @@ test-models: install-dev .venv-clients/.installed
 
 test-architectures: install-dev
 	$(BIN)/pytest --numprocesses 2 --verbose tests/models/test_architectures.py $(ARGS)
+
+test-webgpu: install-dev
+	$(PYTEST) -m webgpu $(ARGS)
 
 test-vision: .venv-vision/.installed
 	.venv-vision/bin/pytest tests/vision $(ARGS)

@@ -78,7 +78,7 @@ def _accelerators() -> list[Target]:
     targets = {}
     for device in all_devices():
         target = Target(device.provider, device.backend, "fp16")
-        if not device.problem and target.device_kind != "CPU":
+        if not (device.problem or device.is_software) and target.device_kind != "CPU":
             targets.setdefault((target.provider, target.device_kind), target)
     return list(targets.values())
 
@@ -99,7 +99,7 @@ def _machine() -> Iterator[str]:
 
 
 def _tests() -> Iterator[str]:
-    command = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", "-m", "gpu or intel_gpu or npu"]
+    command = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", "-m", "gpu or webgpu or intel_gpu or npu"]
     status, output = _output([*command, "--ignore", "tests/deploy", "--ignore", "tests/vision"])
     yield f"{_FAILED if status else 'Passed'}\n\n```\n{output[-20_000:]}\n```"
 

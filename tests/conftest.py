@@ -19,7 +19,13 @@ from tests.support.in_process import NoChildren, fill_cache
 from tests.support.server import serving
 from tests.support.speed import fast_tracing  # noqa: F401
 
-HARDWARE = {"gpu": ("cuda", "GPU"), "intel_gpu": ("openvino", "GPU"), "npu": ("openvino", "NPU")}
+HARDWARE = {
+    "gpu": ("cuda", "GPU"),
+    "webgpu": ("webgpu", "GPU"),
+    "openvino": ("openvino", "CPU"),
+    "intel_gpu": ("openvino", "GPU"),
+    "npu": ("openvino", "NPU"),
+}
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # The models are tiny, and the workers share the cores: more threads would only spin while they wait for one.
@@ -51,11 +57,10 @@ def reaches_the_hub():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("hub") and not reaches_the_hub():
         pytest.skip("the Hugging Face hub cannot be reached")
-    if item.get_closest_marker("openvino") and not is_present("openvino", "CPU"):
-        pytest.skip("onnxruntime-openvino is not installed")
     for marker, device in HARDWARE.items():
         if item.get_closest_marker(marker) and not is_present(*device):
-            pytest.skip(f"this machine has no {' '.join(device)} device")
+            is_asked_for = item.config.option.markexpr == marker
+            (pytest.fail if is_asked_for else pytest.skip)(f"this machine has no {' '.join(device)} device")
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from itertools import chain
+from itertools import chain, pairwise, product
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +14,19 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 from torch.nn.functional import scaled_dot_product_attention
 
 from ortserve.convert.export import Dynamism, export
 from ortserve.convert.structure import flatten
 from ortserve.graph.attention import LONGEST_PADDED, AttentionLayers, Kernels, lowering
+from ortserve.graph.packing import pack_tokens
 from ortserve.graph.streamlining import streamline
 from ortserve.runtime.ort import runtime_version
+from ortserve.runtime.providers import device_of, provider_of
 from tests.support import tiny
+from tests.support.devices import FLASH_QUERIES, GPU_PROVIDERS, run_on, usual_target
 from tests.support.networks import run
 from tests.support.service import answer, service_for
 
@@ -106,6 +111,24 @@ def test_a_lowering_never_changes_an_answer(
     np.testing.assert_allclose(run(model, **inputs) * is_read, expected * is_read, atol=2e-5)
 
 
+@pytest.mark.parametrize("provider", GPU_PROVIDERS)
+@pytest.mark.parametrize("band", ["everywhere", "causal", "window", "causal window", "chunks"])
+@pytest.mark.parametrize(("kernels", "precision"), [*((each, "fp32") for each in ALL_KERNELS), (Kernels(), "fp16")])
+def test_each_lowering_on_a_gpus_kernels(tmp_path, monkeypatch, provider, band, kernels, precision):
+    for name in ("LONGEST_PADDED", "_FEWEST_BLOCK_QUERIES", "_MOST_BLOCK_QUERIES"):
+        monkeypatch.setattr(lowering, name, 8)
+    long = FLASH_QUERIES - 1 if device_of(usual_target(provider)).is_software else 300
+    # Only the CPU is given branches, and WebGPU returns zeros for the padded one beside the causal kernel.
+    plain, model = (generated(band, 3, is_padded=not kernels.causal) for _ in range(2))
+    target = usual_target(provider, precision)
+    streamline(model, kernels, ignores_padding=True)
+    provider_of(target).finish_fusing(model, target)
+    for inputs in (operands([long, 9, 1]), operands([long, 9], on_left=True), operands([long]), operands([1])):
+        is_read = inputs["mask"][:, None, :, None]
+        actual, expected = run_on(target, model, tmp_path, **inputs), run(plain, **inputs)
+        np.testing.assert_allclose(actual * is_read, expected * is_read, atol=2e-5 if precision == "fp32" else 2e-2)
+
+
 @pytest.mark.parametrize(
     ("band", "kernels", "used"),
     [
@@ -188,13 +211,17 @@ class Own(torch.nn.Module):
         return self.attend(*parts, mask[:, None, None].bool()).transpose(1, 2).flatten(2)
 
 
+def exported_graph(module):
+    tensors, layout = flatten(((torch.randn(2, 5, 16), torch.ones(2, 5, dtype=torch.int64)), {}))
+    return export(module, layout, tensors, ["tokens", "mask"], [], Dynamism.ALL).model
+
+
 @pytest.mark.parametrize("name", OWN_ATTENTION)
 @torch.no_grad()
 def test_a_users_own_attention_is_fused(name):
     attend, expected_layers = OWN_ATTENTION[name]
     module = Own(attend).eval()
-    tensors, layout = flatten(((torch.randn(2, 5, 16), torch.ones(2, 5, dtype=torch.int64)), {}))
-    exported = export(module, layout, tensors, ["tokens", "mask"], [], Dynamism.ALL).model
+    exported = exported_graph(module)
     for kernels in ALL_KERNELS:
         layers = streamline(model := exported.clone(), kernels, ignores_padding=False)
         assert layers == (expected_layers if kernels.branches else SQUARE)
@@ -204,6 +231,56 @@ def test_a_users_own_attention_is_fused(name):
             tokens = torch.randn(*mask.shape, 16)
             expected = module(tokens, torch.from_numpy(mask))
             np.testing.assert_allclose(run(model, tokens=tokens.numpy(), mask=mask), expected, atol=1e-5)
+
+
+class PackedMultiHeadAttention(OpRun):
+    """By its specification, since only CUDA has a kernel for it."""
+
+    op_domain = "com.microsoft"
+
+    def _run(self, query, key, value, bias, places, starts, num_heads, scale):
+        assert (places.dtype, starts.dtype, starts[-1]) == (np.int32, np.int32, len(query))
+        is_real = (np.arange(places.shape[1]) < np.diff(starts)[:, None]).ravel()
+        assert places.ravel().tolist() == [*np.flatnonzero(is_real), *np.flatnonzero(~is_real)]
+        rows = []
+        for start, end in pairwise(starts):
+            heads = (torch.tensor(each[start:end]).unflatten(1, (num_heads, -1)) for each in (query, key, value))
+            joined = scaled_dot_product_attention(*(each.transpose(0, 1) for each in heads), scale=float(scale))
+            rows.append(joined.transpose(0, 1).flatten(1))
+        return (torch.cat(rows).numpy(),)
+
+
+@pytest.mark.parametrize("name", ["by hand", "padded, rotary", "window", "plain"])
+@pytest.mark.parametrize("runs_on", ["specification", pytest.param("cuda", marks=pytest.mark.gpu)])
+@torch.no_grad()
+def test_attention_that_hides_only_padding_runs_without_it(tmp_path, name, runs_on):
+    module = Own(OWN_ATTENTION[name][0]).eval()
+    streamline(model := exported_graph(module), Kernels(), ignores_padding=True)
+    pack_tokens(model, "mask", through_attention=True)
+    if name in ("window", "plain"):
+        assert "PackedMultiHeadAttention" not in operators(model)
+        return
+    assert "MultiHeadAttention" not in operators(model)
+    for lengths, on_left in product(([1], [40, 40], [40, 9, 17]), (False, True)):
+        mask = operands(lengths, on_left)["mask"]
+        inputs = {"tokens": torch.randn(*mask.shape, 16).numpy(), "mask": mask}
+        if runs_on == "cuda":
+            actual = run_on(usual_target("cuda"), model, tmp_path, **inputs)
+        else:
+            (actual,) = ReferenceEvaluator(ir.to_proto(model), new_ops=[PackedMultiHeadAttention]).run(None, inputs)
+        expected = module(*map(torch.from_numpy, inputs.values())).numpy()
+        np.testing.assert_allclose(actual[mask == 1], expected[mask == 1], atol=1e-5)
+
+
+@pytest.mark.anyio
+async def test_on_the_cpu_a_long_row_is_batched_only_with_its_own_length(server, cache, tmp_path):
+    shutil.copytree(cache / "bundles" / server.status("embedder")["version"], tmp_path / "m")
+    async with service_for(tmp_path / "m", cache) as service:
+        engine = service.model.main.executor.main_queue._engine
+    lengths = (9, LONGEST_PADDED, LONGEST_PADDED + 1, LONGEST_PADDED + 2)
+    rows = [{each.name: np.ones(length, np.int64) for each in engine.spec.inputs} for length in lengths]
+    groups = [engine.item(row, padding=True).group for row in rows]
+    assert (groups[0] == groups[1], len(set(groups))) == (True, 3)
 
 
 @pytest.mark.anyio

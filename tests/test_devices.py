@@ -6,17 +6,17 @@ import pytest
 import torch
 import transformers
 
-from ortserve import CUDAProviderOptions, OpenVINOProviderOptions, load
+from ortserve import CUDAProviderOptions, OpenVINOProviderOptions, WebGPUProviderOptions, load
 from ortserve.convert.tensor_io import run_in_place
 from ortserve.runtime.providers import PROVIDERS
 from ortserve.runtime.providers.base import Resources, Target
 from ortserve.runtime.session import Session
 from tests.support import tiny
-from tests.support.devices import is_present, scores
+from tests.support.devices import GPU_PROVIDERS, is_present, scores
 from tests.support.server import error_of, ortserve, serving
 from tests.support.wrapping import random, wrap
 
-gpu, intel_gpu, npu = pytest.mark.gpu, pytest.mark.intel_gpu, pytest.mark.npu
+gpu, webgpu, intel_gpu, npu = pytest.mark.gpu, pytest.mark.webgpu, pytest.mark.intel_gpu, pytest.mark.npu
 TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2}
 
 
@@ -26,6 +26,8 @@ TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2}
         ("cpu", "CPU", "fp16"),
         pytest.param("cuda", "GPU", "fp32", marks=gpu),
         pytest.param("cuda", "GPU", "fp16", marks=gpu),
+        pytest.param("webgpu", "GPU", "fp32", marks=webgpu),
+        pytest.param("webgpu", "GPU", "fp16", marks=webgpu),
         pytest.param("openvino", "GPU", "fp32", marks=intel_gpu),
         pytest.param("openvino", "GPU", "fp16", marks=intel_gpu),
         pytest.param("openvino", "NPU", "fp16", marks=npu),
@@ -46,13 +48,15 @@ def test_the_server_runs_on_the_device_asked_for(server, zoo, cache, provider, b
                 precision,
             )
             assert status["verification"]["batching"]
+            assert execution["software"] == any("software adapter" in each for each in status["warnings"])
             assert precision == "fp32" or status["verification"]["max_error"] > 1e-5
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        OpenVINOProviderOptions("cpu", precision="FP16"),
+        pytest.param(WebGPUProviderOptions(), marks=webgpu),
+        pytest.param(WebGPUProviderOptions(precision="FP16"), marks=webgpu),
         pytest.param(CUDAProviderOptions(), marks=gpu),
         pytest.param(CUDAProviderOptions(precision="FP16"), marks=gpu),
         pytest.param(OpenVINOProviderOptions(backend="GPU"), marks=intel_gpu),
@@ -134,16 +138,17 @@ def test_attention_from_scaled_dot_product_stays_in_one_partition():
     assert (list(wrapper.execution.nodes), wrapper.execution.partitions) == (["openvino"], 1)
 
 
-@pytest.mark.openvino
-def test_the_server_refuses_what_openvino_would_get_wrong(tmp_path, cache):
+@pytest.mark.parametrize("provider", [pytest.param("openvino", marks=pytest.mark.openvino), *GPU_PROVIDERS])
+def test_the_server_refuses_an_index_at_which_the_device_would_read_zeros(tmp_path, cache, provider):
     tiny.save_onnx(
         tmp_path / "pick.onnx",
         "g (int64[N, 1] i) => (float[N, 1] y) <float[2] t = {5, 7}> { g = Gather(t, i)  y = Neg(g) }",
     )
-    with serving(tmp_path, "--provider", "openvino", prepared=True, cache=cache) as narrow:
+    with serving(tmp_path, "--provider", provider, prepared=True, cache=cache) as narrow:
         assert narrow.predict("pick", [[1], [0]]) == [[-7], [-5]]
         assert "inputs[1]: the model failed on this input: an index" in error_of(narrow.post("pick", [[1], [2]]), 422)
-        assert "2**24" in error_of(narrow.post("pick", [[2**32 + 1]]), 422)
+        cause = "2**24" if provider == "openvino" else "an index"
+        assert cause in error_of(narrow.post("pick", [[2**32 + 1]]), 422)
 
 
 def test_fallbacks_are_tried_in_order_and_each_skip_is_explained(tmp_path, cache):

@@ -1,4 +1,4 @@
-"""On NaN, infinity and other edge values, OpenVINO gives the CPU provider's answer or refuses the input."""
+"""On NaN, infinity and other edge values, every provider gives the CPU provider's answer or refuses the input."""
 
 import numpy as np
 import onnx_ir as ir
@@ -8,11 +8,13 @@ import torch
 from ortserve.errors import ConversionError, InvalidInputError
 from ortserve.graph.files import save_graph
 from ortserve.runtime.providers import provider_of
-from ortserve.runtime.providers.base import Resources, Target
+from ortserve.runtime.providers.base import Resources
 from ortserve.runtime.session import Session
 from tests.support import tiny
+from tests.support.devices import GPU_PROVIDERS, usual_target
 
-pytestmark = pytest.mark.openvino
+on_openvino = pytest.mark.openvino
+on_every_other = pytest.mark.parametrize("provider", [pytest.param("openvino", marks=on_openvino), *GPU_PROVIDERS])
 
 CONSTANTS = (
     "int64[1] last = {-1}, float zero = {0}, float one = {1}, float two = {2}, float low = {-inf}, "
@@ -23,16 +25,17 @@ EDGES = [np.nan, np.inf, -np.inf, 0, -1, 100, -100, 3e38]
 ROWS = [[value] * 4 for value in EDGES] + [[value, 1, 2, 3] for value in EDGES]
 
 
-def safe_graph(folder, provider, body):
+def safe_graph(folder, provider, body, precision="fp32"):
     graph = f"g (float[N, 4] x) => (float[?, ?] y) <{CONSTANTS}> {{ {body} }}"
     model = ir.load(tiny.save_onnx(folder / "m.onnx", graph))
-    provider_of(Target(provider)).make_safe(model, Target(provider))
+    target = usual_target(provider, precision)
+    provider_of(target).make_safe(model, target)
     return model
 
 
-def runner(folder, provider, body):
-    save_graph(safe_graph(folder, provider, body), file := folder / f"{provider}.onnx", inline=True)
-    session = Session(file, Target(provider), Resources(1))
+def runner(folder, provider, body, precision="fp32"):
+    save_graph(safe_graph(folder, provider, body, precision), file := folder / f"{provider}.onnx", inline=True)
+    session = Session(file, usual_target(provider, precision), Resources(1))
     assert session.execution.provider == provider
     return lambda row: session.run({"x": np.float32([row])})["y"]
 
@@ -51,13 +54,14 @@ def runner(folder, provider, body):
         "c = Greater(x, zero)  m = Where(c, x, low)  p = Softmax(m)  a = MatMul(p, w)  y = Relu(a)",
     ],
 )
-def test_an_edge_value_gets_the_cpus_answer_or_a_refusal(tmp_path, body):
-    cpu, openvino = (runner(tmp_path, provider, body) for provider in ("cpu", "openvino"))
-    np.testing.assert_allclose(openvino(ORDINARY), cpu(ORDINARY), rtol=1e-4)
+@on_every_other
+def test_an_edge_value_gets_the_cpus_answer_or_a_refusal(tmp_path, body, provider):
+    cpu, device = (runner(tmp_path, each, body) for each in ("cpu", provider))
+    np.testing.assert_allclose(device(ORDINARY), cpu(ORDINARY), rtol=1e-4)
     answers = {}
     for index, row in enumerate(ROWS):
         try:
-            answers[index] = openvino(row)
+            answers[index] = device(row)
         except InvalidInputError:
             assert not (np.isfinite(cpu(row)).all() and np.abs(row).max() < 1e19), row
     for index, answer in answers.items():
@@ -79,10 +83,28 @@ def test_an_edge_value_gets_the_cpus_answer_or_a_refusal(tmp_path, body):
         ("y = LpNormalization<p = 1>(x)", [3, 0, -1, 0]),
     ],
 )
-def test_what_can_be_answered_rightly_is_answered(tmp_path, body, row):
-    np.testing.assert_allclose(runner(tmp_path, "openvino", body)(row), runner(tmp_path, "cpu", body)(row), rtol=1e-5)
+@on_every_other
+def test_what_can_be_answered_rightly_is_answered(tmp_path, body, row, provider):
+    np.testing.assert_allclose(runner(tmp_path, provider, body)(row), runner(tmp_path, "cpu", body)(row), rtol=1e-5)
 
 
+@pytest.mark.parametrize("provider", GPU_PROVIDERS)
+@pytest.mark.parametrize("step", ["Relu(a)", "Softmax(a)", "HardSigmoid(a)", "Clip(a, zero, two)"])
+def test_an_overflow_of_fp16_never_becomes_an_ordinary_number(tmp_path, provider, step):
+    body = f"a = MatMul(x, w)  y = {step}"
+    device = runner(tmp_path, provider, body, "fp16")
+    np.testing.assert_allclose(device(ORDINARY), runner(tmp_path, "cpu", body)(ORDINARY), atol=1e-2)
+    for row in ([1e5] * 4, [0, 0, 0, 3e4]):
+        assert not np.isfinite(device(row)).all(), row
+
+
+@pytest.mark.parametrize("provider", GPU_PROVIDERS)
+def test_a_power_of_integers_is_exact(tmp_path, provider):
+    body = "i = Cast<to = 6>(x)  p = Pow(i, two)  q = Mul(i, i)  d = Sub(p, q)  y = Cast<to = 1>(d)"
+    assert runner(tmp_path, provider, body)([46_339, 30_001, -7, 0]).tolist() == [[0] * 4]
+
+
+@on_openvino
 def test_a_remainder_that_would_be_wrong_is_refused(tmp_path):
     openvino = runner(tmp_path, "openvino", "three = Add(one, two)  y = Mod<fmod = 1>(x, three)")
     assert openvino([1000, 5, -4, 0]).tolist() == [[1, 2, -1, 0]]
@@ -99,6 +121,7 @@ def test_the_cpu_provider_keeps_nan_as_pytorch_does(tmp_path, body, reference, r
     np.testing.assert_allclose(runner(tmp_path, "cpu", body)(row)[0], reference(torch.tensor(row)), rtol=1e-5)
 
 
+@on_openvino
 def test_an_rms_norm_of_a_short_vector_does_not_crash(tmp_path):
     body = (
         "p = Pow(x, two)  m = ReduceMean(p, last)  e = Add(m, eps)  s = Sqrt(e)  r = Reciprocal(s)  n = Mul(x, r) "
@@ -115,16 +138,18 @@ def branches(step):
     )
 
 
-def test_a_branch_that_needs_no_alarm_runs(tmp_path):
-    assert runner(tmp_path, "openvino", branches("p = Relu(x)"))([1, -1, 2, 0]).tolist() == [[1, 0, 2, 0]]
+@on_every_other
+def test_a_branch_that_needs_no_alarm_runs(tmp_path, provider):
+    assert runner(tmp_path, provider, branches("p = Relu(x)"))([1, -1, 2, 0]).tolist() == [[1, 0, 2, 0]]
 
 
 @pytest.mark.parametrize(
     "step", ["l = Log(x)  p = Relu(l)", "i = ArgMax<axis = 1, keepdims = 0>(x)  p = Gather(x, i)"], ids=["NaN", "index"]
 )
-def test_a_branch_whose_faults_would_go_unseen_is_refused(tmp_path, step):
+@pytest.mark.parametrize("provider", ["openvino", "webgpu", "cuda"])
+def test_a_branch_whose_faults_would_go_unseen_is_refused(tmp_path, step, provider):
     with pytest.raises(ConversionError, match=r"branch or loop .*provider 'cpu'"):
-        safe_graph(tmp_path, "openvino", branches(step))
+        safe_graph(tmp_path, provider, branches(step))
 
 
 def test_an_integer_divided_by_zero_in_a_branch_is_an_error_and_not_a_crash(tmp_path):

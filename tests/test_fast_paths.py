@@ -1,4 +1,4 @@
-"""CUDA's fast paths and several devices: on a GPU where there is one, and everywhere with the CPU in its place."""
+"""The fast paths, on WebGPU or CUDA. The CPU stands in for CUDA where a test needs a fault, or a second GPU."""
 
 import asyncio
 import ctypes
@@ -25,6 +25,7 @@ from ortserve.graph.streamlining import streamline
 from ortserve.protocols.native.status import describe
 from ortserve.runtime import nvidia
 from ortserve.runtime.capture_gate import CaptureGate
+from ortserve.runtime.freeing import wait_until_freed
 from ortserve.runtime.providers import PROVIDERS, cuda
 from ortserve.runtime.providers.base import FastPath, Resources, Target
 from ortserve.runtime.replay import ReplayRunner
@@ -34,7 +35,7 @@ from ortserve.tuning import tuner
 from ortserve.tuning.fast_paths import improves
 from ortserve.tuning.plan import Candidate, Plan, Setup
 from tests.support import tiny
-from tests.support.devices import failure, scores
+from tests.support.devices import GPU_PROVIDERS, failure, run_on, scores
 from tests.support.fakes import until
 from tests.support.faulty_device import DEAD, OUT_OF_MEMORY
 from tests.support.networks import run
@@ -44,7 +45,7 @@ from tests.support.simulated_cuda import simulate_cuda
 
 pytestmark = pytest.mark.anyio
 
-TEXT_PATHS = [FastPath.FUSED, FastPath.ROUNDED, FastPath.STAGED, FastPath.REPLAY]
+TEXT_PATHS = [FastPath.FUSED, FastPath.PACKED, FastPath.ROUNDED, FastPath.STAGED, FastPath.REPLAY]
 IMAGE_PATHS = [FastPath.BYTES, FastPath.FIXED, FastPath.STAGED, FastPath.REPLAY]
 TEXTS = [*tiny.TEXTS, *("good " * count for count in (6, 29, 31, 100))]
 
@@ -61,14 +62,14 @@ def either_cuda(request, server, monkeypatch):
 
 
 @pytest.fixture
-def on_cuda(server, zoo, cache, tmp_path, monkeypatch):
+def on_gpu(server, zoo, cache, tmp_path, monkeypatch):
     """Serves one of the zoo's models. Every fast path that passes its checks is kept, however it is timed."""
     monkeypatch.setattr(tuner, "improves", lambda candidate, best: True)
 
     @asynccontextmanager
-    async def serve(name, config="", **options):
+    async def serve(name, config="", provider="cuda", **options):
         source = f"source: {cache}/bundles/{server.status(name)['version']}"
-        tiny.write_model(tmp_path / "m", f"{source}\nprovider: cuda\nbatching: {{max_size: 8}}\n{config}")
+        tiny.write_model(tmp_path / "m", f"{source}\nprovider: {provider}\nbatching: {{max_size: 8}}\n{config}")
         async with service_for(tmp_path / "m", tmp_path / "cache", provider=None, **options) as service:
             yield service
 
@@ -99,16 +100,31 @@ def verdicts(service):
     return {str(each): each.verdict for each in status(service).tuning.candidates}
 
 
-@pytest.mark.usefixtures("either_cuda")
+@pytest.mark.parametrize("provider", GPU_PROVIDERS)
 @pytest.mark.parametrize(
     ("name", "precision", "paths"),
-    [("bert", "fp32", TEXT_PATHS), ("bert", "fp16", TEXT_PATHS), ("resnet", "fp32", IMAGE_PATHS)],
+    [
+        ("bert", "fp32", TEXT_PATHS),
+        ("bert", "fp16", TEXT_PATHS),
+        ("resnet", "fp32", IMAGE_PATHS),
+        ("resnet", "fp16", IMAGE_PATHS),
+    ],
 )
 @pytest.mark.slow
-async def test_every_fast_path_together_gives_the_originals_answers(on_cuda, server, name, precision, paths):
-    async with on_cuda(name, f"precision: {precision}\naccuracy: {{same_label: 0.9}}") as service:
+async def test_every_fast_path_together_gives_the_originals_answers(
+    on_gpu, server, monkeypatch, provider, name, precision, paths
+):
+    """WebGPU is given CUDA's paths too, where it can run them. It replays nothing, but it does bind the buffers."""
+    own = PROVIDERS[provider].fast_paths(Target(provider, "GPU"))
+    offered = [each for each in FastPath if each in (*own, FastPath.ROUNDED, *IMAGE_PATHS)]
+    monkeypatch.setattr(PROVIDERS[provider], "fast_paths", lambda target: offered)
+    paths = [path for path in paths if path in offered and (path, precision) != (FastPath.ROUNDED, "fp32")]
+    async with on_gpu(name, f"precision: {precision}\naccuracy: {{same_label: 0.9}}", provider) as service:
+        if (provider, name) == ("webgpu", "bert"):  # the CPU reads the token ids, from a copy made when they were bound
+            assert "another answer" in status(service).tuning.candidates[-1].verdict
+            paths.remove(FastPath.REPLAY)
         assert status(service).tuning.setup.fast_paths == paths, verdicts(service)
-        assert status(service).execution.nodes["cuda"]
+        assert status(service).execution.nodes[provider]
         inputs, tolerance = TEXTS if name == "bert" else PHOTOS, 1e-4 if precision == "fp32" else 3e-2
         await assert_right(service, server, name, inputs, tolerance)
         served = service.model.main
@@ -116,29 +132,30 @@ async def test_every_fast_path_together_gives_the_originals_answers(on_cuda, ser
         assert next(iter(row.values())).dtype == (np.int64 if name == "bert" else np.uint8)
 
 
+@pytest.mark.parametrize("provider", GPU_PROVIDERS)
 @pytest.mark.parametrize("name", ["bert", "roberta", "embedder"])
-def test_the_fused_fp16_graph_has_no_cast_between_its_layers(server, cache, name):
+def test_the_fused_fp16_graph_has_no_cast_between_its_layers(server, cache, tmp_path, provider, name):
     model = ir.load(cache / "bundles" / server.status(name)["version"] / "model.onnx")
     ids = np.array([[2, 9, 30, 14, 3], [2, 11, 3, 1, 1]])
     inputs = {"input_ids": ids, "attention_mask": (ids != 1).astype(np.int64), "token_type_ids": ids * 0}
-    expected, target = run(model, **inputs), Target("cuda", "GPU", "fp16")
+    expected, target = run(model, **inputs), Target(provider, "GPU", "fp16")
     streamline(model, Kernels(), ignores_padding=True)
-    PROVIDERS["cuda"].finish_fusing(model, target)
-    PROVIDERS["cuda"].make_safe(model, target)
+    PROVIDERS[provider].finish_fusing(model, target)
+    PROVIDERS[provider].make_safe(model, target)
     watched = ("MatMul", "MultiHeadAttention", "Softmax", "LayerNormalization", "Gelu")
     kinds = {(node.op_type, node.outputs[0].dtype.name) for node in model.graph if node.op_type in watched}
     assert kinds == {(kind, "FLOAT16") for kind in watched if kind != "Softmax"}
     layers = [node for node in model.graph if node.op_type in watched[1:]]
     for node in layers[:-1]:
         assert "Cast" not in {reader.op_type for reader in node.outputs[0].consumers()}
-    np.testing.assert_allclose(run(model, **inputs), expected, atol=2e-2)
+    np.testing.assert_allclose(run_on(target, model, tmp_path, **inputs), expected, atol=2e-2)
     masks = {node.inputs[5] for node in layers if node.op_type == "MultiHeadAttention"}
     model.graph.outputs[:] = masks
     assert np.isfinite(run(model, **inputs)).all()
 
 
 @pytest.mark.usefixtures("simulated")
-async def test_a_fast_path_that_is_wrong_or_fails_loses(on_cuda, server, monkeypatch):
+async def test_a_fast_path_that_is_wrong_or_fails_loses(on_gpu, server, monkeypatch):
     def stale(runner, inputs, replay=ReplayRunner.run):
         return vars(runner).setdefault("first", replay(runner, inputs))
 
@@ -147,16 +164,16 @@ async def test_a_fast_path_that_is_wrong_or_fails_loses(on_cuda, server, monkeyp
 
     monkeypatch.setattr(ReplayRunner, "run", stale)
     monkeypatch.setattr(PROVIDERS["cuda"], "finish_fusing", crashing)
-    async with on_cuda("bert") as service:
-        assert status(service).tuning.setup.fast_paths == [FastPath.ROUNDED, FastPath.STAGED]
+    async with on_gpu("bert") as service:
+        assert status(service).tuning.setup.fast_paths == [FastPath.STAGED]
         rejected = [each.verdict for each in status(service).tuning.candidates if each.rejected]
-        assert (DEAD in rejected[0], "another answer" in rejected[1]) == (True, True)
+        assert (DEAD in rejected[0], "another answer" in rejected[-1]) == (True, True)
         await assert_right(service, server, "bert", TEXTS)
 
 
 @pytest.mark.usefixtures("simulated")
-async def test_a_fast_path_that_won_and_then_fails_to_open_does_not_stop_the_start(on_cuda, server, monkeypatch):
-    async with on_cuda("resnet") as service:
+async def test_a_fast_path_that_won_and_then_fails_to_open_does_not_stop_the_start(on_gpu, server, monkeypatch):
+    async with on_gpu("resnet") as service:
         assert status(service).tuning.setup.fast_paths == IMAGE_PATHS
 
     def refuse(runner, session, *arguments):
@@ -170,7 +187,7 @@ async def test_a_fast_path_that_won_and_then_fails_to_open_does_not_stop_the_sta
     sessions, still_open = [], []
     monkeypatch.setattr(Plan, "without_fast_paths", note_sessions)
     monkeypatch.setattr(ReplayRunner, "__init__", refuse)
-    async with on_cuda("resnet") as service:
+    async with on_gpu("resnet") as service:
         assert status(service).tuning.setup.fast_paths == []
         assert still_open == [None]
         assert not isinstance(service.model.main.executor.main_queue._engine.runner, BucketedRunner)
@@ -188,7 +205,7 @@ def test_the_trial_of_a_fast_path_is_ended_at_its_time_limit(server, cache, tmp_
 
 
 @pytest.mark.usefixtures("simulated")
-async def test_streams_that_share_a_buffer_by_mistake_lose(on_cuda, monkeypatch):
+async def test_streams_that_share_a_buffer_by_mistake_lose(on_gpu, monkeypatch):
     def shared(runner, inputs):
         latest[shape := inputs["x"].shape] = inputs
         time.sleep(0.005)
@@ -196,19 +213,19 @@ async def test_streams_that_share_a_buffer_by_mistake_lose(on_cuda, monkeypatch)
 
     latest = {}
     monkeypatch.setattr(StagedRunner, "run", shared)
-    async with on_cuda("double") as service:
+    async with on_gpu("double") as service:
         assert "change each other's answers" in verdicts(service)["CUDA on GPU 0, FP32, with page-locked buffers"]
 
 
 @pytest.mark.usefixtures("simulated")
-async def test_a_device_with_little_memory_gets_smaller_batches(on_cuda, monkeypatch):
+async def test_a_device_with_little_memory_gets_smaller_batches(on_gpu, monkeypatch):
     def cramped(session, inputs, real_run=Session.run):
         if len(inputs["x"]) > 4:
             raise failure(OUT_OF_MEMORY)
         return real_run(session, inputs)
 
     monkeypatch.setattr(Session, "run", cramped)
-    async with on_cuda("double") as service:
+    async with on_gpu("double") as service:
         assert (await doubled(service), status(service).batching.max_size <= 4) == (True, True)
 
 
@@ -267,9 +284,8 @@ def test_the_cuda_session_gets_the_options_of_its_fast_paths(monkeypatch):
         resources = Resources(1, fast_paths=frozenset(paths))
         return PROVIDERS["cuda"].configure(SimpleNamespace(), Target("cuda", "GPU.1"), resources)[0][1]
 
-    assert options() == {"device_id": "1", "use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
-    added = {"enable_cuda_graph": "1", "enable_skip_layer_norm_strict_mode": "1"}
-    assert options(FastPath.REPLAY, FastPath.FUSED) == options() | added
+    assert options() == {"device_id": "1", "use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC", "sdpa_kernel": "119"}
+    assert options(FastPath.REPLAY, FastPath.FUSED) == options() | {"enable_cuda_graph": "1"}
 
 
 def test_page_locked_memory_is_freed_with_its_last_view(monkeypatch):
@@ -290,8 +306,10 @@ def test_page_locked_memory_is_freed_with_its_last_view(monkeypatch):
     view = nvidia.page_locked_bytes(0, 64)[8:16]
     view[:] = 7
     gc.collect()
+    wait_until_freed()
     assert (memory[8], freed) == (7, [])
     del view
+    wait_until_freed()
     assert freed == [ctypes.addressof(memory)]
 
 
@@ -348,8 +366,8 @@ async def doubled(service, count=300):
     return [each[0][0] for each in answers] == list(range(0, 2 * count, 2))
 
 
-async def test_two_devices_share_a_queue_and_one_that_fails_is_dropped_without_a_failed_request(on_cuda, devices):
-    async with on_cuda("double", "backend: gpu.0, gpu.1") as service:
+async def test_two_devices_share_a_queue_and_one_that_fails_is_dropped_without_a_failed_request(on_gpu, devices):
+    async with on_gpu("double", "backend: gpu.0, gpu.1") as service:
         devices.runs = dict.fromkeys(devices.runs, 0)
         while not all(devices.runs.values()):
             assert await doubled(service)
@@ -371,23 +389,23 @@ async def test_two_devices_share_a_queue_and_one_that_fails_is_dropped_without_a
 
 
 async def test_a_device_that_fails_its_checks_is_dropped_and_one_that_is_missing_stops_only_a_start(
-    on_cuda, devices, simulated, tmp_path
+    on_gpu, devices, simulated, tmp_path
 ):
     devices.dead.add("GPU.1")
-    async with on_cuda("double", "backend: [GPU.0, GPU.1]") as service:
+    async with on_gpu("double", "backend: [GPU.0, GPU.1]") as service:
         assert (await doubled(service), list(status(service).dropped_devices)) == (True, ["GPU.1"])
         simulated.backends.remove("GPU.1")
         assert await reload(service, tmp_path / "m")
         assert "no such device" in status(service).dropped_devices["GPU.1"]
-    async with on_cuda("double", "backend: GPU.0,GPU.1") as service:
+    async with on_gpu("double", "backend: GPU.0,GPU.1") as service:
         assert "GPU 1 is not available" in status(service).error
 
 
 @pytest.mark.gpu
-async def test_two_real_gpus_share_a_queue(on_cuda, server):
+async def test_two_real_gpus_share_a_queue(on_gpu, server):
     if nvidia.gpu_count() < 2:
         pytest.skip("this machine has one GPU")
-    async with on_cuda("bert", "backend: GPU.0,GPU.1") as service:
+    async with on_gpu("bert", "backend: GPU.0,GPU.1") as service:
         await assert_right(service, server, "bert", TEXTS)
         assert status(service).execution.backend == "GPU.0,GPU.1"
 

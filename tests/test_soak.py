@@ -29,11 +29,6 @@ def allowance_mb(workers):
     return workers * 4 * 20 + usable_cores() * RUN_MB + 2 * 200 * max(usable_cores() // 2, workers)
 
 
-@pytest.fixture(params=[1, pytest.param(2, marks=pytest.mark.slow)], ids="{} workers".format)
-def workers(request):
-    return request.param
-
-
 @pytest.fixture
 def models(server, cache, tmp_path):
     folder = tmp_path / "models"
@@ -46,10 +41,10 @@ def models(server, cache, tmp_path):
 
 
 @contextmanager
-def soaking(models, cache, **limits):
-    fill_cache(models, cache=cache, provider="cpu")
+def soaking(models, cache, provider="cpu", **limits):
+    fill_cache(models, cache=cache, provider=provider)
     env = {f"ORTSERVE_{key.upper()}": str(value) for key, value in (limits | {"watch_seconds": 0.1}).items()}
-    flags = ["--provider", "cpu", "--watch", "--drain-seconds", DRAIN_S]
+    flags = ["--provider", provider, "--watch", "--drain-seconds", DRAIN_S]
     with running(faulty_device.command(models.parent / "device", models, *flags), cache=cache, env=env) as soaked:
         yield soaked
         soaked.process.terminate()
@@ -71,8 +66,17 @@ def calling(*functions):
             thread.result()
 
 
-def test_no_request_is_wrong_lost_or_hung_and_memory_is_flat(server, models, cache, workers):
-    with soaking(models, cache, workers=workers) as soaked:
+@pytest.mark.parametrize(
+    ("provider", "workers"),
+    [
+        ("cpu", 1),
+        pytest.param("cpu", 2, marks=pytest.mark.slow),
+        pytest.param("webgpu", 1, marks=[pytest.mark.slow, pytest.mark.webgpu]),
+        pytest.param("cuda", 1, marks=[pytest.mark.slow, pytest.mark.gpu]),
+    ],
+)
+def test_no_request_is_wrong_lost_or_hung_and_memory_is_flat(server, models, cache, provider, workers):
+    with soaking(models, cache, provider, workers=workers) as soaked:
         callers, memory, end, factor = OrdinaryCallers(soaked, server), [], time.monotonic() + SECONDS, 2
         with calling(*[callers.run] * 12) as all_running:
             while (time.monotonic() < end or factor < 4) and all_running():
@@ -119,6 +123,7 @@ class Faults:
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
 def test_heavy_callers_and_faults_keep_memory_within_the_promise(server, models, cache, workers):
     tiny.save_echo(models / "echo.onnx")
     tiny.save_attention(models / "attention.onnx")

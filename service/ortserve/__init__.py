@@ -8,7 +8,13 @@ from ortserve.release import __version__ as __version__
 
 if TYPE_CHECKING:
     from ortserve.convert.module import ORTInferenceModule
-    from ortserve.convert.options import CUDAProviderOptions, DebugOptions, LogLevel, OpenVINOProviderOptions
+    from ortserve.convert.options import (
+        CUDAProviderOptions,
+        DebugOptions,
+        LogLevel,
+        OpenVINOProviderOptions,
+        WebGPUProviderOptions,
+    )
     from ortserve.in_process import Model, load
     from ortserve.server import Server
 
@@ -22,6 +28,7 @@ __all__ = [
     "OpenVINOProviderOptions",
     "OrtserveError",
     "Server",
+    "WebGPUProviderOptions",
     "load",
 ]
 _HOMES = {"ORTInferenceModule": "convert.module", "Model": "in_process", "load": "in_process", "Server": "server"}

@@ -20,6 +20,7 @@ from typing import Any
 import psutil
 
 from ortserve import errors
+from ortserve.extras import MAIN_EXTRAS
 
 Progress = Callable[[str], None]  # takes the stage that the work has reached
 WARNING = "warning: "  # text for a `Progress` that starts with this is a warning, not a stage
@@ -143,7 +144,7 @@ def _main(function: str, arguments: str) -> None:
         shared = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
         send({"class": shared.__name__, "error": str(error)})
     except ModuleNotFoundError as error:
-        fix = "converting needs one of the extras [openvino], [cuda] or [cpu]; or serve the result of `ortserve build`"
+        fix = f"converting needs {MAIN_EXTRAS}; or serve the result of `ortserve build`"
         send({"class": "OrtserveError", "error": f"{error.name} is not installed: {fix}"})
     except Exception as error:
         logging.getLogger("ortserve").debug("%s failed", function, exc_info=True)

@@ -4,6 +4,8 @@ from importlib.util import find_spec
 
 from ortserve.errors import ConfigError
 
+MAIN_EXTRAS = "one of the extras [openvino], [cuda], [webgpu] or [cpu]"  # each has ONNX Runtime and PyTorch
+
 
 def require_extra(extra: str, feature: str, *modules: str) -> None:
     try:

@@ -198,7 +198,7 @@ def test_perf_analyzer_reports_the_servers_statistics(server, model, transport):
     address = server.grpc_address if transport == "grpc" else server.url.removeprefix("http://")
     command = ["perf_analyzer", "-m", model, "-i", transport, "-u", address, "--request-count", "20"]
     # Unpaced, its first request can be answered before it has read the statistics that it later subtracts.
-    command += ["--request-rate-range", "10"]
+    command += ["--request-rate-range", "10", "--input-data", "zero"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert "Successful request count: 20" in result.stdout, result.stdout + result.stderr
 

@@ -144,6 +144,7 @@ def test_perf_analyzer(server, model):
         pytest.skip("perf_analyzer is not on PATH")
     answered = server.metric("ortserve_requests_total", model=model, status="200")
     command = ["perf_analyzer", "-m", model, "-u", server.url.removeprefix("http://"), "--request-count", "20"]
+    command += ["--input-data", "zero"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert "Throughput" in result.stdout, result.stderr
     assert server.metric("ortserve_requests_total", model=model, status="200") == answered + 20

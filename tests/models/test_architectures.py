@@ -4,6 +4,7 @@ An architecture is either right or refused. docs/models.md lists the refused one
 """
 
 import io
+import math
 import re
 
 import numpy as np
@@ -14,8 +15,15 @@ from PIL import Image
 from sentence_transformers import SentenceTransformer, SparseEncoder
 
 import ortserve
+from ortserve.batching.queue import Limits
+from ortserve.bundle.cache import Cache
+from ortserve.bundle.manifest import MAIN_GRAPH
+from ortserve.runtime.providers import PROVIDERS
+from ortserve.runtime.providers.base import FastPath
+from ortserve.tuning.opening import open_engine
+from ortserve.tuning.verification import verify
 from tests.support import tiny
-from tests.support.devices import is_present
+from tests.support.devices import FLASH_QUERIES, GPU_PROVIDERS, is_present
 from tests.support.pictures import picture, saved
 from tests.support.references import answer_in_pytorch, as_ours, entities_by_transformers
 from tests.support.zoo import ROOT
@@ -119,12 +127,12 @@ def by_label(rankings):
     return [{each["label"]: each["score"] for each in ranked} for ranked in rankings]
 
 
-def compare(task, folder, predict):
+def compare(task, folder, predict, tolerance=1e-4):
     """The texts differ in length and go in one call, so that padding is compared too."""
     too_long = [*TEXTS, "good film " * LIMIT]
     if task == "text-classification":
         expected = transformers.pipeline(task, folder, device="cpu")(too_long, top_k=None, truncation=True)
-        assert by_label(predict(too_long)) == [pytest.approx(each, abs=1e-4) for each in by_label(expected)]
+        assert by_label(predict(too_long)) == [pytest.approx(each, abs=tolerance) for each in by_label(expected)]
     elif task == "token-classification":
         pipeline = transformers.pipeline(task, folder, device="cpu", aggregation_strategy="first")
         assert predict(TEXTS) == [entities_by_transformers(pipeline, text) for text in TEXTS]
@@ -138,18 +146,18 @@ def compare(task, folder, predict):
         assert predict(masked, top_k=2) == as_ours(transformers.pipeline(task, folder, device="cpu")(masked, top_k=2))
     elif task == "embedding":
         np.testing.assert_allclose(
-            predict(too_long), SentenceTransformer(folder).encode(too_long, batch_size=1), atol=1e-4
+            predict(too_long), SentenceTransformer(folder).encode(too_long, batch_size=1), atol=tolerance
         )
     elif task == "sparse-embedding":
         for listed, expected in zip(predict(too_long), SparseEncoder(folder).encode(too_long).to_dense(), strict=True):
             served = {each["index"]: each["value"] for each in listed}
             assert [served.get(index, 0) for index in range(len(expected))] == pytest.approx(
-                expected.tolist(), abs=1e-4
+                expected.tolist(), abs=tolerance
             )
     else:
         files = [saved(picture(seed=seed)) for seed in (3, 4, 5)]
         expected = transformers.pipeline(task, folder, device="cpu")([Image.open(io.BytesIO(each)) for each in files])
-        assert by_label(predict(files)) == [pytest.approx(each, abs=1e-4) for each in by_label(expected)]
+        assert by_label(predict(files)) == [pytest.approx(each, abs=tolerance) for each in by_label(expected)]
 
 
 def documented_with(layers):
@@ -176,6 +184,26 @@ def test_an_architecture_is_right_or_refused(tmp_path, task, name):
             assert graph.plan.setup.target.provider == provider
     assert not graph.plan.setup.plain_attention
     assert name in documented_with(graph.plan.winner.attention), graph.plan.winner.attention
+
+
+@pytest.mark.parametrize("provider", GPU_PROVIDERS)
+@pytest.mark.parametrize(("task", "name"), [(task, name) for task, name in CASES if name not in REFUSED])
+def test_an_architecture_is_right_in_fp16_on_a_gpu(tmp_path, cache, monkeypatch, provider, task, name):
+    """The checks at load compare the plain graph with PyTorch, and `verify` then does so for the fused one."""
+    monkeypatch.setattr(PROVIDERS[provider], "fast_paths", lambda target: ())
+    save(task, name, tmp_path)
+    # With random weights, many labels and spans are too close to call.
+    accuracy = {"same_label": 0}
+    with ortserve.load(tmp_path, task=task, provider=provider, precision="fp16", accuracy=accuracy) as model:
+        version = model._opened().version
+        assert (version.execution.provider, version.execution.precision) == (provider, "fp16")
+        if task not in ("token-classification", "question-answering", "fill-mask"):
+            compare(task, str(tmp_path), model.predict, tolerance=3e-2)
+    graph, checked = version.built.bundle.graphs[MAIN_GRAPH], version.executor.main
+    fused = checked.plan.setup.model_copy(update={"fast_paths": [FastPath.FUSED], "limits": Limits(2, 2 * LIMIT)})
+    longest = FLASH_QUERIES if version.execution.software else math.inf
+    probes = [each for each in graph.probes if graph.spec.length_of(each.inputs) < longest]
+    assert verify(open_engine(graph, fused, Cache(cache)), probes, fused).allows >= checked.verification.allows
 
 
 def test_at_least_60_architectures_are_served():

@@ -3,6 +3,7 @@ import pytest
 import transformers
 
 import ortserve
+from tests.support.devices import GPU_PROVIDERS
 from tests.support.server import serving
 from tests.support.service import service_for
 from tests.support.tiny import TEXTS
@@ -32,6 +33,19 @@ def test_embeddings_equal_sentence_transformers(cache):
     with serving(EMBEDDINGS, "--provider", "cpu", cache=cache) as server:
         vectors = server.predict("all-MiniLM-L6-v2", INPUTS)
     np.testing.assert_allclose(vectors, SentenceTransformer(EMBEDDINGS, device="cpu").encode(INPUTS), atol=1e-4)
+
+
+@pytest.mark.parametrize("provider", GPU_PROVIDERS)
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 2e-3)])
+def test_embeddings_on_a_gpu_equal_sentence_transformers(cache, provider, precision, tolerance):
+    from sentence_transformers import SentenceTransformer
+
+    flags = ["--provider", provider, "--precision", precision]
+    with serving(EMBEDDINGS, *flags, cache=cache) as server:
+        vectors = server.predict("all-MiniLM-L6-v2", INPUTS)
+        execution = server.status("all-MiniLM-L6-v2")["execution"]
+    assert (execution["provider"], execution["precision"]) == (provider, precision)
+    np.testing.assert_allclose(vectors, SentenceTransformer(EMBEDDINGS, device="cpu").encode(INPUTS), atol=tolerance)
 
 
 @pytest.mark.usefixtures("own_cache")

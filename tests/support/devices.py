@@ -1,5 +1,25 @@
-from ortserve.runtime.providers import all_devices
-from ortserve.runtime.session import run_failure
+import pytest
+
+from ortserve.graph.files import save_graph
+from ortserve.runtime.providers import PROVIDERS, all_devices
+from ortserve.runtime.providers.base import Resources, Target
+from ortserve.runtime.session import Session, run_failure
+
+# From this many queries on, WebGPU's fused attention shuffles values between lanes, which software adapters get wrong.
+FLASH_QUERIES = 32
+GPU_PROVIDERS = [pytest.param("webgpu", marks=pytest.mark.webgpu), pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def usual_target(provider, precision="fp32"):
+    return Target(provider, PROVIDERS[provider].device_kinds[0], precision)
+
+
+def run_on(target, model, folder, **inputs):
+    """The first output of a graph, of which the device must have run a part."""
+    save_graph(model, file := folder / f"{target.provider}.onnx", inline=True)
+    session = Session(file, target, Resources(1))
+    assert session.execution.provider == target.provider
+    return next(iter(session.run(inputs).values()))
 
 
 def is_present(provider, backend):

@@ -3,17 +3,21 @@
 import numpy as np
 
 from ortserve.runtime.providers import PROVIDERS, cuda
-from ortserve.runtime.providers.base import Device
+from ortserve.runtime.providers.base import Device, FastPath
 
 
 class SimulatedCUDA(cuda.CUDAProvider):
     ort_name, memory_type = "CPUExecutionProvider", "cpu"
+    has_arena = False
 
     def __init__(self):
         self.backends = ["GPU.0", "GPU.1"]
 
     def devices(self):
         return [Device(self.name, backend) for backend in self.backends]
+
+    def fast_paths(self, target):
+        return [path for path in FastPath if path is not FastPath.PACKED]
 
     def configure(self, options, target, resources):
         options.intra_op_num_threads = 1

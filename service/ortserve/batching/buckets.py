@@ -16,6 +16,7 @@ from ortserve.graph.guards import describe, holds
 from ortserve.runtime.session import Runner, Tensors
 
 Bucket = tuple[int, int]  # rows and tokens; 0 tokens where rows have a fixed shape
+_ALIGNMENT = 8  # tokens, for CUDA's attention kernel in FP16
 
 
 def buckets_for(spec: GraphSpec, config: BucketsConfig) -> list[Bucket]:
@@ -74,14 +75,14 @@ class BucketedRunner:
 
 
 class RoundedRunner:
-    """Pads each batch to a multiple of 8 tokens in FP16, or 16 in FP32, if the model takes that length."""
+    """Pads each batch to a multiple of 8 tokens, if the model takes that length."""
 
     def __init__(self, spec: GraphSpec, runner: Runner) -> None:
         self._spec = spec
         self._runner = runner
         self.target = runner.target
         self.execution = runner.execution
-        self._rounded = lru_cache(4096)(partial(_rounded, spec, 8 if self.target.precision == "fp16" else 16))
+        self._rounded = lru_cache(4096)(partial(_rounded, spec))
 
     def for_stream(self) -> "RoundedRunner":
         return RoundedRunner(self._spec, self._runner.for_stream())
@@ -90,8 +91,8 @@ class RoundedRunner:
         return self._runner.run(_padded(self._spec, inputs, self._rounded(*_size_of(self._spec, inputs))))
 
 
-def _rounded(spec: GraphSpec, step: int, rows: int, length: int) -> Bucket:
-    bucket = rows, length + -length % step
+def _rounded(spec: GraphSpec, rows: int, length: int) -> Bucket:
+    bucket = rows, length + -length % _ALIGNMENT
     fits = bucket[1] <= (spec.max_length or 0) and all(holds(each, bucket_shapes(spec, bucket)) for each in spec.guards)
     return bucket if fits else (rows, length)
 

@@ -26,7 +26,7 @@ Name = Annotated[str | None, option("NAME", "A name for the model, if there is o
 TaskOption = Annotated[
     str | None, option("TASK", "The task, such as embedding, if there is only one model. Default: inferred.")
 ]
-Provider = Annotated[str | None, option("NAME", "openvino, cuda, cpu or torch. Default: auto, the fastest that works.")]
+Provider = Annotated[str | None, option("NAME", "openvino, cuda, webgpu, cpu or torch. Default: auto, the fastest.")]
 Backend = Annotated[str | None, option("DEVICE", "CPU, GPU or NPU; or several GPUs, as in GPU.0,GPU.1.")]
 Precision = Annotated[
     str | None,

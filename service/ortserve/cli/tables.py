@@ -25,6 +25,7 @@ def print_devices() -> None:
     for device in all_devices():
         precisions = PROVIDERS[device.provider].precisions(device.backend.partition(".")[0])
         status = f"missing: {device.problem}" if device.problem else "works"
+        status += ", but only in software, so `auto` leaves it out" if device.is_software else ""
         rows.append((device.provider, device.backend, ", ".join(precisions), status))
     _print_table(("Provider", "Backend", "Precisions", "Status"), rows)
 

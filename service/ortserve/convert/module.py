@@ -130,7 +130,9 @@ class ORTInferenceModule(Transparent):
         if not isinstance(debug_options, DebugOptions | None):
             raise TypeError("the second argument is debug_options; pass provider options as provider_options=...")
         if not isinstance(provider_options, ProviderOptions | None):
-            raise TypeError("provider_options must be OpenVINOProviderOptions or CUDAProviderOptions")
+            raise TypeError(
+                "provider_options must be OpenVINOProviderOptions, CUDAProviderOptions or WebGPUProviderOptions"
+            )
         if fallback not in (None, "torch"):
             raise ValueError(f"fallback must be None or 'torch', not {fallback!r}")
         if isinstance(module, Transparent):

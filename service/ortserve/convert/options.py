@@ -104,7 +104,20 @@ class CUDAProviderOptions:
         return _valid_target("cuda", f"GPU.{self.device_id}", self.precision)
 
 
-ProviderOptions = OpenVINOProviderOptions | CUDAProviderOptions
+@dataclass(frozen=True, kw_only=True)
+class WebGPUProviderOptions:
+    """The plugin picks the GPU itself."""
+
+    precision: str = "FP32"
+
+    def __post_init__(self) -> None:
+        self._target()
+
+    def _target(self) -> Target:
+        return _valid_target("webgpu", "GPU", self.precision)
+
+
+ProviderOptions = OpenVINOProviderOptions | CUDAProviderOptions | WebGPUProviderOptions
 
 
 def _valid_target(provider: str, backend: str, precision: str | None) -> Target:

@@ -14,7 +14,7 @@ MESSAGES = {
     BAD_INDEX: "an index is out of range",
     LARGE_INTEGER: f"an integer overflows or passes 2**24, beyond which OpenVINO's int64 is not exact; {USE_CPU}",
     NOT_FINITE: (
-        "a value inside it is NaN, infinite or above 1e19, which OpenVINO could turn into an ordinary number; "
+        "a value inside it is NaN, infinite or above 1e19, which this provider could turn into an ordinary number; "
         f"if the model is made for such values, {USE_CPU}"
     ),
     LARGE_QUOTIENT: f"fmod divides by a number too small for OpenVINO to find the remainder; {USE_CPU}",

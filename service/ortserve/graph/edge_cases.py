@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ortserve.graph.editing import Editor, data_dependent_values, infer_types, is_float, producer_of
+from ortserve.graph.editing import Editor, data_dependent_values, infer_types, is_float, like, producer_of, reduced
 from ortserve.graph.non_finite import Suspects, exponent_of
 
 ALWAYS_MENDED = ("LpNormalization", "ReduceLogSumExp")
@@ -51,6 +51,32 @@ def mend_for_openvino(editor: Editor, suspects: Suspects, nodes: list[ir.Node]) 
             editor.replace(node.outputs[0], _normalised(editor, node))
 
 
+def mend_for_gpu(editor: Editor, suspects: Suspects, nodes: list[ir.Node], floats_are_half: bool) -> None:
+    """In FP16 any layer may overflow, and watching each would be slow. So activations pass that on to the outputs."""
+    for node in reversed(nodes):
+        if node.domain or not (node.inputs and (numbers := node.inputs[0])):
+            continue
+        if node.op_type == "Pow" and numbers.dtype == ir.DataType.INT32:  # WebGPU would compute it in floats
+            power = editor.add("Pow", editor.add("Cast", numbers, to=ir.DataType.INT64.value), node.inputs[1])
+            editor.replace(node.outputs[0], editor.add("Cast", power, to=ir.DataType.INT32.value))
+        elif not is_float(numbers):
+            continue
+        elif node.op_type == "ReduceLogSumExp":
+            editor.replace(node.outputs[0], _log_sum_exp(editor, node))
+        elif node.op_type == "Softmax" and (floats_are_half or suspects.may_be_infinite(numbers)):
+            largest = reduced(editor, "ReduceMax", numbers, node.attributes.get_int("axis", -1))
+            editor.replace(node.outputs[0], _or_nan_unless_finite(editor, node, largest))
+        elif node.op_type == "Relu" and floats_are_half:
+            editor.replace(node.outputs[0], editor.add("Max", numbers, like(editor, 0, numbers)))
+        elif node.op_type in ("Clip", "HardSigmoid") and floats_are_half and not suspects.may_be_infinite(numbers):
+            editor.replace(node.outputs[0], _or_nan_unless_finite(editor, node, numbers))
+
+
+def _or_nan_unless_finite(editor: Editor, node: ir.Node, witness: ir.Value) -> ir.Value:
+    result = editor.add(node.op_type, *node.inputs, **node.attributes)
+    return editor.add("Add", result, editor.add("Sub", witness, witness))
+
+
 def _is_cast_from_integers(value: ir.Value | None) -> bool:
     """As an attention mask is."""
     source = cast.inputs[0] if (cast := producer_of(value, "Cast")) else None
@@ -60,14 +86,14 @@ def _is_cast_from_integers(value: ir.Value | None) -> bool:
 def _extreme_or_nan(editor: Editor, node: ir.Node) -> ir.Value:
     """The mean finds NaN in one pass. It is also NaN for infinities of both signs, where the result is right."""
     result, mean = (_reduce(editor, op_type, node.inputs[0], node) for op_type in (node.op_type, "ReduceMean"))
-    is_infinite = editor.add("Equal", result, _like(editor, -_EMPTY_EXTREMES[node.op_type], node))
+    is_infinite = editor.add("Equal", result, like(editor, -_EMPTY_EXTREMES[node.op_type], node.inputs[0]))
     missed_nan = editor.add("And", editor.add("IsNaN", mean), editor.add("Not", is_infinite))
     return editor.add("Where", missed_nan, mean, result)
 
 
 def _extreme(editor: Editor, node: ir.Node) -> ir.Value:
     """The largest of nothing but minus infinity would be the lowest finite number."""
-    infinity = _like(editor, _EMPTY_EXTREMES[node.op_type], node)
+    infinity = like(editor, _EMPTY_EXTREMES[node.op_type], node.inputs[0])
     is_infinite = editor.add("Cast", editor.add("Equal", node.inputs[0], infinity), to=ir.DataType.FLOAT.value)
     all_are = editor.add("Cast", _reduce(editor, "ReduceMin", is_infinite, node), to=ir.DataType.BOOL.value)
     return editor.add("Where", all_are, infinity, _reduce(editor, node.op_type, node.inputs[0], node))
@@ -76,8 +102,8 @@ def _extreme(editor: Editor, node: ir.Node) -> ir.Value:
 def _log_sum_exp(editor: Editor, node: ir.Node) -> ir.Value:
     """It does not subtract the largest value first, and so overflows from 89."""
     largest = _reduce(editor, "ReduceMax", node.inputs[0], node, keepdims=1)
-    is_finite = editor.add("Less", editor.add("Abs", largest), _like(editor, np.inf, node))
-    shift = editor.add("Where", is_finite, largest, _like(editor, 0, node))
+    is_finite = editor.add("Less", editor.add("Abs", largest), like(editor, np.inf, node.inputs[0]))
+    shift = editor.add("Where", is_finite, largest, like(editor, 0, node.inputs[0]))
     rest = _reduce(editor, "ReduceLogSumExp", editor.add("Sub", node.inputs[0], shift), node)
     return editor.add("Add", rest, _reduce(editor, "ReduceMax", shift, node))
 
@@ -85,12 +111,8 @@ def _log_sum_exp(editor: Editor, node: ir.Node) -> ir.Value:
 def _normalised(editor: Editor, node: ir.Node) -> ir.Value:
     """A vector of zeros stays as it is, where it would become NaN."""
     kind = f"ReduceL{node.attributes.get_int('p', 2)}"
-    axes = [node.attributes.get_int("axis", -1)]
-    if editor.model.opset_imports[""] >= 18:
-        length = editor.add(kind, node.inputs[0], axes)
-    else:
-        length = editor.add(kind, node.inputs[0], axes=axes)
-    zero = _like(editor, 0, node)
+    length = reduced(editor, kind, node.inputs[0], node.attributes.get_int("axis", -1))
+    zero = like(editor, 0, node.inputs[0])
     return editor.add("Where", editor.add("Equal", length, zero), zero, editor.add("Div", node.inputs[0], length))
 
 
@@ -104,10 +126,3 @@ def _reduce(editor: Editor, op_type: str, value: ir.Value | None, like: ir.Node,
     """Over the same axes as `like`."""
     attributes: dict[str, Any] = {name: each.value for name, each in like.attributes.items()} | changes
     return editor.add(op_type, value, *like.inputs[1:], **attributes)
-
-
-def _like(editor: Editor, number: float, node: ir.Node) -> ir.Value:
-    """In the type of the node's first input."""
-    dtype = node.inputs[0] and node.inputs[0].dtype
-    assert dtype
-    return editor.constant(np.array(number, dtype.numpy()))

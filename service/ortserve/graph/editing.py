@@ -100,6 +100,20 @@ def _fresh_name(kind: str) -> str:
     return f"ortserve.{kind}.{uuid.uuid4().hex[:12]}"  # a bundle's graph may hold names from another process
 
 
+def like(editor: Editor, number: float, value: ir.Value | None) -> ir.Value:
+    """A constant in the type of `value`."""
+    assert value
+    assert value.dtype
+    return editor.constant(np.array(number, value.dtype.numpy()))
+
+
+def reduced(editor: Editor, op_type: str, value: ir.Value | None, axis: int) -> ir.Value:
+    """It keeps the axis. Not for ReduceSum, whose axes became an input earlier than the others'."""
+    if editor.model.opset_imports[""] >= 18:
+        return editor.add(op_type, value, [axis])
+    return editor.add(op_type, value, axes=[axis])
+
+
 def can_be_rewritten(model: ir.Model) -> bool:
     return model.opset_imports.get("", 0) >= OLDEST_OPSET
 
@@ -147,9 +161,12 @@ def fix_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
             value.shape = ir.Shape(shapes[value.name])
 
 
-def data_dependent_values(graph: ir.Graph) -> set[ir.Value]:
-    """The values that depend on what the inputs hold, and not only on their shapes. Also those in nodes' bodies."""
-    dependent = {value for value in graph.inputs if not value.is_initializer()}
+def data_dependent_values(graph: ir.Graph, among: Sequence[ir.Value] | None = None) -> set[ir.Value]:
+    """The values that depend on what the inputs hold, and not only on their shapes. Also those in nodes' bodies.
+
+    `among` are the inputs that count, if not all do.
+    """
+    dependent = {value for value in (graph.inputs if among is None else among) if not value.is_initializer()}
     for node in graph.all_nodes():
         bodies = bodies_of(node)
         counts_to_a_size = node.op_type == "Loop" and node.inputs[0] is not None and node.inputs[0] not in dependent

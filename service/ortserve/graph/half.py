@@ -15,7 +15,7 @@ from ortserve.graph.editing import Editor, constant_of, infer_types
 
 _HEAVY = {"MatMul", "Gemm", "Conv", "ConvTranspose"}
 _HARMLESS = {
-    *("Add", "Mul", "Relu", "LeakyRelu", "Gelu", "Tanh", "Sigmoid", "MaxPool", "BatchNormalization"),
+    *("Add", "Mul", "Max", "Relu", "LeakyRelu", "Gelu", "Tanh", "Sigmoid", "MaxPool", "BatchNormalization"),
     *("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather", "Concat", "Identity"),
 }
 _ADDING_UP_IN_FLOAT = {"LayerNormalization", "Softmax"}
@@ -69,7 +69,7 @@ def to_half(model: ir.Model, throughout: bool = False) -> None:
 
 def _starts_half(node: ir.Node) -> bool:
     table = constant_of(node.inputs[0]) if node.op_type == "Gather" else None
-    return node.op_type == "MultiHeadAttention" or (table is not None and table.ndim == 2)
+    return node.op_type in ("MultiHeadAttention", "PackedMultiHeadAttention") or (table is not None and table.ndim == 2)
 
 
 def _fits(value: ir.Value, may_vanish: bool) -> bool:

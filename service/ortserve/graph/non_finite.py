@@ -1,4 +1,4 @@
-"""Follows NaN and infinity through a graph, for OpenVINO, whose ReLU and other operators turn them into numbers.
+"""Follows NaN and infinity through a graph, for providers whose ReLU and other operators make them numbers.
 
 Watching each such operator would undo the fusions that make a model fast. So a suspect value is followed from where it
 can arise only as far as the next layer, and is watched there. A ResNet gets one watch, on its input, and a BERT none.

@@ -18,6 +18,7 @@ from ortserve.runtime.session import Execution
 from ortserve.tasks.common.base import Task
 
 _serials = count()
+_SOFTWARE = "it runs on a software adapter and not on a GPU, which is much slower than `provider: cpu`"
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +57,8 @@ class Version:
     def warnings(self) -> list[str]:
         fallback = [f"it runs on a fallback, because {reason}" for reason in self.skipped]
         dropped = [f"not using {backend}: {reason}" for backend, reason in self.executor.devices.dropped.items()]
-        return [*self.manifest.warnings, *fallback, *dropped]
+        software = [_SOFTWARE] if self.execution.software else []
+        return [*self.manifest.warnings, *fallback, *dropped, *software]
 
     @property
     def notes(self) -> list[str]:

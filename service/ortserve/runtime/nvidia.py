@@ -2,17 +2,19 @@
 
 import ctypes
 import sys
-import weakref
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ortserve.runtime.capture_gate import GPU_GATE
+from ortserve.runtime.freeing import free_after
 
 NO_GPU = "the NVIDIA driver is missing or finds no GPU; it must be 580 or newer (check with nvidia-smi)"
+_CAPABILITY = (75, 76)  # the attributes for its major and minor number
 _PORTABLE = 1  # page-locked for every context
 
 
@@ -31,16 +33,28 @@ def gpu_count() -> int:
     return 0 if driver is None or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
 
 
-def gpu_identity(number: int) -> list[str]:
-    """The GPU's model, and the driver's version."""
-    device = ctypes.c_int(0)
-    version = ctypes.c_int(0)
+class GPU(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    cuda_version: tuple[int, int]  # the newest that its driver supports
+
+
+def gpu(number: int) -> GPU:
+    device, version, major, minor = (ctypes.c_int(0) for _ in range(4))
     name = ctypes.create_string_buffer(256)
     if driver := _driver():
         driver.cuDeviceGet(ctypes.byref(device), number)
         driver.cuDeviceGetName(name, len(name), device)
         driver.cuDriverGetVersion(ctypes.byref(version))
-    facts = [name.value.decode(errors="replace"), str(version.value)]
+        for part, attribute in zip((major, minor), _CAPABILITY, strict=True):
+            driver.cuDeviceGetAttribute(ctypes.byref(part), attribute, device)
+    cuda_version = version.value // 1000, version.value % 1000 // 10
+    return GPU(name.value.decode(errors="replace"), (major.value, minor.value), cuda_version)
+
+
+def gpu_identity(number: int) -> list[str]:
+    """The GPU's model, and the driver's version."""
+    facts = [str(gpu(number))]
     with suppress(OSError):  # the call above only gives the CUDA version that the driver supports
         facts.append(Path("/proc/driver/nvidia/version").read_text())
     return facts
@@ -59,7 +73,7 @@ def page_locked_bytes(number: int, size: int) -> NDArray[np.uint8]:
     if code or not address.value:
         raise MemoryError(f"CUDA error {code} on locking {size} bytes")
     memory = (ctypes.c_uint8 * size).from_address(address.value)
-    weakref.finalize(memory, driver.cuMemFreeHost, address).atexit = False
+    free_after(memory, GPU_GATE, partial(driver.cuMemFreeHost, address))
     return np.frombuffer(memoryview(memory), np.uint8)
 
 

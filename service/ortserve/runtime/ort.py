@@ -8,15 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from ortserve.errors import DeviceError
+from ortserve.extras import MAIN_EXTRAS
 
 _WHEELS = ("onnxruntime", "onnxruntime-openvino", "onnxruntime-gpu")
-PLUGIN_WHEEL = "onnxruntime-ep-openvino"
+OPENVINO_PLUGIN = "onnxruntime-ep-openvino"
+WEBGPU_PLUGIN = "onnxruntime-ep-webgpu"
+_ERRORS_ONLY = 3
 
 
 @cache
 def installed_wheels() -> dict[str, str]:
     versions = {}
-    for wheel in (*_WHEELS, PLUGIN_WHEEL):
+    for wheel in (*_WHEELS, OPENVINO_PLUGIN, WEBGPU_PLUGIN):
         for distribution in metadata.distributions(name=wheel):
             versions[wheel] = distribution.version
     return versions
@@ -26,16 +29,18 @@ def installed_wheels() -> dict[str, str]:
 def onnxruntime() -> Any:
     wheels = [wheel for wheel in installed_wheels() if wheel in _WHEELS]
     if not wheels:
-        raise DeviceError("ONNX Runtime is not installed: install ortserve with the extra [openvino], [cuda] or [cpu]")
+        raise DeviceError(f"ONNX Runtime is not installed: install ortserve with {MAIN_EXTRAS}")
     if len(wheels) > 1:
         raise DeviceError(
             f"{' and '.join(wheels)} overwrite each other: run `pip uninstall {' '.join(wheels)}`, "
-            "then install ortserve with one of the extras [openvino], [cuda] or [cpu]"
+            f"then install ortserve with {MAIN_EXTRAS}"
         )
     # Official builds report to Microsoft unless this is set before the import.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime as module
 
+    # A session's level does not reach this logger, which warns at each CUDA session that no plugin has its device.
+    module.set_default_logger_severity(_ERRORS_ONLY)
     return module
 
 

@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortserve.runtime.capture_gate import GPU_GATE
+from ortserve.runtime.freeing import free_attributes_after
 from ortserve.runtime.ort import onnxruntime
+from ortserve.runtime.providers import provider_of
 from ortserve.runtime.session import Session, Tensors
 
 _RUNS_UNTIL_CAPTURED = 3
@@ -21,9 +23,11 @@ class ReplayRunner:
     over in place, and every stream's runs go through one thread.
     """
 
-    def __init__(self, session: Session, device_type: str, example: Mapping[str, NDArray[Any]]) -> None:
+    def __init__(self, session: Session, example: Mapping[str, NDArray[Any]]) -> None:
+        provider = provider_of(session.target)
+        free_attributes_after(self, provider.gate or GPU_GATE)
         self._session = session
-        self._device = (device_type, session.target.device_number)
+        self._device = (provider.memory_type, session.target.device_number)
         self.target = session.target
         self.execution = session.execution
         self._thread = ThreadPoolExecutor(1, "replay")

@@ -15,9 +15,10 @@ from ortserve.errors import ConversionError, DeviceError, OutOfMemoryError, RunE
 from ortserve.graph.alarm_outputs import MESSAGES
 from ortserve.graph.guards import GUARD_NODE
 from ortserve.runtime import alarms
-from ortserve.runtime.capture_gate import GPU_GATE
+from ortserve.runtime.freeing import free_attributes_after, wait_until_freed
 from ortserve.runtime.ort import dlpack_object, onnxruntime, open_session
-from ortserve.runtime.providers import CPU, PROVIDERS, provider_of, require
+from ortserve.runtime.providers import CPU, PROVIDERS, device_of, provider_of, require
+from ortserve.runtime.trimming import Trimmer
 from ortserve.runtime.types import Execution, Resources, Runner, Target, Tensors
 
 __all__ = ["Buffer", "Execution", "Runner", "Session", "Tensors", "run_failure"]
@@ -48,7 +49,11 @@ class Session:
         self.target = target = require(target)
         provider = provider_of(target)
         self.resources = resources
-        self._gate = GPU_GATE if provider.reads_cuda_memory else nullcontext()
+        self._gate = provider.gate or nullcontext()
+        if provider.gate:
+            wait_until_freed()  # this one may need the memory
+            free_attributes_after(self, provider.gate)
+        self._trimmer = Trimmer(self._run_and_shrink) if provider.has_arena else None
         options = ort.SessionOptions()
         options.log_severity_level = log_level
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -80,9 +85,20 @@ class Session:
         feeds = {name: inputs[name] for name in self.input_names}
         if self._narrows_numbers:
             alarms.check_inputs(feeds)
-        with self.running():
-            arrays = self._session.run(self.fetched_names, feeds)
+        arrays = None
+        try:
+            with self.running():
+                arrays = self._session.run(self.fetched_names, feeds)
+        finally:
+            if self._trimmer:  # a run that ran out of memory has taken the most
+                self._trimmer.note(feeds, has_worked=arrays is not None)
         return self.checked(arrays)
+
+    def _run_and_shrink(self, feeds: Tensors) -> None:
+        options = onnxruntime().RunOptions()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{self.target.device_number}")
+        with self.running():
+            self._session.run(self.fetched_names, feeds, options)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -150,7 +166,9 @@ class Session:
         live = (
             self.target if nodes[self.target.provider] or not nodes else replace(CPU, precision=self.target.precision)
         )
-        return Execution(live.provider, live.backend, live.precision, dict(nodes), partitions)
+        return Execution(
+            live.provider, live.backend, live.precision, dict(nodes), partitions, device_of(live).is_software
+        )
 
 
 def run_failure(error: Exception, reason: str | None = None) -> RunError:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 Tensors = dict[str, NDArray[Any]]
 
-_TITLES = {"cpu": "ONNX Runtime", "openvino": "OpenVINO", "cuda": "CUDA", "torch": "PyTorch"}
+_TITLES = {"cpu": "ONNX Runtime", "openvino": "OpenVINO", "cuda": "CUDA", "webgpu": "WebGPU", "torch": "PyTorch"}
 
 
 def title_of(provider: str) -> str:
@@ -53,6 +53,7 @@ class FastPath(StrEnum):
     """Something that may be faster than the plain session. The tuner checks and times each, and may keep it."""
 
     FUSED = "fused graph"  # attention is one operator, and FP16 stays FP16 through it and the normalisations
+    PACKED = "unpadded attention"  # the fused graph, on a batch's real tokens alone; see ortserve.graph.packing
     ROUNDED = "rounded lengths"  # to the multiple that the fastest attention kernel needs
     BYTES = "uint8 images"  # normalised in the graph
     FIXED = "fixed batch sizes"  # a session for each, since cuDNN plans a convolution again at each change of shape
@@ -81,6 +82,7 @@ class Execution:
     precision: str
     nodes: dict[str, int]  # how many of the graph's nodes each provider took
     partitions: int  # pieces that OpenVINO compiled the graph into; 0 elsewhere
+    software: bool = False  # the GPU is only a driver that computes on the CPU
 
     def __str__(self) -> str:
         return str(Target(self.provider, self.backend, self.precision))

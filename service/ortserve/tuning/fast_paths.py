@@ -31,9 +31,13 @@ def suited_paths(graph: StoredGraph, plain: Setup, pads: bool) -> list[FastPath]
     has_strings = any(each.dtype == "object" for each in (*spec.inputs, *spec.outputs))
     size_bytes = sum(size for name, size in graph.manifest.files.items() if name.startswith(graph.file.name))
     can_be_fixed = size_bytes <= _MOST_BYTES_TO_COPY and not plain.buckets and (has_fixed_rows or pads)
+    pads_attention = pads and "Softmax" in operators and not plain.buckets
     suits = {
-        FastPath.FUSED: bool(operators & {"Softmax", "LayerNormalization"}),
-        FastPath.ROUNDED: pads and "Softmax" in operators and not plain.buckets,
+        # A GPU changes its attention kernel with the length, and the probes of raw tensors may all be short.
+        FastPath.FUSED: bool(operators & {"Softmax", "LayerNormalization"}) and (has_fixed_rows or not spec.raw_inputs),
+        FastPath.PACKED: pads_attention and spec.mask is not None,
+        # In FP32, only texts longer than a trial's reach the kernel that needs it.
+        FastPath.ROUNDED: pads_attention and plain.target.precision == "fp16",
         FastPath.BYTES: pixel_recipe(graph) is not None,
         FastPath.FIXED: can_be_fixed and has_fixed_rows and "Conv" in operators and not spec.fixed_batch,
         FastPath.STAGED: not has_strings,

@@ -71,7 +71,7 @@ class _Opening:
         sessions = self._sessions(buckets, replace(resources, fast_paths=frozenset(self.setup.fast_paths)))
         for bucket, session in zip(buckets, sessions, strict=True):
             example = filling(spec, self.graph.probes[0].inputs, bucket)
-            runners[bucket] = ReplayRunner(session, provider_of(session.target).memory_type, example)
+            runners[bucket] = ReplayRunner(session, example)
             self._require_same_answers(runners[bucket], ordinary, bucket)
         return BucketedRunner(spec, runners, otherwise=ordinary)
 

@@ -16,6 +16,7 @@ from ortserve.graph.capturing import replace_gather_nd
 from ortserve.graph.editing import OLDEST_OPSET, can_be_rewritten, fix_shapes
 from ortserve.graph.files import save_graph
 from ortserve.graph.int8 import is_convolutional
+from ortserve.graph.packing import pack_tokens
 from ortserve.graph.pixels import take_bytes
 from ortserve.graph.streamlining import streamline
 from ortserve.runtime.offline import quantize_with_static_scales
@@ -34,15 +35,18 @@ def write_variant(
     model = ir.load(graph.file)
     provider = provider_of(target)
     file = folder / graph.file.name
-    kernels = Kernels() if FastPath.FUSED in paths else provider.attention_kernels(target)
+    is_packed = FastPath.PACKED in paths
+    is_fused = FastPath.FUSED in paths or is_packed
+    kernels = Kernels() if is_fused else provider.attention_kernels(target)
     attention = streamline(model, None if setup.plain_attention else kernels, graph.spec.can_be_padded)
     if target.precision == "int8" and not can_be_rewritten(model):
         raise ConversionError(f"int8 needs a graph of opset {OLDEST_OPSET} or later")
     if FastPath.BYTES in paths and (recipe := pixel_recipe(graph)):
         take_bytes(model, graph.spec.inputs[0].name, recipe.scale, recipe.mean, recipe.std)
-    if FastPath.FUSED in paths:
+    if (is_packed or provider.packs_tokens(target)) and graph.spec.mask and graph.spec.can_be_padded and not buckets:
+        pack_tokens(model, graph.spec.mask, through_attention=is_packed)
+    if is_fused:
         provider.finish_fusing(model, target)
-    provider.speed_up(model, target, graph.spec.mask if graph.spec.can_be_padded and not buckets else None)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         calibrated = 0
         if target.precision == "int8" and is_convolutional(model):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 # Tokens. Only a longer row gets a kernel that takes no mask, and such a row is never padded. So a row has the same
 # kernel alone as in any batch. Two kernels round differently, and in INT8 that would change the answer.
 LONGEST_PADDED = 256
+MASKS_ONLY_KEYS = "ortserve.masks_only_keys"  # in a node's `meta`: every query sees the same keys, with no other bias
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from functools import partial, reduce
 import numpy as np
 import onnx_ir as ir
 
-from ortserve.graph.attention import LONGEST_PADDED, AttentionLayers, Kernels
+from ortserve.graph.attention import LONGEST_PADDED, MASKS_ONLY_KEYS, AttentionLayers, Kernels
 from ortserve.graph.attention.masks import EVERYWHERE, Band, Mask
 from ortserve.graph.attention.operands import BY_HEAD, Operands
 from ortserve.graph.attention.pattern import Attention, count_attention, find_attention
@@ -68,6 +68,8 @@ class _Lowering:
         joined.shape = ir.Shape([*query.shape[:2], value.shape[2]])
         self._hand_over(attention, joined)
         mask = attention.mask
+        if node := joined.producer():
+            node.meta[MASKS_ONLY_KEYS] = mask and mask.band == EVERYWHERE and mask.has_padding and not mask.key_bias
         if attention.sees_a_key and mask and mask.band != EVERYWHERE and not mask.queries:
             editor.replace(attention.sees_a_key, self._sees_a_key(mask, key))
 

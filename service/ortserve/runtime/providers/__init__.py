@@ -8,9 +8,11 @@ from ortserve.runtime.providers.cpu import CPUProvider
 from ortserve.runtime.providers.cuda import CUDAProvider
 from ortserve.runtime.providers.openvino import OpenVINOProvider
 from ortserve.runtime.providers.pytorch import TorchProvider
+from ortserve.runtime.providers.webgpu import WebGPUProvider
 
 PROVIDERS: dict[str, Provider] = {
-    provider.name: provider for provider in (CPUProvider(), OpenVINOProvider(), CUDAProvider(), TorchProvider())
+    provider.name: provider
+    for provider in (CPUProvider(), OpenVINOProvider(), CUDAProvider(), WebGPUProvider(), TorchProvider())
 }
 
 
@@ -36,8 +38,8 @@ def all_devices() -> list[Device]:
 def targets_for(provider_name: str, backend: str | None, precision: str) -> list[Target]:
     """The targets that fit here: several for `auto`, else one. Raises `DeviceError` if none does."""
     if provider_name == AUTO:
-        devices = [device for device in all_devices() if not device.problem and PROVIDERS[device.provider].automatic]
-        places = [Target(device.provider, device.backend) for device in devices]
+        devices = [device for device in all_devices() if not (device.problem or device.is_software)]
+        places = [Target(each.provider, each.backend) for each in devices if PROVIDERS[each.provider].automatic]
     else:
         provider = PROVIDERS[provider_name]
         place = Target(provider.name, backend or provider.device_kinds[0])
@@ -64,19 +66,25 @@ def require(target: Target) -> Target:
     ONNX Runtime itself would fall back to the CPU without raising.
     """
     provider = PROVIDERS[target.provider]
-    devices = {device.backend: device for device in provider.devices()}
-    spellings = (target.backend, f"{target.backend}.0", target.backend.removesuffix(".0"))
-    device = next((devices[name] for name in spellings if name in devices), None)
-    if device is None or device.problem:
-        kind = devices.get(target.device_kind)
-        problem = kind.problem if kind and kind.problem else "there is no such device"
-        raise DeviceError(f"{target.place} is not available: {problem}. {_available()}")
+    device = device_of(target)
     precisions = provider.precisions(target.device_kind)
     if target.precision not in precisions:
         raise DeviceError(
             f"{target.place} does not run {target.precision}, only {' or '.join(precisions)}. {_available()}"
         )
     return replace(target, backend=device.backend)
+
+
+def device_of(target: Target) -> Device:
+    """Raises `DeviceError` unless it works."""
+    devices = {device.backend: device for device in provider_of(target).devices()}
+    spellings = (target.backend, f"{target.backend}.0", target.backend.removesuffix(".0"))
+    device = next((devices[name] for name in spellings if name in devices), None)
+    if device and not device.problem:
+        return device
+    nearest = device or devices.get(target.device_kind)
+    problem = nearest.problem if nearest and nearest.problem else "there is no such device"
+    raise DeviceError(f"{target.place} is not available: {problem}. {_available()}")
 
 
 def _available() -> str:

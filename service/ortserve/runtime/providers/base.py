@@ -1,6 +1,7 @@
 """What the rest of ortserve knows of an execution provider."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -21,6 +22,7 @@ class Device:
     provider: str
     backend: str
     problem: str | None = None  # why it cannot be used here, and the fix
+    is_software: bool = False  # a driver that does a GPU's work on the CPU
 
 
 class Layout(NamedTuple):
@@ -42,6 +44,8 @@ class Provider(ABC):
     compiles_partitions = False  # takes a graph in pieces, and leaves the rest to the CPU provider
     reads_cuda_memory = False
     memory_type = "cpu"  # ONNX Runtime's name for where its tensors lie
+    gate: AbstractContextManager[Any] | None = None  # entered around all use of its devices, freeing included
+    has_arena = False  # on the device, which keeps what the largest run took; see ortserve.runtime.trimming
     saves_optimised = False  # see `save_graph`
     advice = ""  # ends the message about a graph that it cannot run
 
@@ -69,8 +73,10 @@ class Provider(ABC):
     def make_safe(self, model: "GraphModel", target: Target) -> None:
         """Brings an FP32 graph to the target's precision, and makes it fail where it would give a wrong answer."""
         from ortserve.graph.alarms import guard_integer_division, watch_indices
+        from ortserve.graph.gpu import guard_for_gpu
         from ortserve.graph.half import to_half
 
+        guard_for_gpu(model, floats_are_half=target.precision == "fp16")
         if target.precision == "fp16":
             to_half(model)
         guard_integer_division(model)
@@ -79,9 +85,6 @@ class Provider(ABC):
     def attention_kernels(self, target: Target) -> Kernels | None:
         """None leaves attention as the bundle has it, unless `FastPath.FUSED` is used."""
         return None
-
-    def speed_up(self, model: "GraphModel", target: Target, mask: str | None) -> None:  # noqa: B027
-        """The server's rewrites for speed. `mask` names the input that marks padding, if rows may be packed."""
 
     def finish_fusing(self, model: "GraphModel", target: Target) -> None:
         """`FastPath.FUSED`. ONNX Runtime itself fuses the layer norms and GELUs with the additions before them."""
@@ -94,6 +97,7 @@ class Provider(ABC):
             to_half(model, throughout=True)
 
     def packs_tokens(self, target: Target) -> bool:
+        """Whether it always skips padding, and not only with `FastPath.PACKED`."""
         return False
 
     def quantize_matrices(self, model: "GraphModel") -> None:

@@ -46,12 +46,6 @@ class CPUProvider(Provider):
             return None
         return Kernels(branches=True, causal=runtime_version() >= _FIRST_WITH_CAUSAL_FLASH)
 
-    def speed_up(self, model: "GraphModel", target: Target, mask: str | None) -> None:
-        from ortserve.graph.packing import pack_tokens
-
-        if mask and self.packs_tokens(target):
-            pack_tokens(model, mask)
-
     def packs_tokens(self, target: Target) -> bool:
         return target.precision != "fp16"
 

@@ -3,11 +3,19 @@
 from functools import cache, partial
 from typing import Any
 
-from ortserve.runtime.nvidia import NO_GPU, gpu_count, gpu_identity, page_locked_bytes
-from ortserve.runtime.ort import onnxruntime
+from ortserve.runtime.capture_gate import GPU_GATE
+from ortserve.runtime.nvidia import GPU, NO_GPU, gpu, gpu_count, gpu_identity, page_locked_bytes
+from ortserve.runtime.ort import onnxruntime, runtime_version
 from ortserve.runtime.providers.base import Device, FastPath, Provider, Resources, Target
 from ortserve.runtime.staging import StagedRunner
 from ortserve.runtime.types import Runner, SharedSession
+
+_CUDA = (13, 0)
+# The compute capabilities that the wheel has code for. It has no PTX from which the driver could compile for others.
+_CAPABILITIES = {(7, 5), (8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (12, 0)}
+_NEWEST_INSPECTED = (1, 32)  # a later wheel may add newer GPUs
+# Every attention kernel but cuDNN's, which builds a plan for each new batch shape, at about 400 ms each.
+_ATTENTION_KERNELS = 119
 
 
 @cache
@@ -22,6 +30,8 @@ class CUDAProvider(Provider):
     device_kinds = ("GPU",)
     reads_cuda_memory = True
     memory_type = "cuda"
+    gate = GPU_GATE
+    has_arena = True
 
     def devices(self) -> list[Device]:
         if self.ort_name not in onnxruntime().get_available_providers():
@@ -29,7 +39,7 @@ class CUDAProvider(Provider):
         elif not gpu_count():
             problem = NO_GPU
         else:
-            return [Device(self.name, f"GPU.{index}") for index in range(gpu_count())]
+            return [Device(self.name, f"GPU.{index}", _problem_with(gpu(index))) for index in range(gpu_count())]
         return [Device(self.name, "GPU", problem)]
 
     def precisions(self, device_kind: str) -> tuple[str, ...]:
@@ -58,9 +68,21 @@ class CUDAProvider(Provider):
             "use_tf32": str(int(resources.tf32)),
             # The default, an exhaustive search, is repeated whenever the batch size changes.
             "cudnn_conv_algo_search": "HEURISTIC",
+            "sdpa_kernel": str(_ATTENTION_KERNELS),
         }
-        if FastPath.FUSED in resources.fast_paths:  # or the fused layer norm would add up its squares in FP16
-            settings["enable_skip_layer_norm_strict_mode"] = "1"
         if FastPath.REPLAY in resources.fast_paths:
             settings["enable_cuda_graph"] = "1"
         return [(self.ort_name, settings)]
+
+
+def _problem_with(found: GPU) -> str | None:
+    if found.cuda_version < _CUDA:
+        major, minor = found.cuda_version
+        return f"the NVIDIA driver supports CUDA {major}.{minor}, and CUDA 13 needs driver 580 or newer"
+    may_be_added = runtime_version() > _NEWEST_INSPECTED and found.capability > (9, 0)
+    if found.capability in _CAPABILITIES or may_be_added:
+        return None
+    return (
+        f"onnxruntime-gpu {onnxruntime().__version__} has no code for the {found.name}, whose compute capability is "
+        f"{found.capability[0]}.{found.capability[1]}; use `provider: webgpu` or `provider: torch`"
+    )

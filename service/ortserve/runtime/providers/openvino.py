@@ -6,9 +6,11 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ortserve.errors import DeviceError
 from ortserve.graph.alarm_outputs import USE_CPU
 from ortserve.runtime.cpu import has_bfloat16
-from ortserve.runtime.ort import PLUGIN_WHEEL, installed_wheels, onnxruntime, openvino_device_ids
+from ortserve.runtime.ort import OPENVINO_PLUGIN, installed_wheels, onnxruntime, openvino_device_ids
+from ortserve.runtime.plugins import plugin_devices
 from ortserve.runtime.providers.base import Device, Provider, Resources, Target
 
 if TYPE_CHECKING:
@@ -17,8 +19,9 @@ if TYPE_CHECKING:
 _ORT_NAME = "OpenVINOExecutionProvider"
 _PRECISIONS = {"CPU": ("fp32", "int8"), "GPU": ("fp32", "fp16"), "NPU": ("fp16",)}
 _HINTS = {"fp16": "f16", "bf16": "bf16"}
+_TWIN = "OpenVINO's plugin cannot tell it from an identical GPU; use Python 3.13 or older, or one GPU in each container"
 _FIXES = {
-    "CPU": "the onnxruntime-ep-openvino plugin lists Intel CPUs only; install the [openvino] extra for other CPUs",
+    "CPU": "OpenVINO's plugin runs only on Intel processors; on others, use `provider: cpu`, or Python 3.13 or older",
     "GPU": "OpenVINO finds no Intel GPU; install intel-opencl-icd, and give this user or container /dev/dri",
     "NPU": (
         "OpenVINO finds no Intel NPU; it needs a Core Ultra processor, Intel's NPU driver and access to /dev/accel "
@@ -27,16 +30,16 @@ _FIXES = {
 }
 
 
-@cache
 def _plugin_devices() -> dict[str, Any]:
-    """Cached because a plugin can be registered only once in a process."""
-    if PLUGIN_WHEEL not in installed_wheels():
-        return {}
-    ort = onnxruntime()
-    import onnxruntime_ep_openvino
+    """By backend. Of those that share a name, the first."""
+    return {each.ep_metadata["ov_device"]: each for each in reversed(plugin_devices(OPENVINO_PLUGIN, _ORT_NAME))}
 
-    ort.register_execution_provider_library("ortserve_openvino", onnxruntime_ep_openvino.get_library_path())
-    return {device.ep_metadata["ov_device"]: device for device in ort.get_ep_devices() if device.ep_name == _ORT_NAME}
+
+def _hidden_twins() -> list[str]:
+    """The plugin gives identical GPUs the same name, and would run all of them on the first."""
+    names = [each.ep_metadata["ov_device"] for each in plugin_devices(OPENVINO_PLUGIN, _ORT_NAME)]
+    gpus = [name for name in names if name.startswith("GPU.")]
+    return [f"GPU.{number}" for number in range(len(gpus)) if f"GPU.{number}" not in gpus][: len(gpus) - len(set(gpus))]
 
 
 @cache
@@ -54,12 +57,17 @@ class OpenVINOProvider(Provider):
     advice = f"; {USE_CPU}"
 
     def devices(self) -> list[Device]:
-        present = sorted({*_plugin_devices(), *_wheel_devices()})
-        installed = {PLUGIN_WHEEL, "onnxruntime-openvino"} & installed_wheels().keys()
+        try:
+            present = sorted({*_plugin_devices(), *_wheel_devices()})
+        except DeviceError as error:
+            return [Device(self.name, kind, str(error)) for kind in _PRECISIONS]
+        installed = {OPENVINO_PLUGIN, "onnxruntime-openvino"} & installed_wheels().keys()
         missing = [kind for kind in _PRECISIONS if not any(backend.startswith(kind) for backend in present)]
         not_installed = "OpenVINO is not installed; install ortserve with the [openvino] extra (x86-64 only)"
-        return [Device(self.name, backend) for backend in present] + [
-            Device(self.name, kind, _FIXES[kind] if installed else not_installed) for kind in missing
+        return [
+            *(Device(self.name, backend) for backend in present),
+            *(Device(self.name, backend, _TWIN) for backend in _hidden_twins() if backend not in present),
+            *(Device(self.name, kind, _FIXES[kind] if installed else not_installed) for kind in missing),
         ]
 
     def precisions(self, device_kind: str) -> tuple[str, ...]:

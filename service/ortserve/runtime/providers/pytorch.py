@@ -3,6 +3,7 @@
 from importlib import metadata
 from typing import Any
 
+from ortserve.extras import MAIN_EXTRAS
 from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.nvidia import NO_GPU, gpu_count, gpu_identity
 from ortserve.runtime.providers.base import Device, Layout, Provider, Resources, Target
@@ -18,7 +19,7 @@ class TorchProvider(Provider):
     def devices(self) -> list[Device]:
         version = next((each.version for each in metadata.distributions(name="torch")), None)
         if version is None:
-            return [Device(self.name, "CPU", "PyTorch is not installed; install the [openvino], [cuda] or [cpu] extra")]
+            return [Device(self.name, "CPU", f"PyTorch is not installed; install ortserve with {MAIN_EXTRAS}")]
         if version.endswith("+cpu"):
             gpus = [Device(self.name, "GPU", f"PyTorch {version} is built without CUDA; install a CUDA build")]
         else:
