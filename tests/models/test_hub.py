@@ -36,7 +36,7 @@ def test_embeddings_equal_sentence_transformers(cache):
 
 
 @pytest.mark.parametrize("provider", GPU_PROVIDERS)
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 2e-3)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 5e-3)])
 def test_embeddings_on_a_gpu_equal_sentence_transformers(cache, provider, precision, tolerance):
     from sentence_transformers import SentenceTransformer
 

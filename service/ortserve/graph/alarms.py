@@ -10,6 +10,7 @@ from ortserve.errors import ConversionError
 from ortserve.graph.alarm_outputs import BAD_DIVISOR, BAD_INDEX, USE_CPU
 from ortserve.graph.editing import Editor, data_dependent_values, infer_types, nodes_at_any_depth
 
+IN_RANGE = "ortserve.in_range"  # in the `meta` of indices that a rewrite has made, and that need no watch
 _FLOAT = ir.DataType.FLOAT.value
 
 
@@ -56,7 +57,7 @@ def watch_indices(model: ir.Model) -> None:
     faults = []
     for node in nodes_at_any_depth(model, "Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"):
         table, indices = node.inputs[:2]
-        if indices not in dependent:
+        if indices not in dependent or (indices and indices.meta.get(IN_RANGE)):
             continue
         if node.graph is not model.graph:
             raise unwatched_body(node)

@@ -8,6 +8,7 @@ checked at load.
 import numpy as np
 import onnx_ir as ir
 
+from ortserve.graph.alarms import IN_RANGE
 from ortserve.graph.attention import MASKS_ONLY_KEYS
 from ortserve.graph.editing import ELEMENTWISE, Editor, constant_of, data_dependent_values, same_size
 
@@ -27,6 +28,7 @@ def pack_tokens(model: ir.Model, mask_name: str, through_attention: bool = False
     real = editor.add("NonZero", flat)  # [1, tokens]
     ranks = editor.add("Max", editor.add("Sub", editor.add("CumSum", flat, 0), 1), 0)
     places = editor.add("Reshape", ranks, editor.add("Shape", mask))
+    real.meta[IN_RANGE] = places.meta[IN_RANGE] = True
     packed: dict[ir.Value, ir.Value] = {}  # a value in rows, and its packed form
     made_packed: set[ir.Value] = set()
 

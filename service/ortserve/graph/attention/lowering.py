@@ -11,7 +11,7 @@ from ortserve.graph.attention import LONGEST_PADDED, MASKS_ONLY_KEYS, AttentionL
 from ortserve.graph.attention.masks import EVERYWHERE, Band, Mask
 from ortserve.graph.attention.operands import BY_HEAD, Operands
 from ortserve.graph.attention.pattern import Attention, count_attention, find_attention
-from ortserve.graph.editing import Editor, only_reader
+from ortserve.graph.editing import Editor, only_reader, same_size
 
 _BIAS = 5  # among the inputs of MultiHeadAttention
 _CAUSAL = Band(after=0)
@@ -166,6 +166,9 @@ class _Lowering:
         back = None if result.is_graph_output() else only_reader(result, "Transpose")
         if back and tuple(back.attributes.get_ints("perm") or ()) == BY_HEAD:
             result = back.outputs[0]
+            if (flat := _with_heads_joined(result)) and _has_shape_of(flat, joined):
+                editor.replace(flat, joined)
+                return
         else:
             by_token = editor.add("Transpose", by_token, perm=BY_HEAD)
         by_token.type = result.type
@@ -273,11 +276,21 @@ def _multi_head(editor: Editor, attention: Attention, *operands: ir.Value | None
     return editor.add("MultiHeadAttention", *inputs, domain="com.microsoft", **sizes)
 
 
+def _with_heads_joined(by_token: ir.Value) -> ir.Value | None:
+    reshape = None if by_token.is_graph_output() else only_reader(by_token, "Reshape")
+    return reshape.outputs[0] if reshape else None
+
+
 def _suits_causal_kernel(attention: Attention) -> bool:
     assert attention.query.shape
     assert attention.value.shape
     width = attention.query.shape[-1]
     return isinstance(width, int) and width % 8 == 0 and width == attention.value.shape[-1]
+
+
+def _has_shape_of(first: ir.Value, second: ir.Value) -> bool:
+    shapes = first.shape or (), second.shape or ()
+    return len(shapes[0]) == len(shapes[1]) and all(map(same_size, *shapes))
 
 
 def _length_name(tokens: ir.Value) -> Hashable:
