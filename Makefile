@@ -1,13 +1,16 @@
 # EXTRA picks the ONNX Runtime wheel. The wheels overwrite each other, so each extra has its own venv.
-# `make check-device` takes the one that this machine's GPU needs.
+# `make check-device` takes the one that an NVIDIA GPU needs.
 EXTRA ?= $(if $(filter test-webgpu,$(MAKECMDGOALS)),webgpu,$(if $(and $(filter check-device,$(MAKECMDGOALS)),$(shell command -v nvidia-smi)),cuda,openvino))
 PYTHON ?= python3
 VENV := $(if $(filter openvino,$(EXTRA)),.venv,.venv-$(EXTRA))
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --ignore tests/deploy --ignore tests/vision
+# Those that depend most on the release of Python or of ONNX Runtime.
+RUNTIME_TESTS := tests/wrapper tests/released $(patsubst %,tests/test_%.py,attention commands devices edge_values gpu_memory \
+	http image_task load onnx_files precision rewrites text_tasks tuning workers)
 
-.PHONY: serve test test-workers test-models test-architectures test-webgpu test-vision test-deploy soak lint protos bench bench-scenarios check-device loadtest capacity architectures install install-dev
+.PHONY: serve test test-workers test-models test-architectures test-runtime test-webgpu test-vision test-deploy soak lint protos bench bench-scenarios check-device loadtest capacity architectures install install-dev
 
 serve: install
 	$(BIN)/ortserve serve models $(ARGS)
@@ -23,6 +26,9 @@ test-models: install-dev .venv-clients/.installed
 
 test-architectures: install-dev
 	$(BIN)/pytest --numprocesses 2 --verbose tests/models/test_architectures.py $(ARGS)
+
+test-runtime: install-dev
+	$(PYTEST) -m 'not slow and not large and not webgpu' $(RUNTIME_TESTS) $(ARGS)
 
 test-webgpu: install-dev
 	$(PYTEST) -m webgpu $(ARGS)
@@ -79,7 +85,7 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 # torchvision does not import beside the CPU build of torch that constraints.txt names, so timm gets its own venv.
 .venv-vision/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-vision
-	grep -v '^torch==' constraints.txt > .venv-vision/constraints.txt
+	grep -Ev '^(torch==|nvidia-|cuda-)' constraints.txt > .venv-vision/constraints.txt
 	.venv-vision/bin/python -m pip install --constraint .venv-vision/constraints.txt --editable ".[openvino,vision,audio]" \
 		torch==2.14.1 torchvision==0.29.1 httpx hypothesis pytest pytest-xdist
 	touch $@

@@ -4,6 +4,7 @@
 ARG BASE_IMAGE=docker.io/library/debian:bookworm-20250520-slim
 
 FROM ${BASE_IMAGE} AS base
+ARG EXTRA=openvino
 ARG INTEL_DRIVERS=0
 # The base image's tag pins the distribution, and these take its security updates.
 RUN --mount=type=bind,source=docker/drivers,target=/drivers \
@@ -12,6 +13,7 @@ RUN --mount=type=bind,source=docker/drivers,target=/drivers \
         packages="$packages ocl-icd-libopencl1 intel-opencl-icd libtbb12 $(find /drivers -name '*.deb')"; \
         [ -n "$(find /drivers -name 'libze1_*.deb' -o -name 'level-zero_*.deb')" ] || packages="$packages libze1"; \
     fi \
+    && if [ "$EXTRA" = webgpu ]; then packages="$packages libvulkan1 mesa-vulkan-drivers"; fi \
     && apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends $packages \
     && apt-get clean && rm -rf /var/lib/apt/lists/* \
@@ -26,12 +28,13 @@ RUN if [ -n "$(dpkg-query --show --showformat='${Version}' intel-level-zero-npu 
             exit 1; \
         fi; \
     fi
-# /cache is the only folder that the server writes to.
+# /cache is the only folder that the server writes to. GKE mounts NVIDIA's driver where the loader does not look.
 ENV PATH=/opt/venv/bin:$PATH \
     HOME=/cache \
     TMPDIR=/cache \
     ORTSERVE_CACHE_DIR=/cache/ortserve \
     ORTSERVE_HOST=0.0.0.0 \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 FROM base AS builder

@@ -68,7 +68,7 @@ nodeSelector: {}
 tolerations: []
 affinity: {}
 runtimeClassName: ""
-supplementalGroups: []      # the group that owns the device files on the nodes, for an Intel GPU or NPU
+supplementalGroups: []      # the group that owns the device files on the nodes, for an AMD or Intel device
 podAnnotations: {}
 podLabels: {}
 

@@ -33,7 +33,13 @@ EVERYTHING = {
     "networkPolicy": {"enabled": True, "from": [{"namespaceSelector": {}}]},
     "monitoring": {"enabled": True, "labels": {"release": "stack"}},
 }
-DEVICES = {"cpu": None, "intel-gpu": "gpu.intel.com/i915", "npu": "npu.intel.com/accel", "nvidia": "nvidia.com/gpu"}
+DEVICES = {
+    "cpu": None,
+    "amd-gpu": "amd.com/gpu",
+    "intel-gpu": "gpu.intel.com/i915",
+    "npu": "npu.intel.com/accel",
+    "nvidia": "nvidia.com/gpu",
+}
 
 
 def validate(objects):
