@@ -28,6 +28,11 @@ RUN if [ -n "$(dpkg-query --show --showformat='${Version}' intel-level-zero-npu 
             exit 1; \
         fi; \
     fi
+RUN mesa=$(dpkg-query --show --showformat='${Version}' mesa-vulkan-drivers 2>/dev/null); \
+    if [ -n "$mesa" ] && dpkg --compare-versions "$mesa" lt 23; then \
+        echo "Mesa $mesa is too old for WebGPU. Add --build-arg BASE_IMAGE=debian:13." >&2; \
+        exit 1; \
+    fi
 # /cache is the only folder that the server writes to. GKE mounts NVIDIA's driver where the loader does not look.
 ENV PATH=/opt/venv/bin:$PATH \
     HOME=/cache \

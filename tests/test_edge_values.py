@@ -12,6 +12,7 @@ from ortserve.runtime.providers.base import Resources
 from ortserve.runtime.session import Session
 from tests.support import tiny
 from tests.support.devices import GPU_PROVIDERS, usual_target
+from tests.support.networks import run
 
 on_openvino = pytest.mark.openvino
 on_every_other = pytest.mark.parametrize("provider", [pytest.param("openvino", marks=on_openvino), *GPU_PROVIDERS])
@@ -96,6 +97,17 @@ def test_an_overflow_of_fp16_never_becomes_an_ordinary_number(tmp_path, provider
     np.testing.assert_allclose(device(ORDINARY), runner(tmp_path, "cpu", body)(ORDINARY), atol=1e-2)
     for row in ([1e5] * 4, [0, 0, 0, 3e4]):
         assert not np.isfinite(device(row)).all(), row
+
+
+@pytest.mark.parametrize("opset", [7, 10, 11])
+@pytest.mark.parametrize(("provider", "precision"), [("openvino", "fp32"), ("cuda", "fp32"), ("cuda", "fp16")])
+def test_the_guards_suit_an_old_graph(provider, precision, opset):
+    body = "a = MatMul(x, w)  r = Relu(a)  e = Exp(r)  u = Relu(x)  l = Log(u)  s = Softmax(l)  y = Mul(s, e)"
+    graph = f"g (float[N, 2, 2] x) => (float[N, 2, 2] y) <float[2, 2] w = {{0.1, -0.2, 0.3, 0.4}}> {{ {body} }}"
+    model = ir.from_onnx_text(f'<ir_version: 6, opset_import: ["": {opset}]> {graph}')
+    expected = run(model, x=(x := np.float32([[[1, 2], [0, 0]]])))
+    provider_of(target := usual_target(provider, precision)).make_safe(model, target)
+    np.testing.assert_allclose(run(model, x=x), expected, rtol=1e-2)
 
 
 @pytest.mark.parametrize("provider", GPU_PROVIDERS)

@@ -28,7 +28,10 @@ def nvidia_gpus(monkeypatch):
             cuDeviceGetName=lambda name, size, device: setattr(name, "value", gpus[device.value][0].encode()),
             cuDeviceGetAttribute=lambda part, code, device: put(part, gpus[device.value][{75: 1, 76: 2}[code]]),
         )
-        ort = SimpleNamespace(get_available_providers=lambda: ["CUDAExecutionProvider"], __version__="1.32.0")
+        ort = SimpleNamespace(
+            get_available_providers=lambda: ["CUDAExecutionProvider"], __version__="1.32.0", cuda_version="13.0"
+        )
+        monkeypatch.setattr(cuda, "platform", SimpleNamespace(machine=lambda: "x86_64"))
         monkeypatch.setattr(nvidia, "_driver", lambda: driver)
         monkeypatch.setattr(cuda, "onnxruntime", lambda: ort)
         monkeypatch.setattr(cuda, "runtime_version", lambda: runtime)

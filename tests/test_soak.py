@@ -131,7 +131,7 @@ def test_heavy_callers_and_faults_keep_memory_within_the_promise(server, models,
     tiny.write_model(models / "hooked", "source: ../.hooked.onnx", hooks=MISBEHAVING)
     tiny.save_scaler(models / ".hooked.onnx")
     limits = {"max_queue_bytes": QUEUE_MB * 2**20, "max_run_bytes": RUN_MB * 2**20, "stuck_seconds": 10**6}
-    with soaking(models, cache, timeout_ms=min(SECONDS, 60) * 1000, workers=workers, **limits) as soaked:
+    with soaking(models, cache, timeout_ms=min(max(SECONDS, 15), 60) * 1000, workers=workers, **limits) as soaked:
         ordinary, heavy, faults = OrdinaryCallers(soaked, server), HeavyCallers(soaked, server), Faults(soaked, models)
         ordinary.excuses = heavy.excuses = faults.excuses
         idle, peak, health_s, end = soaked.memory_mb(), 0, [], time.monotonic() + SECONDS

@@ -1,5 +1,5 @@
 # Needs AMD's GPU device plugin, and an image built with EXTRA=webgpu.
-# For another vendor's GPU, replace the resource.
+# For an Intel GPU, replace the resource.
 image: {flavour: webgpu}
 device: {provider: webgpu, precision: fp32}
 resources:

@@ -1,4 +1,4 @@
-"""The Dockerfile's check of the Level Zero loader, run by the real dpkg on a made-up list of installed packages."""
+"""The Dockerfile's checks of drivers, run by the real dpkg on a made-up list of installed packages."""
 
 import os
 import shutil
@@ -11,7 +11,26 @@ from tests.support.zoo import ROOT
 NPU = {"intel-level-zero-npu": "1.33.0"}
 
 
-@pytest.mark.skipif(not shutil.which("dpkg-query"), reason="needs dpkg")
+pytestmark = pytest.mark.skipif(not shutil.which("dpkg-query"), reason="needs dpkg")
+
+
+def checked(folder, installed, mention):
+    steps = (ROOT / "docker/Dockerfile").read_text().replace("\\\n", "").splitlines()
+    (check,) = [step.removeprefix("RUN ") for step in steps if "--compare-versions" in step and mention in step]
+    fields = "Status: install ok installed\nArchitecture: all\nMaintainer: none\nDescription: none\n\n"
+    (folder / "status").write_text(
+        "".join(f"Package: {name}\nVersion: {version}\n{fields}" for name, version in installed.items())
+    )
+    env = os.environ | {"DPKG_ADMINDIR": str(folder)}
+    return subprocess.run(["sh", "-c", check], env=env, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(("version", "refused"), [("22.3.6-1+deb12u2", True), ("25.0.7-2", False), (None, False)])
+def test_the_build_refuses_a_mesa_that_is_too_old_for_webgpu(tmp_path, version, refused):
+    result = checked(tmp_path, {"mesa-vulkan-drivers": version} if version else {}, "Mesa")
+    assert (result.returncode, "BASE_IMAGE" in result.stderr) == (refused, refused)
+
+
 @pytest.mark.parametrize(
     ("installed", "refused"),
     [
@@ -24,13 +43,6 @@ NPU = {"intel-level-zero-npu": "1.33.0"}
     ],
 )
 def test_the_build_refuses_an_npu_driver_with_an_old_loader(tmp_path, installed, refused):
-    steps = (ROOT / "docker/Dockerfile").read_text().replace("\\\n", "").splitlines()
-    (check,) = [step.removeprefix("RUN ") for step in steps if "--compare-versions" in step]
-    fields = "Status: install ok installed\nArchitecture: all\nMaintainer: none\nDescription: none\n\n"
-    (tmp_path / "status").write_text(
-        "".join(f"Package: {name}\nVersion: {version}\n{fields}" for name, version in installed.items())
-    )
-    env = os.environ | {"DPKG_ADMINDIR": str(tmp_path)}
-    result = subprocess.run(["sh", "-c", check], env=env, capture_output=True, text=True)
+    result = checked(tmp_path, installed, "NPU")
     assert result.returncode == bool(refused), result.stderr
     assert not refused or f"1.17.17 or later, and this image has {refused}." in result.stderr

@@ -10,6 +10,7 @@ from ortserve.graph.non_finite import Suspects, exponent_of
 
 ALWAYS_MENDED = ("LpNormalization", "ReduceLogSumExp")
 _MIRRORED = {"Greater": "Less", "GreaterOrEqual": "LessOrEqual"}
+_CLAMPING = ("Relu", "Clip", "HardSigmoid")
 _REGISTER_FLOATS = 16
 _EMPTY_EXTREMES = {"ReduceMax": -np.inf, "ReduceMin": np.inf}
 
@@ -64,12 +65,20 @@ def mend_for_gpu(editor: Editor, suspects: Suspects, nodes: list[ir.Node], float
         elif node.op_type == "ReduceLogSumExp":
             editor.replace(node.outputs[0], _log_sum_exp(editor, node))
         elif node.op_type == "Softmax" and (floats_are_half or suspects.may_be_infinite(numbers)):
-            largest = reduced(editor, "ReduceMax", numbers, node.attributes.get_int("axis", -1))
-            editor.replace(node.outputs[0], _or_nan_unless_finite(editor, node, largest))
-        elif node.op_type == "Relu" and floats_are_half:
+            editor.replace(node.outputs[0], _or_nan_unless_finite(editor, node, _largest_in_softmax(editor, node)))
+        elif node.op_type == "Relu" and floats_are_half and editor.model.opset_imports[""] >= 8:  # Max broadcasts
             editor.replace(node.outputs[0], editor.add("Max", numbers, like(editor, 0, numbers)))
-        elif node.op_type in ("Clip", "HardSigmoid") and floats_are_half and not suspects.may_be_infinite(numbers):
+        elif node.op_type in _CLAMPING and floats_are_half and not suspects.may_be_infinite(numbers):
             editor.replace(node.outputs[0], _or_nan_unless_finite(editor, node, numbers))
+
+
+def _largest_in_softmax(editor: Editor, node: ir.Node) -> ir.Value:
+    """Of the values that share one sum. Before opset 13, those lie along all the axes from its own on."""
+    if editor.model.opset_imports[""] >= 13:
+        return reduced(editor, "ReduceMax", node.inputs[0], node.attributes.get_int("axis", -1))
+    rows = editor.add("Flatten", node.inputs[0], axis=node.attributes.get_int("axis", 1))
+    spread = editor.add("Add", reduced(editor, "ReduceMax", rows, 1), editor.add("Sigmoid", rows))
+    return editor.add("Reshape", spread, editor.add("Shape", node.inputs[0]))
 
 
 def _or_nan_unless_finite(editor: Editor, node: ir.Node, witness: ir.Value) -> ir.Value:

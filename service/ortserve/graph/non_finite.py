@@ -150,6 +150,8 @@ def _is_below_infinity(editor: Editor, value: ir.Value) -> ir.Value:
 
 
 def _is_number(editor: Editor, value: ir.Value) -> ir.Value:
+    if editor.model.opset_imports[""] < 11:  # Equal takes no floats yet
+        return editor.add("Or", editor.add("Less", value, np.float32(1)), editor.add("Greater", value, np.float32(0)))
     return editor.add("Equal", value, value)
 
 

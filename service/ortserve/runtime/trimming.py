@@ -1,5 +1,6 @@
 """Gives back the device memory that large batches took, once they have stopped coming."""
 
+import atexit
 import threading
 import time
 import weakref
@@ -11,6 +12,9 @@ from ortserve.runtime.types import Tensors
 
 QUIET_S = 10  # freeing stalls the GPU, and so does allocating again
 _LARGE = 8  # times the smallest batch so far
+
+_running = threading.Lock()
+atexit.register(_running.acquire, timeout=5)  # a thread that is inside ONNX Runtime at the exit aborts the process
 
 
 class Trimmer:
@@ -42,7 +46,7 @@ class Trimmer:
         with self._lock:
             self._peak = 0
         if (run_and_shrink := self._run_and_shrink()) and self._smallest is not None:
-            with suppress(RunError):  # the next request finds a device that has failed
+            with _running, suppress(RunError):  # the next request finds a device that has failed
                 run_and_shrink(self._smallest)
 
 

@@ -138,7 +138,7 @@ class Stage:
         if self._device.type not in ("cpu", "cuda"):
             raise ConversionError(f"the model is on {self._device}, and not on the CPU or a CUDA device")
         target = Target("cuda", f"GPU.{self._device.index}") if self._device.type == "cuda" else Target("cpu")
-        provider_of(target).make_safe(self._model, target)
+        provider_of(target).make_safe_to_train(self._model, target)
         if (saved := self._debug.save_onnx_models).save:
             save_graph(
                 self._model,

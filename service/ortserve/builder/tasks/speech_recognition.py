@@ -9,7 +9,7 @@ import numpy as np
 import transformers
 
 from ortserve.builder.originals.base import LoadedModel, Reference
-from ortserve.builder.originals.pretrained import Checkpoint, open_pipeline
+from ortserve.builder.originals.pretrained import Checkpoint, open_pipeline, read_config, refuse_generator
 from ortserve.builder.tasks._audio import WINDOW_S, AudioModel, samples_of
 from ortserve.builder.tasks._text import joined_punctuation
 from ortserve.bundle.manifest import MAIN_GRAPH
@@ -26,6 +26,7 @@ def fits(checkpoint: Checkpoint) -> bool:
 
 
 def load(source: Source, folder: Path) -> LoadedModel:
+    refuse_generator(read_config(source))
     if (source.path / "language_model").exists() and not source.ignore_language_model:
         raise SourceError(
             "it comes with a language_model/, which ortserve cannot use, so its transcripts would be worse than its "

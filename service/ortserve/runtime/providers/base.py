@@ -82,6 +82,9 @@ class Provider(ABC):
         guard_integer_division(model)
         watch_indices(model)
 
+    def make_safe_to_train(self, model: "GraphModel", target: Target) -> None:
+        self.make_safe(model, target)
+
     def attention_kernels(self, target: Target) -> Kernels | None:
         """None leaves attention as the bundle has it, unless `FastPath.FUSED` is used."""
         return None

@@ -1,7 +1,8 @@
 """NVIDIA GPUs, through onnxruntime-gpu."""
 
+import platform
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ortserve.runtime.capture_gate import GPU_GATE
 from ortserve.runtime.nvidia import GPU, NO_GPU, gpu, gpu_count, gpu_identity, page_locked_bytes
@@ -10,9 +11,12 @@ from ortserve.runtime.providers.base import Device, FastPath, Provider, Resource
 from ortserve.runtime.staging import StagedRunner
 from ortserve.runtime.types import Runner, SharedSession
 
+if TYPE_CHECKING:
+    from ortserve.graph.files import GraphModel
+
 _CUDA = (13, 0)
-# The compute capabilities that the wheel has code for. It has no PTX from which the driver could compile for others.
-_CAPABILITIES = {(7, 5), (8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (12, 0)}
+# The compute capabilities that the x86 wheel has code for. It has no PTX, from which a driver could compile more.
+_CAPABILITIES = {(7, 5), *((8, minor) for minor in range(10)), (9, 0), (12, 0)}
 _NEWEST_INSPECTED = (1, 32)  # a later wheel may add newer GPUs
 # Every attention kernel but cuDNN's, which builds a plan for each new batch shape, at about 400 ms each.
 _ATTENTION_KERNELS = 119
@@ -51,6 +55,13 @@ class CUDAProvider(Provider):
     def identity(self, target: Target) -> list[str]:
         return super().identity(target) + gpu_identity(target.device_number)
 
+    def make_safe_to_train(self, model: "GraphModel", target: Target) -> None:
+        """Without the watch for NaN: a scaled gradient may overflow, and every weight would be read once more."""
+        from ortserve.graph.alarms import guard_integer_division, watch_indices
+
+        guard_integer_division(model)
+        watch_indices(model)
+
     def fast_paths(self, target: Target) -> tuple[FastPath, ...]:
         return tuple(FastPath)
 
@@ -76,13 +87,15 @@ class CUDAProvider(Provider):
 
 
 def _problem_with(found: GPU) -> str | None:
+    if not onnxruntime().cuda_version.startswith("13."):  # someone's own build
+        return None
     if found.cuda_version < _CUDA:
         major, minor = found.cuda_version
         return f"the NVIDIA driver supports CUDA {major}.{minor}, and CUDA 13 needs driver 580 or newer"
-    may_be_added = runtime_version() > _NEWEST_INSPECTED and found.capability > (9, 0)
-    if found.capability in _CAPABILITIES or may_be_added:
+    is_inspected = runtime_version() <= _NEWEST_INSPECTED and platform.machine() in ("x86_64", "AMD64")
+    if found.capability in _CAPABILITIES or (found.capability > (9, 0) and not is_inspected):
         return None
     return (
         f"onnxruntime-gpu {onnxruntime().__version__} has no code for the {found.name}, whose compute capability is "
-        f"{found.capability[0]}.{found.capability[1]}; use `provider: webgpu` or `provider: torch`"
+        f"{found.capability[0]}.{found.capability[1]}; use `provider: webgpu`"
     )
