@@ -31,7 +31,7 @@ def test_the_example_trains_a_model_that_answers_as_torchvision_does(tmp_path, c
     normalise = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     prepare = transforms.Compose([transforms.Resize(64), transforms.CenterCrop(56), transforms.ToTensor(), normalise])
     with serving(out, "--provider", "cpu", cache=cache) as server:
-        assert "it labels 100.0% of 16 samples" in server.log
+        assert "it gives 100.0% of 16 labelled samples their label" in server.log
         assert server.status("colours")["verification"]["compared_with"].startswith("torchvision's transforms")
         for file in (photo("red", 99), photo("purple", 98)):
             found = scores(server.http.post("/predict", content=file).json()["predictions"][0])
