@@ -19,6 +19,7 @@ _HARMLESS = {
     *("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather", "Concat", "Identity"),
 }
 _ADDING_UP_IN_FLOAT = {"LayerNormalization", "Softmax"}
+_LEAST_EPSILON = 1e-9  # one over its root fits in FP16. A pad token's embedding is often all zeros
 _RANGE = np.finfo(np.float16)
 
 
@@ -49,6 +50,9 @@ def to_half(model: ir.Model, throughout: bool = False) -> None:
         fits = all(_fits(value, may_vanish=throughout and node.op_type == "Add") for value in floats)
         if not (floats and typed and wanted and fits):
             continue
+        if node.op_type == "LayerNormalization":
+            epsilon = max(node.attributes.get_float("epsilon", 1e-5), _LEAST_EPSILON)
+            node.attributes["epsilon"] = ir.AttrFloat32("epsilon", epsilon)
         for index, value in enumerate(node.inputs):
             if value is not None and value in floats:
                 node.replace_input_with(index, half_of(value))

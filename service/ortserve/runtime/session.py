@@ -24,6 +24,8 @@ from ortserve.runtime.types import Execution, Resources, Runner, Target, Tensors
 __all__ = ["Buffer", "Execution", "Runner", "Session", "Tensors", "run_failure"]
 
 _FATAL_ONLY = 4  # ORT's errors reach us as exceptions; its own log would repeat them
+# These swallow the cast before a hand-written layer norm, and leave it with operands of two types.
+_UNFIT_FOR_FP16 = ("LayerNormFusionL1", "LayerNormFusionL2")
 _OUT_OF_MEMORY = re.compile(
     r"out.?of.?(\w+.)?memory|MemoryError|bad.alloc|alloc.failed|failed to allocate|available memory", re.I
 )
@@ -63,9 +65,10 @@ class Session:
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         providers = provider.configure(options, target, resources)
+        unwanted = _UNFIT_FOR_FP16 if target.precision == "fp16" else ()
         try:
             with self._gate:
-                self._session = open_session(graph, options, providers)
+                self._session = open_session(graph, options, providers, unwanted)
         except Exception as error:  # ORT's exceptions share no narrower base
             problem = f"ONNX Runtime cannot load the graph for {target}: {_reason(error)}"
             raise RuntimeFailedError(problem + provider.advice) from error

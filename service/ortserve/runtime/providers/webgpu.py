@@ -4,13 +4,16 @@ import os
 import platform
 import sys
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ortserve.errors import DeviceError
 from ortserve.runtime import vulkan
 from ortserve.runtime.ort import WEBGPU_PLUGIN, installed_wheels
 from ortserve.runtime.plugins import plugin_devices
 from ortserve.runtime.providers.base import Device, FastPath, Layout, Provider, Resources, Target
+
+if TYPE_CHECKING:
+    from ortserve.graph.files import GraphModel
 
 ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
 _NOT_INSTALLED = "the WebGPU plugin is not installed; install ortserve with the [webgpu] extra, in its own venv"
@@ -54,6 +57,12 @@ class WebGPUProvider(Provider):
     def identity(self, target: Target) -> list[str]:
         models = [f"{each.device.vendor_id} {each.device.device_id}" for each in self._listed()]
         return [*super().identity(target), platform.version(), *models, *map(str, vulkan.adapters())]
+
+    def make_safe(self, model: "GraphModel", target: Target) -> None:
+        from ortserve.graph.webgpu import broadcast_booleans_as_numbers
+
+        super().make_safe(model, target)
+        broadcast_booleans_as_numbers(model)
 
     def fast_paths(self, target: Target) -> tuple[FastPath, ...]:
         # From 32 tokens on, a software adapter gets fused attention wrong, by little enough to pass for FP16 rounding.
