@@ -69,8 +69,9 @@ def test_an_offer_of_http2_is_declined_and_the_body_still_read(server):
 
 
 def test_an_early_refusal_reaches_a_client_that_sends_everything_first(server):
-    with pytest.raises(urllib.error.HTTPError, match="404"):
+    with pytest.raises(urllib.error.HTTPError, match="404") as refusal:
         urllib.request.urlopen(f"{server.url}/predict/absent", bytes(20_000_000))
+    refusal.value.close()
 
 
 def test_unknown_routes_use_the_error_shape(server):

@@ -17,6 +17,7 @@ from ortserve.runtime.ort import dlpack_object, onnxruntime, openvino_device_ids
 from ortserve.runtime.providers import PROVIDERS
 from ortserve.runtime.providers.cpu import CPUProvider
 from tests.support import tiny
+from tests.support.devices import on_openvinos_wheel
 
 SOURCE = Path(ortserve.__file__).parent
 
@@ -124,7 +125,7 @@ def test_the_private_parts_of_onnx_runtime_are_where_runtime_ort_py_expects_them
     assert hasattr(dlpack_object(value), "__dlpack__")
 
 
-@pytest.mark.openvino
+@on_openvinos_wheel
 def test_the_private_device_list_is_where_runtime_ort_py_expects_it():
     assert "CPU" in openvino_device_ids()
 

@@ -119,7 +119,8 @@ class Model:
         # In a thread, since it may have to read files or to open the model.
         submitting = asyncio.get_running_loop().run_in_executor(None, self._submit, inputs, parameters)
         try:
-            return await asyncio.wrap_future(await asyncio.shield(submitting))
+            await asyncio.wait([submitting])
+            return await asyncio.wrap_future(submitting.result())
         except asyncio.CancelledError:
             submitting.add_done_callback(lambda done: done.exception() or done.result().cancel())
             raise

@@ -1,12 +1,14 @@
 import pytest
 
 from ortserve.graph.files import save_graph
+from ortserve.runtime.ort import installed_wheels
 from ortserve.runtime.providers import PROVIDERS, all_devices
 from ortserve.runtime.providers.base import Resources, Target
 from ortserve.runtime.session import Session, run_failure
 
 # From this many queries on, WebGPU's fused attention shuffles values between lanes, which software adapters get wrong.
 FLASH_QUERIES = 32
+on_openvinos_wheel = pytest.mark.skipif("onnxruntime-openvino" not in installed_wheels(), reason="needs that wheel")
 GPU_PROVIDERS = [pytest.param("webgpu", marks=pytest.mark.webgpu), pytest.param("cuda", marks=pytest.mark.gpu)]
 
 

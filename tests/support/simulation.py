@@ -23,6 +23,7 @@ from ortserve.models.registry import Registry
 from ortserve.pipeline.call import Call
 from ortserve.pipeline.memory import MemoryBudget
 from ortserve.runtime import contention
+from ortserve.runtime.types import Execution
 from ortserve.service import Service
 from ortserve.tasks import load_task
 from ortserve.telemetry.metrics import Metrics
@@ -97,7 +98,7 @@ class StubLoader:
         executor = SimpleNamespace(
             devices=SimpleNamespace(failure=None, dropped={}),
             is_provisional=load.outcome.get("is_provisional", False),
-            execution=SimpleNamespace(precision=load.outcome.get("precision", "fp32")),
+            execution=Execution("cpu", "CPU", load.outcome.get("precision", "fp32"), {}, 0),
             queued_rows=0,
             idle_seconds=1000,
             plans={},

@@ -23,6 +23,7 @@ def test_the_public_names_are_these_and_importing_them_is_lazy():
         "OpenVINOProviderOptions",
         "OrtserveError",
         "Server",
+        "WebGPUProviderOptions",
         "load",
     ]
     assert all(getattr(ortserve, name) for name in ortserve.__all__)

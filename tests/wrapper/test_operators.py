@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch.nn import functional
 
+from tests.support.devices import on_openvinos_wheel
 from tests.support.wrapping import CPU, assert_refused, assert_runs_like, random, wrap
 
 providers = pytest.mark.parametrize("options", [CPU, pytest.param(None, marks=pytest.mark.openvino)], ids=["cpu", "ov"])
@@ -103,7 +104,7 @@ def test_an_index_out_of_range_is_pytorchs_error(options):
             wrapper(x, good, classes)
 
 
-@pytest.mark.openvino
+@on_openvinos_wheel
 def test_what_openvino_cannot_run_names_the_provider_that_can():
     def add(x, index):
         return x.index_add(0, index, x)

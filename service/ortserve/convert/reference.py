@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
@@ -90,8 +90,18 @@ def _eval_copy(module: nn.Module) -> nn.Module:
         for cell in function.__closure__:
             if not _is_empty(cell):
                 cell.cell_contents = memo.get(id(cell.cell_contents), cell.cell_contents)
+    _put_in_place({key: value for key, value in memo.items() if isinstance(value, FunctionType)}, memo.values())
     twin.eval()
     return twin
+
+
+def _put_in_place(functions: dict[int, FunctionType], copies: Iterable[Any]) -> None:
+    """From Python 3.14 on, deepcopy does not look a function up in its memo."""
+    for copied in copies if functions else ():
+        holder = copied if isinstance(copied, dict | list) else getattr(copied, "__dict__", {})
+        for key, value in list(enumerate(holder) if isinstance(holder, list) else holder.items()):
+            if id(value) in functions:
+                holder[key] = functions[id(value)]
 
 
 def _with_own_cells(function: FunctionType) -> FunctionType:

@@ -235,11 +235,12 @@ class Supervisor:
             around.loader.let_go_first(load)
         loading = around.off_loop(around.loader.load, load)
         try:
-            version: Version = await asyncio.shield(loading)
+            await asyncio.wait([loading])  # which, when it is cancelled, leaves the load running
         except asyncio.CancelledError:
             load.cancel()
             self._spawn(self._close_when_loaded(loading))
             raise
+        version: Version = loading.result()
         self._unrouted[version] = task
         if around.workers:
             await around.workers.open(version)

@@ -7,6 +7,7 @@ process that holds it, however that ends.
 import math
 import mmap
 import os
+import tempfile
 from collections.abc import MutableSequence
 from typing import Self, cast
 
@@ -31,7 +32,8 @@ class SharedTotals:
 
     @classmethod
     def create(cls, workers: int) -> Self:
-        descriptor = os.memfd_create("ortserve")
+        with tempfile.TemporaryFile() as file:  # conda's Python has no memfd_create
+            descriptor = os.dup(file.fileno())
         os.ftruncate(descriptor, _ROWS * (workers + 1) * np.float64().itemsize)
         totals = cls(descriptor, workers)
         totals._table[_ARRIVING] = math.inf
