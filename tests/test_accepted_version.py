@@ -140,6 +140,7 @@ async def test_an_edit_is_not_let_through_by_a_failed_device(folder, cache, monk
         assert "cannot be compared with the accepted version" in service.model.load_error
 
 
+@pytest.mark.slow
 def test_a_server_without_the_record_says_so_and_one_with_it_keeps_the_alert(folder, tmp_path):
     options = {"cache": tmp_path / "cache", "env": {"ORTSERVE_WATCH_SECONDS": "0.05"}, "prepared": True}
     with serving(folder, "--watch", "--provider", "cpu", **options) as server:

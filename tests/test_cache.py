@@ -121,6 +121,7 @@ def test_a_damaged_bundle_is_rebuilt(tmp_path):
 
 
 @pytest.mark.openvino
+@pytest.mark.slow
 def test_timings_that_a_shutdown_cut_short_are_not_remembered(tmp_path):
     with serving(tiny.save_scaler(tmp_path / "m.onnx"), cache=tmp_path / "cache", wait=False) as stopped:
         stopped.wait_for_log("timing OpenVINO")

@@ -57,6 +57,7 @@ def test_mistakes_end_the_process_with_one_line(tmp_path, cache):
         assert "cannot listen" in refusal("serve", tmp_path / "m.onnx", "--port", taken.getsockname()[1], cache=cache)
 
 
+@pytest.mark.slow
 def test_a_crash_in_the_converter_is_reported(tmp_path, cache):
     tiny.write_model(tmp_path, "source: model.py:build\ninputs: {x: {shape: [1]}}", model="import os; os.abort()")
     assert "killed by SIGABRT" in refusal("serve", tmp_path, "--port", "0", cache=cache)
@@ -77,6 +78,7 @@ def test_devices_explains_what_is_missing(cache):
     assert is_present("openvino", "NPU") or re.search(r"openvino +NPU .* missing: \w+", output)
 
 
+@pytest.mark.slow
 def test_tune_prints_the_candidates_and_the_winner(tmp_path, cache):
     output = ortserve("tune", tiny.save_scaler(tmp_path / "m.onnx"), cache=cache).stdout
     assert "ONNX Runtime on the CPU, FP32" in output

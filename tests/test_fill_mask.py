@@ -6,6 +6,8 @@ from tests.support import tiny
 from tests.support.references import as_ours
 from tests.support.server import error_of, serving
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -132,6 +132,7 @@ def test_a_call_that_meets_a_close_is_answered_or_told_that_the_model_is_closed(
             each.result()
 
 
+@pytest.mark.slow
 def test_a_fork_while_another_thread_opens_the_model_leaves_the_child_working(tmp_path, cache):
     script = """
 import os, pickle, signal, sys, threading, time, ortserve

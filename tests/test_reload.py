@@ -101,6 +101,7 @@ def test_a_config_map_that_swaps_its_link(watching, folder):
         wait_for_factor(watching, "mapped", 7)
 
 
+@pytest.mark.slow
 def test_a_file_that_only_the_conversion_knows_of_is_watched_too(watching, folder):
     for factor in (2, 3):
         graph = onnx.load(tiny.save_scaler(folder / ".inline.onnx"))
@@ -154,6 +155,7 @@ def test_memory_and_threads_after_20_reloads_are_those_after_2(tmp_path, cache):
     assert usage[20][1] == usage[2][1]
 
 
+@pytest.mark.slow
 def test_a_load_that_hangs_holds_up_no_other_and_ends_with_its_folder(watching, folder):
     mark = folder / ".hanging"
     hooks = f"import os, time\nprint(os.getpid(), file=open({str(mark)!r}, 'w'), flush=True)\ntime.sleep(10_000)"

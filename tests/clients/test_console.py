@@ -105,6 +105,7 @@ def test_the_key_and_a_prediction_by_keyboard_on_a_narrow_screen(page, tmp_path,
             assert json.loads(done.stdout)["predictions"] == [[2, 2, 2]]
 
 
+@pytest.mark.slow
 def test_versions_are_shown_with_their_traffic_and_comparison(page, tmp_path, cache):
     for name, factor in (("old", 2), ("new", -2)):
         tiny.save_scaler(tmp_path / f"m/{name}.onnx", factor)
@@ -157,6 +158,7 @@ def test_on_a_narrow_screen_an_answer_is_stated_first_and_labels_stay_whole(page
     assert page.evaluate("document.documentElement.scrollWidth") <= 320
 
 
+@pytest.mark.slow
 def test_the_command_for_a_large_tensor_runs(page, tmp_path, cache):
     graph = "g (float[N, 60000] x) => (float[N, 1] y) <int64[1] a = {1}> { y = ReduceMax(x, a) }"
     with serving(tiny.save_onnx(tmp_path / "m.onnx", graph), "--provider", "cpu", prepared=True, cache=cache) as server:

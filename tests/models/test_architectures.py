@@ -5,7 +5,9 @@ An architecture is either right or refused. docs/models.md lists the refused one
 
 import io
 import math
+import os
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -100,6 +102,12 @@ OWN_SIZES = {
     "swin": {"depths": [2, 1], "num_heads": [1, 2], "embed_dim": 16, "window_size": 4},
 }
 TEXTS = ["the film was very good", "bad", "It is NOT a dog, and it is not a cat!", "we was a meal and " * 30]
+
+
+@pytest.fixture
+def cache(cache):
+    """Converting takes most of the time, so CI's two environments share the bundles."""
+    return Path(os.environ.get("ARCHITECTURES_CACHE_DIR", cache))
 
 
 def save(task, name, folder):

@@ -62,6 +62,7 @@ def _on_each_rank(sharers, source, out):
     return results, utils.get_state_dict_partitions_for_saving(model, grid, 4)
 
 
+@pytest.mark.slow
 def test_two_and_four_ranks_equal_one_and_checkpoints_pass_between_them(tmp_path):
     torch.manual_seed(0)
     model, alone = build(), DistributionGrid()

@@ -43,6 +43,7 @@ EDITS = [
 ]
 
 
+@pytest.mark.slow
 def test_every_kind_of_edit_is_noticed():
     model = Scaled()
     wrapper, x = wrap(model), random(2, 3)

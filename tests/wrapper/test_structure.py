@@ -34,6 +34,7 @@ def test_nested_arguments_and_results_keep_their_types():
         torch.testing.assert_close(box.content["z"][0], x + y)
 
 
+@pytest.mark.slow
 def test_a_hugging_face_output_with_a_cache_that_pytorch_can_continue_from():
     torch.manual_seed(0)
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2)).eval()
