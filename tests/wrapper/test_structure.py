@@ -2,6 +2,7 @@ from collections import OrderedDict, defaultdict, namedtuple
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from hypothesis import given
