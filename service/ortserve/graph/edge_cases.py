@@ -82,7 +82,8 @@ def _largest_in_softmax(editor: Editor, node: ir.Node) -> ir.Value:
 
 
 def _or_nan_unless_finite(editor: Editor, node: ir.Node, witness: ir.Value) -> ir.Value:
-    result = editor.add(node.op_type, *node.inputs, **node.attributes)
+    attributes: dict[str, Any] = dict(node.attributes)
+    result = editor.add(node.op_type, *node.inputs, **attributes)
     return editor.add("Add", result, editor.add("Sub", witness, witness))
 
 

@@ -102,7 +102,7 @@ def _token_layout(editor: Editor, mask: ir.Value) -> tuple[ir.Value, ...]:
     is_real = add("Reshape", add("Less", positions, lengths), [-1])
     real_first = add("Concat", add("NonZero", is_real), add("NonZero", add("Not", is_real)), axis=1)
     places = add("Reshape", add("Cast", real_first, to=ir.DataType.INT32), add("Shape", mask))
-    return places, add("CumSum", add("Concat", np.int32([0]), add("Reshape", lengths, [-1]), axis=0), 0)
+    return places, add("CumSum", add("Concat", np.zeros(1, np.int32), add("Reshape", lengths, [-1]), axis=0), 0)
 
 
 def _packed_attention(
