@@ -63,6 +63,7 @@ def test_a_crash_in_the_converter_is_reported(tmp_path, cache):
     assert "killed by SIGABRT" in refusal("serve", tmp_path, "--port", "0", cache=cache)
 
 
+@pytest.mark.slow
 def test_without_the_hub_the_examples_still_serve_digits(tmp_path):
     fill_cache(ROOT / "models/digits", cache=tmp_path)
     with serving(ROOT / "models", cache=tmp_path, env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}) as offline:

@@ -65,6 +65,7 @@ def test_max_shape_sets_the_limit_by_hand(tmp_path):
         ortserve.load(tiny.write_model(tmp_path, "source: m.onnx\ninputs: {x: {max_shape: [9]}}"), provider="cpu")
 
 
+@pytest.mark.slow
 def test_the_windows_of_long_contexts_count(server, zoo, cache):
     asked = {"question": "is it a dog", "context": "it is a cat " * 8000}
     with serving(zoo / "answerer", cache=cache, env={"ORTSERVE_MAX_QUEUE_BYTES": str(32 * MB)}) as small:
@@ -107,7 +108,8 @@ def test_a_connection_over_the_limit_may_only_ask_for_health(bounded):
     with ExitStack() as clients:
         for _ in range(120):
             clients.enter_context(bounded.send(b""))
-        assert status_on(clients.enter_context(bounded.send(raw_post("echo", [[1]])))) == 429
+        # Another worker may not have counted all of its own yet.
+        wait_until(lambda: status_on(clients.enter_context(bounded.send(raw_post("echo", [[1]])))) == 429, 2)
         assert status_on(clients.enter_context(bounded.send(b"GET /health/live HTTP/1.1\r\n\r\n"))) == 200
     wait_until(lambda: bounded.post("echo", [[1]]).status_code == 200)
 

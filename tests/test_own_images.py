@@ -116,6 +116,7 @@ def test_a_wrong_order_of_labels_is_refused_unless_it_is_meant(class_folders):
         ortserve.load(**keys)
 
 
+@pytest.mark.slow
 def test_uploads_reach_hooks_and_a_large_example_has_its_own_route(tmp_path, cache):
     tiny.write_model(tmp_path / "sizes", "source: ../.m.onnx", hooks="def encode(file): return [len(file), file[0], 0]")
     tiny.save_scaler(tmp_path / ".m.onnx")

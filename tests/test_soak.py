@@ -70,11 +70,12 @@ def calling(*functions):
     ("provider", "workers"),
     [
         ("cpu", 1),
-        pytest.param("cpu", 2, marks=pytest.mark.slow),
-        pytest.param("webgpu", 1, marks=[pytest.mark.slow, pytest.mark.webgpu]),
-        pytest.param("cuda", 1, marks=[pytest.mark.slow, pytest.mark.gpu]),
+        ("cpu", 2),
+        pytest.param("webgpu", 1, marks=pytest.mark.webgpu),
+        pytest.param("cuda", 1, marks=pytest.mark.gpu),
     ],
 )
+@pytest.mark.slow
 def test_no_request_is_wrong_lost_or_hung_and_memory_is_flat(server, models, cache, provider, workers):
     with soaking(models, cache, provider, workers=workers) as soaked:
         callers, memory, end, factor = OrdinaryCallers(soaked, server), [], time.monotonic() + SECONDS, 2

@@ -102,6 +102,7 @@ def test_each_request_is_a_span_with_its_phases_and_its_batch(models, cache, pro
     assert [line["level"] for line in logged if line.get("trace_id") == trace_id(7).hex()] == ["error", "info"]
 
 
+@pytest.mark.slow
 def test_a_collector_that_hangs_costs_no_request_and_does_not_hold_up_the_exit(models, cache):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         env = {

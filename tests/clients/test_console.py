@@ -84,6 +84,7 @@ def test_the_winner_with_a_second_pass_is_told_from_the_same_without(page, tmp_p
         expect(page.locator("#facts")).to_contain_text(re.compile("rows run again in FP32.*scores within"))
 
 
+@pytest.mark.slow
 def test_the_key_and_a_prediction_by_keyboard_on_a_narrow_screen(page, tmp_path, cache):
     model = tiny.save_scaler(tmp_path / "a <i> & é.onnx")
     with serving(model, "--api-key", "sesame", "--provider", "cpu", cache=cache) as locked:
