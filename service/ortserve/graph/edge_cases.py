@@ -77,6 +77,7 @@ def _largest_in_softmax(editor: Editor, node: ir.Node) -> ir.Value:
     if editor.model.opset_imports[""] >= 13:
         return reduced(editor, "ReduceMax", node.inputs[0], node.attributes.get_int("axis", -1))
     rows = editor.add("Flatten", node.inputs[0], axis=node.attributes.get_int("axis", 1))
+    # The sigmoid is finite wherever the row is a number, and only gives the sum its shape.
     spread = editor.add("Add", reduced(editor, "ReduceMax", rows, 1), editor.add("Sigmoid", rows))
     return editor.add("Reshape", spread, editor.add("Shape", node.inputs[0]))
 

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortserve.graph.alarm_outputs import NOT_FINITE
-from ortserve.graph.alarms import add_alarm, count_false
+from ortserve.graph.alarms import add_alarm, count_false, unwatched_body
 from ortserve.graph.editing import Editor, constant_of, is_float, producer_of, values_read_by
 
 _LARGEST = np.float32(1e19)  # its square still fits in float32
@@ -118,8 +118,16 @@ class Suspects:
         return _ANY_SIGN
 
 
-def watch_non_finite(editor: Editor, suspects: Suspects, nodes: list[ir.Node]) -> None:
-    """`nodes` are the model's own, in order. What nothing hides reaches the outputs, as it does on other providers."""
+def watch_non_finite(editor: Editor, dependent: set[ir.Value]) -> tuple[Suspects, list[ir.Node]]:
+    """What nothing hides reaches the outputs, as it does on other providers.
+
+    Returns the suspects, and the model's own nodes that depend on its inputs, in order.
+    """
+    suspects = Suspects(editor.graph, dependent)
+    for node in editor.graph.all_nodes():
+        if node.graph is not editor.graph and node.outputs[0] in dependent and node in suspects.sources:
+            raise unwatched_body(node)
+    nodes = [node for node in editor.graph if node.outputs[0] in dependent]
     exposed: set[ir.Value] = set()  # those that an operator may hide later
     watches: list[tuple[ir.Value, Callable[[Editor, ir.Value], ir.Value]]] = []
     for node in reversed(nodes):
@@ -139,6 +147,7 @@ def watch_non_finite(editor: Editor, suspects: Suspects, nodes: list[ir.Node]) -
         if is_float(value)
     ]
     add_alarm(editor, NOT_FINITE, faults)
+    return suspects, nodes
 
 
 def _is_moderate(editor: Editor, value: ir.Value) -> ir.Value:

@@ -13,7 +13,7 @@ from ortserve.graph.alarm_outputs import EXACT_INTEGERS, LARGE_INTEGER, LARGE_QU
 from ortserve.graph.alarms import add_alarm, outside, unwatched_body
 from ortserve.graph.edge_cases import ALWAYS_MENDED, mend_for_openvino
 from ortserve.graph.editing import Editor, constant_of, data_dependent_values, infer_types, is_float
-from ortserve.graph.non_finite import Suspects, watch_non_finite
+from ortserve.graph.non_finite import watch_non_finite
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Neg", "Pow", "MatMul")
 _ACCUMULATING = ("CumSum", "ReduceSum", "ReduceProd")  # the second input is an axis
@@ -26,14 +26,12 @@ def guard_for_openvino(model: ir.Model, floats_are_half: bool) -> None:
     infer_types(model)
     editor = Editor(model)
     dependent = data_dependent_values(model.graph)
-    suspects = Suspects(model.graph, dependent)
     for node in model.graph.all_nodes():
         if node.outputs[0] in dependent:
             _refuse_what_is_narrowed(node)
-            if node.graph is not model.graph and _needs_care(node, suspects):
+            if node.graph is not model.graph and _needs_care(node):
                 raise unwatched_body(node)
-    nodes = [node for node in model.graph if node.outputs[0] in dependent]
-    watch_non_finite(editor, suspects, nodes)
+    suspects, nodes = watch_non_finite(editor, dependent)
     add_alarm(editor, LARGE_INTEGER, [fault for node in nodes if (fault := _overflow(editor, node, floats_are_half))])
     remainders = [node for node in nodes if node.op_type == "Mod" and is_float(node.outputs[0])]
     add_alarm(editor, LARGE_QUOTIENT, [_inexact_remainders(editor, node) for node in remainders])
@@ -60,10 +58,10 @@ def _replace_what_it_lacks(editor: Editor) -> None:
             editor.replace(output, editor.constant(array))
 
 
-def _needs_care(node: ir.Node, suspects: Suspects) -> bool:
+def _needs_care(node: ir.Node) -> bool:
     dtype = node.outputs[0].dtype
     overflows = dtype is not None and dtype.is_integer() and _may_overflow(node, dtype)
-    return overflows or node in suspects.sources or node.op_type in ("Mod", *ALWAYS_MENDED)
+    return overflows or node.op_type in ("Mod", *ALWAYS_MENDED)
 
 
 def _inexact_remainders(editor: Editor, node: ir.Node) -> ir.Value:

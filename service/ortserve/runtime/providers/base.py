@@ -1,7 +1,6 @@
 """What the rest of ortserve knows of an execution provider."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ortserve.errors import ConversionError
 from ortserve.graph.attention import Kernels
 from ortserve.runtime.cpu import processor_identity, usable_cores
+from ortserve.runtime.freeing import Gate
 from ortserve.runtime.types import FastPath, Resources, Runner, SharedSession, Target, title_of
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class Provider(ABC):
     compiles_partitions = False  # takes a graph in pieces, and leaves the rest to the CPU provider
     reads_cuda_memory = False
     memory_type = "cpu"  # ONNX Runtime's name for where its tensors lie
-    gate: AbstractContextManager[Any] | None = None  # entered around all use of its devices, freeing included
+    gate: Gate | None = None  # entered around all use of its devices, freeing included
     has_arena = False  # on the device, which keeps what the largest run took; see ortserve.runtime.trimming
     saves_optimised = False  # see `save_graph`
     advice = ""  # ends the message about a graph that it cannot run
