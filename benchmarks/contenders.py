@@ -132,6 +132,16 @@ def _library(family: str, engine: str, source: str, batch_tokens: int = 256) -> 
     return Contender(family, f"{batch_tokens} tokens" * (engine == "torch"), lambda port: [*command, port])
 
 
+def generating(family: str, engine: str, hub_id: str) -> list[Contender]:
+    """One request at a time on all the cores, and one on each core."""
+    folder = WORK / f"faster-{Path(hub_id).name}"
+    command = [_venv("libraries") / "python", _PEERS / "generating.py", engine, hub_id, folder]
+    return [
+        Contender(family, f"{count} at once", lambda port, count=count: [*command, count, port])
+        for count in dict.fromkeys((1, usable_cores()))
+    ]
+
+
 def llama_cpp(source: str) -> list[Contender]:
     programs = WORK / "llama.cpp/bin"
     if not programs.exists():

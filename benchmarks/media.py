@@ -48,13 +48,13 @@ def table(name: str, options: argparse.Namespace) -> str:
                 lambda port, command=command: [_PYTHON, *command, port], http_request("/predict", bodies[0])
             )
             servers[server], rates[server] = stack.enter_context(start), {clients: [] for clients in _REQUESTS}
-            _run(servers[server], bodies, max(_REQUESTS), max(_REQUESTS))
+            timed_requests(servers[server], bodies, max(_REQUESTS), max(_REQUESTS))
             servers[server].pause()
         for _ in range(options.runs):
             for server, process in servers.items():
                 process.resume()
                 for clients, count in _REQUESTS.items():
-                    rate, answers[server] = _run(process, bodies, clients, count)
+                    rate, answers[server] = timed_requests(process, bodies, clients, count)
                     rates[server][clients].append(rate)
                 process.pause()
         memory = {server: process.memory_mb() for server, process in servers.items()}
@@ -68,9 +68,9 @@ def table(name: str, options: argparse.Namespace) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def _run(server: Running, bodies: list[bytes], clients: int, count: int) -> tuple[float, list]:
+def timed_requests(server: Running, bodies: list[bytes], clients: int, count: int) -> tuple[float, list]:
     """Requests a second, and the predictions."""
-    options = {"headers": {"Content-Type": "application/json"}, "timeout": 300}
+    options = {"headers": {"Content-Type": "application/json"}, "timeout": 900}
     with (
         httpx.Client(base_url=f"http://127.0.0.1:{server.port}", **options) as http,
         ThreadPoolExecutor(clients) as pool,

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from benchmarks import contenders, media, passages, report
+from benchmarks import contenders, generation, media, passages, report
 from benchmarks.arithmetic import matrix_multiply_limit
 from benchmarks.contenders import WORK, Contender
 from benchmarks.load import Load, run_load
@@ -22,7 +22,7 @@ _DISTURBED = 0.08  # a measurement that lost more of the CPU to the host is made
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = [*MODELS, *passages.MODELS, *media.MODELS]
+    names = [*MODELS, *passages.MODELS, *media.MODELS, *generation.MODELS]
     parser.add_argument("--models", nargs="+", choices=names, default=names)
     parser.add_argument("--texts", type=Path, help="a file with one text a line")
     parser.add_argument("--images", type=Path, help="a folder of photos")
@@ -55,7 +55,7 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "results.json").write_text(json.dumps(results, indent=1))
     tables = [report.table(name, rows) for name, rows in results.items()]
-    for kind in () if options.gpu else (passages, media):
+    for kind in () if options.gpu else (passages, media, generation):
         for name in filter(kind.MODELS.get, options.models):
             tables.append(kind.table(name, options))
             print(tables[-1], flush=True)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 _WORDS = "the a film meal service was is not very rather good dull warm slow and but we they liked expected".split()  # noqa: SIM905
 _LABELS = ["food", "a film", "an animal"]
+_PARAMETERS = {"transcript": {"timestamps": "segment"}, "text": {"num_beams": 2}}
 _FILE_FORMS = {"image": "image", "image-or-text": "image", "audio": "audio"}
 _SUFFIXES = {
     "image": (".jpg", ".jpeg", ".png", ".webp", ".heic"),
@@ -27,11 +28,12 @@ def kind_of(model: dict) -> str:
 
 
 def bodies_for(model: dict, example: object, texts: str, images: str, sounds: str) -> list[dict]:
-    """`model` is from GET /models. The last three are paths, or empty. A model that takes labels gets them in half."""
+    """`model` is from GET /models. The last three are paths, or empty. Half have a task's usual parameters."""
     folder = {"image": images, "audio": sounds}.get(kind_of(model), "")
     bodies = [{"inputs": each} for each in _inputs_for(model, example, texts, folder)]
-    labelled = [each | {"parameters": {"candidate_labels": _LABELS}} for each in bodies]
-    return bodies + labelled if model["view"].get("takes_labels") else bodies
+    view = model["view"]
+    parameters = {"candidate_labels": _LABELS} if view.get("takes_labels") else _PARAMETERS.get(view["result"])
+    return bodies + [each | {"parameters": parameters} for each in bodies if parameters]
 
 
 def _inputs_for(model: dict, example: object, texts: str, folder: str) -> list:
@@ -61,6 +63,9 @@ class Checker:
         if len(answer["predictions"]) != 1:
             return "expected one prediction"
         (prediction,) = answer["predictions"]
+        starts = [each["start"] for each in prediction.get("chunks", ())] if view["result"] == "transcript" else []
+        if starts != sorted(starts):
+            return "the transcript's chunks are not in order"
         is_ranking = view["result"] == "ranking" or (view.get("takes_labels") and isinstance(prediction[0], dict))
         if is_ranking:
             scores = [each["score"] for each in prediction]

@@ -28,7 +28,7 @@ server:
   drainSeconds: 5           # for routing to learn that a pod is leaving
   timeoutMs: 60000
   uploadSeconds: 30
-  maxQueueSeconds: 10
+  maxQueueSeconds: null     # by default 10, or 40 for models of sound and those that generate text
   startupSeconds: 900       # the longest that downloading and converting every model may take
   logFormat: json
 # Any other setting, such as `{name: ORTSERVE_ROOT_PATH, value: /ml}`, ORTSERVE_CORS_ORIGIN or OTEL_EXPORTER_OTLP_ENDPOINT.

@@ -210,15 +210,17 @@ class _Runner:
             if error.input_index is not None:
                 error.input_index += len(predictions)
             raise
-        if truncated and "truncate" not in parameters:
-            log.warning(
+        if self.version.manifest.graph.decoder:
+            cut = "%s: %d of %d answers ended at a limit on tokens, or their inputs were cut to fit the model, at %s"
+        elif "truncate" not in parameters:
+            cut = (
                 "%s: %d of %d inputs were cut to fit the model, at %s; pass truncate=False to refuse such texts, or "
-                "truncate=True to cut them without this warning",
-                self.version.id.model,
-                len(truncated),
-                len(predictions),
-                quoted(truncated),
+                "truncate=True to cut them without this warning"
             )
+        else:
+            return predictions
+        if truncated:
+            log.warning(cut, self.version.id.model, len(truncated), len(predictions), quoted(truncated))
         return predictions
 
     def _serve(self) -> None:

@@ -83,7 +83,9 @@ spec:
             - {name: ORTSERVE_DRAIN_SECONDS, value: {{ int $server.drainSeconds | quote }}}
             - {name: ORTSERVE_TIMEOUT_MS, value: {{ int $server.timeoutMs | quote }}}
             - {name: ORTSERVE_UPLOAD_SECONDS, value: {{ int $server.uploadSeconds | quote }}}
-            - {name: ORTSERVE_MAX_QUEUE_SECONDS, value: {{ quote $server.maxQueueSeconds }}}
+            {{- with $server.maxQueueSeconds }}
+            - {name: ORTSERVE_MAX_QUEUE_SECONDS, value: {{ quote . }}}
+            {{- end }}
             {{- range $key, $value := .Values.device }}
             {{- if $value }}
             - {name: ORTSERVE_{{ upper $key }}, value: {{ quote $value }}}

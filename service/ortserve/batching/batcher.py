@@ -105,7 +105,7 @@ def resolve_from_any_thread(loop_thread: int, future: "asyncio.Future[None]") ->
 
 
 @dataclass(slots=True, eq=False)
-class _Entry:
+class Entry:
     job: Job
     index: int
     length: int
@@ -140,7 +140,7 @@ class Batcher:
         self._run_here: Run | None = None
         self._max_wait_s = max_wait_s
         self._is_traced = is_traced
-        self._queue: RowQueue[_Entry] = RowQueue(lambda entry: not entry.job.done())
+        self._queue: RowQueue[Entry] = RowQueue(lambda entry: not entry.job.done())
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self.work = 0  # the lengths of the rows that wait or run
@@ -171,7 +171,7 @@ class Batcher:
         now = self._clock()
         entries = []
         for index, (_, length, group, most_rows) in enumerate(items):
-            entries.append(_Entry(job, index, length, group, most_rows, now))
+            entries.append(Entry(job, index, length, group, most_rows, now))
             job.tokens += length
         with self._lock:
             if self._closing:
@@ -218,12 +218,18 @@ class Batcher:
             self._run_batch(run, batch, on_stream=True)
             del batch  # not to be held while idle
 
-    def _run_batch(self, run: Run, batch: list[_Entry], on_stream: bool) -> None:
+    def _run_batch(self, run: Run, batch: list[Entry], on_stream: bool) -> None:
         started = self._running_since[threading.get_ident()] = self._clock()
-        for entry in batch:
-            entry.job.started = entry.job.started or started
-        # Read without the lock: a wrong guess only picks the slower of two right ways to run.
-        outcomes = self._outcomes(run, batch, alone=self._idle == len(self._streams) - 1 and not len(self._queue))
+        outcomes = self._outcomes(run, batch, started)
+        self._report(batch, started)
+        self._deliver(outcomes, on_stream)
+
+    @property
+    def _is_alone(self) -> bool:
+        """Read without the lock: a wrong guess only picks the slower of two right ways to run."""
+        return self._idle == len(self._streams) - 1 and not len(self._queue)
+
+    def _report(self, batch: list[Entry], started: float) -> None:
         del self._running_since[threading.get_ident()]
         waits = [started - entry.queued_at for entry in batch]
         self._observe(BatchReport(waits, [entry.length for entry in batch], run_s := self._clock() - started))
@@ -232,9 +238,8 @@ class Batcher:
             with self._lock:
                 for job in {entry.job for entry in batch}:
                     job.batches += (traced,)
-        self._deliver(outcomes, on_stream)
 
-    def _next_batch(self) -> list[_Entry]:
+    def _next_batch(self) -> list[Entry]:
         with self._lock:
             while True:
                 first = self._queue.next_row()
@@ -256,15 +261,21 @@ class Batcher:
                         self._changed.notify()
                     return batch
 
-    def _outcomes(self, run: Run, batch: list[_Entry], alone: bool) -> list[tuple[_Entry, Any]]:
-        """Halves a batch that fails, until the rows at fault stand alone: fewer than two runs a row at worst."""
+    def _begin(self, batch: list[Entry], started: float) -> tuple[list[Entry], list[Any]]:
+        """The rows that are still wanted, and their payloads."""
         with self._lock:
             batch = [entry for entry in batch if not entry.job.done()]
-            payloads = [entry.job.payloads[entry.index] for entry in batch]
+            for entry in batch:
+                entry.job.started = entry.job.started or started
+            return batch, [entry.job.payloads[entry.index] for entry in batch]
+
+    def _outcomes(self, run: Run, batch: list[Entry], started: float) -> list[tuple[Entry, Any]]:
+        """Halves a batch that fails, until the rows at fault stand alone: fewer than two runs a row at worst."""
+        batch, payloads = self._begin(batch, started)
         if not batch:
             return []
         try:
-            results = run(payloads, alone)
+            results = run(payloads, self._is_alone)
             if len(results) != len(batch):
                 raise RuntimeError(f"the model gave {len(results)} results for {len(batch)} rows")
             return list(zip(batch, results, strict=True))
@@ -276,9 +287,9 @@ class Batcher:
                 batch[0].job.end()
                 return []
         middle = len(batch) // 2
-        return self._outcomes(run, batch[:middle], alone) + self._outcomes(run, batch[middle:], alone)
+        return self._outcomes(run, batch[:middle], started) + self._outcomes(run, batch[middle:], started)
 
-    def _deliver(self, outcomes: list[tuple[_Entry, Any]], on_stream: bool) -> None:
+    def _deliver(self, outcomes: list[tuple[Entry, Any]], on_stream: bool) -> None:
         finished = []
         with self._lock:
             self._idle += on_stream

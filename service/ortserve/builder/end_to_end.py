@@ -7,6 +7,7 @@ and that encoding and decoding are right too.
 import tempfile
 from collections.abc import Callable, Mapping
 from functools import cache, partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,11 @@ from ortserve.batching.engine import Engine
 from ortserve.builder.graphs import original_outputs
 from ortserve.builder.originals.base import Case, Reference, SourceGraph
 from ortserve.builder.samples import LONGEST_PROBE
-from ortserve.bundle.folder import graph_file
+from ortserve.bundle.decoder import TOKENS, Options
+from ortserve.bundle.folder import decoder_file, graph_file
 from ortserve.bundle.manifest import GraphSpec, Manifest
 from ortserve.errors import ConversionError, InvalidInputError, OrtserveError, SourceError, first_line, quoted
+from ortserve.generation.generator import encoder_spec, engine_of
 from ortserve.graph.files import save_graph
 from ortserve.graph.streamlining import streamline
 from ortserve.runtime.agreement import TOLERANCE, in_order_of, relative_error
@@ -28,13 +31,16 @@ from ortserve.runtime.providers.base import Resources
 from ortserve.runtime.session import Session, Tensors
 from ortserve.tasks import load_task
 from ortserve.tasks.common.base import Encoded, Task
+from ortserve.tasks.common.values import CutShort
 
 
 def compare_with_reference(
     reference: Reference, manifest: Manifest, graphs: Mapping[str, SourceGraph], folder: Path, converted: bool
 ) -> str:
     """Returns what was compared, in words. Raises if a prediction differs."""
-    task = load_task(manifest.model_copy(update={"hooks": False}), folder)
+    task = load_task(
+        manifest.model_copy(update={"hooks": False, "settings": manifest.settings | reference.settings}), folder
+    )
     predict = _reference_step(reference, "cannot load this model", reference.open)
     open_engine = cache(partial(_engine, folder, manifest))
 
@@ -47,8 +53,18 @@ def compare_with_reference(
         lengths.append(manifest.graphs[graph].length_of(row))
         exact = original_outputs(graphs[graph], manifest.graphs[graph], row)
         if converted:
-            errors.append(_error(manifest.graphs[graph], run_graph(graph, row), exact))
+            errors.append(error_of(graph, row, exact))
         return exact
+
+    def error_of(graph: str, row: Tensors, exact: Tensors) -> float:
+        spec = manifest.graphs[graph]
+        ours = run_graph(graph, row)
+        if spec.decoder:  # the two texts part ways at some token, so the scores for that one are compared
+            pairs = zip(ours[TOKENS].tolist(), exact[TOKENS].tolist(), strict=False)
+            shared = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+            row = row | Options(0).with_start(shared[: spec.decoder.positions] or [0])
+            return _error(spec, run_graph(graph, row), original_outputs(graphs[graph], spec, row))
+        return _error(spec, ours, exact)
 
     lengths: list[int] = []
     for case in reference.cases:
@@ -77,7 +93,7 @@ def prediction_for(task: Task[Any], case: Case, run: Callable[[str, Tensors], Te
     answer = task.encode(case.value, parameters)
     while isinstance(step := answer, Encoded):
         answer = task.decode([run(step.graph, row) for row in step.rows], step, parameters)
-    return answer
+    return answer.prediction if isinstance(answer, CutShort) else answer
 
 
 def _reference_step(reference: Reference, failure: str, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +112,9 @@ def _engine(folder: Path, manifest: Manifest, graph: str, for_long_texts: bool) 
     if for_long_texts:
         streamline(model := ir.load(file), provider_of(CPU).attention_kernels(CPU), spec.can_be_padded)
         save_graph(model, file := Path(tempfile.mkdtemp(), file.name))  # the build's own temporary folder holds it
-    return Engine(spec, Session(file, CPU, Resources(usable_cores(), keeps_memory=not for_long_texts)))
+    resources = Resources(usable_cores(), keeps_memory=not for_long_texts)
+    decoders = [Session(decoder_file(graph_file(folder, graph)), CPU, resources)] if spec.decoder else []
+    return engine_of(spec, Engine(encoder_spec(spec), Session(file, CPU, resources)), *decoders)
 
 
 def _run(engine: Engine, row: Tensors) -> Tensors:

@@ -138,6 +138,8 @@ def _shapes(row: Tensors) -> dict[str, list[int]]:
 
 
 def original_outputs(graph: SourceGraph, spec: GraphSpec, row: Tensors) -> Tensors:
+    if spec.decoder:
+        return graph.original.generate(spec, [row])[0]
     return _without_batch_axis(_probe(row, graph), {each.name for each in spec.outputs if each.batch_first}).outputs
 
 

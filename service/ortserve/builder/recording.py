@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
 from ortserve.builder.graphs import broken_guard, original_outputs
 from ortserve.builder.originals.base import SourceGraph
+from ortserve.bundle.decoder import START, TOKENS
 from ortserve.bundle.folder import Probe
 from ortserve.bundle.manifest import GraphSpec
 from ortserve.child import Progress
@@ -18,10 +20,14 @@ _MOST_ROWS = 32  # in a batch
 _MOST_TOKENS = 1024  # in a batch
 _MOST_BYTES = 2**22  # in a batch
 _REPORT_EVERY_S = 3
+_ENOUGH_TOKENS = 2000
+_GENERATED_AT_ONCE = 16
 
 
 def record_evaluation(graph: SourceGraph, spec: GraphSpec, progress: Progress) -> list[Probe]:
     """Each answer is the one that its row gets alone. `spec` is that of the written graph."""
+    if spec.decoder:
+        return _record_texts(graph, spec, progress)
     rows = [row for row in graph.evaluation if not broken_guard(spec.guards, row, spec)]
     if not rows:
         return []
@@ -36,6 +42,19 @@ def record_evaluation(graph: SourceGraph, spec: GraphSpec, progress: Progress) -
             reported = now
             progress(f"{_STAGE}: {len(answers)} of {len(rows)}, about {left_s:.0f} s left")
     return [Probe(row, answers[number]) for number, row in enumerate(rows)]
+
+
+def _record_texts(graph: SourceGraph, spec: GraphSpec, progress: Progress) -> list[Probe]:
+    """Generating is slow, so it ends once there are enough tokens."""
+    upcoming = iter(graph.evaluation)
+    recorded: list[Probe] = []
+    tokens = 0
+    while tokens < _ENOUGH_TOKENS and (rows := list(islice(upcoming, _GENERATED_AT_ONCE))):
+        progress(f"{_STAGE}: {tokens} of up to {_ENOUGH_TOKENS} tokens")
+        for row, outputs in zip(rows, graph.original.generate(spec, rows), strict=True):
+            recorded.append(Probe(row, {TOKENS: outputs[TOKENS]}))
+            tokens += len(outputs[TOKENS]) - len(row[START])
+    return recorded
 
 
 def _batches(rows: Sequence[Tensors], spec: GraphSpec) -> Iterator[list[int]]:

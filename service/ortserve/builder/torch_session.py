@@ -10,21 +10,32 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from ortserve.builder.originals.generating import GeneratingOriginal
 from ortserve.builder.originals.torch_original import TorchOriginal
 from ortserve.builder.sources import load_source
 from ortserve.builder.torch_allocations import allocations_of
 from ortserve.config.source import Source
+from ortserve.errors import ConversionError
 from ortserve.runtime.allocations import Allocation
 from ortserve.runtime.capture_gate import GPU_GATE
 from ortserve.runtime.providers.base import Resources, Target
 from ortserve.runtime.session import Execution, Tensors, run_failure
 
 
+def torch_sessions(source: Source, graph: str, target: Target, resources: Resources) -> list["TorchSession"]:
+    """The graph's, and then its decoder's, if it has one."""
+    with tempfile.TemporaryDirectory() as scratch:
+        original = load_source(source, Path(scratch), lambda stage: None).graphs[graph].original
+    if isinstance(original, TorchOriginal):
+        return [TorchSession(original, target, resources)]
+    assert isinstance(original, GeneratingOriginal)
+    if target.precision != "fp32":
+        raise ConversionError("`provider: torch` runs an encoder-decoder only in FP32")
+    return [TorchSession(part, target, resources) for part in original.parts]
+
+
 class TorchSession:
-    def __init__(self, source: Source, graph: str, target: Target, resources: Resources) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
-            original = load_source(source, Path(scratch), lambda stage: None).graphs[graph].original
-        assert isinstance(original, TorchOriginal)
+    def __init__(self, original: TorchOriginal, target: Target, resources: Resources) -> None:
         torch.set_num_threads(resources.threads)
         torch.backends.cudnn.allow_tf32 = resources.tf32
         torch.backends.mha.set_fastpath_enabled(False)  # as when the probes were made

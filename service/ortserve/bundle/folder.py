@@ -106,6 +106,10 @@ def graph_file(folder: Path, graph: str) -> Path:
     return folder / f"{graph}.onnx"
 
 
+def decoder_file(encoder_file: Path) -> Path:
+    return encoder_file.with_suffix(".decoder.onnx")
+
+
 def write_rows(folder: Path, graph: str, file: str, rows: Sequence[Probe]) -> None:
     arrays: dict[str, Any] = {}
     for number, probe in enumerate(rows):

@@ -15,7 +15,7 @@ from ortserve.config.source import Source
 # Raise this when a change to the converter makes earlier graphs worth rebuilding.
 _CONVERTER_REVISION = 3
 # A new setting belongs here, so that it changes no other model's id: callers pin ids, and checkpoints hold them.
-_COUNTED_IF_SET = ("pooling", "whole", "allow_chance", "ignore_language_model")
+_COUNTED_IF_SET = ("pooling", "whole", "allow_chance", "ignore_language_model", "generation")
 _MODEL_FILE_SUFFIXES = {
     ".json",
     ".metadata",

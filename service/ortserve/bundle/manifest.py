@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from ortserve.bundle.decoder import START, DecoderSpec, Options
 from ortserve.graph.guards import holds
 
 FORMAT = 2
@@ -51,6 +52,7 @@ class GraphSpec(_Record):
     whole: bool = False  # a row is all of a request's tensors. The graph was given a batch axis of 1 in front of them
     max_length: int | None = None
     mask: str | None = None  # the input that is 1 for a real token and 0 for padding
+    decoder: DecoderSpec | None = None  # then the other fields describe its encoder, but `outputs` are the decoder's
 
     @cached_property
     def sequences(self) -> tuple[InputSpec, ...]:
@@ -72,6 +74,14 @@ class GraphSpec(_Record):
             length: int = row[spec.name].shape[spec.length_axis]
             return length
         return 1
+
+    def cache_bytes(self, row: dict[str, Any]) -> int:
+        """The most that a decoder holds for this row."""
+        if not (decoder := self.decoder):
+            return 0
+        options = Options.of(row)
+        tokens = (decoder.source_length or self.length_of(row)) + len(row[START]) + options.max_new_tokens
+        return options.beams * decoder.cache_bytes(tokens)
 
 
 class Interface(_Record):

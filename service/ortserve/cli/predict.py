@@ -5,16 +5,18 @@ import os
 import signal
 import sys
 import time
+from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from ortserve.cli.process import prepare_to_run
 from ortserve.config.server import Settings
-from ortserve.errors import RequestError
+from ortserve.errors import RequestError, quoted
 from ortserve.file_scoring.output import Checkpoint
 from ortserve.file_scoring.run import Options, Run
 from ortserve.in_process import one_model, open_alone
+from ortserve.tasks.common.values import Heard
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +38,8 @@ def score_file(target: str, version: str | None, options: Options, settings: Set
     signal.signal(signal.SIGINT, signal.default_int_handler)  # so that Ctrl-C saves a checkpoint
     try:
         with display.bar:
-            done = run.score(served, display.show)
-        print(_summary(done, display, run, options), file=sys.stderr)
+            done = run.score(served, display)
+        print(_summary(done, display, run, options, bool(served.manifest.graph.decoder)), file=sys.stderr)
         status = _SOME_ROWS_FAILED if done.failed else 0
     except KeyboardInterrupt:
         print(f"Stopped; {_RESUME}.", file=sys.stderr)
@@ -57,7 +59,8 @@ class _Display:
 
     def __init__(self, total: int) -> None:
         columns = (BarColumn(), MofNCompleteColumn(), TextColumn("rows, {task.fields[failed]:,} failed"))
-        self.bar = Progress(*columns, TimeRemainingColumn(), console=Console(stderr=True), refresh_per_second=2)
+        heard = TextColumn("{task.description}", markup=False)
+        self.bar = Progress(*columns, TimeRemainingColumn(), heard, console=Console(stderr=True), refresh_per_second=2)
         self._total = total
         self.resumed_at = 0
         self.started = self._logged = time.monotonic()
@@ -66,13 +69,22 @@ class _Display:
         if not self.bar.task_ids:
             self.bar.add_task("", total=self._total, completed=done.rows, failed=done.failed)
             self.resumed_at = done.rows
-        self.bar.update(self.bar.task_ids[0], completed=done.rows, failed=done.failed)
+        self.bar.update(self.bar.task_ids[0], completed=done.rows, failed=done.failed, description="")
+        self._log(f"{done.rows} of {self._total} rows, {done.failed} failed")
+
+    def show_heard(self, place: str, heard: Heard) -> None:
+        of_all = f" of {timedelta(seconds=round(heard.of_seconds))}" if heard.of_seconds else ""
+        line = f"{quoted(place, 100)}: {timedelta(seconds=round(heard.seconds))}{of_all}"
+        self.bar.update(self.bar.task_ids[0], description=line)
+        self._log(line)
+
+    def _log(self, line: str) -> None:
         if not self.bar.console.is_terminal and time.monotonic() - self._logged > _LOG_EVERY_S:
             self._logged = time.monotonic()
-            log.info("%d of %d rows, %d failed", done.rows, self._total, done.failed)
+            log.info("%s", line)
 
 
-def _summary(done: Checkpoint, display: _Display, run: Run, options: Options) -> str:
+def _summary(done: Checkpoint, display: _Display, run: Run, options: Options, generates: bool) -> str:
     seconds = time.monotonic() - display.started
     rate = (done.rows - display.resumed_at) / seconds
     resumed = f", resuming after {display.resumed_at:,}" if display.resumed_at else ""
@@ -80,5 +92,6 @@ def _summary(done: Checkpoint, display: _Display, run: Run, options: Options) ->
     if done.failed:
         lines.append(f"Rows that failed: {done.failed:,}. The first error is in {done.first_error}")
     if done.truncated:
-        lines.append(f"Rows whose text was cut to fit the model: {done.truncated:,}.")
+        or_answer = ", or whose answer ended at a limit" if generates else ""
+        lines.append(f"Rows whose text was cut to fit the model{or_answer}: {done.truncated:,}.")
     return "\n".join(lines + run.notes)

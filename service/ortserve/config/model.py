@@ -61,6 +61,19 @@ class InputConfig(Section):
     max_shape: Shape | None = None
 
 
+class GenerationConfig(Section):
+    """Replaces what an encoder-decoder was saved with. The names are transformers'."""
+
+    max_new_tokens: int | None = Field(None, ge=1)
+    min_new_tokens: int | None = Field(None, ge=0)
+    num_beams: int | None = Field(None, ge=1)
+    length_penalty: float | None = Field(None, allow_inf_nan=False)
+    no_repeat_ngram_size: int | None = Field(None, ge=0)
+    repetition_penalty: float | None = Field(None, gt=0, allow_inf_nan=False)
+    forced_bos_token_id: int | None = Field(None, ge=0)
+    do_sample: bool | None = None
+
+
 class BatchingConfig(Section):
     enabled: bool = True  # if not, the first axis is the model's own, and each request's tensors run whole
     max_size: int | None = Field(None, ge=1)
@@ -94,6 +107,7 @@ class LoadConfig(DeviceChoice):
     max_length: int | None = Field(None, ge=8)
     pooling: Pooling | None = None
     ignore_language_model: bool = False
+    generation: GenerationConfig | None = None
     batching: BatchingConfig = BatchingConfig()
     accuracy: AccuracyConfig = AccuracyConfig()
     buckets: BucketsConfig | None = None

@@ -137,7 +137,7 @@ class Settings(CacheSettings, InputLimits):
     max_inputs: PositiveInt = 2048
     max_json_depth: int = Field(32, ge=1, le=1000)
     max_json_values: PositiveInt = 5_000_000
-    max_queue_seconds: Duration = 10
+    max_queue_seconds: Duration | None = None  # by default, the task's
     max_queue_bytes: PositiveInt = 512 * 2**20
     max_run_bytes: PositiveInt = 2**30
     max_connections: PositiveInt = 10_000

@@ -5,7 +5,7 @@ import re
 import zipfile
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -24,7 +24,7 @@ SourceKind = Literal["hub", "folder", "python", "pt2", "onnx", "bundle"]
 FILE_KINDS: dict[str, SourceKind] = {".onnx": "onnx", ".pt2": "pt2"}
 
 _OWN_KINDS = ("python", "pt2", "onnx")
-_HUGGING_FACE_KEYS = ("prompts", "default_prompt", "max_length", "pooling", "ignore_language_model")
+_HUGGING_FACE_KEYS = ("prompts", "default_prompt", "max_length", "pooling", "ignore_language_model", "generation")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _PYTHON = re.compile(r"(?P<file>.+\.py)(:(?P<function>\w+))?", re.IGNORECASE)
 
@@ -55,6 +55,7 @@ class Source(BaseModel):
     whole: bool = False  # the first axis of its tensors is the model's own, and not the batch
     allow_chance: bool = False
     ignore_language_model: bool = False
+    generation: dict[str, Any] = {}  # in place of the model's saved settings
     has_weights: bool = True  # false while only the settings of a hub model have been downloaded
 
     @property
@@ -116,6 +117,7 @@ def resolve_source(config: ModelConfig, folder: Path) -> Source:
         whole=not config.batching.enabled,
         allow_chance=config.accuracy.allow_chance,
         ignore_language_model=config.ignore_language_model,
+        generation=config.generation.model_dump(exclude_none=True) if config.generation else {},
     )
 
 

@@ -11,6 +11,8 @@ from itertools import cycle
 from ortserve.batching.batcher import Run
 from ortserve.batching.engine import Engine
 from ortserve.errors import DeviceFailedError, OutOfMemoryError, RunError, TooLargeError
+from ortserve.generation.generator import Generator
+from ortserve.generation.loop import DecoderLoop
 from ortserve.runtime.session import Tensors
 
 OnFault = Callable[[str], None]  # called from a stream, once for each device that fails, with the reason
@@ -25,6 +27,17 @@ class _Lane:
     in_use: threading.Lock = field(default_factory=threading.Lock)
 
 
+class Stream:
+    """A `SteppingRun`. Its loop is not watched: what fails there is run again through it, and blamed then."""
+
+    def __init__(self, run: Run, new_loop: Callable[[], DecoderLoop | None]) -> None:
+        self._run = run
+        self.new_loop = new_loop
+
+    def __call__(self, rows: list[Tensors], alone: bool) -> Sequence[Tensors]:
+        return self._run(rows, alone)
+
+
 class DeviceWatch:
     """Of one executor, which may have several devices. Thread-safe."""
 
@@ -36,12 +49,12 @@ class DeviceWatch:
         self._gate = threading.Lock()  # held to run alone
         self._running: set[Engine] = set()  # each stream has its own engine
 
-    def streams(self, engines: Sequence[Engine], known_row: Tensors) -> Callable[[], Run]:
+    def streams(self, engines: Sequence[Engine], known_row: Tensors) -> Callable[[], Stream]:
         """Each call of the result makes one stream's function, on each of the engines' devices in turn."""
         lanes: list[_Lane] = []
         upcoming = cycle(engines)
 
-        def new_stream() -> Run:
+        def new_stream() -> Stream:
             engine = next(upcoming).for_stream()
             lanes.append(own := _Lane(engine, engine.runner.target.backend))
 
@@ -54,7 +67,10 @@ class DeviceWatch:
                         if (outputs := self._run_or_blame(lane, lanes, rows, alone, known_row)) is not None:
                             return outputs
 
-            return run
+            def new_loop() -> DecoderLoop | None:
+                return engine.new_loop() if isinstance(engine, Generator) and own.backend not in self.dropped else None
+
+            return Stream(run, new_loop)
 
         return new_stream
 

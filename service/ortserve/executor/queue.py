@@ -3,11 +3,12 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from ortserve.batching.batcher import Batcher, BatchReport, Job
 from ortserve.batching.engine import Engine
 from ortserve.batching.queue import Limits
+from ortserve.batching.stepping import SteppingBatcher
 from ortserve.executor.checked import CheckedPlan
 from ortserve.executor.devices import DeviceWatch
 from ortserve.executor.row_sizes import RowSizes
@@ -83,14 +84,17 @@ class GraphQueue:
         self._latest_is_spare = False
         self._token_s = RunningRatio(1 / checked.plan.winner.rows_per_second / len(engines) / length)
         self._row_length = RunningRatio(length)
-        self._batcher = Batcher(
-            devices.streams(engines, checked.test_row),
-            checked.limits,
-            streams=self.streams,
-            max_wait_s=max_wait_s,
-            observe=self._note_batch,
-            clock=clock,
-            is_traced=is_traced,
+        new_stream = devices.streams(engines, checked.test_row)
+        options: dict[str, Any] = {
+            "streams": self.streams,
+            "max_wait_s": max_wait_s,
+            "clock": clock,
+            "is_traced": is_traced,
+        }
+        self._batcher = (
+            SteppingBatcher(new_stream, checked.limits, self._note_cost, observe=observe, **options)
+            if self._engine.spec.decoder
+            else Batcher(new_stream, checked.limits, observe=self._note_batch, **options)
         )
 
     @property
@@ -139,9 +143,12 @@ class GraphQueue:
             self._batcher.wake()
 
     def _note_batch(self, report: BatchReport) -> None:
-        tokens = sum(report.lengths)
+        self._note_cost(report.lengths, report.run_s)
+        self._observe(report)
+
+    def _note_cost(self, lengths: list[int], run_s: float) -> None:
+        tokens = sum(lengths)
         if not self._latest_is_spare:
             self.last_used = time.monotonic()
-        self._token_s.add(report.run_s / self.streams, tokens)
-        self._row_length.add(tokens, len(report.lengths))
-        self._observe(report)
+        self._token_s.add(run_s / self.streams, tokens)
+        self._row_length.add(tokens, len(lengths))

@@ -32,7 +32,9 @@ class RowSizes:
         self._copies = 1  # that are held of each row and of its outputs
         self._fixed_bytes = _ARRAY_BYTES * (len(spec.inputs) + len(spec.outputs))
         self._token_bytes = 0
-        for output in spec.outputs:
+        if spec.decoder:
+            self._fixed_bytes += 16 * spec.decoder.positions  # its tokens, and their times
+        for output in () if spec.decoder else spec.outputs:
             size = math.prod(map(abs, output.shape)) * np.dtype(output.dtype).itemsize
             if output.length_axis is None:
                 self._fixed_bytes += size
@@ -43,6 +45,10 @@ class RowSizes:
         doubled = copy.copy(self)
         doubled._copies = 2
         return doubled
+
+    @property
+    def generates(self) -> bool:
+        return self._spec.decoder is not None
 
     def tokens(self, rows: Iterable[Tensors]) -> int:
         return sum(map(self._spec.length_of, rows))
@@ -57,6 +63,11 @@ class RowSizes:
         for name, most in self._max_shapes.items():
             if any(size > limit != -1 for size, limit in zip(row[name].shape, most, strict=True)):
                 raise TooLargeError(f"{name} has shape {list(row[name].shape)}, and its max_shape is {list(most)}")
+        if self._spec.decoder and (needed := self._spec.cache_bytes(row)) > self._max_run_bytes:
+            raise TooLargeError(
+                f"generating this answer could take {needed} bytes, and max_run_bytes is {self._max_run_bytes}; ask "
+                "for fewer beams or tokens, or raise ORTSERVE_MAX_RUN_BYTES"
+            )
         if self._growth:
             if not self._is_limited_by_hand and (needed := self._growth.running_bytes(row)) > self._max_run_bytes:
                 shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in row.items())

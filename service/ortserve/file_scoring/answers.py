@@ -10,6 +10,7 @@ from ortserve.errors import RequestError, first_line
 from ortserve.pipeline.call import Call
 from ortserve.pipeline.window import Window
 from ortserve.tables import Row
+from ortserve.tasks.common.values import Heard
 
 
 @dataclass(slots=True)
@@ -22,10 +23,16 @@ class Answer:
 
 
 async def answers(
-    window: Window, rows: Iterator[Row], value_of: Callable[[Row], Any], parameters: Mapping[str, Sequence[str]]
+    window: Window,
+    rows: Iterator[Row],
+    value_of: Callable[[Row], Any],
+    parameters: Mapping[str, Sequence[str]],
+    on_heard: Callable[[Row, Heard], None],
 ) -> AsyncGenerator[list[Answer], None]:
     def call_for(part: list[Answer]) -> Call:
-        return Call([each.value for each in part if each.error is None], text_parameters=parameters, keeps_going=True)
+        values = [each.value for each in part if each.error is None]
+        # A part has only one recording.
+        return Call(values, text_parameters=parameters, keeps_going=True, on_progress=partial(on_heard, part[0].row))
 
     async with aclosing(window.results(map(partial(_read, value_of), rows), call_for, _size_of)) as results:
         async for part, result in results:

@@ -3,12 +3,12 @@
 import asyncio
 import base64
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import orjson
 
@@ -23,7 +23,8 @@ from ortserve.loading.version import Version
 from ortserve.pipeline.call import Call
 from ortserve.pipeline.codec import read_parameters
 from ortserve.pipeline.window import Window
-from ortserve.tables import Quoting
+from ortserve.tables import Quoting, Row
+from ortserve.tasks.common.values import Heard
 
 _JSON_LINE = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
 
@@ -37,6 +38,14 @@ class Options:
     parameters: Sequence[str] = ()  # each is NAME=VALUE
     overwrite: bool = False
     quoting: Quoting | None = None
+
+
+class Display(Protocol):
+    def show(self, done: Checkpoint) -> None:
+        """At the start, and whenever rows have been written."""
+
+    def show_heard(self, place: str, heard: Heard) -> None:
+        """While a long recording runs."""
 
 
 @contextmanager
@@ -63,8 +72,7 @@ class Run:
         self.notes = list(self.source.notes)  # for the summary
 
     @_explaining_file_errors()
-    def score(self, served: Version, report: Callable[[Checkpoint], None]) -> Checkpoint:
-        """`report` gets the counts at the start, and whenever rows have been written."""
+    def score(self, served: Version, display: Display) -> Checkpoint:
         try:
             read_parameters(served.task, Call(None, text_parameters=self._parameters))
         except RequestError as error:
@@ -83,8 +91,8 @@ class Run:
                 "quoting": Quoting.NONE if self._quoting == Quoting.NONE else None,  # the others read the same rows
             }
             with self._output.opened(identity, self.source.suits_format_1) as progress:
-                report(progress)
-                asyncio.run(self._write_rows(served, inputs, guard, progress, report))
+                display.show(progress)
+                asyncio.run(self._write_rows(served, inputs, guard, progress, display))
                 self._output.finish(
                     lambda lines, out: self._to_parquet(lines, out, served), lambda: guard.check_all(progress.rows)
                 )
@@ -96,18 +104,22 @@ class Run:
         inputs: InputColumns,
         guard: ChangeGuard,
         progress: Checkpoint,
-        report: Callable[[Checkpoint], None],
+        display: Display,
     ) -> None:
         rows = islice(self.source.rows({*inputs.columns, *self._kept.values()}), progress.rows, None)
         saving = asyncio.create_task(self._output.keep_saving())  # asyncio.run ends it
         window = Window(served.pipeline, self._settings.max_queue_bytes)
-        async with aclosing(answers(window, rows, inputs.value, self._parameters)) as parts:
+
+        def on_heard(row: Row, heard: Heard) -> None:
+            display.show_heard(_printable(self._place(row)), heard)
+
+        async with aclosing(answers(window, rows, inputs.value, self._parameters, on_heard)) as parts:
             async for part in parts:
                 guard.check_rows(progress.rows, [answer.row for answer in part])
                 lines = [self._line(index, answer) for index, answer in enumerate(part, progress.rows)]
                 errors = [self._error(answer) for answer in part if answer.error is not None]
                 self._output.append(lines, errors, sum(answer.truncated for answer in part))
-                report(progress)
+                display.show(progress)
                 if saving.done():
                     await saving  # raises its error
 
@@ -117,11 +129,11 @@ class Run:
         return orjson.dumps({"index": index, **outcome, **kept}, option=_JSON_LINE)
 
     def _error(self, answer: Answer) -> str:
+        return _printable(f"{self._place(answer.row)}: {answer.error}")
+
+    def _place(self, row: Row) -> str:
         table = self.source.table
-        place = (
-            f"{'row' if table.format == 'parquet' else 'line'} {answer.row.line}" if table else answer.row.value["file"]
-        )
-        return _printable(f"{place}: {answer.error}")
+        return f"{'row' if table.format == 'parquet' else 'line'} {row.line}" if table else str(row.value["file"])
 
     def _to_parquet(self, lines: Path, out: Path, served: Version) -> None:
         from ortserve.file_scoring.parquet import to_parquet

@@ -2,12 +2,15 @@
 
 Calls in a queue take turns, batch by batch. If many large ones did that, each would end as late as the last, and under
 overload all would miss their deadlines. So a large call waits here until those before it are nearly done.
+
+A long recording may take hours, in steps. Those are not counted as work ahead of other calls: only a few are let into
+the queue at a time, so the others pass them.
 """
 
 import asyncio
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ortserve.config.server import Settings
 from ortserve.errors import DeadlineError, OverloadedError
@@ -16,11 +19,13 @@ from ortserve.executor.queue import Queue
 from ortserve.executor.running_ratio import RunningRatio
 from ortserve.pipeline.totals import SharedTotal
 from ortserve.pipeline.work import Work
+from ortserve.runtime.session import Tensors
 
 _SMALL_S = 0.25  # a call of up to this much work, or of one batch, goes straight into the queue
 _PLANNED_SHARE = 0.8  # of a call's time limit. The rest is for errors in the estimate
 _NOTABLE_SHARE = 0.1  # of its time limit. A call that waits less is let in, so that no estimate shuts it out for ever
 _NOTABLE_S = 0.001  # other workers hear at once of a call that takes longer
+_SEQUENCES_OF_LONG_CALLS = 2  # in each stream of a decoder, where they share steps
 _LONGEST_WAIT_S = 0.1  # between two looks at the large calls that run, some of which are other workers'
 
 # Seconds of work, over all the workers: in all, that a small call would wait for, and of the large calls that run.
@@ -30,9 +35,11 @@ WorkTotals = tuple[SharedTotal, SharedTotal, SharedTotal]
 class Admission:
     """One version's accepted work, in measured seconds. Use it from one event loop."""
 
-    def __init__(self, settings: Settings, executor: Executor, totals: WorkTotals | None = None) -> None:
+    def __init__(
+        self, settings: Settings, executor: Executor, usual_queue_s: float, totals: WorkTotals | None = None
+    ) -> None:
         self._settings = settings
-        self._most_queued_s = settings.max_queue_seconds
+        self._most_queued_s = settings.max_queue_seconds or usual_queue_s
         self._timeout_s = settings.timeout_ms / 1000
         self._queues = list(executor.queues.values())
         self._main = executor.main_queue
@@ -45,6 +52,9 @@ class Admission:
         self._decode_s = RunningRatio(0)  # the same, with all the encoding threads at work
         self._large: set[Work] = set()
         self._in_order = asyncio.Lock()
+        self._long: dict[Work, float] = {}  # with the seconds of one step
+        lanes = self._main.streams * (_SEQUENCES_OF_LONG_CALLS if self._main.sizes.generates else 1)
+        self.lanes_for_long_steps = asyncio.Semaphore(math.ceil(lanes / len(self._all_work.parts)))
 
     @property
     def queued_seconds(self) -> float:
@@ -54,6 +64,13 @@ class Admission:
         for queue in self._queues:
             seconds += queue.work * queue.token_seconds
         return seconds
+
+    def note_long_step(self, work: Work, queue: Queue, rows: list[Tensors]) -> None:
+        """Refuses a new long call while one step of each that is in progress would take most of the time limit."""
+        if work not in self._long and (round_s := sum(self._long.values())) > self._timeout_s * _PLANNED_SHARE:
+            raise self._overloaded(f"{len(self._long)} long recordings are in progress", round_s)
+        self._long[work] = queue.sizes.tokens(rows) * queue.token_seconds
+        self._large.discard(work)
 
     def require_room(self, is_large: bool) -> None:
         """For a request whose body has not been read."""
@@ -145,19 +162,24 @@ class Admission:
         work.undecoded_inputs = 0
         if work.is_large:
             self._large.discard(work)
+        if work.is_long:
+            self._long.pop(work, None)
         if self._is_shared and (work.is_large or work.tokens * self._main.token_seconds > _NOTABLE_S):
             self.publish()
 
     def publish(self) -> float:
         """Tells any other workers what this one has left. Returns the seconds that a small call would wait."""
-        seconds = self.queued_seconds
+        seconds = self._seconds_ahead()
         self._all_work.set(seconds)
         self._running_large_seconds()
         return self._ahead_of_small.set(max(seconds - sum(map(self._beyond_one_batch, self._large)), 0))
 
+    def _seconds_ahead(self) -> float:
+        return max(self.queued_seconds - _running_seconds(self._long), 0) if self._long else self.queued_seconds
+
     def _require_time(self, own_s: float, is_large: bool, rounds: int, timeout_ms: float | None) -> None:
         """The call has to wait `rounds` times for the work that is ahead of it."""
-        ahead_s = self.queued_seconds
+        ahead_s = self._seconds_ahead()
         if self._is_shared:
             ahead_s = self._all_work.set(ahead_s)
             if not self._large:
@@ -188,8 +210,7 @@ class Admission:
         return OverloadedError(f"the queue is full ({cause}); try again later", max(math.ceil(wait_s), 1))
 
     def _running_large_seconds(self) -> float:
-        running = filter(None, (work.running for work in self._large))
-        return self._running_large.set(sum(job.work * queue.token_seconds for queue, job in running))
+        return self._running_large.set(_running_seconds(self._large))
 
     def _beyond_one_batch(self, work: Work) -> float:
         seconds = work.unencoded_inputs * self._encode_s.value + work.unqueued_tokens * self._main.token_seconds
@@ -198,6 +219,10 @@ class Admission:
             queue, job = work.running
             seconds += max(job.work - queue.limits.max_tokens, 0) * queue.token_seconds
         return seconds
+
+
+def _running_seconds(works: Iterable[Work]) -> float:
+    return sum(job.work * queue.token_seconds for queue, job in filter(None, (work.running for work in works)))
 
 
 def _takes_several_batches(queue: Queue, rows: int, tokens: int) -> bool:

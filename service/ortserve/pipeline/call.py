@@ -12,6 +12,7 @@ from ortserve.config.fields import explain
 from ortserve.errors import InvalidInputError
 from ortserve.tasks.common.base import Capability
 from ortserve.tasks.common.signature import Signature
+from ortserve.tasks.common.values import Heard
 
 PHASES = ("encode", "queue", "inference", "decode")
 TIMEOUT_MS: TypeAdapter[float | None] = TypeAdapter(
@@ -40,6 +41,7 @@ class Call:
     keeps_going: bool = False  # an input that fails gets its own error in the result, and the others their answers
     # For a call that nobody waits for. It needs no admission and has no deadline, but awaits this before each row.
     give_way: Callable[[], Awaitable[None]] | None = None
+    on_progress: Callable[[Heard], None] | None = None  # before each step of a long input, on the event loop
 
 
 class VersionId(NamedTuple):
@@ -52,7 +54,7 @@ class Result:
     answered_by: VersionId
     signature: Signature
     predictions: list[Any]  # one for each input: JSON values or NumPy arrays
-    truncated: list[int]  # the inputs that were cut to fit
+    truncated: list[int]  # the inputs that were cut to fit, or whose answer ended at a limit
     tokens: int  # that the model ran, without padding
     size_bytes: int  # about, of the rows and their outputs
     timings: tuple[float, float, float]  # in seconds, of the first three `PHASES`

@@ -4,7 +4,8 @@ import asyncio
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from ortserve.errors import DeadlineError
@@ -46,6 +47,22 @@ class Deadlines:
         has_passed = self._ends.pop(task, None) is None
         if has_passed and not task.uncancel() and kind is asyncio.CancelledError:
             raise _too_late(self._timeout_ms) from None
+
+    def renew(self) -> None:
+        with self.paused():
+            pass
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Inside its `with` block. Afterwards, the current task has the whole time again."""
+        task = asyncio.current_task()
+        assert task
+        was_timed = self._ends.pop(task, None)
+        try:
+            yield
+        finally:
+            if was_timed:
+                self.__enter__()
 
     def _expire(self) -> None:
         self._has_timer = False

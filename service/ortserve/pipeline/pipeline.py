@@ -27,7 +27,7 @@ from ortserve.pipeline.rounds import EncodedCalls, EncodingRounds
 from ortserve.pipeline.work import Work
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.base import Cost, Encoded, Task
-from ortserve.tasks.common.values import TextParameters
+from ortserve.tasks.common.values import CutShort, TextParameters
 
 _INLINE_BYTES = 2**20  # of a call's rows and outputs. More would hold up the stream that decodes them
 
@@ -47,7 +47,7 @@ class Pipeline:
         """`totals` are for a pipeline in a worker process."""
         self.task = task
         self.executor = executor
-        self.admission = Admission(settings, executor, totals)
+        self.admission = Admission(settings, executor, task.usual_queue_seconds, totals)
         self._identity = identity
         self._queues = executor.queues
         self._main_queue = executor.main_queue
@@ -218,6 +218,7 @@ class Pipeline:
             work.steps.append(None)
             return
         work.steps.append(step if self._hold(work, index, step) else None)
+        work.is_long |= step.progress is not None
         if step.truncated:
             work.truncated.append(index)
         if work.held_bytes > _INLINE_BYTES:
@@ -257,16 +258,30 @@ class Pipeline:
                     await work.call.give_way()
                     await self._run_rows(work, queue, [row], [owner], decodes=False)
         elif rows:
-            if len(rows) > 1:
+            if len(rows) > 1 and not (work.is_long and len(indices) == 1):
                 await self.admission.wait_for_turn(work, queue, len(rows), queue.sizes.tokens(rows))
             is_whole = work.cost is Cost.INLINE and len(indices) == len(work.values)
-            if not await self._run_rows(work, queue, rows, owners, decodes=is_whole):
+            if work.is_long and len(indices) == 1:
+                have_run = await self._run_long_step(work, queue, rows, owners)
+            else:
+                have_run = await self._run_rows(work, queue, rows, owners, decodes=is_whole)
+            if not have_run:
                 work.raise_if_failed()
                 # A row that fails ends its whole job, so the others go on in two halves.
                 others = [index for index in indices if index not in work.errors]
                 for half in (others[: len(others) // 2], others[len(others) // 2 :]):
                     await self._run(work, queue, half)
         work.raise_if_failed()
+
+    async def _run_long_step(self, work: Work, queue: Queue, rows: list[Tensors], owners: list[int]) -> bool:
+        """Each step has the server's whole time limit, so a recording's deadline follows its length."""
+        self.admission.note_long_step(work, queue, rows)
+        with self._deadlines.paused():
+            await self.admission.lanes_for_long_steps.acquire()
+        try:
+            return await self._run_rows(work, queue, rows, owners, decodes=False)
+        finally:
+            self.admission.lanes_for_long_steps.release()
 
     async def _run_rows(self, work: Work, queue: Queue, rows: list[Tensors], owners: list[int], decodes: bool) -> bool:
         """Returns whether they all ran."""
@@ -321,6 +336,11 @@ class Pipeline:
                 continue
             work.steps[index] = step
             work.next_step = None
+            if step.progress:
+                work.is_long = True
+                self._deadlines.renew()
+                if work.call.on_progress:
+                    work.call.on_progress(step.progress)
             if size_bytes := self._hold(work, index, step, freed_bytes=counted_bytes):
                 counted_bytes = max(size_bytes, counted_bytes)
                 await self._run(work, self._queues[step.graph], [index])
@@ -339,6 +359,9 @@ class Pipeline:
         if type(answer) is Encoded:
             work.next_step = answer
             return False
+        if type(answer) is CutShort:
+            answer = answer.prediction
+            work.truncated = sorted({*work.truncated, index})
         if work.cost is not Cost.INLINE:
             work.memory.grow(prediction_bytes(answer))
         work.predictions.append(answer)

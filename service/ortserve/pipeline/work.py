@@ -36,6 +36,7 @@ class Work:
 
     # What admission counts.
     is_large: bool = False
+    is_long: bool = False  # one of its inputs runs in many steps
     unencoded_inputs: int = 0
     unqueued_tokens: int = 0
     undecoded_inputs: int = 0

@@ -12,10 +12,14 @@ from numpy.typing import NDArray
 
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
+from ortserve.runtime.session import Tensors
+from ortserve.tasks.common.audio import Window
 from ortserve.tasks.common.audio_task import AudioTask
-from ortserve.tasks.common.base import View
+from ortserve.tasks.common.base import Encoded, View
+from ortserve.tasks.common.files import file_bytes
 from ortserve.tasks.common.labels import RANKING_OUTPUTS, LabelParameters, Labels
 from ortserve.tasks.common.signature import Signature, column
+from ortserve.tasks.common.sound_windows import AudioRecipe, WindowedRecording
 
 
 class AudioClassification(AudioTask[LabelParameters]):
@@ -25,14 +29,24 @@ class AudioClassification(AudioTask[LabelParameters]):
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
         super().__init__(interface, folder, limits)
+        self._recipe = AudioRecipe.model_validate(interface.settings)
         self._labels = Labels.model_validate(interface.settings)
 
-    def finding(self, logits: NDArray[Any], own_samples: slice) -> Any:
-        return logits, own_samples.stop - own_samples.start
+    def encode(self, value: Any, parameters: LabelParameters) -> Encoded:
+        data = file_bytes(value, "audio file")
+        recording = WindowedRecording(self._recipe, data, self.limits.max_audio_seconds, self._with_weight)
+        return recording.step()
 
-    def prediction(self, findings: list[Any], parameters: LabelParameters) -> Any:
-        logits, lengths = zip(*findings, strict=True)
+    def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: LabelParameters) -> Any:
+        recording: WindowedRecording[tuple[NDArray[Any], int]] = encoded.notes
+        if recording.take(outputs):
+            return recording.step()
+        logits, lengths = zip(*recording.findings, strict=True)
         return self._labels.rank(np.average(logits, 0, lengths), parameters)
+
+    def _with_weight(self, logits: NDArray[Any], window: Window) -> tuple[NDArray[Any], int]:
+        own = self._recipe.own_samples(window)
+        return logits, own.stop - own.start
 
 
 TASK = AudioClassification

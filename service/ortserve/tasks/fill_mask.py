@@ -15,6 +15,7 @@ from ortserve.tasks.common.scoring import softmax
 from ortserve.tasks.common.signature import Signature, column
 from ortserve.tasks.common.text import TextEncoder, require_text
 from ortserve.tasks.common.values import TextParameters
+from ortserve.tasks.common.words import closed_up
 
 _MOST_MASKS = 64  # each runs as a row of its own
 _MOST_TOKENS = 1000  # each repeats the whole text
@@ -103,10 +104,7 @@ class FillMask(Task[FillMaskParameters]):
         return ranking
 
     def _text(self, ids: list[int], skip_special: bool) -> str:
-        text: str = self.encoder.tokenizer.decode(ids, skip_special)
-        for spaced in self._joins:
-            text = text.replace(spaced, spaced.strip())
-        return text
+        return closed_up(self.encoder.tokenizer.decode(ids, skip_special), self._joins)
 
 
 TASK = FillMask

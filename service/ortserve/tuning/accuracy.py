@@ -1,12 +1,14 @@
 """The accuracy budget: judges a lower precision in the task's own terms, against the original model."""
 
 from collections.abc import Sequence
+from difflib import SequenceMatcher
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from ortserve.bundle.decoder import START, TOKENS
 from ortserve.bundle.folder import Probe, StoredGraph
 from ortserve.bundle.manifest import Interface
 from ortserve.config.model import AccuracyConfig
@@ -17,6 +19,7 @@ from ortserve.tasks.common.agreement import Agreement, OutputPairs
 from ortserve.tasks.common.scoring import Scoring
 
 MIN_HELD_OUT = 200
+MIN_HELD_OUT_TOKENS = 1000  # of generated text
 _CALIBRATION = range(8, 65)
 _NOT_A_SCORE = 1e30  # the error of a score that is not a number. JSON has no infinity
 _SAME_SCORE = 0.05  # of the range of a model's scores
@@ -25,17 +28,19 @@ _SAME_SCORE = 0.05  # of the range of a model's scores
 class Accuracy(BaseModel):
     inputs: int
     same_label: float | None = None  # the share of inputs
+    same_token: float | None = None  # the share of generated tokens
     cosine: float | None = None  # the mean
     max_score_error: float | None = None  # the largest change in any score
 
     def __str__(self) -> str:
         figures = [] if self.same_label is None else [f"the same label on {self.same_label:.1%}"]
+        figures += [] if self.same_token is None else [f"{self.same_token:.1%} the same tokens in the answers"]
         figures += [] if self.cosine is None else [f"mean cosine {self.cosine:.4f}"]
         error = "" if self.max_score_error is None else f", with scores within {self.max_score_error:.2g}"
         return f"{' and '.join(figures)} of {self.inputs} inputs{error}"
 
     def shortfall(self, budget: AccuracyConfig) -> str | None:
-        if self.same_label is not None and not self.same_label >= budget.same_label:
+        if not all(share >= budget.same_label for share in (self.same_label, self.same_token) if share is not None):
             return f"outside the accuracy budget: {self}, and accuracy.same_label is {budget.same_label:g}"
         if self.cosine is not None and not self.cosine >= budget.cosine:
             return f"outside the accuracy budget: {self}, and accuracy.cosine is {budget.cosine:g}"
@@ -49,6 +54,14 @@ def missing_samples(graph: StoredGraph, precision: str, needed: int = MIN_HELD_O
         return (
             f"checking the accuracy of {precision} needs the original model's answers, which this converted model "
             "lacks; make it again with `ortserve build`"
+        )
+    if graph.spec.decoder:
+        count = sum(len(_new_tokens(each.outputs, each)) for each in graph.evaluation)
+        needs = f"`samples` whose answers have {MIN_HELD_OUT_TOKENS} tokens in all"
+        return (
+            f"checking the accuracy of {precision} needs {needs}, and they have {count}"
+            if count < MIN_HELD_OUT_TOKENS
+            else None
         )
     count = len(graph.evaluation)
     return (
@@ -84,6 +97,23 @@ class HeldOutAgreement:
             cosine=min((float(np.mean(each.cosine)) for each in agreements if each.cosine), default=None),
             max_score_error=self.score_errors.max(),
         )
+        if interface.graph.decoder:
+            self.accuracy = Accuracy(inputs=len(held_out), same_token=_share_of_same_tokens(results, held_out))
+
+
+def _new_tokens(outputs: Tensors, probe: Probe) -> list[int]:
+    return list(outputs[TOKENS][len(probe.inputs[START]) :].tolist())
+
+
+def _share_of_same_tokens(results: Sequence[Tensors], held_out: Sequence[Probe]) -> float:
+    """About one minus the rate of tokens that are changed, added or left out."""
+    same = 0
+    total = 0
+    for result, probe in zip(results, held_out, strict=True):
+        ours, theirs = (_new_tokens(outputs, probe) for outputs in (result, probe.outputs))
+        same += sum(block.size for block in SequenceMatcher(None, ours, theirs, False).get_matching_blocks())
+        total += max(len(ours), len(theirs))
+    return same / total
 
 
 def _agreement(task: str, pairs: OutputPairs) -> Agreement:

@@ -43,7 +43,7 @@ def suited_paths(graph: StoredGraph, plain: Setup, pads: bool) -> list[FastPath]
         FastPath.STAGED: not has_strings,
         FastPath.REPLAY: can_be_fixed and not has_strings and not operators & {"If", "Loop", "Scan", "NonZero"},
     }
-    return [path for path in offered if suits[path]]
+    return [path for path in offered if suits[path] and (path is FastPath.FUSED or not spec.decoder)]
 
 
 def small_buckets(graph: StoredGraph) -> list[Bucket]:

@@ -12,11 +12,14 @@ from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import StoredGraph
 from ortserve.config.source import Source
 from ortserve.errors import ConversionError
+from ortserve.generation.generator import encoder_spec, engine_of
 from ortserve.graph.attention import LONGEST_PADDED
 from ortserve.runtime.agreement import TOLERANCE, relative_error
+from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.providers import provider_of
 from ortserve.runtime.providers.base import FastPath, Resources
 from ortserve.runtime.replay import ReplayRunner
+from ortserve.runtime.resident import ResidentRunner
 from ortserve.runtime.session import Runner, Session
 from ortserve.tuning.plan import Setup
 from ortserve.tuning.variants import variant
@@ -33,19 +36,24 @@ def open_engine(graph: StoredGraph, setup: Setup, cache: Cache, source: Source |
         fast_paths=frozenset(setup.fast_paths) - {FastPath.REPLAY},
     )
     if provider_of(setup.target).runs_original:
-        from ortserve.builder.torch_session import TorchSession  # the one way that torch enters a server
+        from ortserve.builder.torch_session import torch_sessions  # the one way that torch enters a server
 
         assert source
-        return Engine(graph.spec, TorchSession(source, graph.name, setup.target, resources))
+        first, *others = torch_sessions(source, graph.name, setup.target, resources)
+        return engine_of(graph.spec, Engine(encoder_spec(graph.spec), first), *others)
     opening = _Opening(graph, setup, cache)
     runner = opening.runner(resources)
     idle_runner = None
+    decoders = [opening.decoder(resources)] if graph.spec.decoder else []
     if setup.replayed:
         idle_runner = opening.replaying(resources, runner)
     elif setup.idle_threads:
-        idle_runner = opening.runner(replace(resources, threads=setup.idle_threads, streams=1))
+        all_cores = replace(resources, threads=setup.idle_threads, streams=1)
+        idle_runner = opening.runner(all_cores)
+        decoders += [opening.decoder(all_cores)] if decoders else []
     kernels = provider_of(setup.target).attention_kernels(setup.target)
-    return Engine(graph.spec, runner, idle_runner, LONGEST_PADDED if kernels and kernels.branches else sys.maxsize)
+    longest_padded = LONGEST_PADDED if kernels and kernels.branches else sys.maxsize
+    return engine_of(graph.spec, Engine(encoder_spec(graph.spec), runner, idle_runner, longest_padded), *decoders)
 
 
 @dataclass
@@ -55,7 +63,7 @@ class _Opening:
     cache: Cache
 
     def runner(self, resources: Resources) -> Runner:
-        spec = self.graph.spec
+        spec = encoder_spec(self.graph.spec)
         buckets = self.setup.buckets
         sessions = self._sessions(buckets, resources)
         if not buckets:
@@ -63,6 +71,16 @@ class _Opening:
         for bucket, session in zip(buckets, sessions, strict=True):  # some devices only compile at the first run
             session.run(filling(spec, self.graph.probes[0].inputs, bucket))
         return BucketedRunner(spec, dict(zip(buckets, sessions, strict=True)))
+
+    def decoder(self, resources: Resources) -> Runner:
+        setup = self.setup
+        file = variant(self.graph, setup, setup.buckets, self.cache, resources.fast_paths).decoder
+        target = provider_of(setup.target).decoder_target(setup.target)
+        if target.device_kind != setup.target.device_kind:  # the encoder's layout left the CPU's cores out
+            resources = replace(resources, threads=max(usable_cores() // setup.streams, 1))
+        resources = replace(resources, fast_paths=frozenset())
+        session = Session(file, target, resources, optimize=not provider_of(target).saves_optimised)
+        return session if target.device_kind == "CPU" else ResidentRunner(session)
 
     def replaying(self, resources: Resources, ordinary: Runner) -> Runner:
         spec = self.graph.spec

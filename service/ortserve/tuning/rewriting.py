@@ -9,11 +9,11 @@ import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
 from ortserve.batching.buckets import Bucket, bucket_shapes
-from ortserve.bundle.folder import StoredGraph
+from ortserve.bundle.folder import StoredGraph, decoder_file
 from ortserve.errors import ConversionError
 from ortserve.graph.attention import Kernels
 from ortserve.graph.capturing import replace_gather_nd
-from ortserve.graph.editing import OLDEST_OPSET, can_be_rewritten, fix_shapes
+from ortserve.graph.editing import OLDEST_OPSET, can_be_rewritten, fix_shapes, infer_types
 from ortserve.graph.files import save_graph
 from ortserve.graph.int8 import is_convolutional
 from ortserve.graph.packing import pack_tokens
@@ -21,7 +21,7 @@ from ortserve.graph.pixels import take_bytes
 from ortserve.graph.streamlining import streamline
 from ortserve.runtime.offline import quantize_with_static_scales
 from ortserve.runtime.providers import provider_of
-from ortserve.runtime.providers.base import FastPath
+from ortserve.runtime.providers.base import FastPath, Target
 from ortserve.tuning.accuracy import calibration_count
 from ortserve.tuning.fast_paths import pixel_recipe
 from ortserve.tuning.plan import Rewritten, Setup
@@ -65,7 +65,18 @@ def write_variant(
         model = ir.load(file)  # so that the buckets' files share its weights file
         fix_shapes(model, bucket_shapes(graph.spec, bucket))
         ir.save(model, folder / name)
+    if graph.spec.decoder:
+        _write_decoder(decoder_file(graph.file), provider.decoder_target(target), decoder_file(file))
     return Rewritten(calibrated=calibrated, attention=attention)
+
+
+def _write_decoder(original: Path, target: Target, file: Path) -> None:
+    provider = provider_of(target)
+    infer_types(model := ir.load(original))
+    if target.precision == "int8":
+        provider.quantize_matrices(model)
+    provider.make_safe(model, target)
+    provider.save_graph(model, file)
 
 
 def _calibrated(model: ir.Model, graph: StoredGraph, count: int, first_layers_in_fp32: bool, scratch: Path) -> ir.Model:

@@ -79,7 +79,7 @@ class Search:
             return
         if best.streams > 1 and not setup.buckets and row_s > _WORTH_ALL_CORES_S:
             setup.idle_threads = usable_cores()
-        if batch_s < _TINY_S and row_s < _TINY_S / 10:
+        if batch_s < _TINY_S and row_s < _TINY_S / 10 and not self._graph.spec.decoder:
             from ortserve.graph.rows import has_fixed_cost  # the onnx package would slow every warm start
 
             setup.tiny = has_fixed_cost(self._graph.file)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ortserve.batching.buckets import Bucket
 from ortserve.bundle.cache import Cache
-from ortserve.bundle.folder import StoredGraph
+from ortserve.bundle.folder import StoredGraph, decoder_file
 from ortserve.bundle.identity import digest, file_hash
 from ortserve.release import __version__
 from ortserve.runtime.ort import installed_wheels
@@ -23,6 +23,7 @@ _REWRITES_VERSION = 3  # raise it when a rewrite gives another graph, or caches 
 class Variant(NamedTuple):
     files: list[Path]  # one for each bucket, or one in all if there are none
     rewritten: Rewritten
+    decoder: Path  # if the graph has one
 
 
 @cache
@@ -56,4 +57,8 @@ def variant(
     )
     folder = cache.derived(f"{graph.manifest.version}-{key}", write)
     files = [folder / name for name in named or [graph.file.name]]
-    return Variant(files, Rewritten.model_validate_json((folder / _NOTES_FILE).read_bytes()))
+    return Variant(
+        files,
+        Rewritten.model_validate_json((folder / _NOTES_FILE).read_bytes()),
+        decoder_file(folder / graph.file.name),
+    )

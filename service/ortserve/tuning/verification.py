@@ -68,6 +68,8 @@ def verify(engine: Engine, probes: Sequence[Probe], setup: Setup, skip_long: boo
     neighbours = _NeighbourCheck(engine, alone, setup.limits, _NEIGHBOUR_TOLERANCE[setup.rounds_like])
     batching_problem = neighbours.batching_problem()
     padding_problem = batching_problem or neighbours.padding_problem()
+    if engine.spec.decoder and engine.spec.sequences:  # the rows that share a decoder's step have any lengths
+        batching_problem = padding_problem
     varies = any(-1 in spec.shape for spec in engine.spec.inputs)
     note = None
     if engine.spec.whole:

@@ -40,6 +40,10 @@ class Original(ABC):
     @abstractmethod
     def run(self, batch: Tensors) -> Tensors: ...
 
+    def generate(self, spec: GraphSpec, rows: Sequence[Tensors]) -> list[Tensors]:
+        """For a graph that has a decoder, the outputs of any rows. `spec` is that of the written graph."""
+        raise NotImplementedError
+
     @abstractmethod
     def write_graph(self, path: Path, batches: Sequence[Tensors]) -> WrittenGraph:
         """Writes a graph that serves the first of `batches`, and as many of the others as it can."""
@@ -76,6 +80,7 @@ class Reference:
     # library's prediction in the task's format.
     open: Callable[[], Callable[..., Any]]
     cases: Sequence[Case]
+    settings: dict[str, Any] = field(default_factory=dict)  # that replace the task's own during the check
 
 
 LabelledRows = Iterable[tuple[Tensors, int]]  # each with the number of its label

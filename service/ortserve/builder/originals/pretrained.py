@@ -43,6 +43,7 @@ class Checkpoint:
     saved_as: str | None = None  # the class that sentence-transformers saved
     is_onnx: bool = False  # it has no PyTorch weights
     reads: str = "text"  # or "image" or "audio"
+    generates: bool = False  # it is an encoder-decoder that writes its answer token by token
 
 
 def describe_checkpoint(source: Source) -> Checkpoint:
@@ -57,17 +58,10 @@ def describe_checkpoint(source: Source) -> Checkpoint:
     config = read_config(source)
     head = _ADAPTER_HEADS.get(_adapter(source.path).get("task_type", ""))
     saved = (config.architectures or [""])[0]
-    reads = _MAIN_INPUTS.get(getattr(getattr(transformers, saved, None), "main_input_name", ""), "text")
-    return Checkpoint(head or saved, is_onnx=is_onnx, reads=reads)
-
-
-def refuse_generator(config: Any) -> None:
-    if config.is_encoder_decoder:
-        raise SourceError(
-            f"{(config.architectures or [config.model_type])[0]} is an encoder-decoder, which generates its answer "
-            "token by token, and ortserve does not generate. For speech, use a CTC model such as wav2vec 2.0; for "
-            "text, a model with a classification or question-answering head"
-        )
+    saved_class = getattr(transformers, saved, None)
+    reads = _MAIN_INPUTS.get(getattr(saved_class, "main_input_name", ""), "text")
+    generates = not (head or is_onnx) and config.is_encoder_decoder and hasattr(saved_class, "generate")
+    return Checkpoint(head or saved, is_onnx=is_onnx, reads=reads, generates=bool(generates))
 
 
 def read_json(file: Path) -> Any:

@@ -18,7 +18,7 @@ from ortserve.errors import ConfigError, OrtserveError, SourceError, first_line
 from ortserve.tasks import task_class
 
 _NOT_DATA = (".yaml", ".yml", ".md", ".log", ".out")
-_KEYS_OF_ONE_TASK = ("pooling", "ignore_language_model")
+_KEYS_OF_ONE_TASK = ("pooling", "ignore_language_model", "generation")
 
 
 def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:

@@ -14,6 +14,7 @@ from ortserve.builder.originals.base import Case, LoadedModel, Original, Referen
 from ortserve.builder.originals.onnx_checkpoint import OnnxModule
 from ortserve.builder.originals.pretrained import load_pretrained, location_of, read_config
 from ortserve.builder.samples import LONGEST_PROBE, probe_texts
+from ortserve.bundle.decoder import DecoderSpec
 from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec, InputSpec, Interface
 from ortserve.config.source import Source
 from ortserve.errors import ConfigError, RequestError, SourceError, quoted
@@ -32,11 +33,12 @@ _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 class TextModel:
     more_inputs: Sequence[InputSpec] = ()  # of the graph, besides the tokens
     filler: Filler | None = None
+    decoder: DecoderSpec | None = None
     tokenizer_file = TOKENIZER_FILE  # in the bundle
 
     def __init__(self, model: Any, tokenizer: Any, source: Source, folder: Path) -> None:
         """`folder` is the bundle's."""
-        _require_usable(tokenizer)
+        require_usable(tokenizer)
         self.model = model
         self.tokenizer = tokenizer
         self._source = source
@@ -47,9 +49,8 @@ class TextModel:
 
     @classmethod
     def from_pretrained(cls, model_class: Any, source: Source, folder: Path) -> Self:
-        location = location_of(source, "tokenizer_config.json", TOKENIZER_FILE, "config.json")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=source.trust_remote_code)
-        _require_usable(tokenizer)
+        tokenizer = open_tokenizer(source)
+        require_usable(tokenizer)
         check_limit_without_weights(source, tokenizer.model_max_length)
         model = load_pretrained(model_class, source)
         if isinstance(model, OnnxModule):
@@ -152,7 +153,7 @@ class TextModel:
             if name in tokens
         ]
         mask = "attention_mask" if "attention_mask" in tokens else None
-        return GraphSpec(inputs=(*sequences, *self.more_inputs), max_length=self.limit, mask=mask)
+        return GraphSpec(inputs=(*sequences, *self.more_inputs), max_length=self.limit, mask=mask, decoder=self.decoder)
 
     def write_tokenizer(self) -> dict[str, Any]:
         self.tokenizer.backend_tokenizer.save(str(self._folder / self.tokenizer_file), pretty=False)
@@ -166,6 +167,11 @@ class TextModel:
             tokenizer_file=self.tokenizer_file,
         )
         return settings.model_dump() | {"default_prompt": self.default_prompt}
+
+
+def open_tokenizer(source: Source) -> Any:
+    location = location_of(source, "tokenizer_config.json", TOKENIZER_FILE, "config.json")
+    return transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=source.trust_remote_code)
 
 
 def real_limit(model: Any, tokenizer: Any, source: Source) -> int:
@@ -201,7 +207,7 @@ def only_position(model: Any, position: torch.Tensor) -> Any:
     return model.base_model.register_forward_hook(keep)
 
 
-def _require_usable(tokenizer: Any) -> None:
+def require_usable(tokenizer: Any) -> None:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise SourceError(
             f"{type(tokenizer).__name__} is written in Python, and serving needs a tokenizer.json; "
@@ -226,4 +232,6 @@ def _first_rows(task: Task[Any], inputs: Sequence[Any]) -> Iterator[Tensors]:
 def joined_punctuation(tokenizer: Any) -> tuple[str, ...]:
     """The spaced forms that this tokenizer closes up when it decodes."""
     spaced = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-    return spaced if tokenizer.clean_up_tokenization_spaces else ()
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    is_bpe = backend is not None and type(backend.model).__name__ == "BPE"  # transformers leaves their spaces alone
+    return spaced if tokenizer.clean_up_tokenization_spaces and not is_bpe else ()

@@ -37,12 +37,11 @@ def load(source: Source, folder: Path) -> LoadedModel:
         first, _, rest = sentence.strip().partition(" ")
         return sentence if tokenizer.mask_token in sentence else f"{first[:8]} {tokenizer.mask_token} {rest}"
 
-    is_bpe = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"  # transformers leaves their spaces alone
     settings = {
         "mask_token": tokenizer.mask_token,
         "mask_id": tokenizer.mask_token_id,
         "pad_id": tokenizer.pad_token_id,
-        "joins": () if is_bpe else joined_punctuation(tokenizer),
+        "joins": joined_punctuation(tokenizer),
     }
     text.more_inputs = (InputSpec(name="position", dtype="int64", shape=()),)
     probes = list(map(masked, [*probe_texts(source.samples), text.longest_text()]))

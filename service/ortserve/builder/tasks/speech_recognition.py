@@ -1,4 +1,4 @@
-"""CTC models, such as wav2vec 2.0."""
+"""Whisper, and CTC models such as wav2vec 2.0 and Parakeet."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,24 +9,33 @@ import numpy as np
 import transformers
 
 from ortserve.builder.originals.base import LoadedModel, Reference
-from ortserve.builder.originals.pretrained import Checkpoint, open_pipeline, read_config, refuse_generator
+from ortserve.builder.originals.pretrained import Checkpoint, open_pipeline, read_config
 from ortserve.builder.tasks._audio import WINDOW_S, AudioModel, samples_of
 from ortserve.builder.tasks._text import joined_punctuation
+from ortserve.builder.tasks._whisper import load_whisper
 from ortserve.bundle.manifest import MAIN_GRAPH
 from ortserve.config.source import Source
-from ortserve.errors import SourceError
-from ortserve.tasks.speech_recognition import Alphabet
+from ortserve.errors import ConfigError, SourceError
+from ortserve.tasks.speech.ctc import Alphabet
 
 _VOCABULARY_FILES = ("vocab.json", "tokenizer.json")
-OWN_KEYS = ("ignore_language_model",)
+OWN_KEYS = ("ignore_language_model", "generation")
 
 
 def fits(checkpoint: Checkpoint) -> bool:
-    return checkpoint.architecture.endswith("ForCTC")
+    return checkpoint.architecture.endswith("ForCTC") or (checkpoint.generates and checkpoint.reads == "audio")
 
 
 def load(source: Source, folder: Path) -> LoadedModel:
-    refuse_generator(read_config(source))
+    config = read_config(source)
+    if config.model_type == "whisper":
+        return load_whisper(source, folder)
+    if config.is_encoder_decoder:
+        raise SourceError(
+            f"of the speech models that generate text, ortserve serves Whisper, and not {config.model_type}"
+        )
+    if source.generation:
+        raise ConfigError("`generation` has no effect on a CTC model; remove the key")
     if (source.path / "language_model").exists() and not source.ignore_language_model:
         raise SourceError(
             "it comes with a language_model/, which ortserve cannot use, so its transcripts would be worse than its "
@@ -53,11 +62,14 @@ def load(source: Source, folder: Path) -> LoadedModel:
 def _alphabet(tokenizer: Any, size: int) -> Alphabet:
     special = {tokenizer.pad_token: "", getattr(tokenizer, "word_delimiter_token", None): " "}
     lower = str.lower if getattr(tokenizer, "do_lower_case", False) else str
-    pieces = [special.get(each, lower(each)) for each in tokenizer.convert_ids_to_tokens(list(range(size)))]
+    pieces = [
+        special.get(each, lower(each).replace("\N{LOWER ONE EIGHTH BLOCK}", " "))
+        for each in tokenizer.convert_ids_to_tokens(list(range(size)))
+    ]
     alphabet = Alphabet(pieces=pieces, joins=joined_punctuation(tokenizer))
     # The sounds of the other checks may make the model write only a few letters.
     tokens = np.random.default_rng(0).permutation(size).repeat(2)
-    if alphabet.text(tokens) != tokenizer.decode(tokens.tolist()):
+    if alphabet.text(tokens) != tokenizer.decode(tokens.tolist()).strip():
         raise SourceError(
             f"{type(tokenizer).__name__} does more than join characters into text, which ortserve does not support"
         )
@@ -70,4 +82,9 @@ def _open_pipeline(source: Source, frame: int) -> Callable[[bytes], Any]:
     config = pipeline.model.config
     config.__class__ = type(type(config).__name__, (type(config),), {"inputs_to_logits_ratio": frame})
     pipeline.type = "ctc"  # also where a language model is installed
-    return lambda file: pipeline(samples_of(file), chunk_length_s=WINDOW_S)
+
+    def predict(file: bytes) -> Any:
+        is_long = len(samples := samples_of(file)) > WINDOW_S * pipeline.feature_extractor.sampling_rate
+        return {"text": pipeline(samples, chunk_length_s=WINDOW_S if is_long else 0)["text"].strip()}
+
+    return predict

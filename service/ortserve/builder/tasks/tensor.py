@@ -13,7 +13,6 @@ from ortserve.builder.originals.pretrained import (
     describe_checkpoint,
     load_pretrained,
     read_config,
-    refuse_generator,
 )
 from ortserve.builder.originals.torch_original import TorchOriginal
 from ortserve.bundle.manifest import InputSpec
@@ -33,8 +32,11 @@ def load(source: Source, folder: Path) -> LoadedModel:
         require_weights(source)
         return load_tensor_model(file, source)
     config = read_config(source)
-    if not (config.architectures or [""])[0].endswith(_ANSWER_IN_ONE_PASS):
-        refuse_generator(config)
+    if config.is_encoder_decoder and not (config.architectures or [""])[0].endswith(_ANSWER_IN_ONE_PASS):
+        raise SourceError(
+            f"{(config.architectures or [config.model_type])[0]} is an encoder-decoder, whose answer is no tensor. "
+            "Serve it with the task text-to-text, image-to-text or speech-recognition"
+        )
     own_class = getattr(
         transformers, describe_checkpoint(source).architecture or (config.architectures or [""])[0], None
     )

@@ -85,15 +85,17 @@ class AnyTask(Endpoint[Write]):
             del parameters["truncation"]
         if len(values) > self.settings.max_inputs:
             raise InvalidInputError(f"there are {len(values)} inputs, and max_inputs is {self.settings.max_inputs}")
-        # Of all the methods, only `text_classification` expects a list for one input.
+        # Of all the methods, only `text_classification` and those that generate text expect a list for one input.
         ranks_own_labels = Capability.CLASSIFY_TEXT in task.capabilities and "candidate_labels" not in parameters
         if ranks_own_labels:
             parameters = tei.every_label(task) | parameters
         reshape: Reshape = _unchanged
-        if not has_files and (translate := next(filter(None, map(_TRANSLATIONS.get, task.capabilities)), None)):
+        translations = _FILE_TRANSLATIONS if has_files else _TRANSLATIONS
+        if translate := next(filter(None, map(translations.get, task.capabilities)), None):
             values, parameters, reshape = translate(values, parameters)
         call = Call(body.inputs if has_files else values, model, version, has_files=has_files, parameters=parameters)
-        return call, partial(_write, reshape, ranks_own_labels or isinstance(body.inputs, list))
+        as_list = ranks_own_labels or Capability.WRITE_TEXT in task.capabilities or isinstance(body.inputs, list)
+        return call, partial(_write, reshape, as_list)
 
     def write(self, result: Result, asked: Write, dumps: Dumps) -> Reply:
         return asked(result, dumps)
@@ -156,4 +158,29 @@ def _masks(values: Any, parameters: dict[str, Any]) -> tuple[Any, dict[str, Any]
     return [MaskedText(require_text(each), options.targets) for each in values], options.model_extra or {}, _unchanged
 
 
-_TRANSLATIONS = {Capability.FIND_ENTITIES: _entities, Capability.ANSWER: _questions, Capability.FILL_MASK: _masks}
+def _speech(values: Any, parameters: dict[str, Any]) -> tuple[Any, dict[str, Any], Reshape]:
+    if wanted := parameters.pop("return_timestamps", None):
+        parameters["timestamps"] = "segment" if wanted is True else wanted
+
+    def reshape(transcript: dict[str, Any]) -> dict[str, Any]:
+        chunks = [{"text": x["text"], "timestamp": [x["start"], x["end"]]} for x in transcript.get("chunks", ())]
+        return transcript | ({"chunks": chunks} if wanted else {})
+
+    return values, parameters, reshape
+
+
+def _generated(values: Any, parameters: dict[str, Any]) -> tuple[Any, dict[str, Any], Reshape]:
+    """The client's method is not known, and each reads its own key."""
+    nested = parameters.pop("generate_parameters", {})
+    if not isinstance(nested, dict):
+        raise InvalidInputError('generate_parameters: expected an object, such as {"max_new_tokens": 50}')
+    keys = ("generated_text", "summary_text", "translation_text")
+    return values, parameters | nested, lambda prediction: dict.fromkeys(keys, prediction["text"])
+
+
+_FILE_TRANSLATIONS = {Capability.TRANSCRIBE: _speech, Capability.WRITE_TEXT: _generated}
+_TRANSLATIONS = _FILE_TRANSLATIONS | {
+    Capability.FIND_ENTITIES: _entities,
+    Capability.ANSWER: _questions,
+    Capability.FILL_MASK: _masks,
+}

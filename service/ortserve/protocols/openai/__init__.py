@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter
 
 from ortserve.protocols.openai.embeddings import Embeddings
-from ortserve.protocols.openai.transcriptions import Transcriptions
+from ortserve.protocols.openai.transcriptions import Transcriptions, Translations
 from ortserve.service import Service
 from ortserve.web.errors import BAD_VALUE_IS_400, ErrorFormat
 from ortserve.web.protocol import Protocol
@@ -40,5 +40,5 @@ def protocol(service: Service) -> Protocol:
         return entry(service.routes().find(model).ready().id.model)
 
     errors = ErrorFormat(_error_body, BAD_VALUE_IS_400)
-    endpoints = (Embeddings(service), Transcriptions(service))
+    endpoints = (Embeddings(service), Transcriptions(service), Translations(service))
     return Protocol("OpenAI", errors, endpoints, router, prefixes=("/v1",))

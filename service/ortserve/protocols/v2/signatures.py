@@ -71,7 +71,8 @@ def to_tensor(signature: Signature, spec: TensorSpec, predictions: list[Any]) ->
     elif signature.gives in ("objects", "vector or objects"):
         rows = [[each[spec.name] for each in objects] for objects in predictions]
     elif signature.gives == "object":
-        rows = [[each[spec.name]] for each in predictions]
+        values = [each.get(spec.name, []) for each in predictions]
+        rows = [[orjson.dumps(each).decode() if isinstance(each, list) else each] for each in values]
     elif signature.gives == "json":
         rows = [[orjson.dumps(each, option=orjson.OPT_SERIALIZE_NUMPY).decode()] for each in predictions]
     else:

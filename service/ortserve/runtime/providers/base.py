@@ -1,7 +1,7 @@
 """What the rest of ortserve knows of an execution provider."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -98,6 +98,10 @@ class Provider(ABC):
         bound_attention_masks(model, -30_000 if target.precision == "fp16" else -1e30)
         if target.precision == "fp16":
             to_half(model, throughout=True)
+
+    def decoder_target(self, target: Target) -> Target:
+        """Where the decoder runs whose encoder is on `target`. Many overflow in FP16."""
+        return replace(target, precision="fp32") if target.precision == "fp16" else target
 
     def packs_tokens(self, target: Target) -> bool:
         """Whether it always skips padding, and not only with `FastPath.PACKED`."""

@@ -89,6 +89,10 @@ class OpenVINOProvider(Provider):
         watch_indices(model)
         remove_unused_inputs(model)
 
+    def decoder_target(self, target: Target) -> Target:
+        """OpenVINO would copy the cache at each step, and an NPU cannot follow its changing shape."""
+        return Target("cpu")
+
     def configure(self, options: Any, target: Target, resources: Resources) -> list[Any] | None:
         # OpenVINO has its own thread pool and optimiser, and does not know ORT's fused operators.
         options.intra_op_num_threads = 1

@@ -31,6 +31,8 @@ def read_windows(data: bytes, rate: int, size: int, step: int, most_seconds: flo
     count = 0
     is_first = True
     for piece in _samples(data, rate, most_seconds):
+        if not np.isfinite(piece).all():
+            raise InvalidInputError("the recording has samples that are NaN or infinite")
         pieces.append(piece)
         count += len(piece)
         while count > size:
@@ -42,6 +44,17 @@ def read_windows(data: bytes, rate: int, size: int, step: int, most_seconds: flo
     if not count:
         raise InvalidInputError("the recording is empty")
     yield Window(np.concatenate(pieces), is_first, True)
+
+
+def stated_seconds(data: bytes) -> float | None:
+    """By the headers, which may be missing or wrong."""
+    import av
+
+    total = 0.0
+    for part in parts_of(data):
+        with _open(part, total) as container:
+            total += (container.duration or 0) / av.time_base
+    return total or None
 
 
 def _samples(data: bytes, rate: int, most_seconds: float) -> Iterator[NDArray[np.float32]]:

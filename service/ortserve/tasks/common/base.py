@@ -35,6 +35,8 @@ _INLINE_SIZE = 4096  # of them all
 _HEAVY_SIZE = 2**15  # of one input
 _NUMBER_SIZE = 4
 
+PATIENT_QUEUE_SECONDS = 40.0  # where one input takes seconds, so that a few callers at once are not refused
+
 
 class Cost(IntEnum):
     """Of encoding and decoding some inputs."""
@@ -49,7 +51,7 @@ class View(BaseModel, frozen=True):
 
     # "text" takes any text. "example" takes a string, or an object of strings, like the task's example.
     form: Literal["text", "text-pair", "example", "image", "image-or-text", "audio", "json"] = "json"
-    result: Literal["ranking", "spans", "vector", "boxes", "transcript", "json"] = "json"
+    result: Literal["ranking", "spans", "vector", "boxes", "transcript", "text", "json"] = "json"
     label_key: str = "label"  # in a ranking
     takes_labels: bool = False  # `candidate_labels`, which make the result a ranking
     ranks_documents: bool = False  # the form is a query and documents, each of which is sent as a pair with it
@@ -68,7 +70,9 @@ class Capability(Enum):
     ANSWER = "a question-answering model"  # from a `Question` to its best answers
     FILL_MASK = "a fill-mask model"  # from a `MaskedText` to ranked tokens, with their ids
     DETECT = "an object detector"  # from an image to labelled boxes
-    TRANSCRIBE = "a speech recognition model"  # from a recording to an object with its text
+    TRANSCRIBE = "a speech recognition model"  # from a recording to an object with its text, and a `Recording` to more
+    TRANSLATE_SPEECH = "a speech model that translates"  # the same, into English
+    WRITE_TEXT = "a model that generates text"  # from a string or an image to an object with the text
 
 
 class QueryAndDocument(NamedTuple):
@@ -106,6 +110,7 @@ class Task(ABC, Generic[P]):
     least_cost = Cost.INLINE  # if it is more, not even `cost` is called on the event loop
     can_send_bytes = False  # its first graph takes an image, which it normalises by an `ImageRecipe`
     sends_bytes = False  # the graph was rewritten to do that itself
+    usual_queue_seconds = 10.0  # the default of max_queue_seconds
     encodes_together = False  # `encode_together` is much quicker than `encode`
 
     def __init__(self, interface: Interface, folder: Path, limits: InputLimits) -> None:
@@ -144,7 +149,7 @@ class Task(ABC, Generic[P]):
 
     @abstractmethod
     def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: P) -> Any:
-        """JSON values or NumPy arrays. For an input that runs in steps, it may be the `Encoded` of the next step."""
+        """JSON values or NumPy arrays. It may also be `CutShort`, or the `Encoded` of an input's next step."""
 
     @abstractmethod
     def example(self) -> Any:

@@ -17,6 +17,7 @@ from ortserve.runtime.cpu import usable_cores
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.base import Cost, Encoded, Task, View
 from ortserve.tasks.common.signature import Signature, column
+from ortserve.tasks.common.values import CutShort
 
 
 def import_hooks(file: Path) -> ModuleType:
@@ -42,6 +43,7 @@ class Hooked(Task[Any]):
         self.interface = task.interface
         self.limits = task.limits
         self.sends_bytes = task.sends_bytes
+        self.usual_queue_seconds = task.usual_queue_seconds
         self._task = task
         self.parameters = task.parameters
         self.view = View(form="audio" if task.view.form == "audio" else "image") if task.takes_files else View()
@@ -78,6 +80,11 @@ class Hooked(Task[Any]):
             prediction = self._task.decode(outputs, for_task, parameters)
         if isinstance(prediction, Encoded):
             return replace(prediction, notes=(prediction, value))
+        if isinstance(prediction, CutShort):
+            return CutShort(self._decoded(prediction.prediction, value))
+        return self._decoded(prediction, value)
+
+    def _decoded(self, prediction: Any, value: Any) -> Any:
         if not self._decode:
             return prediction
         try:

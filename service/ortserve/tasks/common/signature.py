@@ -18,8 +18,9 @@ class Signature:
     outputs: tuple[TensorSpec, ...]
     # What an element of the inputs is.
     takes: Literal["text", "file", "json", "numbers"] = "text"
-    # What a prediction is: a list of objects, or one object, with a key for each output; any JSON value, for one
-    # output; an array, or arrays by name; or either a vector, for the first output, or objects, for the others.
+    # What a prediction is: a list of objects, or one object, with a key for each output (a list there goes as JSON);
+    # any JSON value, for one output; an array, or arrays by name; or either a vector, for the first output, or
+    # objects, for the others.
     gives: Literal["objects", "object", "json", "arrays", "vector or objects"] = "json"
     optional: frozenset[str] = frozenset()
     whole: bool = False  # one input is all of a request's tensors, which have no batch axis

@@ -8,11 +8,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from pydantic import BaseModel
 from tokenizers import Encoding, Tokenizer
+from tokenizers.normalizers import Normalizer
 
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError, TooLargeError, quoted
 from ortserve.runtime.session import Tensors
+from ortserve.tasks.common.pieces import PieceNormalizer
 from ortserve.tasks.common.prompts import ChatTemplate, Prompt
 from ortserve.tasks.common.values import Encoded, json_type
 
@@ -44,6 +46,7 @@ class TextSettings(BaseModel):
     split_special_tokens: bool = False
     filler: Filler | None = None
     tokenizer_file: str = TOKENIZER_FILE
+    pieces_file: str | None = None  # see `PieceNormalizer`
     graph: str | None = None  # that runs the rows, if not the first
 
 
@@ -58,7 +61,12 @@ class TextEncoder:
         self._names = [spec.name for spec in interface.graphs[self._graph].sequences]
         self._takes_prompt_length = any(spec.name == PROMPT_LENGTH for spec in interface.graphs[self._graph].inputs)
         shared = like if like and like._settings.tokenizer_file == self._settings.tokenizer_file else None
-        self.tokenizer: Tokenizer = shared.tokenizer if shared else _read_tokenizer(folder, self._settings)
+        file = folder / self._settings.tokenizer_file
+        self.tokenizer: Tokenizer = (
+            shared.tokenizer if shared else read_tokenizer(file, self._settings.split_special_tokens)
+        )
+        if pieces_file := self._settings.pieces_file:
+            self.tokenizer.normalizer = Normalizer.custom(PieceNormalizer(folder / pieces_file))
 
     @property
     def max_length(self) -> int:
@@ -212,12 +220,12 @@ class TextEncoder:
         return sorted(kept)
 
 
-def _read_tokenizer(folder: Path, settings: TextSettings) -> Tokenizer:
-    tokenizer = Tokenizer.from_file(str(folder / settings.tokenizer_file))
+def read_tokenizer(file: Path, split_special_tokens: bool = False) -> Tokenizer:
+    tokenizer = Tokenizer.from_file(str(file))
     tokenizer.no_padding()
     # Its own truncation also builds every pairing of the pieces cut off, which is quadratic for two long texts.
     tokenizer.no_truncation()
-    tokenizer.encode_special_tokens = settings.split_special_tokens
+    tokenizer.encode_special_tokens = split_special_tokens
     return tokenizer
 
 

@@ -1,7 +1,7 @@
 """What a task and its encoders take and give."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
@@ -23,12 +23,26 @@ class TextParameters(Parameters):
     truncate: bool = Field(True, description="If false, a text that does not fit the model is refused, and not cut.")
 
 
+class Heard(NamedTuple):
+    """How much of a long recording is done."""
+
+    seconds: float
+    of_seconds: float | None  # unless the file does not say
+
+
+class CutShort(NamedTuple):
+    """A prediction that ended at a limit, and not where the model would have ended it."""
+
+    prediction: Any
+
+
 @dataclass(slots=True)
 class Encoded:
     rows: list[Tensors]  # without a batch axis; several where a long text runs in windows
     truncated: bool = False
     notes: Any = None  # the task's own, for `decode`
     graph: str = MAIN_GRAPH  # which of the bundle's graphs runs the rows
+    progress: Heard | None = None  # on each step of a long input. Such steps give way to other calls
 
 
 def json_type(value: Any) -> str:

@@ -1,7 +1,7 @@
 """Whole words, for the tasks that answer with spans of a text."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tokenizers import Encoding
@@ -47,3 +47,10 @@ def whole_characters(text: str, start: int, end: int) -> tuple[int, int]:
 
 def _has_space(piece: str) -> bool:
     return any(map(str.isspace, piece))
+
+
+def closed_up(text: str, joins: Iterable[str]) -> str:
+    """`joins` are the spaced forms of punctuation that a tokenizer closes up when it decodes."""
+    for spaced in joins:
+        text = text.replace(spaced, spaced.strip())
+    return text

@@ -1,6 +1,6 @@
 // A form for each kind of input: its nodes, and a function that reads a request from them.
 //
-// A request has `body`, which is JSON text, or `files`. It may have `query`. For showing the result, it has `inputs`,
+// A request has `body`, which is JSON text, or `files`. It may have `query`, with `hasLabels`. For showing the result, it has `inputs`,
 // and `items`: a text or a file for each prediction.
 
 import { element, quiet } from "./dom.js";
@@ -102,8 +102,16 @@ function photosAndTextsForm(model) {
 function withLabels(model, { nodes, read }) {
   const { area, node } = textField(model, "Your own labels, separated by commas", "", 1);
   const query = () => (area.value.trim() ? `?${new URLSearchParams({ candidate_labels: area.value })}` : "");
-  return { nodes: [node, ...nodes], read: () => ({ ...read(), query: query() }) };
+  return { nodes: [node, ...nodes], read: () => ({ ...read(), query: query(), hasLabels: Boolean(query()) }) };
 }
+
+function withLength(model, { nodes, read }) {
+  const { area, node } = textField(model, "Most tokens in the answer, if not the model's own limit", "", 1);
+  const query = () => (area.value.trim() ? `?${new URLSearchParams({ max_new_tokens: area.value.trim() })}` : "");
+  return { nodes: [...nodes, node], read: () => ({ ...read(), query: query() }) };
+}
+
+const withTimes = ({ nodes, read }) => ({ nodes, read: () => ({ ...read(), query: "?timestamps=segment" }) });
 
 function inputForm(model) {
   const { form, compares_inputs, ranks_documents } = model.view;
@@ -115,4 +123,9 @@ function inputForm(model) {
   return form === "text-pair" || typeof model.example === "string" ? textForm(model) : fieldsForm(model);
 }
 
-export const formFor = (model) => (model.view.takes_labels ? withLabels(model, inputForm(model)) : inputForm(model));
+export function formFor(model) {
+  const [form, { takes_labels, result }] = [inputForm(model), model.view];
+  if (takes_labels) return withLabels(model, form);
+  if (result === "text") return withLength(model, form);
+  return result === "transcript" ? withTimes(form) : form;
+}

@@ -63,6 +63,27 @@ function boxes({ url }, objects) {
   return [frame, ...(objects.length ? bars(objects) : [headline("Nothing was found.")])];
 }
 
+const clock = (seconds) => new Date(seconds * 1000).toISOString().slice(seconds < 3600 ? 14 : 11, 19);
+
+/** The segment that is being played is marked, and pressing one plays it. */
+function transcript(player, { text, chunks }) {
+  if (!text) return [headline("Nothing was heard.")];
+  const lines = chunks.map((chunk) => {
+    const onclick = () => {
+      player.currentTime = chunk.start;
+      player.play().catch(() => {}); // the player says why itself
+    };
+    return element("button", { type: "button", onclick }, element("small", {}, clock(chunk.start)), element("span", { dir: "auto" }, chunk.text));
+  });
+  const list = element("div", { className: "transcript" }, ...lines);
+  player.ontimeupdate = () => {
+    const now = chunks.findLastIndex(({ start, end }) => start <= player.currentTime && player.currentTime < end);
+    if (now >= 0 && lines[now].ariaCurrent !== "true") list.scrollTop = lines[now].offsetTop - list.clientHeight / 3;
+    lines.forEach((line, index) => (line.ariaCurrent = index === now));
+  };
+  return [list];
+}
+
 function cosine(first, second) {
   const dot = (a, b) => [...a].reduce((sum, [index, value]) => sum + value * (b.get(index) ?? 0), 0);
   return dot(first, second) / Math.sqrt(dot(first, first) * dot(second, second)) || 0;
@@ -106,24 +127,27 @@ function json(value) {
   return element("pre", { tabIndex: 0 }, text.length > LONGEST_JSON ? `${text.slice(0, LONGEST_JSON)}…` : text);
 }
 
-function nodesFor(model, { inputs, items, query }, predictions) {
+function nodesFor(model, { inputs, items, hasLabels }, predictions, player) {
   const [first] = predictions;
   const { result, label_key, ranks_documents, compares_inputs } = model.view;
   if (ranks_documents && items) {
     return bars(items.map((label, index) => ({ label, score: predictions[index][0].score })).sort((a, b) => b.score - a.score));
   }
-  if (result === "ranking" || query) {
+  if (result === "ranking" || hasLabels) {
     const rankings = Array.isArray(first[0]) ? first : predictions; // one for each mask, or for each photo
     return separated(rankings.map((ranked) => bars(ranked.map((each) => ({ label: each[label_key], score: each.score })))));
   }
   if (compares_inputs) return similarities(items, predictions);
   if (result === "spans") return Array.isArray(first) ? entities(inputs, first) : answer(inputs.context, first);
   if (result === "boxes") return boxes(items[0], first);
-  if (result === "transcript") return [headline(first.text || "Nothing was heard.")];
+  if (result === "transcript") return transcript(player, first);
+  if (result === "text") return [headline(first.text || "The answer is empty.")];
   return model.hooks ? [json(predictions)] : tensors(model, predictions);
 }
 
 export function resultNodes(model, request, predictions) {
-  const player = model.view.form === "audio" ? [element("audio", { controls: true, src: request.items[0].url })] : [];
-  return [...player, ...nodesFor(model, request, predictions)];
+  if (model.view.form !== "audio") return nodesFor(model, request, predictions);
+  const player = element("audio", { controls: true, src: request.items[0].url });
+  player.onerror = () => player.replaceWith(quiet("This browser cannot play the recording's format. The server could read it."));
+  return [player, ...nodesFor(model, request, predictions, player)];
 }

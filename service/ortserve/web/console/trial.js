@@ -6,6 +6,11 @@ import { BODY_START, formFor } from "./forms.js";
 import { resultNodes } from "./results.js";
 import { askJson, modelPath, storedKey } from "./server.js";
 
+const CUT = {
+  text: "The answer ended at the limit on its tokens, or the input was cut to fit the model.",
+  transcript: "Some of the transcript ended at the model's limit, or in a repetition.",
+};
+
 let pending = new AbortController();
 
 function bodyOf({ body, files }) {
@@ -33,7 +38,7 @@ async function predict(model, request) {
   try {
     const path = modelPath("predict", model.name) + (request.query ?? "");
     const { predictions, truncated, version } = await askJson(path, { method: "POST", body: bodyOf(request), signal });
-    const cut = truncated.length ? [element("p", { className: "message warning" }, "The text was cut to fit the model.")] : [];
+    const cut = truncated.length ? [element("p", { className: "message warning" }, CUT[model.view.result] ?? "The text was cut to fit the model.")] : [];
     const note = quiet(`Version ${version} answered in ${Math.round(performance.now() - started)} ms.`);
     nodes = [...resultNodes(model, request, predictions), ...cut, note];
   } catch (error) {
