@@ -18,7 +18,7 @@ from tests.support.zoo import ROOT
 PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]
 # A command block, unless a comment says that it is not run; and the output that follows it, if any.
 STEP = re.compile(r"(?<! -->\n)^```sh\n(.*?)^```\n(?:\n```text\n(.*?)\n```)?", re.MULTILINE | re.DOTALL)
-NEEDS_THE_HUB = ("semantic-search", "scoring-a-file", "making-it-faster")
+NEEDS_THE_HUB = ("semantic-search", "scoring-a-file", "making-it-faster", "subtitles")
 
 
 def prose(page):
@@ -49,8 +49,9 @@ def test_every_link_leads_somewhere(page):
 def test_a_guide_prints_what_it_says(guide, tmp_path, cache, monkeypatch):
     text = guide.read_text().replace("127.0.0.1:8000", f"127.0.0.1:{(port := free_port())}")
     text = re.sub(r"(?<=[: ])8001\b", str(free_port()), text)
-    if "helm " in text and not shutil.which("helm"):
-        pytest.skip("helm is not on PATH")
+    for program in ("helm", "espeak-ng"):
+        if f"{program} " in text and not shutil.which(program):
+            pytest.skip(f"{program} is not on PATH")
     for folder in ("models", "deploy"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)

@@ -103,7 +103,7 @@ def test_only_the_weights_that_will_be_loaded_are_downloaded(hub, needed, others
 @pytest.mark.parametrize(
     ("config", "more_files", "cause"),
     [
-        ({"model_type": "whisper", "architectures": ["WhisperForConditionalGeneration"]}, [], "does not generate"),
+        ({"model_type": "t5", "architectures": ["T5ForConditionalGeneration"], "do_sample": True}, [], "do_sample"),
         ({"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}, [], "its own Python code"),
         (
             {"model_type": "wav2vec2", "architectures": ["Wav2Vec2ForCTC"]},

@@ -20,7 +20,6 @@ from tests.support import media, tiny
 from tests.support.browser import predict
 from tests.support.devices import is_present
 from tests.support.pictures import picture, saved, scores
-from tests.support.saved import refusal
 from tests.support.server import error_of, serving, wait_until
 
 pytestmark = [pytest.mark.xdist_group("media"), pytest.mark.usefixtures("own_cache")]
@@ -160,6 +159,17 @@ def test_transcripts_of_short_and_long_recordings(served, folder):
     assert answers(served, "transcriber", list(map(media.sound_file, sounds))) == [expected] * 3
 
 
+def test_words_have_the_pipelines_times(served, folder):
+    sounds = [media.speech(3), media.speech(50, 1)]
+    reference = pipeline("automatic-speech-recognition", folder / "transcriber")
+    expected = [each["chunks"] for each in reference(sounds, chunk_length_s=30, return_timestamps="word")]
+    for found in answers(served, "transcriber", list(map(media.sound_file, sounds)), timestamps="word"):
+        assert [
+            [{"text": x["text"], "timestamp": (x["start"], x["end"])} for x in each["chunks"]] for each in found
+        ] == expected
+    assert "only Whisper" in error_of(served.http.post("/predict/transcriber?language=de", content=b"a"), 422)
+
+
 def test_a_long_recording_takes_no_more_memory_than_a_short_one(folder, cache):
     env = {"ORTSERVE_MAX_QUEUE_BYTES": str(24 * 2**20), "ORTSERVE_MAX_AUDIO_SECONDS": "3700"}
     with serving(folder / "transcriber", "--provider", "cpu", prepared=True, cache=cache, env=env) as server:
@@ -240,8 +250,10 @@ def test_openais_transcriptions(served, folder):
         create = client.audio.transcriptions.create
         assert create(**asked, language="en", temperature=0, prompt="names").text == expected
         assert create(**asked, response_format="text") == expected
+        assert create(**asked, response_format="srt").split("\n")[2].split()[0] == expected.split()[0]
+        with pytest.raises(openai.BadRequestError, match="translates"):
+            client.audio.translations.create(**asked)
         for options, cause in (
-            ({"response_format": "srt"}, "no timestamps"),
             ({"stream": True}, "stream"),
             ({"model": "sounds"}, "not a speech recognition model"),
             ({"file": ("a.wav", b"%PDF\0")}, "WAV"),
@@ -278,7 +290,7 @@ def test_bad_files_and_labels_are_explained(served):
 def test_the_console_shows_boxes_transcripts_and_own_labels(served, page):
     def upload(model, name, content, labels=None):
         page.goto(f"{served.url}/#{model}")
-        expect(page.locator("#curl")).to_contain_text(f"/predict/{model}'")
+        expect(page.locator("#curl")).to_contain_text(f"/predict/{model}")
         if labels:
             page.get_by_label("Your own labels").fill(labels)
         page.locator("input[type=file]").set_input_files({"name": name, "mimeType": "", "buffer": content})
@@ -287,7 +299,8 @@ def test_the_console_shows_boxes_transcripts_and_own_labels(served, page):
     objects, sound = answers(served, "rt_detr", PHOTOS[:1])[0][0], media.sound_file(media.speech(1))
     assert objects
     expect(upload("rt_detr", "a.png", PHOTOS[0]).locator(".boxes small")).to_have_text([x["label"] for x in objects])
-    expect(upload("transcriber", "a.wav", sound)).to_contain_text(answers(served, "transcriber", [sound])[0][0]["text"])
+    heard = answers(served, "transcriber", [sound], timestamps="segment")[0][0]["chunks"]
+    expect(upload("transcriber", "a.wav", sound)).to_contain_text(heard[0]["text"])
     wait_until(lambda: page.locator("#result audio").evaluate("player => player.duration") == 1)
     expect(upload("clip", "a.png", PHOTOS[0], "dog, cat").locator(".bar")).to_have_count(2)
     expect(predict(page, served, "siglip", Texts="a dog")).to_contain_text("16 dimensions")
@@ -329,9 +342,3 @@ def test_a_speech_model_with_an_adapter(tmp_path):
     with ortserve.load(folder, provider="cpu") as model:
         heard = model.predict([media.sound_file(short), media.sound_file(long)])
     assert heard == [reference(short), {"text": reference.tokenizer.decode(tokens)}]
-
-
-@pytest.mark.parametrize("task", [None, "speech-recognition"])
-def test_whisper_is_refused_because_it_generates(tmp_path, task):
-    transformers.WhisperConfig(architectures=["WhisperForConditionalGeneration"]).save_pretrained(tmp_path)
-    assert "does not generate" in refusal(tmp_path, task=task)

@@ -9,6 +9,7 @@ import numpy as np
 import sentencepiece
 import torch
 import transformers
+from tokenizers import Tokenizer, decoders, models
 
 from ortserve.builder.sample_media import babble
 from tests.support import tiny
@@ -95,13 +96,35 @@ def rt_detr(folder):
     )
 
 
-def transcriber(folder, **config):
+def _save_letters(folder):
     folder.mkdir(parents=True, exist_ok=True)
     letters = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ABCDE'"]
     (folder / "vocab.json").write_text(json.dumps({letter: index for index, letter in enumerate(letters)}))
     transformers.Wav2Vec2CTCTokenizer(str(folder / "vocab.json")).save_pretrained(folder)
+    return {"vocab_size": len(letters)}
+
+
+def transcriber(folder, **config):
     extractor = transformers.Wav2Vec2FeatureExtractor()
-    return _save(folder, transformers.Wav2Vec2ForCTC, extractor, **_WAVEFORM | config, vocab_size=len(letters))
+    return _save(folder, transformers.Wav2Vec2ForCTC, extractor, **_WAVEFORM | config, **_save_letters(folder))
+
+
+def w2v_bert(folder):
+    sizes = _TOWER | _save_letters(folder) | {"add_adapter": True, "output_hidden_size": 16}
+    return _save(folder, transformers.Wav2Vec2BertForCTC, transformers.SeamlessM4TFeatureExtractor(), 0.3, **sizes)
+
+
+def parakeet(folder):
+    pieces = ["<unk>", "▁a", "▁the", "▁", "s", "ing", "t", "<pad>"]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.decoder = decoders.Metaspace()
+    transformers.ParakeetTokenizer(tokenizer_object=tokenizer, pad_token="<pad>").save_pretrained(folder)
+    sizes = {
+        "encoder_config": _TOWER | {"subsampling_conv_channels": 4, "initializer_range": 0.3},
+        "vocab_size": 8,
+        "pad_token_id": 7,
+    }
+    return _save(folder, transformers.ParakeetForCTC, transformers.ParakeetFeatureExtractor(), 0.02, **sizes)
 
 
 def sound_classifier(folder):

@@ -21,7 +21,7 @@ from ortserve.errors import SourceError
 
 
 def fits(checkpoint: Checkpoint) -> bool:
-    return checkpoint.reads == "image" and checkpoint.architecture.endswith("Model")
+    return checkpoint.reads == "image" and checkpoint.architecture.endswith("Model") and not checkpoint.generates
 
 
 def load(source: Source, folder: Path) -> LoadedModel:

@@ -10,13 +10,14 @@ import transformers
 
 from ortserve.builder.originals.base import Case, LoadedModel, Reference
 from ortserve.builder.originals.generating import GeneratingOriginal
-from ortserve.builder.originals.pretrained import Checkpoint, load_pretrained
+from ortserve.builder.originals.pretrained import Checkpoint, load_pretrained, read_config
 from ortserve.builder.tasks._generation import generated, generation_config, length_notes, rules_of
 from ortserve.builder.tasks._images import Preprocessing, opened
 from ortserve.builder.tasks._text import joined_punctuation, open_tokenizer, require_usable
 from ortserve.bundle.decoder import Options
 from ortserve.bundle.manifest import MAIN_GRAPH
 from ortserve.config.source import Source
+from ortserve.errors import SourceError
 from ortserve.tasks.common.generated_text import AnswerSettings
 from ortserve.tasks.common.text import TOKENIZER_FILE
 
@@ -28,6 +29,8 @@ def fits(checkpoint: Checkpoint) -> bool:
 
 
 def load(source: Source, folder: Path) -> LoadedModel:
+    if (kind := read_config(source).model_type) != "vision-encoder-decoder":
+        raise SourceError(f"image-to-text serves a VisionEncoderDecoderModel, such as TrOCR, and not {kind}")
     config = generation_config(source, "image-to-text")
     rules = rules_of(config)
     images = Preprocessing(source)
@@ -52,7 +55,7 @@ def load(source: Source, folder: Path) -> LoadedModel:
 
 
 def _load_model(source: Source) -> Any:
-    return load_pretrained(transformers.AutoModelForImageTextToText, source, unused=("encoder.pooler.",))
+    return load_pretrained(transformers.VisionEncoderDecoderModel, source, unused=("encoder.pooler.",))
 
 
 def _open_reference(source: Source, config: Any, processor: Any) -> Callable[..., Any]:
