@@ -251,7 +251,7 @@ def test_openais_transcriptions(served, folder):
         assert create(**asked, language="en", temperature=0, prompt="names").text == expected
         assert create(**asked, response_format="text") == expected
         assert create(**asked, response_format="srt").split("\n")[2].split()[0] == expected.split()[0]
-        with pytest.raises(openai.BadRequestError, match="translates"):
+        with pytest.raises(openai.BadRequestError, match="translates"), pytest.deprecated_call():
             client.audio.translations.create(**asked)
         for options, cause in (
             ({"stream": True}, "stream"),

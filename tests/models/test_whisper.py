@@ -40,5 +40,5 @@ def test_whisper_gives_the_pipelines_words_and_nothing_for_silence():
         [(x["text"].strip(), *x["timestamp"]) for x in each["chunks"]] for each in expected
     ]
     assert [each["text"] for each in quiet[:2]] == ["", ""]
-    assert "tomorrow" in quiet[2]["text"]
+    assert "call me back" in quiet[2]["text"]
     assert len(quiet[2]["text"]) < 60

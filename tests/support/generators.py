@@ -128,7 +128,7 @@ def whisper(folder):
     unused = [*range(32, end), *range(start, len(ids) - 1), *(len(ids) + x for x in range(151) if x % 25)]
     extractor = transformers.WhisperFeatureExtractor(chunk_length=3)
     return _save(
-        folder, model, tokenizer, extractor, max_length=30, suppress_tokens=unused, begin_suppress_tokens=[end]
+        folder, model, tokenizer, extractor, max_new_tokens=30, suppress_tokens=unused, begin_suppress_tokens=[end]
     )
 
 

@@ -35,6 +35,7 @@ class Placement:
     target: Target
     resources: Resources
     debug: DebugOptions
+    tolerance: float | None = None  # in place of the precision's
 
 
 class CheckedGraph:
@@ -49,7 +50,8 @@ class CheckedGraph:
         self._changed_inputs = exported.changed_inputs
         self._guards = exported.guards
         self._lowering_guards = exported.lowering_guards
-        self._tolerance = TOLERANCE["fp16" if placement.resources.tf32 else placement.target.precision]
+        usual = TOLERANCE["fp16" if placement.resources.tf32 else placement.target.precision]
+        self._tolerance = placement.tolerance or usual
         self._verdicts: dict[Any, bool] = {}
         self._unneeded_guards: list[Guard] = []
         self._trusted_shapes: set[CallShapes] = set()

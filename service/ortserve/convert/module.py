@@ -37,6 +37,7 @@ class _Runner:
         self.fallback = fallback
         self.execution: Execution | None = None
         self.graphs: GraphSet | None = None
+        self.tolerance: float | None = None
         self._lock = threading.RLock()
         self._warned = False
 
@@ -51,7 +52,8 @@ class _Runner:
                 # Compiling for an accelerator takes long enough to be worth a copy of the weights on disk.
                 compiled = None if target.device_kind == "CPU" else Cache(CacheSettings().cache_dir).compiled_models()
                 resources = Resources(threads=usable_cores(), cache_dir=compiled, tf32=tf32)
-                self.graphs = GraphSet(self.module, Placement(target, resources, self.debug), not self.fallback)
+                placement = Placement(target, resources, self.debug, self.tolerance)
+                self.graphs = GraphSet(self.module, placement, not self.fallback)
             return self.graphs
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

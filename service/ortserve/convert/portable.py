@@ -22,9 +22,12 @@ class PortableGraph(NamedTuple):
     guards: list[Guard]  # the shapes for which it holds
 
 
-def save_portable_graph(module: nn.Module, calls: Sequence[dict[str, torch.Tensor]], file: Path) -> PortableGraph:
+def save_portable_graph(
+    module: nn.Module, calls: Sequence[dict[str, torch.Tensor]], file: Path, tolerance: float | None = None
+) -> PortableGraph:
     """`module` takes and returns named tensors. The graph serves the first call, and the others if it can."""
     wrapper = ORTInferenceModule(module, provider_options=OpenVINOProviderOptions(CPU.provider))
+    wrapper._ort_runner.tolerance = tolerance
     graph = wrapper._graph_for(**calls[0])
     for call in calls[1:]:
         if graph.trusts(tuple(tuple(tensor.shape) for tensor in call.values())) is None:

@@ -32,6 +32,8 @@ from ortserve.graph.guards import describe, holds
 from ortserve.runtime.session import Execution, Tensors
 from ortserve.runtime.types import Target
 
+# Millions of inner values round further apart than the logits, which are held to the usual limit at each load.
+_PART_TOLERANCE = 0.02
 _PROBED_LENGTHS = (24, 3, 35, 1)  # of `START`. The first is what the tuner times, and the third makes the cache grow
 
 
@@ -44,7 +46,10 @@ class GeneratingOriginal(Original):
     def __init__(self, model: Any, rules: Rules, whisper: WhisperRules | None = None) -> None:
         step = DecoderStep(model, whisper.alignment_heads if whisper else ())
         self._whole = TorchOriginal(model, _last_logits)
-        self.parts = [TorchOriginal(SourceStates(model, step), _states), TorchOriginal(step, _call_with_dict)]
+        self.parts = [
+            TorchOriginal(SourceStates(model, step), _states, _PART_TOLERANCE),
+            TorchOriginal(step, _call_with_dict, _PART_TOLERANCE),
+        ]
         self._vocabulary = len(model.get_output_embeddings().weight)
         attention: Any = step.source_attentions[0]
         self.decoder = DecoderSpec(

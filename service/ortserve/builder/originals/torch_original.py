@@ -46,9 +46,10 @@ class TorchOriginal(Original):
     name = f"PyTorch {torch.__version__}"
     runs_in_torch = True
 
-    def __init__(self, model: nn.Module, call: Call) -> None:
+    def __init__(self, model: nn.Module, call: Call, tolerance: float | None = None) -> None:
         """`model` is in eval mode, and `call(model, inputs)` returns tensors in any structure."""
         self.module = _NamedTensors(model, call).eval()
+        self._tolerance = tolerance
 
     def run(self, batch: Tensors) -> Tensors:
         with converting():
@@ -57,7 +58,7 @@ class TorchOriginal(Original):
         return {name: tensor.numpy(force=True).copy() for name, tensor in outputs.items()}
 
     def write_graph(self, path: Path, batches: Sequence[Tensors]) -> WrittenGraph:
-        saved = save_portable_graph(self.module, list(map(_tensors, batches)), path)
+        saved = save_portable_graph(self.module, list(map(_tensors, batches)), path, self._tolerance)
         return WrittenGraph(saved.output_names, saved.guards)
 
     def with_batch_axis(self) -> "TorchOriginal":
