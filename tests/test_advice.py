@@ -69,12 +69,11 @@ def test_a_branching_forward_is_served_as_advised(tmp_path):
         assert model.predict([[1, 1, 1, 1], [-1, 0, 0, 0]]) == [[2, 2, 2, 2], [-1, 0, 0, 0]]
 
 
-def test_a_torchscript_file_is_served_as_advised(tmp_path):
+def test_a_function_may_return_a_torchscript_module(tmp_path):
     with warnings.catch_warnings(action="ignore"):
         torch.jit.script(network := nn.Linear(4, 2)).save(file := tmp_path / "net.pt")
-    assert "is a TorchScript program" in saved.refusal(file)
     code = f"import torch\ndef build():\n    return torch.jit.load({str(file)!r})"
-    with ortserve.load(tiny.write_model(tmp_path / "m", CONFIG, model=code), provider="torch") as model:
+    with ortserve.load(tiny.write_model(tmp_path / "m", CONFIG, model=code), provider="cpu") as model:
         assert model.predict([ROW])[0] == pytest.approx(network(torch.tensor(ROW)).tolist())
 
 

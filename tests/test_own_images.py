@@ -60,7 +60,9 @@ def test_the_same_model_as_an_embedder(tmp_path):
         ({"labels": COLOURS, "image": IMAGE | {"crop": 9}}, "[3, 9, 9], but the model takes float32 [3, 8, 8]"),
         ({"labels": COLOURS, "image": IMAGE | {"mean": [123, 116, 103]}}, "divide them by 255"),
         ({"labels": COLOURS, "image": {"resize": 8, "crop": 8}}, "mean"),
-        ({"task": "object-detection", "image": IMAGE}, "Hugging Face folder"),
+        ({"task": "fill-mask"}, "Hugging Face folder"),
+        ({"task": "object-detection"}, "not a YOLO detector with its metadata"),
+        ({"task": "image-segmentation", "image": IMAGE}, "remove `crop`"),
     ],
 )
 def test_nothing_is_guessed(tmp_path, keys, cause):

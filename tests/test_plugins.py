@@ -109,10 +109,13 @@ def compared_or_listed_strings(file):
 
 def test_no_file_but_its_own_names_a_task_or_compares_a_provider():
     tasks = set(plugin_names("ortserve.tasks")) - {"tensor"}  # which is also an ordinary word
-    assert set(plugin_names("ortserve.builder.tasks")) == tasks | {"tensor"}
+    assert set(plugin_names("ortserve.builder.tasks")) == tasks - {"chain"} | {"tensor"}
     # The wrapper's options are named after their providers, and cgroups have a controller named cpu.
     exempt = {"convert/options.py", "runtime/cpu.py"}
-    tasks_with_keys = {"own_images.py": {"image-classification", "image-embedding"}}  # `image` and `labels` are theirs
+    # `image` and `labels` are theirs.
+    tasks_with_keys = {
+        "own_images.py": {"image-classification", "image-embedding", "image-segmentation", "object-detection"}
+    }
     for file in [*SOURCE.rglob("*.py"), *SOURCE.rglob("*.js"), *(SOURCE.parents[1] / "loadtests").glob("*.py")]:
         named = {task for task in tasks if "-" in task and f'"{task}"' in file.read_text()}
         assert named <= tasks_with_keys.get(file.name, {file.stem.replace("_", "-")}), file

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     )
     from ortserve.in_process import Model, load
     from ortserve.server import Server
+    from ortserve.tasks.common.image import open_image
 
 __all__ = [
     "CUDAProviderOptions",
@@ -30,8 +31,15 @@ __all__ = [
     "Server",
     "WebGPUProviderOptions",
     "load",
+    "open_image",
 ]
-_HOMES = {"ORTInferenceModule": "convert.module", "Model": "in_process", "load": "in_process", "Server": "server"}
+_HOMES = {
+    "ORTInferenceModule": "convert.module",
+    "Model": "in_process",
+    "load": "in_process",
+    "Server": "server",
+    "open_image": "tasks.common.image",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -41,6 +41,10 @@ class StoppedError(OrtserveError):
     """A child process was ended from outside, which says nothing about its work."""
 
 
+class OwnCodeError(OrtserveError):
+    """A user's hook or chain has a fault. The message quotes no input, so the log shows it."""
+
+
 class RequestError(OrtserveError):
     """One request is refused or has failed; the server carries on."""
 

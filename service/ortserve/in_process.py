@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import orjson
 
 from ortserve.config.discovery import ModelEntry
 from ortserve.config.server import Settings, load_settings
@@ -22,6 +21,7 @@ from ortserve.errors import ConfigError, OrtserveError, RequestError, SourceErro
 from ortserve.loading.loader import Loader
 from ortserve.loading.version import Version
 from ortserve.pipeline.call import Call, read_timeout
+from ortserve.pipeline.codec import as_plain_json
 from ortserve.pipeline.deadline import within
 from ortserve.pipeline.window import MOST_INPUTS, Window
 from ortserve.storage.downloads import Downloads
@@ -67,6 +67,8 @@ def one_model(source: str, version: object, settings: Settings) -> ModelEntry:
 
 def open_alone(entry: ModelEntry) -> Version:
     """Only a server has callers to refuse or to give up on. Here, a `Window` bounds the work."""
+    if entry.config.uses:
+        raise ConfigError(f"{entry.name} is a chain, which needs its models beside it; serve the folder of them all")
     unbounded = {"max_queue_seconds": math.inf, "timeout_ms": math.inf, "max_inputs": MOST_INPUTS}
     settings = load_settings().model_copy(update=unbounded | dict.fromkeys(("provider", "backend", "precision")))
     with closing(Loader(settings)) as loader:
@@ -204,8 +206,7 @@ class _Runner:
                 async for _, result in parts:
                     assert result
                     truncated += [len(predictions) + index for index in result.truncated]
-                    # Through JSON, so that the numbers are exactly those of /predict.
-                    predictions += orjson.loads(orjson.dumps(result.predictions, option=orjson.OPT_SERIALIZE_NUMPY))
+                    predictions += as_plain_json(result.predictions)
         except RequestError as error:
             if error.input_index is not None:
                 error.input_index += len(predictions)

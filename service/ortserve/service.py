@@ -13,16 +13,22 @@ import pickle
 import random
 import re
 import time
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from ortserve.config.server import Settings
-from ortserve.errors import RequestError, UnauthorizedError
+from ortserve.errors import NotReadyError, RequestError, UnauthorizedError
+from ortserve.loading.version import Version
 from ortserve.models.control import Control
 from ortserve.models.routes import ModelState, Routes
 from ortserve.models.shadow import MOST_WAITING_BYTES, Sample, SampleSink
-from ortserve.pipeline.call import Call, Result
+from ortserve.pipeline.call import Call, Member, Result, VersionId
+from ortserve.pipeline.chain import ChainPipeline
 from ortserve.pipeline.memory import MemoryBudget, Reservation
+from ortserve.pipeline.pipeline import Pipeline
+from ortserve.statuses import CLIENT_GONE, explained
 from ortserve.telemetry.failures import log_failure
 from ortserve.telemetry.metrics import Metrics
 from ortserve.telemetry.warning_log import WarningLog
@@ -32,7 +38,6 @@ if TYPE_CHECKING:  # it needs the otel extra
 
 log = logging.getLogger("ortserve.requests")
 
-CLIENT_GONE = 499  # nginx's convention; only metrics and logs see it
 _USABLE_ID = re.compile(rb"[\w.:=+/-]{1,128}")
 _REQUEST_BYTES = 16_384  # a waiting request's connection, task and bookkeeping
 
@@ -162,14 +167,24 @@ class ServiceRequest:
         self.version = version.id.version
         if call.needs:
             routes.require_capable(version, call.needs)
-        if model.device_errors:
-            model.require_working(version)
-        shadows = model.shadows
-        original_inputs = pickle.dumps(call.inputs) if shadows and version.manifest.hooks else None
-        pipeline = version.pipeline
+        chosen = _Chosen.of(model, version)
+        uses = version.entry.config.uses
         del routes, model, version  # which would keep every replaced version in memory for as long as this waits
-        result = self._result = await pipeline.predict(call, self.memory)
-        for shadow in shadows:
+        if not uses:
+            return await self.answer_with(chosen, call)
+        with ExitStack() as leases:
+            leases.enter_context(chosen.pipeline.leases)
+            chosen.pipeline.admission.require_room(is_large=False)
+            members: dict[str, _ChainMember] = {}
+            call.members = self._lease_members(uses, members, leases)
+            for member in members.values():
+                member.chosen.pipeline.admission.require_room(is_large=False)
+            return await self.answer_with(chosen, call)
+
+    async def answer_with(self, chosen: "_Chosen", call: Call) -> Result:
+        original_inputs = pickle.dumps(call.inputs) if chosen.shadows and chosen.may_change_inputs else None
+        result = self._result = await chosen.pipeline.predict(call, self.memory)
+        for shadow in chosen.shadows:
             if self.version in shadow.follows and self._service.random.random() < shadow.share:
                 size_bytes = self.memory.size_bytes
                 if shadow.has_room and size_bytes <= MOST_WAITING_BYTES:
@@ -178,6 +193,32 @@ class ServiceRequest:
                 else:
                     shadow.note_skipped(1)
         return result
+
+    def step(self, identity: VersionId) -> "ServiceRequest":
+        """A chain's call of one of its members, which is counted and traced as a request of that model."""
+        service = self._service
+        step = ServiceRequest(service, self._headers, self._client)
+        step.id = self.id
+        step.model, step.version = identity
+        step.memory = Reservation(service.memory, identity.model, is_admitted=True)
+        if service.tracer and self._span:
+            step._span = service.tracer.start_step(identity.model, self._span)
+        return step
+
+    def _lease_members(
+        self, uses: Sequence[str], leased: dict[str, "_ChainMember"], leases: ExitStack
+    ) -> dict[str, Member]:
+        """Also those of any chains among them, so that the whole request has one version of each model."""
+        for name in uses:
+            if name in leased:
+                continue
+            if not (model := self._service.routes().models.get(name)):
+                raise NotReadyError(f"the chain uses the model {name!r}, which is not served now")
+            version = model.choose(None, self.routing_key)
+            member = leased[name] = _ChainMember(self, _Chosen.of(model, version))
+            leases.enter_context(version.pipeline.leases)
+            member.members = self._lease_members(version.entry.config.uses, leased, leases)
+        return {name: leased[name] for name in uses}
 
     def _count(self) -> None:
         service = self._service
@@ -209,6 +250,44 @@ class ServiceRequest:
         fields = {"request_id": self.id, "model": self.model, "version": self.version}
         ids = self._span and self._span.get_span_context()
         return fields | ({"trace_id": f"{ids.trace_id:032x}", "span_id": f"{ids.span_id:016x}"} if ids else {})
+
+
+class _Chosen(NamedTuple):
+    """What a request keeps of the version that answers it."""
+
+    id: VersionId
+    pipeline: Pipeline | ChainPipeline
+    shadows: tuple[SampleSink, ...]
+    may_change_inputs: bool
+
+    @classmethod
+    def of(cls, model: ModelState, version: Version) -> "_Chosen":
+        if model.device_errors:
+            model.require_working(version)
+        return cls(version.id, version.pipeline, model.shadows, version.manifest.hooks)
+
+
+@dataclass
+class _ChainMember:
+    request: ServiceRequest  # the chain's
+    chosen: _Chosen
+    members: Mapping[str, Member] | None = None  # its own, if it is a chain too
+
+    @property
+    def token_seconds(self) -> float:
+        return self.chosen.pipeline.token_seconds
+
+    async def predict(self, inputs: Any, parameters: Mapping[str, Any]) -> Result:
+        call = Call(inputs, parameters=parameters, members=self.members or None, is_admitted=True)
+        with self.request.step(self.chosen.id) as step:
+            try:
+                # The chain's code has the inputs too, and goes on while a shadow waits.
+                result = await step.answer_with(self.chosen._replace(may_change_inputs=True), call)
+            except Exception as error:
+                step.status, _, _ = explained(error)
+                raise
+            step.status = 200
+            return result
 
 
 def _drop_tracebacks(error: BaseException) -> None:

@@ -7,7 +7,7 @@ tests/wrapper/test_torch_internals.py checks each name against the installed tor
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -375,3 +375,14 @@ def named_arguments(node: torch.fx.Node) -> dict[str, Any]:
         return {}
     names = [argument.name for argument in node.target._schema.arguments]
     return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+
+
+def load_with_traced_inputs(file: Path) -> tuple[Any, list[tuple[torch.dtype, list[int]]]]:
+    """A TorchScript module, and the type and shape of each input that it was traced with, if it was."""
+    traced = []
+    with suppress(Exception):  # its inputs were not all tensors
+        shaped: Any = torch.jit.load(file, "cpu", _restore_shapes=True)
+        types = [value.type() for value in list(shaped.graph.inputs())[1:]]
+        traced = [(each.dtype(), list(each.sizes())) for each in types]
+    # The restored shapes would become constants of a converted graph.
+    return torch.jit.load(file, "cpu"), traced

@@ -70,12 +70,36 @@ def siglip(folder):
     return _save(folder, transformers.SiglipModel, processor, text_config=text, vision_config=vision)
 
 
-def detr(folder):
+def detr(folder, **sizes):
     resnet = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], out_features=["stage2"])
-    processor = transformers.DetrImageProcessorPil(size={"shortest_edge": 64, "longest_edge": 110})
+    processor = transformers.DetrImageProcessorPil(**sizes or {"size": {"shortest_edge": 64, "longest_edge": 110}})
     return _save(
         folder, transformers.DetrForObjectDetection, processor, backbone_config=resnet, num_queries=6, **_DETR, **_PETS
     )
+
+
+def padded_detr(folder):
+    return detr(folder, size={"max_height": 64, "max_width": 80}, do_pad=True, pad_size={"height": 64, "width": 80})
+
+
+def efficientnet(folder):
+    processor = transformers.EfficientNetImageProcessorPil(size={"height": 32, "width": 32})
+    blocks = {"kernel_sizes": [3], "in_channels": [32], "out_channels": [16], "strides": [1], "expand_ratios": [1]}
+    sizes = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280, "num_block_repeats": [1]}
+    return _save(folder, transformers.EfficientNetForImageClassification, processor, 0.2, **blocks, **sizes, **_PETS)
+
+
+def segformer(folder):
+    processor = transformers.SegformerImageProcessorPil(size={"height": 64, "width": 64})
+    blocks = {
+        "num_encoder_blocks": 2,
+        "depths": [1, 1],
+        "sr_ratios": [2, 1],
+        "hidden_sizes": [8, 16],
+        "strides": [4, 2],
+    }
+    sizes = {"patch_sizes": [7, 3], "num_attention_heads": [1, 2], "mlp_ratios": [1, 1], "decoder_hidden_size": 16}
+    return _save(folder, transformers.SegformerForSemanticSegmentation, processor, 0.3, **blocks, **sizes, **_PETS)
 
 
 def yolos(folder):

@@ -21,6 +21,7 @@ from ortserve.loading.version import Version, version_id
 from ortserve.models import supervisor
 from ortserve.models.registry import Registry
 from ortserve.pipeline.call import Call
+from ortserve.pipeline.leases import Leases
 from ortserve.pipeline.memory import MemoryBudget
 from ortserve.runtime import contention
 from ortserve.runtime.types import Execution
@@ -56,14 +57,11 @@ class StubPipeline:
     task, fault = TASK, None
 
     def __init__(self, factor, executor):
-        self.factor, self.executor, self.closed = factor, executor, 0
+        self.factor, self.executor, self.closed, self.leases = factor, executor, 0, Leases()
 
     async def predict(self, call, memory):
         assert not self.closed
         return SimpleNamespace(predictions=[np.array([self.factor])], timings=(0, 0, 0), phase_seconds=lambda: [0] * 4)
-
-    async def until_unused(self):
-        pass
 
     def close(self, timeout_s):
         self.closed += 1

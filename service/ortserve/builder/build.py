@@ -3,30 +3,33 @@
 import os
 import tempfile
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from ortserve.builder.end_to_end import compare_with_reference
-from ortserve.builder.examine import examine
+from ortserve.builder.end_to_end import compare_with_reference, open_on_cpu
+from ortserve.builder.examine import digest_of, examine, users_rows
 from ortserve.builder.graphs import broken_guard, offering_torch, original_outputs, write_graph
-from ortserve.builder.hooks import try_decoding
+from ortserve.builder.hooks import READS_OUTSIDE, copy_own_code, require_own_files_kept, try_own_code
 from ortserve.builder.labelled_samples import check_labelled_samples
 from ortserve.builder.originals.base import SourceGraph
 from ortserve.builder.recording import record_evaluation
-from ortserve.bundle.cache import Cache
+from ortserve.bundle.cache import Cache, link_or_copy
 from ortserve.bundle.folder import (
     EVALUATION_FILE,
     USUAL_TEXTS,
     USUAL_TEXTS_FILE,
+    Bundle,
     Probe,
     StoredGraph,
     write_manifest,
     write_rows,
 )
-from ortserve.bundle.identity import bundle_version
+from ortserve.bundle.identity import Origin, bundle_version
 from ortserve.bundle.manifest import BUILD_RULES, MAIN_GRAPH, GraphSpec, Manifest
 from ortserve.child import Progress
-from ortserve.config.source import Source
+from ortserve.config.fields import CHAIN_TASK
+from ortserve.config.source import HOOKS_FILE, Source
 from ortserve.runtime.cpu import usable_cores
 
 
@@ -60,6 +63,8 @@ def build(
     folder = Path(out)
     folder.mkdir()
     tempfile.tempdir = str(folder.parent)  # the server removes this, even if we are killed
+    if local.kind == "chain":
+        return _build_chain(local, recipe, folder)
     examined = examine(local, recipe, commit, Cache(Path(cache_dir)), folder, progress)
     loaded = examined.loaded
     graphs = examined.loaded.graphs
@@ -77,6 +82,7 @@ def build(
     manifest = Manifest(
         **dict(examined.interface) | {"graphs": specs},
         version=bundle_version(local, recipe, examined.origin),
+        own_rows=examined.own_rows,
         build_rules=BUILD_RULES,
         source=name,
         has_evaluation=evaluate,
@@ -93,9 +99,49 @@ def build(
             compared_with = compare_with_reference(loaded.reference, manifest, graphs, folder, local.convert)
         manifest = manifest.model_copy(update={"compared_with": compared_with})
     if local.hooks:
-        try_decoding(manifest, folder, lambda key, row: original_outputs(graphs[key], specs[key], row))
-    write_manifest(folder, manifest)
+        require_own_files_kept(local, folder)
+        warnings += try_own_code(manifest, folder, lambda key, row: original_outputs(graphs[key], specs[key], row))
+    write_manifest(folder, manifest.model_copy(update={"warnings": tuple(warnings)}))
     return examined.origin.model_dump()
+
+
+def change_hooks(source: dict[str, Any], earlier: str, version: str, out: str, progress: Progress) -> bool:
+    """Fills `out` with the graphs of the bundle `earlier` and the source's hooks. Returns False if they do not go."""
+    progress("taking in the new hooks")
+    local = Source.model_validate(source)
+    old = Bundle(Path(earlier))
+    folder = Path(out)
+    folder.mkdir()
+    tempfile.tempdir = str(folder.parent)
+    kept = old.manifest.files.keys() - {HOOKS_FILE, *old.manifest.own_files}
+    for name in kept:
+        link_or_copy(old.folder / name, folder / name)
+    changes = {"version": version, "graphs_of": old.manifest.graphs_version, "own_files": copy_own_code(local, folder)}
+    manifest = old.manifest.model_copy(update=changes | {"hooks": bool(local.hooks)})
+    # With other rows, the graph would have been checked and calibrated differently.
+    if old.damage() or digest_of(users_rows(local, manifest, folder)) != manifest.own_rows:
+        return False
+    warnings = [each for each in manifest.warnings if not each.startswith(READS_OUTSIDE)]
+    if local.hooks:
+        engine = cache(partial(open_on_cpu, folder, manifest))
+        warnings += try_own_code(manifest, folder, lambda graph, row: engine(graph).run([row])[0])
+    write_manifest(folder, manifest.model_copy(update={"warnings": tuple(warnings)}))
+    return True
+
+
+def _build_chain(source: Source, recipe: str, folder: Path) -> Any:
+    manifest = Manifest(
+        task=CHAIN_TASK,
+        graphs={},
+        settings={"file": source.path.name, "function": source.function or "predict"},
+        hooks=True,
+        own_files=(source.path.name, *copy_own_code(source, folder)),
+        version=bundle_version(source, recipe, Origin()),
+        build_rules=BUILD_RULES,
+        source=source.path.name,
+    )
+    write_manifest(folder, manifest.model_copy(update={"warnings": tuple(try_own_code(manifest, folder))}))
+    return Origin().model_dump()
 
 
 def _share_the_cores() -> None:

@@ -42,7 +42,7 @@ def compare_with_reference(
         manifest.model_copy(update={"hooks": False, "settings": manifest.settings | reference.settings}), folder
     )
     predict = _reference_step(reference, "cannot load this model", reference.open)
-    open_engine = cache(partial(_engine, folder, manifest))
+    open_engine = cache(partial(open_on_cpu, folder, manifest))
 
     def run_graph(graph: str, row: Tensors) -> Tensors:
         spec = manifest.graphs[graph]
@@ -105,7 +105,7 @@ def _reference_step(reference: Reference, failure: str, step: Callable[..., Any]
         raise SourceError(f"{reference.name} {failure}, so it cannot be checked: {first_line(error)}") from error
 
 
-def _engine(folder: Path, manifest: Manifest, graph: str, for_long_texts: bool) -> Engine:
+def open_on_cpu(folder: Path, manifest: Manifest, graph: str, for_long_texts: bool = False) -> Engine:
     """A long text runs with fused attention, as it will be served. The plain graph would need gigabytes."""
     spec = manifest.graphs[graph]
     file = graph_file(folder, graph)

@@ -9,7 +9,7 @@ from pathlib import Path
 from ortserve.builder import samples
 from ortserve.builder.files_read import files_read, is_self_contained, with_weights_beside
 from ortserve.builder.graphs import are_alike, batch_of, original_outputs, record_probes
-from ortserve.builder.hooks import copy_hooks, example_rows
+from ortserve.builder.hooks import copy_own_code, example_rows, try_importing
 from ortserve.builder.originals.base import LoadedModel
 from ortserve.builder.sources import load_source
 from ortserve.bundle.cache import Cache
@@ -19,6 +19,7 @@ from ortserve.bundle.manifest import MAIN_GRAPH, Interface
 from ortserve.child import Progress
 from ortserve.config.source import Source
 from ortserve.errors import OrtserveError
+from ortserve.runtime.session import Tensors
 
 _COMPARED_PROBES = 3
 
@@ -29,20 +30,21 @@ class Examined:
     interface: Interface
     probes: dict[str, list[Probe]]  # by graph
     origin: Origin
+    own_rows: str  # see `Manifest`
 
 
 def examine(
     source: Source, recipe: str, commit: str | None, cache: Cache, folder: Path, progress: Progress
 ) -> Examined:
     """`source` is local. The files that its task needs are written into `folder`."""
+    own_files = copy_own_code(source, folder)
     if source.hooks:
-        copy_hooks(source.hooks, folder)
+        try_importing(folder, own_files)
     progress("loading the model")
     loaded = load_source(source, folder, progress)
-    interface = loaded.interface.model_copy(update={"hooks": bool(source.hooks)})
-    own_rows = example_rows(interface, folder) if source.hooks else []
-    if interface.graph.raw_inputs:  # other tasks' loaders read `samples` themselves
-        own_rows += samples.sample_rows(source.samples, interface, folder)
+    interface = loaded.interface.model_copy(update={"hooks": bool(source.hooks), "own_files": own_files})
+    own_rows = users_rows(source, interface, folder)
+    if interface.graph.raw_inputs:
         loaded = replace(loaded, graphs={MAIN_GRAPH: replace(loaded.graphs[MAIN_GRAPH], evaluation=own_rows)})
     with files_read(source.path.parent) if source.kind == "python" else nullcontext(list[Path]()) as read_by_forward:
         sampled = own_rows[: samples.SAMPLES_AS_PROBES]
@@ -58,8 +60,18 @@ def examine(
     names = [] if commit else [os.path.relpath(file, source.path.parent) for file in files]
     origin = Origin(commit=commit, files=names, state=state)
     if (earlier := cache.find(source, recipe, origin)) and not _answers_like(earlier, loaded):
-        origin.answers = digest(loaded.task, [_hash(probe) for each in probes.values() for probe in each])
-    return Examined(loaded, interface, probes, origin)
+        origin.answers = digest(loaded.task, [_hashes(probe.outputs) for each in probes.values() for probe in each])
+    return Examined(loaded, interface, probes, origin, digest_of(own_rows))
+
+
+def users_rows(source: Source, interface: Interface, folder: Path) -> list[Tensors]:
+    """For a graph of raw tensors to be checked on. Other tasks' loaders read `samples` themselves."""
+    rows = example_rows(interface, folder) if source.hooks else []
+    return rows + samples.sample_rows(source.samples, interface, folder) if interface.graph.raw_inputs else []
+
+
+def digest_of(rows: list[Tensors]) -> str:
+    return digest([(_hashes(row), [x.shape for x in row.values()]) for row in rows])
 
 
 def _answers_like(bundle: Bundle, loaded: LoadedModel) -> bool:
@@ -75,6 +87,6 @@ def _answers_like(bundle: Bundle, loaded: LoadedModel) -> bool:
     return False
 
 
-def _hash(probe: Probe) -> list[str]:
-    contents = (repr(x.tolist()).encode() if x.dtype == object else x.tobytes() for x in probe.outputs.values())
+def _hashes(tensors: Tensors) -> list[str]:
+    contents = (repr(x.tolist()).encode() if x.dtype == object else x.tobytes() for x in tensors.values())
     return [hashlib.sha256(each).hexdigest() for each in contents]

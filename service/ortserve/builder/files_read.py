@@ -67,7 +67,7 @@ def _safetensors_audited() -> Iterator[None]:
             return native(filename, *arguments, **keywords)
 
     with ExitStack() as patches:
-        for module in ("safetensors", "safetensors.torch", "safetensors.numpy"):
+        for module in ("safetensors", "safetensors.numpy", *["safetensors.torch"] * ("torch" in sys.modules)):
             patches.enter_context(mock.patch(f"{module}.safe_open", AuditedOpen))
         yield
 

@@ -19,6 +19,7 @@ Opened = TypeVar("Opened")
 
 _MOST_FILES = 400
 _IMAGE_SIZES = ((320, 240), (201, 333), (97, 96))
+VARYING_SIZES = ((320, 240), (320, 240), (130, 333))  # two of one size, to try batching; and one that is very tall
 _VOWELS = ((730, 1090, 2440), (270, 2290, 3010), (300, 870, 2240), (530, 1840, 2480), (570, 840, 2410))  # formants, Hz
 
 

@@ -2,6 +2,8 @@
 
 bundles/<version>/        converted models
 origins/<recipe>.json     which bundle a source made last
+networks/<key>.json       which bundle it made last with any hooks
+unconvertible/<key>.json  why a model that may run on PyTorch could not be converted
 variants/<version>-<key>/ a bundle's graph, adapted to a target
 plans/<key>.json          the tuner's results
 downloads/<key>/          copies of what is in object stores
@@ -48,7 +50,10 @@ class Cache:
         self.root = root
 
     def find(self, source: Source, recipe: str, origin: Origin) -> Bundle | None:
-        folder = self.root / "bundles" / bundle_version(source, recipe, origin)
+        return self.bundle(bundle_version(source, recipe, origin))
+
+    def bundle(self, version: str) -> Bundle | None:
+        folder = self.root / "bundles" / version
         try:
             return Bundle(_used(folder)) if folder.exists() else None
         except BundleError as error:
@@ -139,6 +144,14 @@ class Cache:
             log.warning("cannot write to the cache, so the next start repeats this work: %s", error)
 
 
+def link_or_copy(source: Path | str, destination: Path | str) -> None:
+    """For a file of a cached bundle, which is never edited."""
+    try:
+        os.link(source, destination)
+    except OSError:  # such as on a network share
+        shutil.copy(source, destination)
+
+
 def _remove(file: Path) -> None:
     with suppress(OSError):
         file.unlink()
@@ -152,7 +165,7 @@ def _used(folder: Path) -> Path:
 
 
 def _move_whole(built: Path, folder: Path) -> None:
-    for file in built.iterdir():
+    for file in filter(Path.is_file, built.rglob("*")):
         with file.open("r+b") as stream:
             os.fsync(stream.fileno())
     folder.parent.mkdir(exist_ok=True)

@@ -123,7 +123,8 @@ def write_rows(folder: Path, graph: str, file: str, rows: Sequence[Probe]) -> No
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Lists the files that the folder holds, so it comes last."""
-    files = {file.name: file.stat().st_size for file in sorted(folder.iterdir())}
+    found = sorted(filter(Path.is_file, folder.rglob("*")))
+    files = {file.relative_to(folder).as_posix(): file.stat().st_size for file in found}
     listed = {"files": files, "sha256": {name: file_hash(folder / name) for name in files}}
     (folder / MANIFEST_FILE).write_text(manifest.model_copy(update=listed).model_dump_json(), "utf-8")
 

@@ -90,7 +90,8 @@ class Interface(_Record):
     task: str
     graphs: dict[str, GraphSpec]
     settings: dict[str, Any] = {}  # the task's own
-    hooks: bool = False
+    hooks: bool = False  # the user's own code decides the form of its inputs and predictions
+    own_files: tuple[str, ...] = ()  # those that `files` named, and a chain's own
 
     @property
     def graph(self) -> GraphSpec:
@@ -101,6 +102,8 @@ class Interface(_Record):
 class Manifest(Interface):
     format: int = FORMAT
     version: str
+    graphs_of: str = ""  # the version whose graphs it took over, if only its hooks differ from that one's
+    own_rows: str = ""  # a digest of the rows that its hooks made for the build
     build_rules: int = 0
     source: str
     compared_with: str | None = None  # the reference library's call, where the task has one
@@ -109,3 +112,8 @@ class Manifest(Interface):
     warnings: tuple[str, ...] = ()  # the same, where answers may be worse than the user expects
     files: dict[str, int] = {}  # sizes in bytes
     sha256: dict[str, str] = {}  # of the same files
+
+    @property
+    def graphs_version(self) -> str:
+        """Names what is made from its graphs in the cache."""
+        return self.graphs_of or self.version

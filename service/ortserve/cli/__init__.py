@@ -10,10 +10,15 @@ from ortserve.cli.logs import configure_logging
 from ortserve.cli.options import (
     TARGET_HELP,
     Backend,
+    Columns,
     Name,
+    OneModel,
+    OneVersion,
     Only,
+    Parameters,
     Precision,
     Provider,
+    QuotingOption,
     Target,
     TaskOption,
     argument,
@@ -22,7 +27,6 @@ from ortserve.cli.options import (
 from ortserve.config.server import Settings, load_settings
 from ortserve.errors import OrtserveError
 from ortserve.release import __version__
-from ortserve.tables import Quoting
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 cache_app = typer.Typer(no_args_is_help=True, help="List and prune the converted models on this machine.")
@@ -136,24 +140,15 @@ def predict(
     target: Annotated[str, argument("MODEL")],
     source: Annotated[Path, argument("INPUT")],
     out: Annotated[Path, option("FILE", "The .jsonl or .parquet file to write.")],
-    column: Annotated[
-        list[str] | None, option("NAME", "The column with the input. Repeat it for a model with several inputs.")
-    ] = None,
+    column: Columns = None,
     keep: Annotated[list[str] | None, option("NAME", "Copy this column to the output. May be repeated.")] = None,
-    parameter: Annotated[
-        list[str] | None, option("NAME=VALUE", "A parameter of the task, such as top_k=3. May be repeated.")
-    ] = None,
-    quoting: Annotated[
-        Quoting | None,
-        option("csv|none", "Whether quotation marks enclose a table's cells, as a spreadsheet's do, or are text."),
-    ] = None,
+    parameter: Parameters = None,
+    quoting: QuotingOption = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the output, and start from the first row.")
     ] = False,
-    version: Annotated[
-        str | None, option("NAME", "One of the model's versions. Default: the one with the most traffic.")
-    ] = None,
-    model: Annotated[str | None, option("NAME", "The model to use, from a folder that has several.")] = None,
+    version: OneVersion = None,
+    model: OneModel = None,
     name: Name = None,
     task: TaskOption = None,
     provider: Provider = None,
@@ -176,6 +171,38 @@ def predict(
 
     options = Options(source, out, column or (), keep or (), parameter or (), overwrite, quoting)
     raise typer.Exit(score_file(target, version, options, settings))
+
+
+@app.command()
+def check(
+    target: Annotated[str, argument("MODEL")],
+    source: Annotated[Path, argument("INPUT")],
+    column: Columns = None,
+    parameter: Parameters = None,
+    quoting: QuotingOption = None,
+    rows: Annotated[int, typer.Option(min=1, metavar="COUNT", help="Run only the first so many.")] = 1000,
+    version: OneVersion = None,
+    model: OneModel = None,
+    task: TaskOption = None,
+    provider: Provider = None,
+    backend: Backend = None,
+    precision: Precision = None,
+) -> None:
+    """Compare the served model's answers with the original's, on your own inputs. The exit status is 0 if they agree.
+
+    MODEL and INPUT are as for `ortserve predict`.
+
+    \b
+    Examples:
+      ortserve check models/sentiment reviews.txt
+      ortserve check models/images photos --precision auto
+    """
+    settings = _settings(model=model, task=task, provider=provider, backend=backend, precision=precision)
+    from ortserve.cli.check import check_file
+    from ortserve.file_scoring.inputs import Inputs
+
+    inputs = Inputs(source, column or (), parameter or (), quoting, settings)
+    raise typer.Exit(check_file(target, version, inputs, rows, settings))
 
 
 @app.command(epilog=TARGET_HELP)

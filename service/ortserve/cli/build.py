@@ -51,7 +51,7 @@ def for_each_model(
 def build_models(target: str, out: str | None, settings: Settings) -> None:
     """Checks on the CPU provider: the machine that builds need not have the device that will serve."""
 
-    def build(loader: Loader, load: Load) -> tuple[Bundle, float]:
+    def build(loader: Loader, load: Load) -> tuple[Bundle, float | None]:
         if load.entry.config.runs_original:
             raise ConfigError(
                 "`provider: torch` runs the original model, so there is nothing to build; serve its folder"
@@ -62,7 +62,7 @@ def build_models(target: str, out: str | None, settings: Settings) -> None:
             verify(open_engine(each, setup, Cache(settings.cache_dir)), each.probes, setup)
             for each in bundle.graphs.values()
         ]
-        return bundle, max(each.max_error for each in checks)
+        return bundle, max(each.max_error for each in checks) if checks else None
 
     destination = None if out is None else Store(out) if is_store_url(out) else Path(out)
     if "://" in (out or "") and isinstance(destination, Path):
@@ -80,7 +80,5 @@ def build_models(target: str, out: str | None, settings: Settings) -> None:
                 log.warning("%s: %s", title, warning)
             for note in manifest.notes:
                 log.info("%s: %s", title, note)
-            print(
-                f"{title}: built version {manifest.version}, within {error:.1e} of {manifest.graph.reference}, in "
-                f"{place or bundle.folder}"
-            )
+            closeness = "" if error is None else f"within {error:.1e} of {manifest.graph.reference}, "
+            print(f"{title}: built version {manifest.version}, {closeness}in {place or bundle.folder}")

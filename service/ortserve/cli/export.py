@@ -19,7 +19,18 @@ from ortserve.storage.upload import upload_model
 
 _CONFIG_FILE = "model.yaml"
 _MODEL_KEYS = {"default", "optional", "rollout", "allow_mixed_vectors"}
-_SERVING_KEYS = {"provider", "backend", "precision", "fallbacks", "batching", "accuracy", "buckets", "tf32", "example"}
+_SERVING_KEYS = {
+    "provider",
+    "backend",
+    "precision",
+    "fallbacks",
+    "batching",
+    "accuracy",
+    "buckets",
+    "tf32",
+    "example",
+    "uses",
+}
 
 
 def export_model(entry: ModelEntry, bundles: Mapping[str, Bundle], out: Path | Store) -> str:

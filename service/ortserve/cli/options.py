@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
+from ortserve.tables import Quoting
+
 TARGET_HELP = (
     "PATH_OR_HUB_ID is a Hugging Face hub id, a model's folder or file, or a folder of models. A folder or file may be "
     "in an object store, as in s3://bucket/models."
@@ -32,3 +34,17 @@ Precision = Annotated[
     str | None,
     option("NAME", "fp32, fp16, bf16, int8, or auto: the fastest that keeps the answers. Default on a CPU: fp32."),
 ]
+Columns = Annotated[
+    list[str] | None, option("NAME", "The column with the input. Repeat it for a model with several inputs.")
+]
+Parameters = Annotated[
+    list[str] | None, option("NAME=VALUE", "A parameter of the task, such as top_k=3. May be repeated.")
+]
+QuotingOption = Annotated[
+    Quoting | None,
+    option("csv|none", "Whether quotation marks enclose a table's cells, as a spreadsheet's do, or are text."),
+]
+OneVersion = Annotated[
+    str | None, option("NAME", "One of the model's versions. Default: the one with the most traffic.")
+]
+OneModel = Annotated[str | None, option("NAME", "The model to use, from a folder that has several.")]

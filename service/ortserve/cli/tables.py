@@ -67,13 +67,15 @@ def print_served(routes: Routes, url: str, has_key: bool) -> None:
     def row(model: ModelState, served: Version | None) -> Sequence[str]:
         if served is None:
             return model.entry.name, "", "", "", "not served", model.error or ""
+        main = served.executor.main if served.executor.plans else None
+        note = main.verification.note if main else f"uses {', '.join(served.entry.config.uses)}"
         return (
             served.entry.title + (" (default)" if model.entry.config.default else ""),
             served.manifest.task,
             str(served.execution),
-            _closeness(served.executor.main.plan.winner, served.executor.main.verification.max_error),
+            _closeness(main.plan.winner, main.verification.max_error) if main else "",
             "ready",
-            "; ".join(filter(None, [_role(model, served.entry.version), served.executor.main.verification.note])),
+            "; ".join(filter(None, [_role(model, served.entry.version), note])),
         )
 
     rows = [row(model, each) for model in routes.models.values() for each in model.versions.values() or [None]]

@@ -51,6 +51,10 @@ class DeviceChoice(Section):
             )
         return self
 
+    @classmethod
+    def on_torch(cls) -> Self:
+        return cls(provider=next(name for name, provider in PROVIDERS.items() if provider.runs_original))
+
     @property
     def implied_provider(self) -> str:
         if self.provider in (None, AUTO):

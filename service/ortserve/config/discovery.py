@@ -13,8 +13,10 @@ from pydantic import ValidationError
 from ortserve.config.device import DeviceChoice
 from ortserve.config.fields import explain
 from ortserve.config.model import ModelConfig, read_model_config
+from ortserve.config.own_images import DETECTS_OBJECTS
 from ortserve.config.source import FILE_KINDS, HOOKS_FILE, MANIFEST_FILE, Source, resolve_source
-from ortserve.config.triton import MODEL_FILE, TRITON_CONFIG, VERSION_FOLDER, with_triton_keys
+from ortserve.config.triton import MODEL_FILES, TRITON_CONFIG, VERSION_FOLDER, with_triton_keys
+from ortserve.config.yolo import is_yolo_file
 from ortserve.errors import ConfigError, quoted
 
 log = logging.getLogger(__name__)
@@ -59,13 +61,22 @@ class ModelEntry:
 
     def source(self, convert: bool = True) -> Source:
         source = resolve_source(self.config, self.folder)
-        if not convert and source.kind in ("onnx", "bundle"):
+        if not convert and source.kind in ("onnx", "bundle") and not self.config.uses:
             raise ConfigError(f"provider torch needs a PyTorch model, and {source.location} holds only a graph")
         # Only beside a model.yaml: in a folder that came from the hub, it would be a stranger's code.
         hooks = _one_file(self.folder, (HOOKS_FILE,)) if self.has_config_file else None
         if hooks and source.kind == "bundle" and not source.path.samefile(self.folder):
             raise ConfigError(f"{hooks} cannot be added to a built bundle; build the bundle with it")
-        return source.model_copy(update={"convert": convert, "hooks": hooks})
+        if source.kind == "chain":
+            if hooks and not hooks.samefile(source.path):
+                raise ConfigError(f"{hooks} has no effect on a chain; move its code into {source.path.name}")
+            return source
+        if source.files and not hooks:
+            raise ConfigError(f"`files` are for a {HOOKS_FILE} beside model.yaml, and there is none")
+        source = source.model_copy(update={"convert": convert, "hooks": hooks})
+        if source.kind == "onnx" and not (source.task or _is_set_up_for_tensors(source)) and is_yolo_file(source.path):
+            return source.model_copy(update={"task": DETECTS_OBJECTS})
+        return source
 
 
 @dataclass(frozen=True)
@@ -97,7 +108,10 @@ class Selection:
             and (not _has_description(location) or (location / TRITON_CONFIG).exists())
             and _is_tritons(location)
         ):
-            entry = ModelEntry(name, ModelConfig.model_validate(with_triton_keys(location, {})), location)
+            try:
+                entry = ModelEntry(name, ModelConfig.model_validate(with_triton_keys(location, {})), location)
+            except ValidationError as error:
+                raise ConfigError(f"{location / TRITON_CONFIG}: {explain(error)}") from error
         else:
             entry = ModelEntry(name, ModelConfig(source=str(location)), Path.cwd())
         return entry.with_keys({"task": self.task}) if self.task else entry
@@ -115,6 +129,11 @@ class Selection:
         if len(defaults) > 1:
             raise ConfigError(f"only one model can have `default: true`, but these do: {', '.join(defaults)}")
         return entries
+
+
+def _is_set_up_for_tensors(source: Source) -> bool:
+    is_tritons = VERSION_FOLDER.fullmatch(source.path.parent.name)
+    return bool(source.hooks or source.whole or is_tritons or (source.samples and source.samples.is_file()))
 
 
 def _with_own_source(folder: Path, keys: dict[str, Any]) -> dict[str, Any]:
@@ -195,17 +214,17 @@ def describes_a_model(file_name: str) -> bool:
 
 
 def is_triton_layout(files: Collection[str]) -> bool:
-    """Of one model for Triton's ONNX backend, by the paths of a folder's files."""
+    """Of one model for Triton's ONNX or PyTorch backend, by the paths of a folder's files."""
     paths = [name.split("/") for name in files]
     versions = [path for path in paths if len(path) > 1 and VERSION_FOLDER.fullmatch(path[0])]
     if TRITON_CONFIG in files:
-        return any(path[-1].endswith(".onnx") for path in versions)
+        return any(path[-1].endswith((".onnx", ".pt")) for path in versions)
     # A folder of models may have one whose name is a number.
     has_models = any(
         describes_a_model(path[-1]) or not path[0].isdigit() if len(path) > 1 else Path(path[0]).suffix in FILE_KINDS
         for path in paths
     )
-    return not has_models and any(path[1] == MODEL_FILE for path in versions)
+    return not has_models and any(path[1] in MODEL_FILES for path in versions)
 
 
 def _is_tritons(folder: Path) -> bool:

@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Val
 from ortserve.errors import quoted
 
 RAW_TASK = "tensor"  # for a model of which nothing is known but its tensors
+CHAIN_TASK = "chain"  # for a function that calls other models
+AS_LIST = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 LOWER = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
 # JSON has only one kind of number, and some clients write every one with a fraction.
 WHOLE = BeforeValidator(lambda number: int(number) if type(number) is float and number.is_integer() else number)

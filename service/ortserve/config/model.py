@@ -8,7 +8,7 @@ import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, ValidationError, model_validator
 
 from ortserve.config.device import DeviceChoice
-from ortserve.config.fields import LOWER, Section, explain, one_of
+from ortserve.config.fields import AS_LIST, LOWER, Section, explain, one_of
 from ortserve.config.own_images import ImageConfig, listed_labels
 from ortserve.config.versions import RolloutConfig, SharedTotal, named_versions, traffic_shares
 from ortserve.errors import ConfigError, quoted
@@ -28,6 +28,7 @@ DType = Annotated[
 ]
 
 Pooling = Annotated[Literal["cls", "mean"], LOWER]
+Names = Annotated[tuple[str, ...], AS_LIST]
 
 
 def _check_size(size: int) -> int:
@@ -113,9 +114,13 @@ class LoadConfig(DeviceChoice):
     buckets: BucketsConfig | None = None
     tf32: bool = False
     weights: str | None = None
+    weights_key: str | None = None
+    files: Names = ()
+    uses: Names = ()
     labels: Annotated[str | tuple[str, ...] | None, BeforeValidator(_file_or_labels)] = None
     image: ImageConfig | None = None
     inputs: dict[str, InputConfig] | None = None
+    outputs: Names = ()
 
     def device_choices(self, flags: DeviceChoice) -> list[DeviceChoice]:
         """The devices to try, best first, once flags and environment have had their say."""
@@ -145,6 +150,8 @@ class ModelConfig(LoadConfig):
             if not (version.source or self.source):
                 key = f"versions.{name}.source" if name else "source"
                 raise ValueError(f"{key}: Field required; name the model's file, folder or hub id there")
+            if (version.uses or self.uses) and (self.rollout or version.shadow):
+                raise ValueError("a chain can have neither `rollout` nor `shadow`; set them on the models that it uses")
         _ = self.traffic
         return self
 
@@ -157,6 +164,11 @@ class ModelConfig(LoadConfig):
     def traffic(self) -> dict[str, float]:
         """The share of unpinned requests, for each version that takes any."""
         return traffic_shares({name: version.traffic for name, version in self.all_versions.items()})
+
+    @property
+    def members(self) -> list[str]:
+        """The models that any version of a chain calls."""
+        return [*dict.fromkeys(name for each in self.all_versions.values() for name in each.uses or self.uses)]
 
     def of_version(self, name: str) -> "ModelConfig":
         """Only what loading it needs, so it stays equal when just the traffic changes."""

@@ -11,10 +11,12 @@ from ortserve.executor.running_ratio import RunningRatio
 from ortserve.runtime.providers.base import FastPath
 from ortserve.runtime.session import Execution
 
+_OF_A_CHAIN = Execution("python", "CPU", "", {}, 0)
+
 
 @dataclass(frozen=True, eq=False)
 class Executor:
-    """In a worker process, its queues lead to those of the server's executor."""
+    """In a worker process, its queues lead to those of the server's executor. That of a chain has none."""
 
     queues: Mapping[str, Queue]  # by graph
     plans: Mapping[str, CheckedPlan]
@@ -33,6 +35,8 @@ class Executor:
     @property
     def execution(self) -> Execution:
         """Its `backend` lists every device that is in use."""
+        if not self.plans:
+            return _OF_A_CHAIN
         executions = self.main.executions
         working = [executions[each] for each in executions if each not in self.devices.dropped] or [
             *executions.values()
@@ -57,7 +61,7 @@ class Executor:
     def idle_seconds(self) -> float:
         if any(queue.work for queue in self.queues.values()):
             return 0
-        return time.monotonic() - max(queue.last_used for queue in self.queues.values())
+        return time.monotonic() - max((queue.last_used for queue in self.queues.values()), default=0)
 
     def fault(self, stuck_s: float) -> str | None:
         faults = (queue.fault(stuck_s) for queue in self.queues.values())

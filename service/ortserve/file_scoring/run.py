@@ -13,15 +13,13 @@ from typing import Any, Protocol
 import orjson
 
 from ortserve.config.server import Settings
-from ortserve.errors import ConfigError, RequestError
+from ortserve.errors import ConfigError
 from ortserve.file_scoring.answers import Answer, answers
 from ortserve.file_scoring.changes import ChangeGuard, blaming_changes
-from ortserve.file_scoring.columns import InputColumns, cell_of, kept_columns, named_columns
+from ortserve.file_scoring.columns import InputColumns, cell_of, kept_columns
+from ortserve.file_scoring.inputs import Inputs
 from ortserve.file_scoring.output import NAMED_FILES, Checkpoint, Output
-from ortserve.file_scoring.sources import survey
 from ortserve.loading.version import Version
-from ortserve.pipeline.call import Call
-from ortserve.pipeline.codec import read_parameters
 from ortserve.pipeline.window import Window
 from ortserve.tables import Quoting, Row
 from ortserve.tasks.common.values import Heard
@@ -64,20 +62,15 @@ class Run:
             raise ConfigError("--out is the input itself; choose another file")
         self._output = Output(options.out, options.overwrite)
         self._settings = settings
-        self._parameters = _by_name(options.parameters)
-        self.source = survey(options.input, options.quoting)
+        self._inputs = Inputs(options.input, options.columns, options.parameters, options.quoting, settings)
+        self.source = self._inputs.source
         self._quoting = options.quoting
-        self._named = list(named_columns("--column", options.columns, self.source).values())
         self._kept = kept_columns(options.keep, self.source)
         self.notes = list(self.source.notes)  # for the summary
 
     @_explaining_file_errors()
     def score(self, served: Version, display: Display) -> Checkpoint:
-        try:
-            read_parameters(served.task, Call(None, text_parameters=self._parameters))
-        except RequestError as error:
-            raise ConfigError(f"--parameter {str(error).removeprefix('parameters.')}") from None
-        inputs = InputColumns(self.source, served.task, self._named, list(self._kept.values()), self._settings)
+        inputs = self._inputs.columns_for(served.task, list(self._kept.values()))
         self.notes += inputs.notes
         with blaming_changes(self.source):
             guard = ChangeGuard(self.source, inputs)
@@ -87,7 +80,7 @@ class Run:
                 "model": served.manifest.version,
                 "precision": served.execution.precision,
                 "columns": [inputs.columns, list(self._kept)],
-                "parameters": self._parameters,
+                "parameters": self._inputs.parameters,
                 "quoting": Quoting.NONE if self._quoting == Quoting.NONE else None,  # the others read the same rows
             }
             with self._output.opened(identity, self.source.suits_format_1) as progress:
@@ -111,9 +104,9 @@ class Run:
         window = Window(served.pipeline, self._settings.max_queue_bytes)
 
         def on_heard(row: Row, heard: Heard) -> None:
-            display.show_heard(_printable(self._place(row)), heard)
+            display.show_heard(_printable(self._inputs.place_of(row)), heard)
 
-        async with aclosing(answers(window, rows, inputs.value, self._parameters, on_heard)) as parts:
+        async with aclosing(answers(window, rows, inputs.value, self._inputs.parameters, on_heard)) as parts:
             async for part in parts:
                 guard.check_rows(progress.rows, [answer.row for answer in part])
                 lines = [self._line(index, answer) for index, answer in enumerate(part, progress.rows)]
@@ -129,11 +122,7 @@ class Run:
         return orjson.dumps({"index": index, **outcome, **kept}, option=_JSON_LINE)
 
     def _error(self, answer: Answer) -> str:
-        return _printable(f"{self._place(answer.row)}: {answer.error}")
-
-    def _place(self, row: Row) -> str:
-        table = self.source.table
-        return f"{'row' if table.format == 'parquet' else 'line'} {row.line}" if table else str(row.value["file"])
+        return _printable(f"{self._inputs.place_of(answer.row)}: {answer.error}")
 
     def _to_parquet(self, lines: Path, out: Path, served: Version) -> None:
         from ortserve.file_scoring.parquet import to_parquet
@@ -141,15 +130,6 @@ class Run:
         signature = served.task.signature
         is_float32 = signature.gives in ("arrays", "vector or objects") and signature.outputs[0].dtype == "float32"
         to_parquet(lines, out, self.source, self._kept, is_float32)
-
-
-def _by_name(parameters: Sequence[str]) -> dict[str, list[str]]:
-    values: dict[str, list[str]] = {}
-    for name, equals, value in (each.partition("=") for each in parameters):
-        if not equals:
-            raise ConfigError(f"--parameter takes a name and a value, as in top_k=3, unlike {name!r}")
-        values.setdefault(name, []).append(value)
-    return values
 
 
 def _as_json(cell: Any) -> Any:

@@ -1,17 +1,35 @@
 """From a source to its bundle: found in the cache, or downloaded and built."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import BaseModel
+
 from ortserve.bundle.cache import Cache
 from ortserve.bundle.folder import Bundle
-from ortserve.bundle.identity import FileStamps, Origin, bundle_version, recipe_key, stamp_files
-from ortserve.bundle.manifest import BUILD_RULES
+from ortserve.bundle.identity import FileStamps, Origin, bundle_version, digest, network_key, recipe_key, stamp_files
+from ortserve.bundle.manifest import BUILD_RULES, Manifest
 from ortserve.child import Children, Progress
 from ortserve.config.source import Source
-from ortserve.errors import BundleError, ConfigError, SourceError
+from ortserve.errors import BundleError, ConfigError, ConversionError, SourceError
+from ortserve.release import __version__
+
+_NETWORKS = "networks"
+_UNCONVERTIBLE = "unconvertible"
+
+
+class _Network(BaseModel):
+    """The bundle that a source made last, with any hooks."""
+
+    bundle: str
+    origin: Origin
+    id: str  # what the bundle's would have been without them
+
+
+class _Unconvertible(BaseModel):
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -54,7 +72,10 @@ class BundleBuilder:
             raise SourceError(f"cannot read the model's files: {error}") from error
         origin = self.cache.read("origins", recipe, Origin)
         bundle = self._cached(source, recipe, origin)
-        is_in_doubt = refresh or bool(origin and origin.state)
+        network = network_key(source) if not bundle and source.convert and source.kind != "chain" else None
+        if network and not refresh and (changed := self._with_other_hooks(source, recipe, network)):
+            bundle, origin = changed
+        is_in_doubt = (refresh and source.kind != "chain") or bool(origin and origin.state)
         local = source
         commit = None
         if source.kind == "hub" and (is_in_doubt or not bundle or not source.convert):
@@ -71,16 +92,55 @@ class BundleBuilder:
             if (bundle := self._cached(source, recipe, origin)) and origin != doubted:
                 self.cache.write("origins", recipe, origin)
         if not (bundle and origin):
-            bundle, origin = self._build(source, recipe, arguments, stale=doubted)
+            with self._remembering_failure(source, recipe, refresh):
+                bundle, origin = self._build(source, recipe, arguments, stale=doubted)
+            if network:
+                made = _Network(
+                    bundle=bundle.manifest.version, origin=origin, id=bundle_version(source, network, origin)
+                )
+                self.cache.write(_NETWORKS, network, made)
         return Built(bundle, local, origin, stamp_files(source.path.parent / name for name in origin.files))
 
     def _cached(self, source: Source, recipe: str, origin: Origin | None) -> Bundle | None:
-        if not (origin and (bundle := self.cache.find(source, recipe, origin))):
+        bundle = self.cache.find(source, recipe, origin) if origin else None
+        return bundle if bundle and self._will_do(bundle.manifest) else None
+
+    def _will_do(self, manifest: Manifest) -> bool:
+        return manifest.build_rules >= BUILD_RULES and (manifest.has_evaluation or not self.evaluate)
+
+    def _with_other_hooks(self, source: Source, recipe: str, network: str) -> tuple[Bundle, Origin] | None:
+        """If only the hooks or their files have changed, the graphs are not converted again."""
+        made = self.cache.read(_NETWORKS, network, _Network)
+        if not made or bundle_version(source, network, made.origin) != made.id:
             return None
-        manifest = bundle.manifest
-        return (
-            bundle if manifest.build_rules >= BUILD_RULES and (manifest.has_evaluation or not self.evaluate) else None
-        )
+        earlier = self.cache.bundle(made.bundle)
+        if not (earlier and self._will_do(earlier.manifest)):
+            return None
+        version = bundle_version(source, recipe, made.origin)
+        with self.cache.workspace(recipe) as workspace:
+            out = workspace / "bundle"
+            paths = {"source": source.model_dump(mode="json"), "earlier": str(earlier.folder), "out": str(out)}
+            fits = self.children.call(
+                "ortserve.builder.build:change_hooks", paths | {"version": version}, self.progress
+            )
+            if not fits or recipe_key(source) != recipe:
+                return None
+            bundle = self.cache.publish(out)
+            self.cache.write("origins", recipe, made.origin)
+        return bundle, made.origin
+
+    @contextmanager
+    def _remembering_failure(self, source: Source, recipe: str, refresh: bool) -> Iterator[None]:
+        """Otherwise a model that runs on PyTorch for that reason would try to convert at every start."""
+        key = digest(recipe, __version__) if source.may_need_torch and source.convert else None
+        if key and not refresh and (known := self.cache.read(_UNCONVERTIBLE, key, _Unconvertible)):
+            raise ConversionError(known.reason)
+        try:
+            yield
+        except ConversionError as error:
+            if key:
+                self.cache.write(_UNCONVERTIBLE, key, _Unconvertible(reason=str(error)))
+            raise
 
     def _download(self, source: Source, commit: str | None) -> tuple[Source, str]:
         arguments = {"source": source.model_dump(mode="json"), "commit": commit}
@@ -117,6 +177,6 @@ def _given_bundle(source: Source) -> Bundle:
     bundle = Bundle(source.path)
     if source.task not in (None, task := bundle.manifest.task):
         raise ConfigError(f"this bundle was built for the task {task}; build the model again for {source.task}")
-    if source.whole and not bundle.manifest.graph.whole:
+    if source.whole and not any(graph.whole for graph in bundle.manifest.graphs.values()):
         raise ConfigError("this bundle was built to take rows; build the model again with `batching.enabled: false`")
     return bundle

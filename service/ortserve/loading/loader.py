@@ -15,7 +15,7 @@ from ortserve.child import Children
 from ortserve.config.device import DeviceChoice
 from ortserve.config.discovery import ModelEntry
 from ortserve.config.server import Settings
-from ortserve.errors import BundleError, ConversionError, DeviceError, OrtserveError
+from ortserve.errors import BundleError, ConfigError, ConversionError, DeviceError, OrtserveError
 from ortserve.executor.checked import CheckedEngine
 from ortserve.executor.devices import DeviceWatch
 from ortserve.loading.bundles import Built, BundleBuilder
@@ -25,11 +25,13 @@ from ortserve.loading.opening import open_executor
 from ortserve.loading.planning import Planner
 from ortserve.loading.version import Version, version_id
 from ortserve.pipeline.call import VersionId
+from ortserve.pipeline.chain import ChainPipeline
 from ortserve.pipeline.pipeline import Pipeline
 from ortserve.runtime.providers import AUTO, provider_of, targets_for
 from ortserve.runtime.providers.base import Target
 from ortserve.storage.downloads import Downloads
 from ortserve.tasks import load_task
+from ortserve.tasks.chain import Chain
 from ortserve.telemetry.metrics import Metrics
 from ortserve.tuning.tuner import PLANS, Tuner
 
@@ -128,7 +130,9 @@ class Loader:
         else:
             self.downloads.fetch_entry(load.entry)
             stamps = self._stamps(load.entry)
-        choices = load.entry.config.device_choices(self._settings.device)
+        if load.entry.config.uses:
+            return self._load_chain(load, stamps)
+        choices = self._choices(load)
         skipped: list[str] = []
         is_convertible = True
         for choice in choices:
@@ -148,6 +152,23 @@ class Loader:
                 pipeline = self._pipeline(identity, load, built, engines, dropped)
                 return Version(identity, load.entry, built, pipeline, stamps, tuple(skipped))
         raise ConversionError("; and the fallback: ".join(skipped))
+
+    def _choices(self, load: Load) -> list[DeviceChoice]:
+        choices = load.entry.config.device_choices(self._settings.device)
+        if choices[-1].implied_provider == AUTO and not any(each.runs_original for each in choices):
+            with suppress(OrtserveError):  # the load reports that
+                if self.downloads.local_entry(load.entry).source().may_need_torch:
+                    return [*choices, DeviceChoice.on_torch()]
+        return choices
+
+    def _load_chain(self, load: Load, stamps: FileStamps | None) -> Version:
+        built = self._builder(load, False).bundle_for(self.downloads.local_entry(load.entry).source())
+        self._converting.release(load)
+        task = load_task(built.bundle.manifest, built.bundle.folder, self._settings)
+        if not isinstance(task, Chain):
+            raise ConfigError(f"`uses` is for a chain, and this bundle's task is {built.bundle.manifest.task}")
+        identity = version_id(load.entry, built)
+        return Version(identity, load.entry, built, ChainPipeline(identity, task, self._settings), stamps)
 
     def _pipeline(
         self, identity: VersionId, load: Load, built: Built, engines: dict[str, CheckedEngine], dropped: dict[str, str]
@@ -211,6 +232,8 @@ class Loader:
             built = self._builder(load, evaluate).bundle_for(source)
         except ConversionError as error:
             raise _UnconvertibleError(str(error)) from error
+        if not built.bundle.graphs:
+            raise ConfigError("this bundle is a chain; list the models that it calls under `uses` in model.yaml")
         if kept and not built.is_same_model(source, kept):
             raise DeviceError(
                 f"provider {choice.implied_provider} needs the files of version {kept.bundle.manifest.version}, and "

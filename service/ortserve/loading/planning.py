@@ -58,7 +58,7 @@ class Planner:
                 return self._checked(tuner, remembered)
             except ConversionError as error:
                 log.warning("the cached copy no longer works, so it is being made again: %s", error)
-                tuner.cache.drop_derived(tuner.graph.manifest.version)
+                tuner.cache.drop_derived(tuner.graph.manifest.graphs_version)
                 remembered = None
         self.before_timing()
         plan = like and tuner.inherit(like, load.children, load.progress)

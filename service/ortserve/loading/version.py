@@ -13,6 +13,7 @@ from ortserve.config.discovery import ModelEntry
 from ortserve.executor.executor import Executor
 from ortserve.loading.bundles import Built
 from ortserve.pipeline.call import VersionId
+from ortserve.pipeline.chain import ChainPipeline
 from ortserve.pipeline.pipeline import Pipeline
 from ortserve.runtime.session import Execution
 from ortserve.tasks.common.base import Task
@@ -28,7 +29,7 @@ class Version:
     id: VersionId
     entry: ModelEntry
     built: Built
-    pipeline: Pipeline
+    pipeline: Pipeline | ChainPipeline
     stamps: FileStamps | None = None  # of the files that its config names, from before they were read
     skipped: tuple[str, ...] = ()  # why each preferred device was not used
     serial: int = field(default_factory=partial(next, _serials))  # refers to it without keeping it in memory

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from ortserve.bundle.cache import ACCEPTED, MODEL_FOLDER_FILE, Cache
+from ortserve.bundle.cache import ACCEPTED, MODEL_FOLDER_FILE, Cache, link_or_copy
 from ortserve.bundle.folder import Bundle
 from ortserve.bundle.identity import digest, named_files
 from ortserve.config.discovery import ModelEntry
@@ -122,20 +122,15 @@ class Accepted:
             # The cache never edits its own bundles, so those need no second copy. Any other may be overwritten.
             is_cached = built.origin is not None
             shutil.copytree(
-                built.bundle.folder, scratch / version / _BUNDLE, copy_function=_link if is_cached else shutil.copy
+                built.bundle.folder,
+                scratch / version / _BUNDLE,
+                copy_function=link_or_copy if is_cached else shutil.copy,
             )
             copy = Bundle(scratch / version / _BUNDLE)
             if not built.source.convert:
                 _copy_source_files(served, scratch / version / _SOURCE_FILES)
             if copy.manifest.version == version and (is_cached or not copy.damage()):
                 (scratch / version).rename(self._folder / version)
-
-
-def _link(source: str, destination: str) -> None:
-    try:
-        os.link(source, destination)
-    except OSError:  # such as on a network share
-        shutil.copy(source, destination)
 
 
 def _copy_source_files(served: Version, destination: Path) -> None:

@@ -5,16 +5,32 @@ from collections.abc import Callable, Mapping
 
 from ortserve.bundle.identity import digest
 from ortserve.config.discovery import ModelEntry
-from ortserve.errors import OrtserveError
+from ortserve.errors import ConfigError, OrtserveError, quoted
 from ortserve.loading.version import Version
 from ortserve.models.accepted import AcceptedVersion, Record
 from ortserve.models.differences import differences
 from ortserve.models.rollout import RolloutStoppedError
-from ortserve.models.routes import ModelState
+from ortserve.models.routes import ModelState, Routes
 
 log = logging.getLogger(__name__)
 
 Versions = Mapping[str, Version]  # by the name under `versions`
+
+
+def require_place(entry: ModelEntry, routes: Routes) -> None:
+    """Among the server's other models."""
+    if entry.config.default and (default := routes.default_name) not in (None, entry.name):
+        raise ConfigError(f"only one model can have `default: true`, and {default} has")
+    if missing := [name for name in entry.config.members if name not in routes.models]:
+        raise ConfigError(f"uses: this server has no model {quoted(missing[0])}; serve a folder that has it too")
+    ways = [[entry.name, name] for name in entry.config.members]
+    seen = set()
+    for way in ways:  # which grows meanwhile
+        if (last := way[-1]) == entry.name:
+            raise ConfigError(f"uses: the chains call each other in a circle: {' -> '.join(way)}")
+        if last not in seen and last in routes.models:
+            seen.add(last)
+            ways += [[*way, name] for name in routes.models[last].entry.config.members]
 
 
 def versions_to_load(

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 
 from ortserve.config.discovery import ModelEntry
 from ortserve.config.versions import RolloutConfig
-from ortserve.errors import ConfigError, OrtserveError, StoppedError, message_of
+from ortserve.errors import OrtserveError, StoppedError, message_of
 from ortserve.loading.load import Purpose
 from ortserve.loading.loader import Loader
 from ortserve.loading.version import Version
@@ -255,7 +255,7 @@ class Supervisor:
         identity = version.id
         if around.workers:
             await around.workers.close(version)
-        await version.pipeline.until_unused()
+        await version.pipeline.leases.until_unused()
         if not await around.off_loop(version.pipeline.close, CLOSE_S):
             self.has_stuck_threads = True
             log.warning("%s: version %s still has a thread at work, and is freed when that ends", *identity)
@@ -287,7 +287,7 @@ class Supervisor:
         """Keeps the versions that did not change, loads the rest, and moves the traffic."""
         around = self._around
         started = time.monotonic()
-        self._require_one_default(entry)
+        self._require_place(entry)
         to_load = entry.versions()
         if self.state.versions:
             to_load = await around.off_loop(edit.versions_to_load, self.state, entry, around.loader.is_current)
@@ -328,10 +328,8 @@ class Supervisor:
             versions = edit.versions_after(self.state, entry, loaded)
             await require_same_vectors([versions[name] for name in entry.config.traffic])
 
-    def _require_one_default(self, entry: ModelEntry) -> None:
-        default = self._around.routes().default_name
-        if entry.config.default and default not in (None, self._name):
-            raise ConfigError(f"only one model can have `default: true`, and {default} has")
+    def _require_place(self, entry: ModelEntry) -> None:
+        edit.require_place(entry, self._around.routes())
 
     async def _record(self, entry: ModelEntry, loaded: Versions, is_final: bool) -> None:
         """Before they are routed, so that whoever has seen the new versions serve can count on a restart."""
@@ -341,7 +339,7 @@ class Supervisor:
             await self._around.off_loop(accepted.keep, entry.config, versions, entry.config.traffic)
         elif is_final:
             await self._around.off_loop(accepted.forget)
-        self._require_one_default(entry)
+        self._require_place(entry)
 
     def _fail(self, error: Exception, purpose: Purpose) -> None:
         log.debug("%s failed to load", self._name, exc_info=error)

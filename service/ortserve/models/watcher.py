@@ -52,6 +52,7 @@ class Watcher:
         self._before: dict[str, _Snapshot] | None = None
         self._changing_since: dict[str, float] = {}
         self._had_default = False
+        self._had_models = set(self._applied)
 
     async def watch(self, registry: Registry, settings: Settings) -> None:
         """Until it is cancelled. Stores are polled apart, so that a slow one holds up no edit of a local file."""
@@ -72,6 +73,10 @@ class Watcher:
         if self._had_default and not routes.default_name:  # another may have been refused that role
             self._applied |= {name: None for name, model in routes.models.items() if model.error}
         self._had_default = bool(routes.default_name)
+        if routes.models.keys() - self._had_models:  # a chain may have lacked one of them
+            failed = [name for name, model in routes.models.items() if (model.error or "").startswith("uses: ")]
+            self._applied |= dict.fromkeys(failed)
+        self._had_models = set(routes.models)
         if before is None:
             return
         for name in [*self._applied | now]:

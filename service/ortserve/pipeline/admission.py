@@ -22,7 +22,7 @@ from ortserve.pipeline.work import Work
 from ortserve.runtime.session import Tensors
 
 _SMALL_S = 0.25  # a call of up to this much work, or of one batch, goes straight into the queue
-_PLANNED_SHARE = 0.8  # of a call's time limit. The rest is for errors in the estimate
+PLANNED_SHARE = 0.8  # of a call's time limit. The rest is for errors in the estimate
 _NOTABLE_SHARE = 0.1  # of its time limit. A call that waits less is let in, so that no estimate shuts it out for ever
 _NOTABLE_S = 0.001  # other workers hear at once of a call that takes longer
 _SEQUENCES_OF_LONG_CALLS = 2  # in each stream of a decoder, where they share steps
@@ -67,7 +67,8 @@ class Admission:
 
     def note_long_step(self, work: Work, queue: Queue, rows: list[Tensors]) -> None:
         """Refuses a new long call while one step of each that is in progress would take most of the time limit."""
-        if work not in self._long and (round_s := sum(self._long.values())) > self._timeout_s * _PLANNED_SHARE:
+        is_new = work not in self._long and not work.call.is_admitted
+        if is_new and (round_s := sum(self._long.values())) > self._timeout_s * PLANNED_SHARE:
             raise self._overloaded(f"{len(self._long)} long recordings are in progress", round_s)
         self._long[work] = queue.sizes.tokens(rows) * queue.token_seconds
         self._large.discard(work)
@@ -88,7 +89,8 @@ class Admission:
         # While it takes turns, in the queue or on the encoding threads, later calls get theirs too.
         takes_turns = (has_batches and not work.is_large) or (to_decode > 1 and own_s > 2 * run_s)
         alone_s = own_s if has_batches else own_s * main.streams  # one batch has only one of the streams
-        self._require_time(alone_s, work.is_large, 2 if takes_turns else 1, work.call.timeout_ms)
+        if not work.call.is_admitted:
+            self._require_time(alone_s, work.is_large, 2 if takes_turns else 1, work.call.timeout_ms)
         work.unencoded_inputs = inputs
         work.unqueued_tokens = expected_tokens
         work.undecoded_inputs = to_decode
@@ -137,7 +139,7 @@ class Admission:
         async with self._in_order:
             while (excess_s := self._running_large_seconds() - _overlap_seconds(queue)) > 0:
                 await asyncio.sleep(min(excess_s, _LONGEST_WAIT_S))
-        if not work.tokens:  # the estimate is better by now, and nothing is lost yet
+        if not (work.tokens or work.call.is_admitted):  # the estimate is better by now, and nothing is lost yet
             waited_s = time.monotonic() - work.started - work.encoding_s
             self._require_end_in_time(waited_s, work.encoding_s + tokens * queue.token_seconds, work.call.timeout_ms)
 
@@ -187,7 +189,7 @@ class Admission:
         if not ahead_s:
             return
         most_s = self._most_queued_s
-        if ahead_s <= most_s and ahead_s * rounds + own_s <= self._limit_seconds(timeout_ms) * _PLANNED_SHARE:
+        if ahead_s <= most_s and ahead_s * rounds + own_s <= self._limit_seconds(timeout_ms) * PLANNED_SHARE:
             return
         wait_s = ahead_s if is_large else self.publish()
         if wait_s > most_s:
@@ -196,7 +198,7 @@ class Admission:
 
     def _require_end_in_time(self, wait_s: float, own_s: float, timeout_ms: float | None) -> None:
         limit_s = self._limit_seconds(timeout_ms)
-        if wait_s <= limit_s * _NOTABLE_SHARE or wait_s + own_s <= limit_s * _PLANNED_SHARE:
+        if wait_s <= limit_s * _NOTABLE_SHARE or wait_s + own_s <= limit_s * PLANNED_SHARE:
             return
         if limit_s < self._timeout_s:
             raise DeadlineError(f"no answer within timeout_ms ({timeout_ms:g}): it would take {wait_s + own_s:.2g} s")

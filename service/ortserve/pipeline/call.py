@@ -3,7 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Protocol
 
 from pydantic import Field, TypeAdapter, ValidationError
 
@@ -42,11 +42,34 @@ class Call:
     # For a call that nobody waits for. It needs no admission and has no deadline, but awaits this before each row.
     give_way: Callable[[], Awaitable[None]] | None = None
     on_progress: Callable[[Heard], None] | None = None  # before each step of a long input, on the event loop
+    members: Mapping[str, "Member"] | None = None  # for a chain, the models that it uses
+    is_admitted: bool = False  # it is part of a chain's call, so it is never refused, and has no deadline of its own
 
 
 class VersionId(NamedTuple):
     model: str
     version: str  # its name under `versions`, or else its bundle's id
+
+
+class Member(Protocol):
+    """One version of a model, as a chain's request has it. Use it from the server's event loop."""
+
+    @property
+    def token_seconds(self) -> float:
+        """See `Queue`."""
+
+    async def predict(self, inputs: Any, parameters: Mapping[str, Any]) -> "Result": ...
+
+
+@dataclass(slots=True)
+class Step:
+    """All that a chain's call asked of one model."""
+
+    model: str
+    version: str
+    calls: int = 0
+    inputs: int = 0
+    seconds: float = 0  # that those took, added up
 
 
 @dataclass(slots=True)
@@ -61,6 +84,7 @@ class Result:
     started: float  # its encoding, by `time.monotonic`
     batches: Sequence[BatchRun]  # that ran its rows, if they are traced
     errors: Mapping[int, Exception]  # by input, if the call `keeps_going`. Their predictions are None
+    steps: Sequence[Step] | None = None  # of a chain
 
     def phase_seconds(self) -> tuple[float, ...]:
         """For each of `PHASES`. Decoding lasts until now, and so includes writing the response."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import orjson
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
@@ -22,23 +23,15 @@ _FEW_VALUES = 32  # NumPy takes longer to start on so few than Python takes to f
 def read_parameters(task: Task[Any], call: Call) -> Parameters:
     known = task.parameters.model_fields.keys()
     given = dict(call.parameters)
-    as_text = {
-        name: texts if len(texts) > 1 and name in task.parameters.repeatable else texts[-1]
-        for name, texts in call.text_parameters.items()
-    }
     try:
         if call.ignores_unknown_parameters:
             given = {name: given[name] for name in given if name in known or name in all_parameters()}
-        return _validated(task.parameters, given, as_text)
+        texts = call.text_parameters
+        return task.parameters.from_text(texts, given) if texts else task.parameters.model_validate(given)
     except ValidationError as error:
         raise InvalidInputError(
             f"parameters.{explain(error)}; this model has {', '.join([*known, 'timeout_ms'])}"
         ) from None
-
-
-def _validated(model: type[Parameters], given: dict[str, Any], as_text: dict[str, Any]) -> Parameters:
-    parsed = model.model_validate(as_text, strict=False).model_dump(exclude_unset=True) if as_text else {}
-    return model.model_validate(parsed | given)
 
 
 def split_inputs(task: Task[Any], inputs: Any, max_inputs: int) -> Sequence[Any]:
@@ -62,6 +55,11 @@ def _is_finite(array: NDArray[Any]) -> bool:
     if array.size <= _FEW_VALUES:
         return all(map(math.isfinite, array.ravel().tolist()))
     return bool(np.isfinite(array).all())
+
+
+def as_plain_json(predictions: list[Any]) -> list[Any]:
+    """Without NumPy's types, and with exactly the numbers that /predict gives."""
+    return list(orjson.loads(orjson.dumps(predictions, option=orjson.OPT_SERIALIZE_NUMPY)))
 
 
 def prediction_bytes(prediction: Any) -> int:

@@ -30,9 +30,11 @@ class MemoryBudget:
 class Reservation:
     """One request's part of a budget. Whoever allocates memory for the request grows it."""
 
-    __slots__ = ("_budget", "_model", "_released", "size_bytes")
+    __slots__ = ("_budget", "_is_admitted", "_model", "_released", "size_bytes")
 
-    def __init__(self, budget: MemoryBudget, model: str = "") -> None:
+    def __init__(self, budget: MemoryBudget, model: str = "", is_admitted: bool = False) -> None:
+        """One that `is_admitted` is for a step of a chain, which is refused only if it could never fit."""
+        self._is_admitted = is_admitted
         self._budget = budget
         self._model = model
         self._released = False
@@ -45,6 +47,7 @@ class Reservation:
             if self._released:  # stops a thread that still works for it
                 raise OverloadedError("the request has ended", 1)
             total = budget.used.add(more_bytes)
+            regardless |= self._is_admitted and self.size_bytes + more_bytes <= budget.limit_bytes
             if 2 * total > budget.limit_bytes and not (regardless or self._has_room(more_bytes, total)):
                 budget.used.add(-more_bytes)
                 self.require_possible(more_bytes)

@@ -22,6 +22,7 @@ from ortserve.pipeline.call import Call, Result, VersionId
 from ortserve.pipeline.codec import finite, prediction_bytes, read_parameters, split_inputs
 from ortserve.pipeline.deadline import Deadlines, within
 from ortserve.pipeline.encoders import Encoders
+from ortserve.pipeline.leases import Leases
 from ortserve.pipeline.memory import Reservation
 from ortserve.pipeline.rounds import EncodedCalls, EncodingRounds
 from ortserve.pipeline.work import Work
@@ -47,6 +48,7 @@ class Pipeline:
         """`totals` are for a pipeline in a worker process."""
         self.task = task
         self.executor = executor
+        self.leases = Leases()
         self.admission = Admission(settings, executor, task.usual_queue_seconds, totals)
         self._identity = identity
         self._queues = executor.queues
@@ -58,13 +60,15 @@ class Pipeline:
         self._deadlines = Deadlines(settings.timeout_ms)
         self._default_parameters = task.parameters()
         self._loop_thread = 0
-        self._calls = 0
-        self._on_last_call: Callable[[], object] | None = None
 
     @property
     def fault(self) -> str | None:
         stuck_s = self._settings.stuck_seconds
         return self.executor.fault(stuck_s) or self._encoders.fault(stuck_s)
+
+    @property
+    def token_seconds(self) -> float:
+        return self._main_queue.token_seconds
 
     async def predict(self, call: Call, memory: Reservation) -> Result:
         """If it is cancelled, the rows that have not started are neither encoded nor run."""
@@ -84,11 +88,11 @@ class Pipeline:
         if not call.give_way:
             tokens = task.expected_tokens(values, parameters) or math.ceil(len(values) * self._main_queue.row_length)
             self.admission.admit(work, tokens)
-        self._calls += 1
         try:
-            if call.give_way:
-                return await self._answer(work)
-            with self._deadlines:
+            if call.give_way or call.is_admitted:
+                with self.leases:
+                    return await self._answer(work)
+            with self.leases, self._deadlines:
                 return await (within(call.timeout_ms, self._answer(work)) if call.timeout_ms else self._answer(work))
         except UnknownFormatError as error:
             if isinstance(call.inputs, bytes):  # it is the whole body
@@ -98,16 +102,6 @@ class Pipeline:
             if work.running:  # it was cancelled
                 work.running[0].abandon(work.running[1])
             self.admission.release(work)
-            self._calls -= 1
-            if self._on_last_call and not self._calls:
-                self._on_last_call()
-
-    async def until_unused(self) -> None:
-        """Each call in progress is a lease, which keeps a version open after another has taken its place."""
-        if self._calls:
-            unused = asyncio.Event()
-            self._on_last_call = unused.set
-            await unused.wait()
 
     def close(self, timeout_s: float | None = None) -> bool:
         """From any thread. Returns whether its threads, and its executor's, ended in time."""

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any, TypeVar
 
 from ortserve.pipeline.call import Call, Result
+from ortserve.pipeline.chain import ChainPipeline
 from ortserve.pipeline.memory import unlimited
 from ortserve.pipeline.pipeline import Pipeline
 
@@ -21,7 +22,7 @@ Item = TypeVar("Item")
 class Window:
     """Keeps the queue full, but no fuller. Its users share the room. Use it from one event loop."""
 
-    def __init__(self, pipeline: Pipeline, max_queue_bytes: int) -> None:
+    def __init__(self, pipeline: Pipeline | ChainPipeline, max_queue_bytes: int) -> None:
         executor = pipeline.executor
         row_bytes = sum(array.nbytes for array in executor.main.test_row.values())
         self._pipeline = pipeline

@@ -11,9 +11,11 @@ from fastapi.responses import JSONResponse
 from ortserve.errors import InvalidInputError, MalformedBodyError
 from ortserve.pipeline.call import Call, Result
 from ortserve.service import Service
+from ortserve.statuses import BAD_VALUE_IS_400
 from ortserve.tasks import all_parameters
 from ortserve.tasks.common.base import Capability, Task
-from ortserve.web.errors import BAD_VALUE_IS_400, PLAIN_TEXT, ErrorFormat, Reply
+from ortserve.web.errors import PLAIN_TEXT, ErrorFormat, Reply
+from ortserve.web.file_replies import file_reply
 from ortserve.web.json_body import parse_json
 from ortserve.web.multipart import is_form, read_form
 from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Protocol, truncated_header
@@ -45,13 +47,16 @@ class Predictions(Endpoint[Task[Any]]):
             value = self._value(fields[name] if name else fields.popitem()[1], task, request)
         else:  # such as a question and its context
             value = {key: _text_or_file(content) for key, content in fields.items()}
-        query = {key: values for key, values in request.query().items() if key in all_parameters()}
+        known = all_parameters().keys() | task.parameters.model_fields.keys()
+        query = {key: values for key, values in request.query().items() if key in known}
         if Capability.CLASSIFY_TEXT in task.capabilities and "candidate_labels" not in query:
             query.setdefault("top_k", [str(len(task.interface.settings["labels"]))])
         return Call([value], model, version, text_parameters=query), task
 
     def write(self, result: Result, asked: Task[Any], dumps: Dumps) -> Reply:
         (prediction,) = result.predictions
+        if reply := file_reply(result.predictions):
+            return reply
         if isinstance(prediction, str):
             return Reply(prediction.encode(), content_type=PLAIN_TEXT)
         if Capability.DETECT in asked.capabilities:

@@ -10,7 +10,14 @@ from numpy.typing import NDArray
 
 Tensors = dict[str, NDArray[Any]]
 
-_TITLES = {"cpu": "ONNX Runtime", "openvino": "OpenVINO", "cuda": "CUDA", "webgpu": "WebGPU", "torch": "PyTorch"}
+_TITLES = {
+    "cpu": "ONNX Runtime",
+    "openvino": "OpenVINO",
+    "cuda": "CUDA",
+    "webgpu": "WebGPU",
+    "torch": "PyTorch",
+    "python": "Python",
+}
 
 
 def title_of(provider: str) -> str:
@@ -28,7 +35,7 @@ class Target:
 
     def __str__(self) -> str:
         """As in "OpenVINO on the CPU, FP32"."""
-        return f"{self.place}, {self.precision.upper()}"
+        return f"{self.place}, {self.precision.upper()}" if self.precision else self.place
 
     @property
     def place(self) -> str:

@@ -1,17 +1,21 @@
 """Each module here is a task, named after its file, whose class is `TASK`. Its loader is in ortserve.builder.tasks."""
 
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from ortserve.bundle.manifest import Interface
+from ortserve.config.fields import CHAIN_TASK
 from ortserve.config.server import InputLimits
 from ortserve.config.source import HOOKS_FILE
 from ortserve.errors import BundleError
 from ortserve.plugins import plugin_module, plugin_names
+from ortserve.tasks.chain import Chain
 from ortserve.tasks.common.base import Task
-from ortserve.tasks.common.hooks import Hooked, import_hooks
+from ortserve.tasks.common.hooks import Hooked
+from ortserve.tasks.common.own_code import OwnCode
 
 
 def task_class(name: str) -> type[Task[Any]]:
@@ -29,8 +33,19 @@ def all_parameters() -> dict[str, Any]:
 
 
 def load_task(
-    interface: Interface, folder: Path, limits: InputLimits | None = None, sends_bytes: bool = False
+    interface: Interface,
+    folder: Path,
+    limits: InputLimits | None = None,
+    sends_bytes: bool = False,
+    own_folder: Path | None = None,
 ) -> Task[Any]:
+    """`own_folder` is that of another process's `Task.own_code`, which outlives this task."""
+    if interface.task == CHAIN_TASK:
+        return Chain(interface, limits or InputLimits(), _own_code(interface.own_files, folder, own_folder))
     task = task_class(interface.task)(interface, folder, limits or InputLimits())
     task.sends_bytes = sends_bytes
-    return Hooked(task, import_hooks(folder / HOOKS_FILE)) if interface.hooks else task
+    return Hooked(task, _own_code((HOOKS_FILE, *interface.own_files), folder, own_folder)) if interface.hooks else task
+
+
+def _own_code(files: Sequence[str], folder: Path, own_folder: Path | None) -> OwnCode:
+    return OwnCode(own_folder or folder, files, is_lasting=bool(own_folder))

@@ -1,6 +1,6 @@
 """Labelled boxes, in the upright image's pixels.
 
-Images are never padded to a common size, since that would change a model's boxes. Only equal sizes share a batch.
+Images are never padded to each other's size, since that would change a model's boxes. Only equal sizes share a batch.
 """
 
 from pathlib import Path
@@ -20,7 +20,7 @@ from ortserve.tasks.common.image_task import ImageTask
 from ortserve.tasks.common.scoring import Scoring
 from ortserve.tasks.common.signature import Signature, column
 
-_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _USUAL = 0.5  # threshold
 _SURE = 0.6  # a score clearly above the usual threshold
 _DOUBTFUL = 0.4  # one clearly below it
@@ -43,14 +43,22 @@ class ObjectDetection(ImageTask[DetectionParameters]):
         super().__init__(interface, folder, limits)
         self._labels = interface.settings["labels"]
         self._most_objects = interface.settings["most_objects"]
+        self._clips = interface.settings.get("clips")  # transformers lets a box reach beyond the image
+        self._nms = interface.settings.get("nms")
 
     def encode(self, value: Any, parameters: DetectionParameters) -> Encoded:
         image = open_input(value, self.limits)
-        return Encoded([{self.input_name: self.recipe.as_bytes(image)}], notes=image.size)
+        return Encoded(
+            [{self.input_name: self.recipe.as_bytes(image)}], notes=(image.size, self.recipe.letterbox(image))
+        )
 
     def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: DetectionParameters) -> Any:
         objects = outputs[0]["objects"]
-        boxes = (_corners(objects) * np.float32(encoded.notes * 2)).astype(int)
+        if self._nms:
+            objects = _distinct(objects[objects[:, 4:].max(1) > parameters.threshold], **self._nms)
+        size, letterbox = encoded.notes
+        boxes = letterbox.in_original(_corners(objects)) if letterbox else _corners(objects) * np.float32(size * 2)
+        boxes = (boxes.clip(0, size * 2).round() if self._clips else boxes).astype(int)
         scores = objects[:, 4:]
         if self._most_objects:  # each label has a score of its own, so one box may get several
             best = np.argsort(-scores, None, "stable")[: self._most_objects]
@@ -62,7 +70,7 @@ class ObjectDetection(ImageTask[DetectionParameters]):
             {
                 "label": self._labels[label],
                 "score": float(scores[query, label]),
-                "box": dict(zip(_CORNERS, boxes[query].tolist(), strict=True)),
+                "box": dict(zip(CORNERS, boxes[query].tolist(), strict=True)),
             }
             for query, label in zip(queries, labels, strict=True)
             if scores[query, label] > parameters.threshold
@@ -101,16 +109,30 @@ def _corners(objects: NDArray[Any]) -> NDArray[Any]:
     return np.hstack([objects[:, :2] - objects[:, 2:4] / 2, objects[:, :2] + objects[:, 2:4] / 2])
 
 
+def _distinct(objects: NDArray[Any], overlap: float, most: int) -> NDArray[Any]:
+    """Non-maximum suppression, within each label. The best come first."""
+    objects = objects[np.argsort(-objects[:, 4:].max(1), kind="stable")]
+    boxes = _corners(objects)
+    labels = objects[:, 4:].argmax(1)
+    left = np.arange(len(objects))
+    kept: list[int] = []
+    while len(left) and len(kept) < most:
+        kept.append(best := left[0])
+        left = left[1:]
+        left = left[(labels[left] != labels[best]) | ~_overlap(boxes[left], boxes[best], overlap)]
+    return objects[kept]
+
+
 def _is_same_object(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    is_near = all(abs(first["box"][corner] - second["box"][corner]) <= 1 for corner in _CORNERS)
+    is_near = all(abs(first["box"][corner] - second["box"][corner]) <= 1 for corner in CORNERS)
     return is_near and first["label"] == second["label"] and not difference(first["score"], second["score"])
 
 
-def _overlap(boxes: NDArray[Any], box: NDArray[Any]) -> NDArray[np.bool_]:
+def _overlap(boxes: NDArray[Any], box: NDArray[Any], least: float = _SAME_BOX) -> NDArray[np.bool_]:
     """Which of `boxes` are nearly `box`. Each is its four corners."""
     shared = (np.minimum(boxes[:, 2:], box[2:]) - np.maximum(boxes[:, :2], box[:2])).clip(0).prod(1)
     union = (boxes[:, 2:] - boxes[:, :2]).prod(1) + (box[2:] - box[:2]).prod() - shared
-    return np.asarray(shared >= _SAME_BOX * union)
+    return np.asarray(shared >= least * union)
 
 
 def _has_all_sure(found: list[dict[str, Any]], wanted: list[dict[str, Any]]) -> bool:

@@ -4,6 +4,8 @@ import logging
 import traceback
 from collections.abc import Mapping
 
+from ortserve.errors import OwnCodeError
+
 log = logging.getLogger("ortserve.requests")
 
 
@@ -13,10 +15,9 @@ def log_failure(error: BaseException, fields: Mapping[str, str] | None = None) -
         trace = "".join(traceback.format_exception(error))
     else:
         trace = f"{_without_messages(error)}Set ORTSERVE_LOG_LEVEL=debug to log the messages, which may quote inputs."
+    cause = f"{type(error).__name__}: {error}" if isinstance(error, OwnCodeError) else type(error).__name__
     fields = fields or {"request_id": ""}
-    log.error(
-        "request %s failed with %s\n%s", fields["request_id"], type(error).__name__, trace, extra={"fields": fields}
-    )
+    log.error("request %s failed with %s\n%s", fields["request_id"], cause, trace, extra={"fields": fields})
 
 
 def _without_messages(error: BaseException) -> str:

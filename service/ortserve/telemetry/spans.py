@@ -69,6 +69,9 @@ class Tracer:
         carrier = {key.decode("latin-1"): value.decode("latin-1") for key, value in headers.items()}
         return self._requests.start_span(name, propagate.extract(carrier, Context()), trace.SpanKind.SERVER, attributes)
 
+    def start_step(self, model: str, chain: trace.Span) -> trace.Span:
+        return self._requests.start_span(f"call {model}", trace.set_span_in_context(chain, Context()))
+
     def end(self, span: trace.Span, attributes: dict[str, Any], error_type: str | None, result: Result | None) -> None:
         """`error_type` is for a failure of the server's."""
         if not span.is_recording():
@@ -79,7 +82,8 @@ class Tracer:
             span.set_status(trace.StatusCode.ERROR)
         if result:
             span.set_attributes({"ortserve.inputs": len(result.predictions), "ortserve.tokens": result.tokens})
-            self._add_phases(span, result)
+            if result.steps is None:
+                self._add_phases(span, result)
         span.end()
 
     def export_batch(self, identity: VersionId, batch: BatchRun) -> None:

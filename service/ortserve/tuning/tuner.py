@@ -57,7 +57,7 @@ class Tuner:
         return digest(
             self.graph.spec.inputs,
             self.graph.spec.guards,
-            sizes if any(sizes) else manifest.version,
+            sizes if any(sizes) else manifest.graphs_version,
             self._constraints(),
         )
 
@@ -88,7 +88,7 @@ class Tuner:
                 trial = partial(self._trial, target, children, progress, thorough, limit_s=limit_s)
                 candidates += _with_fast_paths(plain, trial)
         if not any(candidate.setup for candidate in candidates):  # perhaps a full disk cut a file short
-            self.cache.drop_derived(self.graph.manifest.version)
+            self.cache.drop_derived(self.graph.manifest.graphs_version)
         plan = choose(candidates)
         if is_asked_for and plan.is_provisional:
             remember &= not ((old := self.remembered()) and not old.is_provisional)
@@ -126,7 +126,12 @@ class Tuner:
         """Of its plan in the cache."""
         machine = list(map(machine_identity, self.targets))
         return digest(
-            self.graph.manifest.version, self.graph.name, self._constraints(), machine, usable_cores(), _PLAN_FORMAT
+            self.graph.manifest.graphs_version,
+            self.graph.name,
+            self._constraints(),
+            machine,
+            usable_cores(),
+            _PLAN_FORMAT,
         )
 
     def _trial(

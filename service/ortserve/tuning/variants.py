@@ -55,7 +55,7 @@ def variant(
         file_hash(graph.file),
         machine_identity(target),
     )
-    folder = cache.derived(f"{graph.manifest.version}-{key}", write)
+    folder = cache.derived(f"{graph.manifest.graphs_version}-{key}", write)
     files = [folder / name for name in named or [graph.file.name]]
     return Variant(
         files,

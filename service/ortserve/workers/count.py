@@ -30,7 +30,7 @@ def worker_count(settings: Settings, versions: Iterable[ModelEntry], downloads: 
 
 def _has_hooks(entry: ModelEntry, downloads: Downloads) -> bool:
     """A source in a store is listed and not downloaded, since the server does not listen yet."""
-    if entry.has_config_file and (entry.folder / HOOKS_FILE).exists():
+    if entry.config.uses or (entry.has_config_file and (entry.folder / HOOKS_FILE).exists()):
         return True
     with suppress(OrtserveError, OSError):
         if is_store_url(entry.config.source) and HOOKS_FILE in Store(entry.config.source).files():

@@ -1,6 +1,7 @@
 """What the server and its workers tell each other, besides rows."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from ortserve.config.discovery import ModelEntry
@@ -43,6 +44,7 @@ class VersionSpec(NamedTuple):
     entry: ModelEntry
     built: Built
     files: dict[str, bytes]  # the task's. By the time that a worker is replaced, those on disk may be another version's
+    own_folder: Path | None  # the server's copy of the files of its hooks or chain, if they have any
     sends_bytes: bool  # see `Task`
     plans: Mapping[str, CheckedPlan]
     queues: dict[str, tuple[RowSizes, int, QueueCost]]  # with the number of streams

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from ortserve.config.server import Settings
@@ -38,7 +38,9 @@ class Publisher:
     async def open(self, version: Version) -> None:
         if version.manifest.hooks and self._settings.workers == "auto":
             log.warning("%s: each worker has its own copy of hooks.py; `--workers 1` keeps one", version.id.model)
-        files = await in_own_thread(_task_files, version)
+        code = version.task.own_code
+        own_folder = code.folder if code and code.folder != version.built.bundle.folder else None
+        files = await in_own_thread(_task_files, version, version.manifest.own_files if own_folder else ())
         if not self._free_slots:
             raise SourceError(f"a server with workers holds at most {MOST_VERSIONS} models")
         executor = version.executor
@@ -48,6 +50,7 @@ class Publisher:
             version.entry,
             version.built,
             files,
+            own_folder,
             version.task.sends_bytes,
             executor.plans,
             queues,
@@ -118,6 +121,6 @@ def _published(model: ModelState) -> tuple[ModelState, dict[str, int], list[Remo
     return plain, serials, [RemoteShadow(x.number, x.share, x.follows, x.has_room) for x in model.shadows]
 
 
-def _task_files(version: Version) -> dict[str, bytes]:
-    folder = version.built.bundle.folder
-    return {name: (folder / name).read_bytes() for name in version.manifest.files if not name.endswith(_GRAPH_FILES)}
+def _task_files(version: Version, left_out: Collection[str]) -> dict[str, bytes]:
+    names = [name for name in version.manifest.files if not name.endswith(_GRAPH_FILES) and name not in left_out]
+    return {name: (version.built.bundle.folder / name).read_bytes() for name in names}

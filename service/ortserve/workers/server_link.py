@@ -20,11 +20,13 @@ from ortserve.executor.executor import Executor
 from ortserve.executor.running_ratio import RunningRatio
 from ortserve.loading.version import Version, version_id
 from ortserve.models.routes import Routes
+from ortserve.pipeline.chain import ChainPipeline
 from ortserve.pipeline.memory import MemoryBudget
 from ortserve.pipeline.pipeline import Pipeline
 from ortserve.pipeline.threads import in_own_thread
 from ortserve.runtime.memory import release_unused_memory
 from ortserve.tasks import load_task
+from ortserve.tasks.chain import Chain
 from ortserve.tasks.common.base import Task
 from ortserve.telemetry.metrics import Metrics
 from ortserve.web.forwarding import Forwarded
@@ -143,14 +145,18 @@ class ServerLink:
         self._queues |= {(serial, graph): queue for graph, queue in queues.items()}
         identity = version_id(spec.entry, spec.built)
         executor = Executor(queues, spec.plans, DeviceWatch(), RunningRatio(0))
-        observe_encoding = self._metrics.encoding_observer(identity)
-        pipeline = Pipeline(identity, task, executor, self._settings, observe_encoding, self._totals.work(spec.slot))
+        totals = self._totals.work(spec.slot)
+        pipeline = (
+            ChainPipeline(identity, task, self._settings, totals[0])
+            if isinstance(task, Chain)
+            else Pipeline(identity, task, executor, self._settings, self._metrics.encoding_observer(identity), totals)
+        )
         self._versions[serial] = Version(identity, spec.entry, spec.built, pipeline, serial=serial)
         self.channel.send("opened", serial, None)
 
     async def _close(self, serial: int) -> None:
         if version := self._versions.get(serial):
-            await version.pipeline.until_unused()
+            await version.pipeline.leases.until_unused()
             version.pipeline.admission.publish()
             version.pipeline.close(0)
             del self._versions[serial]
@@ -164,11 +170,11 @@ class ServerLink:
         bundle = spec.built.bundle
         with suppress(OSError):
             if all((bundle.folder / name).read_bytes() == content for name, content in spec.files.items()):
-                return load_task(bundle.manifest, bundle.folder, self._settings, spec.sends_bytes)
+                return load_task(bundle.manifest, bundle.folder, self._settings, spec.sends_bytes, spec.own_folder)
         with tempfile.TemporaryDirectory() as folder:
             for name, content in spec.files.items():
                 Path(folder, name).write_bytes(content)
-            return load_task(bundle.manifest, Path(folder), self._settings, spec.sends_bytes)
+            return load_task(bundle.manifest, Path(folder), self._settings, spec.sends_bytes, spec.own_folder)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         task = asyncio.create_task(work)

@@ -56,6 +56,7 @@ class OnnxFile:
                 raise ValueError("it holds no graph")
         except Exception as error:
             raise SourceError(f"{file} is not an ONNX model: {first_line(error)}") from error
+        self.path = file
         self.classes = unzip_class_scores(proto.graph)
         for value in (*proto.graph.input, *proto.graph.output):
             if kind := {value.type.WhichOneof("value")} - {"tensor_type", None}:
@@ -107,8 +108,8 @@ def _follow_links(model: ir.Model, file: Path) -> list[Path]:
     return sorted(files)
 
 
-def load_tensor_model(path: Path, source: Source) -> LoadedModel:
-    file = OnnxFile(path)
+def load_tensor_model(file: OnnxFile, source: Source) -> LoadedModel:
+    path = file.path
     inputs = [value for value in file.model.graph.inputs if not value.is_initializer()]
     for value in (*inputs, *file.model.graph.outputs):
         if not value.dtype or value.dtype.numpy().kind not in "biufO":

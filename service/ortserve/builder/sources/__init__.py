@@ -8,7 +8,13 @@ from ortserve.child import Progress
 from ortserve.config.source import Source
 
 # Imported on demand: transformers takes seconds, and an .onnx file needs no torch at all.
-_MODULES = {"folder": "hugging_face", "python": "python", "pt2": "pt2", "onnx": "onnx_file"}
+_MODULES = {
+    "folder": "hugging_face",
+    "python": "python",
+    "pt2": "pt2",
+    "torchscript": "torchscript",
+    "onnx": "onnx_file",
+}
 
 
 def load_source(source: Source, folder: Path, progress: Progress) -> LoadedModel:

@@ -16,7 +16,7 @@ from ortserve.builder.originals.base import LoadedModel, tensor_model
 from ortserve.builder.originals.torch_original import TorchOriginal
 from ortserve.bundle.manifest import InputSpec
 from ortserve.child import Progress
-from ortserve.config.source import TORCHSCRIPT_ADVICE, Source, is_torchscript
+from ortserve.config.source import Source
 from ortserve.errors import SourceError, first_line
 from ortserve.torch_internals import example_size, named_arguments
 
@@ -59,8 +59,6 @@ def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
 
 
 def _read(file: Path) -> ExportedProgram:
-    if is_torchscript(file):
-        raise SourceError(f"{file} {TORCHSCRIPT_ADVICE}")
     try:
         _refuse_pickled_objects(file)
         with file.open("rb") as stream, _weights_only():

@@ -7,21 +7,21 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any, cast
 
-import safetensors.torch
-import torch
 from torch import nn
 
 from ortserve.builder.files_read import files_read
 from ortserve.builder.graphs import are_alike
 from ortserve.builder.model_state import ModelState, state_of
-from ortserve.builder.originals.base import LoadedModel, SourceGraph, tensor_model
-from ortserve.builder.originals.torch_original import TorchOriginal
+from ortserve.builder.originals.base import LoadedModel, SourceGraph
+from ortserve.builder.sources.declared import declared_model
+from ortserve.builder.sources.own_detector import own_detector
+from ortserve.builder.sources.weights import load_weights
 from ortserve.bundle.identity import digest
-from ortserve.bundle.manifest import MAIN_GRAPH, InputSpec
+from ortserve.bundle.manifest import MAIN_GRAPH
 from ortserve.child import Progress
-from ortserve.config.source import TORCHSCRIPT_ADVICE, Source, is_torchscript
+from ortserve.config.own_images import DETECTS_OBJECTS
+from ortserve.config.source import Source
 from ortserve.errors import SourceError, first_line
 from ortserve.runtime.session import Tensors
 
@@ -34,14 +34,9 @@ def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
     with files_read(source.path.parent) as files:
         module = _imported(source)
         model = _built(module, source)
-    _load_weights(model, source.weights)
-    batch = () if source.whole else (-1,)
-    specs = tuple(
-        InputSpec(name=name, dtype=spec.dtype, shape=(*batch, *(spec.shape or ())))
-        for name, spec in (source.inputs or {}).items()
-    )
-    call = partial(_call, by_name=_takes_names(model, [spec.name for spec in specs]))
-    loaded = tensor_model(source, TorchOriginal(model, call), specs)
+    note = source.weights and load_weights(model, source.weights, source.weights_key)
+    as_loaded = own_detector if source.task == DETECTS_OBJECTS else partial(declared_model, inputs=source.inputs or {})
+    loaded = as_loaded(model, source)
     state = state_of(model, _modules_of(files))  # before a run fills any cache
 
     def load_again(batch: Tensors) -> str:
@@ -51,17 +46,16 @@ def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
         except SourceError:  # it registers something, which can be done only once in a process
             fresh = sys.modules[_MODULE_NAME] = module
         twin = _built(fresh, source)
-        _load_weights(twin, source.weights)
+        if source.weights:
+            load_weights(twin, source.weights, source.weights_key)
         twins_state = state_of(twin, _modules_of(files))
-        first, second = [
-            tensor_model(source, TorchOriginal(each, call), specs).graphs[MAIN_GRAPH] for each in (model, twin)
-        ]
+        first, second = [as_loaded(each, source).graphs[MAIN_GRAPH] for each in (model, twin)]
         _require_same_tensors(state, twins_state, source)
         _require_same_answers(first, second, batch, source)
         # What differs without changing the answers, such as the time of loading, is no part of the model.
         return digest(sorted(state.tensors.items()), sorted(state.others.items() & twins_state.others.items()))
 
-    return replace(loaded, files=files, load_again=load_again)
+    return replace(loaded, files=files, notes=(note,) if note else (), load_again=load_again)
 
 
 def _require_same_tensors(first: ModelState, second: ModelState, source: Source) -> None:
@@ -97,26 +91,6 @@ def _forget_modules(files: list[Path]) -> None:
         sys.modules.pop(module.__name__, None)
 
 
-def _call(model: nn.Module, inputs: dict[str, torch.Tensor], by_name: bool) -> Any:
-    return model(**inputs) if by_name else model(*inputs.values())
-
-
-def _takes_names(model: nn.Module, names: list[str]) -> bool:
-    """Inputs go by name; if `forward` has none of the names, in the order written."""
-    if isinstance(model, torch.jit.ScriptModule):  # its `forward` has no Python signature
-        return set(names) <= {argument.name for argument in cast(Any, model.forward).schema.arguments}
-    parameters = inspect.signature(model.forward).parameters
-    unknown = [name for name in names if name not in parameters]
-    kinds = {parameter.kind for parameter in parameters.values()}
-    if not unknown or kinds == {inspect.Parameter.VAR_KEYWORD}:
-        return True
-    if unknown == names:
-        return False
-    if inspect.Parameter.VAR_KEYWORD in kinds:
-        return True
-    raise SourceError(f"inputs: forward has no parameter {unknown[0]!r}; it has {', '.join(parameters)}")
-
-
 def _imported(source: Source) -> ModuleType:
     spec = importlib.util.spec_from_file_location(_MODULE_NAME, source.path)
     if spec is None:
@@ -143,6 +117,8 @@ def _built(module: ModuleType, source: Source) -> nn.Module:
     build = getattr(module, source.function or "", None)
     if not callable(build):
         raise SourceError(f"{source.path} has no function {source.function}()")
+    if inspect.iscoroutinefunction(build):
+        raise SourceError(f"{source.function} is async; if it is a chain, list the models that it calls under `uses`")
     try:
         model = build()
     except Exception as error:
@@ -150,26 +126,3 @@ def _built(module: ModuleType, source: Source) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise SourceError(f"{source.function}() must return a torch.nn.Module, not {type(model).__name__}")
     return model.eval()
-
-
-def _load_weights(model: nn.Module, file: Path | None) -> None:
-    if file is None:
-        return
-    if is_torchscript(file):
-        raise SourceError(f"weights: {file} {TORCHSCRIPT_ADVICE}, without `weights`")
-    try:
-        if file.suffix.lower() == ".safetensors":
-            safetensors.torch.load_model(model, file)
-            return
-        try:
-            state = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:
-            raise SourceError(
-                f"{file} is not a weights-only state dict, and other pickles are never loaded; "
-                "save it with torch.save(model.state_dict(), path) or as safetensors"
-            ) from error
-        model.load_state_dict(state)
-    except SourceError:
-        raise
-    except Exception as error:
-        raise SourceError(f"{file} does not fit the model: {' '.join(str(error).split())[:600]}") from error

@@ -2,19 +2,21 @@
 
 import io
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from ortserve.builder.originals.base import Case, Original, SourceGraph
 from ortserve.builder.originals.pretrained import is_timm, location_of, read_config, require_package
-from ortserve.builder.sample_media import as_png, probe_images, sample_images
+from ortserve.builder.sample_media import VARYING_SIZES, as_png, probe_images, sample_images
 from ortserve.builder.tasks._timm import timm_recipe
 from ortserve.bundle.manifest import GraphSpec, InputSpec
 from ortserve.config.source import Source
-from ortserve.errors import SourceError
+from ortserve.errors import InvalidInputError, SourceError
 from ortserve.runtime.agreement import TOLERANCE, relative_error
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.image import open_upright_rgb
@@ -24,7 +26,7 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 class Preprocessing:
-    """Of a model that takes images of one size."""
+    """Of a model whose graph takes normalised pixels."""
 
     def __init__(self, source: Source) -> None:
         self._samples = source.samples
@@ -35,11 +37,13 @@ class Preprocessing:
             self.recipe = timm_recipe(read_config(source))
         else:
             self.processor = open_processor(source)
-            self.recipe = recipe_like(self.processor, self.images, one_size=True)
+            self.recipe = recipe_like(self.processor, self.images)
+        if not self.recipe.fixed_size:
+            self.images = probe_images(source.samples, VARYING_SIZES)
 
     def graph(self, original: Original) -> SourceGraph:
         rows = [{"pixel_values": self.recipe.apply(image)} for image in self.images]
-        spec = GraphSpec(inputs=(InputSpec(name="pixel_values", dtype="float32", shape=rows[0]["pixel_values"].shape),))
+        spec = GraphSpec(inputs=(InputSpec(name="pixel_values", dtype="float32", shape=self.recipe.shape),))
         evaluation = ({"pixel_values": self.recipe.apply(image)} for image in sample_images(self._samples))
         return SourceGraph(original, spec, rows, evaluation)
 
@@ -65,43 +69,59 @@ def opened(file: bytes) -> Image.Image:
     return Image.open(io.BytesIO(file))
 
 
-def recipe_like(processor: Any, images: list[Image.Image], one_size: bool) -> ImageRecipe:
-    expected = [processor(image, return_tensors="np")["pixel_values"][0] for image in images]
-    for recipe in _candidate_recipes(processor):
-        pixels = [recipe.apply(image) for image in images]
-        has_size = not one_size or len({each.shape for each in pixels}) == 1
-        if has_size and max(map(relative_error, pixels, expected)) <= TOLERANCE["fp32"]:
-            return recipe
+def recipe_like(processor: Any, images: list[Image.Image], may_pad: bool = False) -> ImageRecipe:
+    """`may_pad` is for a task whose graph takes the mask of the padding."""
+    expected = [_pixels(processor, image) for image in images]
+    is_picture = all(each.ndim == 3 and len(each) == 3 for each in expected)
+    for recipe in _candidate_recipes(processor) if is_picture else ():
+        with suppress(InvalidInputError):
+            errors = [relative_error(recipe.apply(image), x) for image, x in zip(images, expected, strict=True)]
+            if max(errors) <= TOLERANCE["fp32"] and (may_pad or not recipe.pad):
+                return recipe
     raise SourceError(
-        f"{type(processor).__name__} does more than resize, crop and normalise an RGB image as this task does; "
+        f"{type(processor).__name__} does more than resize, crop, pad and normalise an RGB image; "
         "serve the model with `task: tensor` and prepare the pixels in the client"
     )
+
+
+def _pixels(processor: Any, image: Image.Image) -> NDArray[Any]:
+    return np.asarray(processor(image, return_tensors="np").get("pixel_values", [0])[0])
+
+
+def _colours(processor: Any) -> dict[str, Any]:
+    """Read from what it makes of plain colours, since processors add their own offsets and normalise twice."""
+    plain = (Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "blue"))
+    black, white, blue = (_pixels(processor, each).reshape(3, -1).astype(np.float64) for each in plain)
+    inside = np.abs(white[0] - black[0]).argmax()  # and not in any padding
+    std = 1 / (white - black)[:, inside]
+    is_bgr = np.abs(blue - black)[:, inside].argmax() == 0
+    return {"scale": 1 / 255, "mean": (-black[:, inside] * std).tolist(), "std": std.tolist(), "bgr": bool(is_bgr)}
 
 
 def _candidate_recipes(processor: Any) -> Iterator[ImageRecipe]:
     """Processors read `size` in a few different ways; the caller keeps the reading that gives their pixels."""
 
-    def setting(name: str, switch: str, otherwise: Any) -> Any:
-        return getattr(processor, name) if getattr(processor, switch, False) else otherwise
+    def setting(name: str, switch: str) -> Any:
+        return getattr(processor, name, None) if getattr(processor, switch, False) else None
 
-    size = setting("size", "do_resize", None)
-    crop_size = setting("crop_size", "do_center_crop", None)
-    mean = setting("image_mean", "do_normalize", 0)
-    std = setting("image_std", "do_normalize", 1)
-    if size is None or np.size(mean) not in (1, 3):
-        return
-    crop = crop_size and (crop_size.height, crop_size.width)
-    readings: list[dict[str, Any]] = [{"resize": (size.height, size.width)}] if size.height else []
-    if (edge := size.shortest_edge) and size.longest_edge:
+    def pair(size: Any) -> tuple[int, int] | None:
+        return (size.height, size.width) if size and size.height else None
+
+    size = setting("size", "do_resize")
+    crop = pair(setting("crop_size", "do_center_crop"))
+    pad = pair(setting("pad_size", "do_pad"))
+    readings: list[dict[str, Any]] = [] if size else [{"resize": None}]
+    if both := pair(size):
+        readings += [{"resize": both}, {"resize": both, "fit": "thumbnail"}]
+        readings += [{"first_crop": np.divide(both, crop).tolist(), "resize": both, "crop": None}] if crop else []
+    if size and size.max_height:
+        readings += [{"resize": (size.max_height, size.max_width), "fit": "within"}]
+    if (edge := size and size.shortest_edge) and size.longest_edge:
         readings += [{"resize": edge, "longest": size.longest_edge, "multiple": each} for each in (1, 16)]
-    elif edge:
+    elif edge := edge or (both and both[0]):
         enlarged = int(edge / (getattr(processor, "crop_pct", None) or 224 / 256))
         readings += [{"resize": edge}, {"resize": enlarged, "crop": crop or (edge, edge)}, {"resize": (edge, edge)}]
+        readings += [{"resize": edge, "multiple": getattr(processor, "size_divisor", None) or 1, "rounds_up": True}]
+    common = {"crop": crop, "pad": pad, "resample": int(processor.resample), **_colours(processor)}
     for reading in readings:
-        yield ImageRecipe(
-            **{"crop": crop} | reading,
-            resample=int(processor.resample),
-            scale=setting("rescale_factor", "do_rescale", 1),
-            mean=np.broadcast_to(mean, 3).tolist(),
-            std=np.broadcast_to(std, 3).tolist(),
-        )
+        yield ImageRecipe(**common | reading)

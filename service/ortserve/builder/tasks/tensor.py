@@ -7,7 +7,7 @@ import transformers
 
 from ortserve.builder.originals.base import LoadedModel, require_weights, tensor_model
 from ortserve.builder.originals.onnx_checkpoint import onnx_file_of
-from ortserve.builder.originals.onnx_file import load_tensor_model
+from ortserve.builder.originals.onnx_file import OnnxFile, load_tensor_model
 from ortserve.builder.originals.pretrained import (
     Checkpoint,
     describe_checkpoint,
@@ -21,6 +21,7 @@ from ortserve.errors import SourceError
 
 # Some models with these heads, such as DETR and BART, are encoder-decoders too.
 _ANSWER_IN_ONE_PASS = ("ForObjectDetection", "ForSegmentation", "ForSequenceClassification", "ForQuestionAnswering")
+_OF_ANY_SIZE = ("ForSemanticSegmentation",)  # their image_size is only that of the backbone's pre-training
 
 
 def fits(checkpoint: Checkpoint) -> bool:
@@ -30,7 +31,7 @@ def fits(checkpoint: Checkpoint) -> bool:
 def load(source: Source, folder: Path) -> LoadedModel:
     if file := onnx_file_of(source.path):
         require_weights(source)
-        return load_tensor_model(file, source)
+        return load_tensor_model(OnnxFile(file), source)
     config = read_config(source)
     if config.is_encoder_decoder and not (config.architectures or [""])[0].endswith(_ANSWER_IN_ONE_PASS):
         raise SourceError(
@@ -42,7 +43,7 @@ def load(source: Source, folder: Path) -> LoadedModel:
     )
     has_code = source.trust_remote_code and getattr(config, "auto_map", None)
     model = load_pretrained(transformers.AutoModel if has_code or not own_class else own_class, source)
-    side = getattr(config, "image_size", -1)
+    side = getattr(config, "image_size", -1) if not type(model).__name__.endswith(_OF_ANY_SIZE) else -1
     sides = tuple(side) if isinstance(side, list | tuple) else (side, side)
     inputs = {
         "input_ids": {"input_ids": ("int64", (-1,)), "attention_mask": ("int64", (-1,))},

@@ -3,7 +3,8 @@
 from ortserve.protocols.cohere.embed import Embed, EmbedV1
 from ortserve.protocols.cohere.rerank import Rerank
 from ortserve.service import Service
-from ortserve.web.errors import BAD_VALUE_IS_400, ErrorFormat
+from ortserve.statuses import BAD_VALUE_IS_400
+from ortserve.web.errors import ErrorFormat
 from ortserve.web.protocol import Protocol
 
 

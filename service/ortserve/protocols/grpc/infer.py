@@ -11,8 +11,8 @@ from ortserve.protocols.grpc.messages import SERVICE
 from ortserve.protocols.grpc.tensors import read_request, split_raw_contents, write_response
 from ortserve.protocols.grpc.transport import Rpc, Trailers, headers_of, refuse
 from ortserve.service import Service, ServiceRequest
+from ortserve.statuses import BAD_VALUE_IS_400, explained
 from ortserve.web.cross_site import CrossSiteGuard
-from ortserve.web.errors import BAD_VALUE_IS_400, explained
 from ortserve.web.predictions import QUICK_RESULT_BYTES, pool_for
 from ortserve.web.protocol import QUICK_BODY_BYTES
 

@@ -15,8 +15,8 @@ from ortserve.protocols.grpc.arrivals import Arrivals
 from ortserve.protocols.grpc.messages import POOL, SERVICE, message_class, parsed
 from ortserve.protocols.grpc.transport import Rpc, headers_of, refuse
 from ortserve.service import Service
+from ortserve.statuses import explained
 from ortserve.web.cross_site import CrossSiteGuard
-from ortserve.web.errors import explained
 from ortserve.web.forwarding import Ask, call_route
 from ortserve.web.protocol import QUICK_BODY_BYTES
 

@@ -1,7 +1,8 @@
 """TEI's errors, whose `error` is also what `InferenceClient` shows."""
 
 from ortserve.errors import InvalidInputError
-from ortserve.web.errors import STATUSES, ErrorFormat
+from ortserve.statuses import STATUSES
+from ortserve.web.errors import ErrorFormat
 
 _TYPES = {"empty": "Empty", "overloaded": "Overloaded", "not_ready": "Unhealthy", "device_failed": "Unhealthy"}
 

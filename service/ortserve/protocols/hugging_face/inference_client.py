@@ -178,7 +178,13 @@ def _generated(values: Any, parameters: dict[str, Any]) -> tuple[Any, dict[str, 
     return values, parameters | nested, lambda prediction: dict.fromkeys(keys, prediction["text"])
 
 
-_FILE_TRANSLATIONS = {Capability.TRANSCRIBE: _speech, Capability.WRITE_TEXT: _generated}
+def _segments(values: Any, parameters: dict[str, Any]) -> tuple[Any, dict[str, Any], Reshape]:
+    if parameters.pop("subtask", "semantic") != "semantic":
+        raise InvalidInputError('subtask: only "semantic" is supported')
+    return values, parameters, lambda segments: [each | {"score": None} for each in segments]
+
+
+_FILE_TRANSLATIONS = {Capability.SEGMENT: _segments, Capability.TRANSCRIBE: _speech, Capability.WRITE_TEXT: _generated}
 _TRANSLATIONS = _FILE_TRANSLATIONS | {
     Capability.FIND_ENTITIES: _entities,
     Capability.ANSWER: _questions,

@@ -1,41 +1,48 @@
 """POST /predict and /predict/{model}."""
 
+from dataclasses import asdict
 from typing import Any
 
 from ortserve.loading.version import Version
 from ortserve.pipeline.call import Call, Result
 from ortserve.protocols.native.body import read_call
 from ortserve.protocols.native.schemas import ErrorResponse, PredictRequest, PredictResponse, request_parameters
-from ortserve.web.errors import STATUSES, Reply
+from ortserve.statuses import STATUSES
+from ortserve.tasks.common.values import Blob
+from ortserve.web.errors import Reply
+from ortserve.web.file_replies import file_reply
 from ortserve.web.json_arrays import holds_arrays
 from ortserve.web.openapi import FILE_SCHEMA, json_content
-from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Refer
+from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Refer, truncated_header
 
 
-class Predict(Endpoint[Call]):
+class Predict(Endpoint[tuple[Call, HttpRequest]]):
     """Send JSON, or for a model of images or sound the file itself: as the raw body or as multipart."""
 
     paths = ("/predict", "/predict/{model}")
     schema = PredictRequest
     takes_any_model = is_listed_by_model = True
 
-    def read(self, request: HttpRequest) -> tuple[Call, Call]:
+    def read(self, request: HttpRequest) -> tuple[Call, tuple[Call, HttpRequest]]:
         if self.is_quick(request):
             call = read_call(request, self.settings, arrays=False)
-            return call, call
+            return call, (call, request)
         # The body may name the model, so it has to be read before we know whether that takes arrays. Hooks get lists.
         named = request.path_parameters.get("model")
         call = read_call(request, self.settings, arrays=named is None or self._takes_numbers(named))
         if named is None and not call.has_files and not self._takes_numbers(call.model) and holds_arrays(call.inputs):
             call = read_call(request, self.settings, arrays=False)
-        return call, call
+        return call, (call, request)
 
-    def write(self, result: Result, asked: Call, dumps: Dumps) -> Reply:
+    def write(self, result: Result, asked: tuple[Call, HttpRequest], dumps: Dumps) -> Reply:
+        call, request = asked
+        if type(result.predictions[0]) is Blob and (reply := file_reply(result.predictions, request.header(b"accept"))):
+            reply.headers += truncated_header(result)
+            return reply
         model, version = result.answered_by
-        predictions = result.signature.as_answer_to(asked.inputs, result.predictions)
-        return Reply(
-            dumps({"model": model, "version": version, "predictions": predictions, "truncated": result.truncated})
-        )
+        predictions = result.signature.as_answer_to(call.inputs, result.predictions)
+        answer = {"model": model, "version": version, "predictions": predictions, "truncated": result.truncated}
+        return Reply(dumps(answer if result.steps is None else answer | {"steps": list(map(asdict, result.steps))}))
 
     def example(self, served: Version, inputs: Any) -> Any:
         return {"model": served.id.model, "inputs": inputs}

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ortserve.bundle.manifest import TensorSpec
 from ortserve.models.rollout import RolloutReport
-from ortserve.pipeline.call import TIMEOUT_MS
+from ortserve.pipeline.call import TIMEOUT_MS, Step
 from ortserve.runtime.session import Execution
 from ortserve.tasks import all_parameters
 from ortserve.tasks.common.base import View
@@ -52,6 +52,7 @@ class PredictResponse(BaseModel):
         description="One per input."
     )
     truncated: list[int] = Field(description="The inputs that were cut to fit the model.")
+    steps: list[Step] | None = Field(None, description="Only of a chain: the models that it called, in order.")
 
 
 class ErrorDetail(BaseModel):
@@ -101,6 +102,8 @@ class ModelStatus(BaseModel):
     inputs: list[TensorSpec] | None = None
     outputs: list[TensorSpec] | None = None
     hooks: bool = Field(False, description="Whether its own hooks.py decides the form of inputs and predictions.")
+    uses: list[str] = Field([], description="The models that a chain calls.")
+    parameters: list[str] = Field([], description="The names of those that a request may have.")
     view: View | None = Field(None, description="How the console presents it.")
     example: Any = Field(
         None, description="An `inputs` value that it answers, if that is small. Not in the list of all models."

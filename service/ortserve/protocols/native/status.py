@@ -95,9 +95,11 @@ def describe(model: ModelState, served: Version | None = None) -> ModelStatus:
     if served is None:
         return ModelStatus(**common, state=model.state, task=entry.config.task)
     manifest = served.manifest
-    main = served.executor.main
     return ModelStatus(
         **common,
+        **(_graph_facts(served) if manifest.graphs else {}),
+        uses=list(served.entry.config.uses),
+        parameters=list(served.task.parameters.model_fields),
         state=model.state,
         warnings=list(map(without_folders, model.warnings)),
         version=served.id.version,
@@ -107,22 +109,29 @@ def describe(model: ModelState, served: Version | None = None) -> ModelStatus:
         task=manifest.task,
         hooks=manifest.hooks,
         view=served.task.view,
-        inputs=[spec.plain() for spec in manifest.graph.inputs],
-        outputs=[spec.plain() for spec in manifest.graph.outputs],
-        max_length=max(spec.max_length or 0 for spec in manifest.graphs.values()) or None,
         prompts={name: prompt["text"] for name, prompt in manifest.settings.get("prompts", {}).items()},
         default_prompt=manifest.settings.get("default_prompt"),
         execution=served.execution,
         runs_on=str(served.execution),
         dropped_devices={name: without_folders(why) for name, why in served.executor.devices.dropped.items()},
         skipped=list(map(without_folders, served.skipped)),
-        verification=main.verification,
-        batching=Batching(
+    )
+
+
+def _graph_facts(served: Version) -> dict[str, Any]:
+    manifest = served.manifest
+    main = served.executor.main
+    return {
+        "inputs": [spec.plain() for spec in manifest.graph.inputs],
+        "outputs": [spec.plain() for spec in manifest.graph.outputs],
+        "max_length": max(spec.max_length or 0 for spec in manifest.graphs.values()) or None,
+        "verification": main.verification,
+        "batching": Batching(
             max_size=min(main.limits.max_rows, main.limits.max_tokens),
             max_tokens=main.limits.max_tokens,
             max_wait_ms=served.entry.config.batching.max_wait_ms,
             padding=main.verification.padding,
         ),
-        second_pass=main.plan.setup.second_pass,
-        tuning=main.plan,
-    )
+        "second_pass": main.plan.setup.second_pass,
+        "tuning": main.plan,
+    }

@@ -8,7 +8,8 @@ from fastapi import APIRouter
 from ortserve.protocols.openai.embeddings import Embeddings
 from ortserve.protocols.openai.transcriptions import Transcriptions, Translations
 from ortserve.service import Service
-from ortserve.web.errors import BAD_VALUE_IS_400, ErrorFormat
+from ortserve.statuses import BAD_VALUE_IS_400
+from ortserve.web.errors import ErrorFormat
 from ortserve.web.protocol import Protocol
 
 _ERROR_TYPES = {"overloaded": "rate_limit_error"} | dict.fromkeys(

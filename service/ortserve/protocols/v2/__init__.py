@@ -4,7 +4,8 @@ from ortserve.protocols.v2.infer import Infer
 from ortserve.protocols.v2.repository import repository_routes
 from ortserve.protocols.v2.routes import status_routes
 from ortserve.service import Service
-from ortserve.web.errors import BAD_VALUE_IS_400, ErrorFormat
+from ortserve.statuses import BAD_VALUE_IS_400
+from ortserve.web.errors import ErrorFormat
 from ortserve.web.protocol import Protocol
 
 

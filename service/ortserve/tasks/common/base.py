@@ -21,6 +21,7 @@ from ortserve.tasks.common.agreement import (
     same_labels,
     similarity,
 )
+from ortserve.tasks.common.own_code import OwnCode
 from ortserve.tasks.common.scoring import BY_ACTIVATION, Scoring
 from ortserve.tasks.common.signature import Signature
 from ortserve.tasks.common.values import Encoded as Encoded
@@ -51,7 +52,7 @@ class View(BaseModel, frozen=True):
 
     # "text" takes any text. "example" takes a string, or an object of strings, like the task's example.
     form: Literal["text", "text-pair", "example", "image", "image-or-text", "audio", "json"] = "json"
-    result: Literal["ranking", "spans", "vector", "boxes", "transcript", "text", "json"] = "json"
+    result: Literal["ranking", "spans", "vector", "boxes", "masks", "transcript", "text", "json"] = "json"
     label_key: str = "label"  # in a ranking
     takes_labels: bool = False  # `candidate_labels`, which make the result a ranking
     ranks_documents: bool = False  # the form is a query and documents, each of which is sent as a pair with it
@@ -70,6 +71,7 @@ class Capability(Enum):
     ANSWER = "a question-answering model"  # from a `Question` to its best answers
     FILL_MASK = "a fill-mask model"  # from a `MaskedText` to ranked tokens, with their ids
     DETECT = "an object detector"  # from an image to labelled boxes
+    SEGMENT = "a segmentation model"  # from an image to labelled masks
     TRANSCRIBE = "a speech recognition model"  # from a recording to an object with its text, and a `Recording` to more
     TRANSLATE_SPEECH = "a speech model that translates"  # the same, into English
     WRITE_TEXT = "a model that generates text"  # from a string or an image to an object with the text
@@ -106,6 +108,7 @@ class Task(ABC, Generic[P]):
     signature: Signature  # for the Open Inference Protocol
     capabilities: frozenset[Capability] = frozenset()
     encoder: "TextEncoder"  # only a task that reads text has one
+    own_code: OwnCode | None = None  # of hooks or a chain
     takes_files = False
     least_cost = Cost.INLINE  # if it is more, not even `cost` is called on the event loop
     can_send_bytes = False  # its first graph takes an image, which it normalises by an `ImageRecipe`

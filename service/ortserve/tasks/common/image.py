@@ -47,6 +47,10 @@ def open_upright_rgb(data: bytes, max_pixels: int = InputLimits().max_image_pixe
         raise InvalidInputError(f"the image is damaged: {first_line(error, 100)}") from error
     with suppress(Exception):  # sloppy metadata does not spoil the pixels
         image = image.transpose(_TO_UPRIGHT[image.getexif()[ExifTags.Base.Orientation]])
+    return _as_rgb(image)
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16"):  # `convert` would clip it to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):
@@ -95,7 +99,17 @@ def is_large_image(value: Any, limits: InputLimits) -> bool:
 
 
 def open_input(value: Any, limits: InputLimits) -> Image.Image:
-    return open_upright_rgb(file_bytes(value, "image"), limits.max_image_pixels)
+    """A chain or a hook may also pass an image that is open already."""
+    if not isinstance(value, Image.Image):
+        return open_upright_rgb(file_bytes(value, "image"), limits.max_image_pixels)
+    if not (value.width and value.height):
+        raise InvalidInputError("the image has no pixels")
+    return _as_rgb(value)
+
+
+def open_image(value: str | bytes) -> Image.Image:
+    """An uploaded file, base64 or a data URL as the models see it: upright, and in RGB."""
+    return open_input(value, InputLimits())
 
 
 def example_image() -> str:

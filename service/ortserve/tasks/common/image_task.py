@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
+from PIL import Image
 
 from ortserve.bundle.manifest import Interface
 from ortserve.config.server import InputLimits
@@ -28,8 +29,10 @@ class ImageTask(Task[P]):
         return Cost.HEAVY if any(is_large_image(value, self.limits) for value in values) else Cost.LIGHT
 
     def encode(self, value: Any, parameters: P) -> Encoded:
-        prepare = self.recipe.as_bytes if self.sends_bytes else self.recipe.apply
-        return Encoded([{self.input_name: prepare(open_input(value, self.limits))}])
+        return Encoded([self.row_of(open_input(value, self.limits))])
+
+    def row_of(self, image: Image.Image) -> Tensors:
+        return {self.input_name: self.recipe.as_bytes(image) if self.sends_bytes else self.recipe.apply(image)}
 
     def example(self) -> Any:
         return example_image()

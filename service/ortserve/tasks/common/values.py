@@ -1,7 +1,8 @@
 """What a task and its encoders take and give."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
@@ -15,6 +16,12 @@ class Parameters(BaseModel):
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
     repeatable: ClassVar[tuple[str, ...]] = ()  # lists, which a URL gives by repeating their name
+
+    @classmethod
+    def from_text(cls, texts: Mapping[str, Sequence[str]], given: Mapping[str, Any] | None = None) -> Self:
+        """As a URL or a command line has them. Those that are `given` as values come first."""
+        read = {name: each if len(each) > 1 and name in cls.repeatable else each[-1] for name, each in texts.items()}
+        return cls.model_validate({**read, **(given or {})}, strict=False)
 
 
 class TextParameters(Parameters):
@@ -34,6 +41,12 @@ class CutShort(NamedTuple):
     """A prediction that ended at a limit, and not where the model would have ended it."""
 
     prediction: Any
+
+
+class Blob(str):
+    """Bytes that a user's code returned, in base64. A caller may ask for them as they are."""
+
+    __slots__ = ()
 
 
 @dataclass(slots=True)

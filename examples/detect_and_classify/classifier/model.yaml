@@ -1,0 +1,1 @@
+source: microsoft/resnet-50

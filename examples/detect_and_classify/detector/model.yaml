@@ -1,0 +1,1 @@
+source: facebook/detr-resnet-50

@@ -1,0 +1,3 @@
+source: chain.py:predict
+uses: [detector, classifier]
+default: true

@@ -1,0 +1,68 @@
+"""The original model's predictions for a user's own inputs, for `ortserve check`. It runs in a child process."""
+
+import pickle
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ortserve.builder.download import download
+from ortserve.builder.end_to_end import prediction_for
+from ortserve.builder.graphs import original_outputs
+from ortserve.builder.originals.base import Case, Reference
+from ortserve.builder.sources import load_source
+from ortserve.bundle.folder import Bundle
+from ortserve.child import Progress
+from ortserve.config.source import Source
+from ortserve.errors import OrtserveError, first_line
+from ortserve.runtime.session import Tensors
+from ortserve.tasks import load_task
+
+
+def original_answers(
+    source: dict[str, Any], commit: str | None, bundle: str, exchange: str, progress: Progress
+) -> list[str]:
+    """Replaces the inputs and parameters in the file `exchange` with the answers. Returns who gave them."""
+    local = Source.model_validate(source)
+    tempfile.tempdir = str(Path(exchange).parent)
+    if local.kind == "hub":
+        local = local.model_copy(update={"kind": "folder", "location": download(source, commit, progress)["folder"]})
+    progress("loading the original")
+    loaded = load_source(local, Path(tempfile.mkdtemp()), progress)
+    manifest = Bundle(Path(bundle)).manifest
+    task = load_task(manifest, Path(bundle), own_folder=Path(bundle))
+    values, as_text = pickle.loads(Path(exchange).read_bytes())
+    parsed = task.parameters.from_text(as_text)
+    parameters = parsed.model_dump(exclude_unset=True)
+    # A library does not turn a photo upright, or read sound, as the server does.
+    library = None if task.takes_files or manifest.hooks else loaded.reference
+    library = library if library and _knows(library, parameters) else None
+    open_library = cache(library.open) if library else None
+    names: dict[str, None] = {}
+
+    def run_original(graph: str, row: Tensors) -> Tensors:
+        return original_outputs(loaded.graphs[graph], manifest.graphs[graph], row)
+
+    def answer(value: Any) -> Any:
+        if library and open_library and isinstance(value, type(library.cases[0].value)):
+            with suppress(Exception):  # such as for a text that it does not cut to length
+                prediction = open_library()(
+                    value, **parsed.model_dump(include={*parameters, *library.cases[0].parameters})
+                )
+                names[library.name] = None
+                return prediction
+        names[manifest.graph.reference] = None
+        try:
+            return prediction_for(task, Case(value, parameters), run_original)
+        except Exception as error:
+            return OrtserveError(first_line(error))
+
+    progress("running the original")
+    Path(exchange).write_bytes(pickle.dumps(list(map(answer, values))))
+    return list(names)
+
+
+def _knows(library: Reference, parameters: dict[str, Any]) -> bool:
+    """Whether its call, as the build makes it, can stand for the task with these."""
+    return not library.settings and parameters.keys() <= {name for case in library.cases for name in case.parameters}
