@@ -6,6 +6,7 @@ services:
     ports: ["127.0.0.1:8000:8000"]
     environment:
       - HF_TOKEN
+      - ORTSERVE_METRICS_PORT=8002  # needs no key, so it is not published
     volumes: ["cache:/cache"]
     read_only: true
     stop_grace_period: 130s

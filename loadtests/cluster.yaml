@@ -42,7 +42,7 @@ spec:
           args: [--worker, --master-host, locust-master]
           envFrom: [{configMapRef: {name: locust-settings}}]
           env:
-            - name: ORTSERVE_API_KEY
+            - name: ORTSERVE_API_KEY  # with a keys file, the key of one of its callers
               valueFrom: {secretKeyRef: {name: ortserve, key: api-key, optional: true}}
           resources: {requests: {cpu: 500m, memory: 256Mi}}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}

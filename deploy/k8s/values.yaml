@@ -15,8 +15,13 @@ store:
   existingSecret: ""        # each of its keys becomes a variable, such as AWS_ACCESS_KEY_ID; also for a model's `source`
 # Reload changed models inside the running pods, instead of rolling out new ones. A model's `rollout` needs this.
 watch: false
-# Let requests load and unload models. Needs apiKey. A request reaches only one pod.
+# Let requests load and unload models. Needs apiKey or keysFile. A request reaches only one pod.
 allowControl: false
+
+# on-demand lists every model, and loads each when a request needs it. A model's own `load` comes first.
+load: at-start
+maxModelMemory: ""          # for each pod, such as 1GB or 512Mi; by default it follows from resources.limits.memory
+idleSeconds: null           # unloads an on-demand model that had no request for this long
 
 # For every model; empty leaves the choice to each model.
 device:
@@ -39,6 +44,8 @@ cache:
   sizeLimit: 20Gi
 
 apiKey: {existingSecret: "", key: api-key}
+# Several callers, each with its own key. Running pods follow an edit of the Secret, within a minute or two.
+keysFile: {existingSecret: "", key: keys.yaml}
 hubToken: {existingSecret: "", key: token}
 # For a cloud identity, in place of a store's keys: `annotations: {eks.amazonaws.com/role-arn: ...}`.
 serviceAccount: {create: false, name: "", annotations: {}}
@@ -80,6 +87,8 @@ networkPolicy:
   enabled: false
   from: []                  # peers besides this namespace's pods, such as your ingress controller and Prometheus
 
+# Each pod serves /metrics here without a key. Neither the Service above nor the Ingress carries this port.
+metrics: {port: 8002}
 monitoring:
   enabled: false            # a ServiceMonitor, alert rules and a dashboard; needs the Prometheus Operator
   labels: {}                # by which your Prometheus selects them, such as `release: kube-prometheus-stack`

@@ -4,4 +4,4 @@ rule_files: [alerts.yaml]
 scrape_configs:
   - job_name: ortserve
     static_configs:
-      - targets: ["ortserve:8000"]
+      - targets: ["ortserve:8002"]

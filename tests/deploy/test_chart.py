@@ -22,6 +22,12 @@ EVERYTHING = {
     "podLabels": {"azure.workload.identity/use": True},
     "cache": {"existingClaim": "cache"},
     "apiKey": {"existingSecret": "keys"},
+    "keysFile": {"existingSecret": "keys"},
+    "load": "on-demand",
+    "maxModelMemory": "512Mi",
+    "idleSeconds": 600,
+    "metrics": {"port": 9100},
+    "service": {"type": "LoadBalancer"},
     "hubToken": {"existingSecret": "keys"},
     "extraEnv": [{"name": "ORTSERVE_MAX_INPUTS", "value": "9"}],
     "server": {"timeoutMs": 3_000_000},
@@ -79,6 +85,9 @@ def test_every_option_at_once_is_valid_and_a_lax_pod_is_not(cluster):
         "image.repository=",
         "allowControl=true",
         "store.url=/a",
+        "load=lazy",
+        "maxModelMemory=lots",
+        "metrics.port=8000",
         "models.a.versions.b.trafic=1",
         "models.a.rollout=on,models.a.source=b",
     ],
@@ -92,6 +101,37 @@ def test_a_mistake_in_the_values_is_refused(setting):
 def test_scaling_on_the_queue_is_refused_while_nothing_scrapes_it():
     with pytest.raises(AssertionError, match=r"queue needs monitoring\.enabled"):
         rendered({"autoscaling": EVERYTHING["autoscaling"]})
+
+
+def test_only_a_service_inside_the_cluster_has_the_metrics_port():
+    objects = rendered(EVERYTHING)
+    public, metrics = (each for each in objects if each["kind"] == "Service")
+    assert [port["targetPort"] for port in public["spec"]["ports"]] == ["http", "grpc"]
+    (path,) = the("Ingress", objects)["spec"]["rules"][0]["http"]["paths"]
+    assert path["backend"]["service"]["name"] == public["metadata"]["name"]
+    assert (metrics["spec"]["type"], metrics["spec"]["ports"][0]["port"]) == ("ClusterIP", 9100)
+    monitor = the("ServiceMonitor", objects)["spec"]
+    wanted = monitor["selector"]["matchLabels"].items()
+    assert [wanted <= each["metadata"]["labels"].items() for each in (public, metrics)] == [False, True]
+    assert monitor["endpoints"][0]["port"] == metrics["spec"]["ports"][0]["name"]
+    assert {"port": "metrics"} in the("NetworkPolicy", objects)["spec"]["ingress"][0]["ports"]
+
+
+def test_a_keys_file_counts_as_a_key_and_an_edit_of_it_reaches_the_pods(cluster):
+    def notes(*flags):
+        return run("helm", "install", "n", CHART, *IMAGE, "--dry-run", "--set", "service.type=NodePort", *flags)
+
+    assert ["has no key" in each for each in (notes(), notes("--set", "keysFile.existingSecret=a"))] == [True, False]
+    objects = rendered({"allowControl": True, "keysFile": {"existingSecret": "callers"}})
+    validate(objects)
+    (container,) = the("Deployment", objects)["spec"]["template"]["spec"]["containers"]
+    assert {"name": "keys", "mountPath": "/keys", "readOnly": True} in container["volumeMounts"]  # and no subPath
+
+
+def test_the_values_of_an_older_release_still_give_a_metrics_port():
+    older = rendered(dict.fromkeys(("load", "maxModelMemory", "keysFile", "metrics")))  # as with --reuse-values
+    (container,) = the("Deployment", older)["spec"]["template"]["spec"]["containers"]
+    assert {"name": "metrics", "containerPort": 8002} in container["ports"]
 
 
 def test_the_schema_knows_every_key_of_model_yaml():
@@ -158,4 +198,6 @@ def test_the_compose_file_is_valid_and_its_mounts_exist():
     mounts = [volume for service in config["services"].values() for volume in service["volumes"]]
     files = [ROOT / volume["source"] for volume in mounts if volume["type"] == "bind"]
     assert [file.is_file() for file in files] == [True] * 4
+    port = config["services"]["ortserve"]["environment"]["ORTSERVE_METRICS_PORT"]
+    assert f"ortserve:{port}" in (ROOT / "docker/monitoring/prometheus.yml").read_text()
     run("promtool", "check", "config", "--syntax-only", ROOT / "docker/monitoring/prometheus.yml")

@@ -15,6 +15,7 @@ from tests.support import tiny
 from tests.support.server import COMMAND, environment, wait_until
 
 KEY = {"Authorization": "Bearer sesame"}
+KEYS_FILE = "narrow: {key: other, models: [m]}\nwide: {key: sesame}"
 SERIES = 'job="ortserve",namespace="t",model="m"'
 # For each alert: series on which it fires, and series on which it must not.
 ALERT_CASES = {
@@ -44,15 +45,24 @@ ALERT_CASES = {
     "OrtserveRolloutUnchecked": ("rollout_unchecked", {"": "1x30"}, {"": "1x9 0x20"}),
     "OrtserveStoreUnreachable": ("store_failures", {"": "1x30"}, {"": "0x20 1x3 0x7"}),
     "OrtserveOnFallback": ("model_on_fallback", {"": "1x30"}, {"": "0x30"}),
+    "OrtserveModelsThrashing": ("model_thrashes_total", {"": "0+3x30"}, {"": "0x18 40x11"}),
+    "OrtserveKeysFileBroken": ("keys_file_broken", {"": "1x30"}, {"": "1x9 0x20"}),
 }
 
 
 @pytest.fixture(scope="module")
 def objects(tmp_path_factory):
     source = str(tiny.save_scaler(tmp_path_factory.mktemp("model") / "m.onnx"))
+    versions = {"v1": {}, "next": {"shadow": 1}}
     values = {
-        "models": {"m": {"source": source, "batching": {"max_size": 4}, "versions": {"v1": {}, "next": {"shadow": 1}}}},
-        "apiKey": {"existingSecret": "keys"},
+        "models": {
+            "m": {"source": source, "load": "at-start", "batching": {"max_size": 4}, "versions": versions},
+            "rare": {"source": source},
+        },
+        "load": "on-demand",
+        "maxModelMemory": "1GB",
+        "idleSeconds": 600,
+        "keysFile": {"existingSecret": "keys"},
         "server": {"drainSeconds": 1},
         "grpc": {"enabled": True, "port": 81},
         "networkPolicy": {"enabled": True},
@@ -76,19 +86,28 @@ def grpc_port():
 
 
 @pytest.fixture(scope="module")
-def url(objects, grpc_port, tmp_path_factory):
+def metrics_port():
+    return free_port()
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("pod")
+
+
+@pytest.fixture(scope="module")
+def url(objects, grpc_port, metrics_port, root):
     """Does a kubelet's work: mounts become folders under `root`, and the pod's port a free one on loopback."""
-    root, port, pod = (
-        tmp_path_factory.mktemp("pod"),
-        free_port(),
-        the("Deployment", objects)["spec"]["template"]["spec"],
-    )
+    port, pod = free_port(), the("Deployment", objects)["spec"]["template"]["spec"]
     (container,) = pod["containers"]
     mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
     for volume in pod["volumes"]:
         for item in volume.get("configMap", {}).get("items", []):
             (file := root / mounts[volume["name"]][1:] / item["path"]).parent.mkdir(parents=True)
             file.write_text(the("ConfigMap", objects)["data"][item["key"]])
+        for item in volume.get("secret", {}).get("items", []):
+            (file := root / mounts[volume["name"]][1:] / item["path"]).parent.mkdir(parents=True)
+            file.write_text(KEYS_FILE)
 
     def mounted(value):
         assert not value.startswith("/") or value.startswith(tuple(mounts.values()))
@@ -97,6 +116,8 @@ def url(objects, grpc_port, tmp_path_factory):
     env = {name: mounted(value) for name, value in variables(container).items()}
     assert (env["ORTSERVE_HOST"], int(env["ORTSERVE_PORT"])) == ("0.0.0.0", container["ports"][0]["containerPort"])
     env |= {"ORTSERVE_HOST": "127.0.0.1", "ORTSERVE_PORT": str(port), "ORTSERVE_GRPC_PORT": str(grpc_port)}
+    assert {"name": "metrics", "containerPort": int(env["ORTSERVE_METRICS_PORT"])} in container["ports"]
+    env["ORTSERVE_METRICS_PORT"] = str(metrics_port)
     with background(root, *COMMAND, *map(mounted, container["args"]), env=environment(root, env)) as process:
         wait_for_200(f"http://127.0.0.1:{port}{container['startupProbe']['httpGet']['path']}")
         yield f"http://127.0.0.1:{port}"
@@ -113,12 +134,14 @@ def test_grpc_is_reached_through_the_service_and_the_network_policy(objects, url
         assert client.is_model_ready("m", headers={"authorization": KEY["Authorization"]})
 
 
-def test_the_probes_need_no_key_and_the_values_reach_the_server(objects, url):
+def test_the_probes_need_no_key_and_the_values_reach_the_server(objects, url, metrics_port):
     pod = the("Deployment", objects)["spec"]["template"]["spec"]
     (container,) = pod["containers"]
-    paths = [container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("liveness", "readiness")]
-    for path in (*paths, the("ServiceMonitor", objects)["spec"]["endpoints"][0]["path"]):
-        assert httpx.get(url + path).status_code == 200
+    for kind in ("liveness", "readiness"):
+        assert httpx.get(url + container[f"{kind}Probe"]["httpGet"]["path"]).status_code == 200
+    path = the("ServiceMonitor", objects)["spec"]["endpoints"][0]["path"]
+    assert [httpx.get(each + path).status_code for each in (f"http://127.0.0.1:{metrics_port}", url)] == [200, 401]
+    assert httpx.get(f"{url}/models", headers=KEY).json()["memory"]["CPU"]["limit_bytes"] == 10**9
     assert httpx.get(f"{url}/models/m").status_code == 401
     assert httpx.get(f"{url}/models/m", headers=KEY).json()["batching"]["max_size"] == 4
     env = {name.removeprefix("ORTSERVE_").lower(): value for name, value in variables(container).items()}
@@ -129,16 +152,16 @@ def test_the_probes_need_no_key_and_the_values_reach_the_server(objects, url):
     )
 
 
-def test_helm_test_makes_a_prediction(objects, url):
-    (container,) = the("Pod", objects)["spec"]["containers"]
-    assert variables(container)["URL"] == "http://ortserve:80"
-    assert (
-        run(sys.executable, *container["command"][1:], env=variables(container) | {"URL": url})
-        == "m: [2.0, 2.0, 2.0]\n"
-    )
+@pytest.mark.parametrize("key", ["keysFile", "apiKey"])
+def test_helm_test_makes_a_prediction(url, root, key):
+    (container,) = the("Pod", rendered({key: {"existingSecret": "keys"}}))["spec"]["containers"]
+    env = {name: f"{root}{value}" if value.startswith("/") else value for name, value in variables(container).items()}
+    assert env["URL"] == "http://ortserve:80"
+    output = run(sys.executable, *container["command"][1:], env=env | {"URL": url})
+    assert output == "m: [2.0, 2.0, 2.0]\nrare: [2.0, 2.0, 2.0]\n"
 
 
-def test_every_dashboard_alert_and_autoscaling_query_has_data(objects, url, tmp_path):
+def test_every_dashboard_alert_and_autoscaling_query_has_data(objects, url, metrics_port, tmp_path):
     dashboard = next(each for each in objects if each["metadata"]["name"].endswith("dashboard"))
     queries = [
         target["expr"]
@@ -152,13 +175,15 @@ def test_every_dashboard_alert_and_autoscaling_query_has_data(objects, url, tmp_
         for rule in the("PrometheusRule", objects)["spec"]["groups"][0]["rules"]
     ]
     queries.append(the("ScaledObject", objects)["spec"]["triggers"][0]["metadata"]["query"])
-    target = {"targets": [url.removeprefix("http://")], "labels": {"namespace": "t"}}
-    job = {"job_name": the("Service", objects)["metadata"]["name"], "scrape_interval": "1s", "static_configs": [target]}
+    target = {"targets": [f"127.0.0.1:{metrics_port}"], "labels": {"namespace": "t"}}
+    (relabeling,) = the("ServiceMonitor", objects)["spec"]["endpoints"][0]["relabelings"]
+    job = {"job_name": relabeling["replacement"], "scrape_interval": "1s", "static_configs": [target]}
     (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
     address = f"127.0.0.1:{free_port()}"
 
     def has_data(query):
-        httpx.post(f"{url}/predict", json={"inputs": [[1, 2, 3]]}, headers=KEY).raise_for_status()
+        for model in ("m", "rare"):
+            httpx.post(f"{url}/predict/{model}", json={"inputs": [[1, 2, 3]]}, headers=KEY).raise_for_status()
         result = httpx.get(f"http://{address}/api/v1/query", params={"query": query}).raise_for_status().json()
         return any(math.isfinite(float(series["value"][1])) for series in result["data"]["result"])
 
@@ -168,7 +193,7 @@ def test_every_dashboard_alert_and_autoscaling_query_has_data(objects, url, tmp_
             lambda: has_data("sum(rate(ortserve_requests_total[1m])) > 0") and has_data("count_over_time(up[1m]) > 3")
         )
         assert [query for query in queries if not has_data(query)] == []
-    run("promtool", "check", "metrics", input=httpx.get(f"{url}/metrics").text)
+    run("promtool", "check", "metrics", input=httpx.get(f"{url}/metrics", headers=KEY).text)
 
 
 def test_each_alert_fires_when_it_should_and_not_otherwise(objects, tmp_path):

@@ -84,3 +84,20 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.model }} is not on its preferred device. GET /models says why."
+      # Not by model: all of them share the cause, and there may be hundreds.
+      - alert: OrtserveModelsThrashing
+        expr: |
+          sum by (job, namespace, pod) (increase(ortserve_model_thrashes_total{job="ortserve"}[5m]))
+          > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A pod of {{ $labels.job }} keeps loading models that it has just unloaded for lack of memory. Raise maxModelMemory, or spread the models over more releases."
+      - alert: OrtserveKeysFileBroken
+        expr: |
+          max by (job, namespace) (ortserve_keys_file_broken{job="ortserve"})
+          > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The latest edit of the keys file of {{ $labels.job }} is broken. Running pods keep the old keys, and new ones cannot start. The pod's log has the error."

@@ -65,6 +65,23 @@ securityContext:
 {{- end }}
 {{- end }}
 
+{{/* Empty if callers need no key. */}}
+{{- define "ortserve.hasKey" -}}
+{{- or .Values.apiKey.existingSecret (.Values.keysFile).existingSecret "" -}}
+{{- end }}
+
+{{/* A whole folder is mounted, because the kubelet never updates a subPath. */}}
+{{- define "ortserve.keysVolume" -}}
+name: keys
+secret:
+  secretName: {{ quote .Values.keysFile.existingSecret }}
+  items: [{key: {{ .Values.keysFile.key | default "keys.yaml" | quote }}, path: keys.yaml}]
+{{- end }}
+
+{{- define "ortserve.metricsPort" -}}
+{{- (.Values.metrics).port | default 8002 -}}
+{{- end }}
+
 {{- define "ortserve.serviceAccount" -}}
 {{- $account := .Values.serviceAccount | default dict -}}
 {{- $account.name | default (ternary (include "ortserve.name" .) "" (eq (toString $account.create) "true")) -}}

@@ -1,8 +1,8 @@
 {{- $server := .Values.server -}}
 {{- /* `helm upgrade --reuse-values` leaves out the defaults of keys that an older release lacked. */ -}}
 {{- $store := .Values.store | default dict -}}
-{{- if and .Values.allowControl (not .Values.apiKey.existingSecret) }}
-{{- fail "allowControl needs apiKey.existingSecret" }}
+{{- if and .Values.allowControl (not (include "ortserve.hasKey" .)) }}
+{{- fail "allowControl needs apiKey.existingSecret or keysFile.existingSecret" }}
 {{- end -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -78,6 +78,7 @@ spec:
             {{- if (.Values.grpc).enabled }}
             - {name: ORTSERVE_GRPC_PORT, value: "8001"}
             {{- end }}
+            - {name: ORTSERVE_METRICS_PORT, value: {{ include "ortserve.metricsPort" . | quote }}}
             - {name: ORTSERVE_CACHE_DIR, value: /cache/ortserve}
             - {name: ORTSERVE_LOG_FORMAT, value: {{ quote $server.logFormat }}}
             - {name: ORTSERVE_DRAIN_SECONDS, value: {{ int $server.drainSeconds | quote }}}
@@ -85,6 +86,18 @@ spec:
             - {name: ORTSERVE_UPLOAD_SECONDS, value: {{ int $server.uploadSeconds | quote }}}
             {{- with $server.maxQueueSeconds }}
             - {name: ORTSERVE_MAX_QUEUE_SECONDS, value: {{ quote . }}}
+            {{- end }}
+            {{- with .Values.load }}
+            - {name: ORTSERVE_LOAD, value: {{ quote . }}}
+            {{- end }}
+            {{- with .Values.maxModelMemory }}
+            - {name: ORTSERVE_MAX_MODEL_MEMORY, value: {{ quote . }}}
+            {{- end }}
+            {{- with .Values.idleSeconds }}
+            - {name: ORTSERVE_IDLE_SECONDS, value: {{ quote . }}}
+            {{- end }}
+            {{- if (.Values.keysFile).existingSecret }}
+            - {name: ORTSERVE_KEYS_FILE, value: /keys/keys.yaml}
             {{- end }}
             {{- range $key, $value := .Values.device }}
             {{- if $value }}
@@ -101,6 +114,7 @@ spec:
             {{- if (.Values.grpc).enabled }}
             - {name: grpc, containerPort: 8001}
             {{- end }}
+            - {name: metrics, containerPort: {{ include "ortserve.metricsPort" . }}}
           startupProbe:
             httpGet: {path: /health/ready, port: http}
             periodSeconds: 2
@@ -124,6 +138,9 @@ spec:
             {{- if .Values.modelsVolume }}
             - {name: models, mountPath: /models, readOnly: true}
             {{- end }}
+            {{- if (.Values.keysFile).existingSecret }}
+            - {name: keys, mountPath: /keys, readOnly: true}
+            {{- end }}
       volumes:
         - name: cache
           {{- if .Values.cache.existingClaim }}
@@ -139,6 +156,9 @@ spec:
               {{- range $name, $_ := .Values.models }}
               - {key: {{ quote $name }}, path: "{{ $name }}/model.yaml"}
               {{- end }}
+        {{- end }}
+        {{- if (.Values.keysFile).existingSecret }}
+        - {{ include "ortserve.keysVolume" . | fromYaml | toJson }}
         {{- end }}
         {{- with .Values.modelsVolume }}
         - name: models

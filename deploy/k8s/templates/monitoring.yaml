@@ -9,8 +9,13 @@ spec:
   selector:
     matchLabels:
       {{- include "ortserve.selector" . | nindent 6 }}
+      app.kubernetes.io/component: metrics
   endpoints:
-    - {port: http, path: /metrics, interval: {{ .Values.monitoring.interval }}}
+    - port: metrics
+      path: /metrics
+      interval: {{ .Values.monitoring.interval }}
+      # The alerts and the autoscaler's query expect this, and not the name of the Service.
+      relabelings: [{action: replace, targetLabel: job, replacement: {{ include "ortserve.name" . }}}]
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

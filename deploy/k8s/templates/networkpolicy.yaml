@@ -9,6 +9,6 @@ spec:
       {{- include "ortserve.selector" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    - ports: [{port: http}{{ if (.Values.grpc).enabled }}, {port: grpc}{{ end }}]
+    - ports: [{port: http}, {port: metrics}{{ if (.Values.grpc).enabled }}, {port: grpc}{{ end }}]
       from: {{ toJson (prepend .Values.networkPolicy.from (dict "podSelector" dict)) }}
 {{- end }}

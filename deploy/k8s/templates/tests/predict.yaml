@@ -1,3 +1,4 @@
+{{- $readsKeys := and (.Values.keysFile).existingSecret (not .Values.apiKey.existingSecret) -}}
 apiVersion: v1
 kind: Pod
 metadata:
@@ -15,6 +16,15 @@ spec:
       env:
         - {name: URL, value: "http://{{ include "ortserve.name" . }}:{{ .Values.service.port }}"}
         {{- include "ortserve.secretEnv" (list "ORTSERVE_API_KEY" .Values.apiKey) | indent 8 }}
+      {{- if $readsKeys }}
+        - {name: ORTSERVE_KEYS_FILE, value: /keys/keys.yaml}
+      volumeMounts:
+        - {name: keys, mountPath: /keys, readOnly: true}
+      {{- end }}
       resources:
         requests: {cpu: 50m, memory: 64Mi}
         limits: {cpu: 500m, memory: 256Mi}
+  {{- if $readsKeys }}
+  volumes:
+    - {{ include "ortserve.keysVolume" . | fromYaml | toJson }}
+  {{- end }}
