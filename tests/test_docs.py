@@ -52,10 +52,13 @@ def test_a_guide_prints_what_it_says(guide, tmp_path, cache, monkeypatch):
     for program in ("helm", "espeak-ng"):
         if f"{program} " in text and not shutil.which(program):
             pytest.skip(f"{program} is not on PATH")
-    for folder in ("models", "deploy"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
-    monkeypatch.chdir(tmp_path)
-    env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "ORTSERVE_PORT": str(port)}
+    clone, work = tmp_path / "clone", tmp_path / "work"
+    shutil.copytree(ROOT / "models", clone / "models")
+    shutil.copytree(ROOT / "deploy", work / "deploy")  # the Kubernetes guide works in a copy of the clone
+    cloned = set(clone.rglob("*"))
+    monkeypatch.chdir(work)
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    env = {"PATH": path, "ORTSERVE_PORT": str(port), "CLONE": str(clone)}
 
     def prints(commands, expected):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "timeout": 600}
@@ -73,3 +76,4 @@ def test_a_guide_prints_what_it_says(guide, tmp_path, cache, monkeypatch):
                 wait_until(lambda commands=commands, expected=expected: prints(commands, expected), 120)
             else:
                 assert prints(commands, expected), commands
+    assert set(clone.rglob("*")) == cloned
