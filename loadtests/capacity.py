@@ -6,13 +6,14 @@ Other arguments, such as --model or --texts, go to locust.
 import argparse
 import json
 import math
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 from statistics import mean
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -62,8 +63,9 @@ def run_at(rate: float, options: argparse.Namespace, passed_on: list[str]) -> di
 
 
 def _metrics(host: str) -> dict[str, float]:
+    headers = {"Authorization": f"Bearer {os.environ.get('ORTSERVE_API_KEY', '').strip()}"}
     try:
-        with urlopen(f"{host}/metrics", timeout=30) as response:
+        with urlopen(Request(f"{host}/metrics", headers=headers), timeout=30) as response:
             families = list(text_string_to_metric_families(response.read().decode()))
     except OSError as error:
         sys.exit(f"cannot read {host}/metrics: {error}")

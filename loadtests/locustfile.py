@@ -8,6 +8,8 @@ import logging
 import os
 import random
 import time
+from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from urllib.parse import quote
 
@@ -16,9 +18,10 @@ from locust import FastHttpUser, LoadTestShape, events, task
 from locust.exception import StopUser
 from locust.runners import WorkerRunner
 from locust.stats import StatsEntry
-from traffic import Checker, bodies_for, kind_of
+from traffic import Checker, bodies_for, kind_of, may_be_of
 
 _SHED = " (429)"
+_PREPARING = "examples"
 # The share of --users, by the share of --run-time that has passed.
 _SHAPES = {
     "steady": lambda progress: 1,
@@ -31,6 +34,7 @@ _SHAPES = {
 def add_options(parser):
     parser.add_argument("--traffic", choices=["text", "image", "audio", "tensor", "mixed"], default="mixed")
     parser.add_argument("--model", default="", help="Only this model")
+    parser.add_argument("--skew", type=float, default=0, help="The nth model is chosen 1/n^SKEW as often as the first")
     parser.add_argument("--shape", choices=list(_SHAPES), default="steady")
     parser.add_argument("--rate", type=float, default=0, help="Requests a second from all --users; 0 is flat out")
     parser.add_argument("--texts", default="", help="A file with one text a line")
@@ -40,6 +44,7 @@ def add_options(parser):
     parser.add_argument("--max-errors", type=float, default=0, help="A share of all requests")
     parser.add_argument("--max-shed", type=float, default=0.01, help="The share that may get 429")
     parser.add_argument("--summary", default="", help="Write the outcome to this JSON file")
+    parser.add_argument("--record", default="", help="Add each request and its answer to this file, as a line of JSON")
 
 
 class Shape(LoadTestShape):
@@ -50,6 +55,28 @@ class Shape(LoadTestShape):
         progress = self.get_run_time() / (options.run_time or 60)
         users = max(round((options.num_users or 1) * _SHAPES[options.shape](progress % 1)), 1)
         return None if progress >= 1 and options.run_time else (users, users)
+
+
+class Target:
+    """A model, and what to send it. Asking for its example loads it, so that waits until it is first chosen."""
+
+    def __init__(self, name):
+        self.name, self.view, self.bodies, self._preparing = name, None, None, Semaphore()
+
+    def prepare(self, client, options):
+        """Returns whether there is anything to send. A failure is tried again when the model is next chosen."""
+        with self._preparing:
+            if self.bodies is None:
+                path = f"/models/{quote(self.name)}"
+                example = client.get(f"{path}/example", name=_PREPARING)
+                status = client.get(path, name=_PREPARING)
+                if example.status_code == status.status_code == 200:
+                    model = status.json()
+                    files = options.texts, options.images, options.sounds
+                    fits = options.traffic in ("mixed", kind_of(model))
+                    bodies = bodies_for(model, example.json()["inputs"], *files) if fits else []
+                    self.view, self.bodies = model["view"], list(map(json.dumps, bodies))
+        return bool(self.bodies)
 
 
 class Predictor(FastHttpUser):
@@ -69,16 +96,14 @@ class Predictor(FastHttpUser):
         self.wait()
 
     def discover(self):
-        options, found = self.options, []
         listing = self.client.get("/models")
-        for model in listing.json()["models"] if listing.status_code == 200 else []:
-            wanted = model["state"] == "ready" and options.model in ("", model["name"])
-            if wanted and options.traffic in ("mixed", kind_of(model)):
-                example = self.client.get(f"/models/{quote(model['name'])}/example").json()["inputs"]
-                if bodies := bodies_for(model, example, options.texts, options.images, options.sounds):
-                    found.append((model, list(map(json.dumps, bodies))))
+        found = [
+            Target(model["name"])
+            for model in (listing.json()["models"] if listing.status_code == 200 else [])
+            if self.options.model in ("", model["name"]) and may_be_of(model, self.options.traffic)
+        ]
         if not found:
-            logging.error("no ready model fits --traffic and --model; GET /models gave status %s", listing.status_code)
+            logging.error("no model fits --traffic and --model; GET /models gave status %s", listing.status_code)
         return found
 
     def wait_time(self):
@@ -88,22 +113,53 @@ class Predictor(FastHttpUser):
         self.due += random.expovariate(self.options.rate / (self.options.num_users or 1))
         return max(self.due - time.monotonic(), 0)
 
+    def choose(self):
+        while self.models:
+            (target,) = random.choices(self.models, cum_weights=zipf(len(self.models), self.options.skew))
+            if target.prepare(self.client, self.options) or target.bodies is None:
+                return target
+            if target in self.models:
+                self.models.remove(target)
+        logging.error("no model fits --traffic and has an input to send")
+        raise StopUser
+
     @task
     def predict(self):
-        model, bodies = random.choice(self.models)
-        number, name = random.randrange(len(bodies)), model["name"]
+        if not (target := self.choose()).bodies:
+            return
+        number, name = random.randrange(len(target.bodies)), target.name
         with self.client.post(
-            f"/predict/{quote(name)}", data=bodies[number], name=name, catch_response=True
+            f"/predict/{quote(name)}", data=target.bodies[number], name=name, catch_response=True
         ) as response:
             if response.status_code == 429:
                 response.request_meta["name"] += _SHED
                 response.success()
             elif response.status_code == 200 and (
-                problem := self.checker.problem(model["view"], number, response.json())
+                problem := self.checker.problem(target.view, number, response.json())
             ):
                 response.failure(problem)
+        if self.options.record:
+            record(self.options.record, name, target.bodies[number], response)
         if response.status_code == 429 and not self.options.rate:
             time.sleep(float(response.headers.get("Retry-After", 1)))
+
+
+@cache
+def zipf(count, skew):
+    return list(accumulate(rank**-skew for rank in range(1, count + 1)))
+
+
+def record(file, model, body, response):
+    line = {
+        "model": model,
+        "body": body,
+        "started": response.request_meta["start_time"],
+        "ms": response.request_meta["response_time"],
+        "status": response.status_code,
+        "answer": response.text,
+    }
+    with Path(file).open("ab", buffering=0) as lines:  # in one write, since --processes share the file
+        lines.write(f"{json.dumps(line)}\n".encode())
 
 
 @events.quitting.add_listener
@@ -117,10 +173,11 @@ def judge(environment):
             shed += entry.num_requests
         elif entry.method == "POST":
             served.extend(entry)
-    sent = max(served.num_requests + shed, 1)
+    unprepared = stats.get(_PREPARING, "GET").num_failures  # such as a model that could not be loaded
+    sent = max(served.num_requests + shed + unprepared, 1)
     figures = {
         "p99_ms": served.get_response_time_percentile(0.99),
-        "errors": served.num_failures / sent,
+        "errors": (served.num_failures + unprepared) / sent,
         "shed": shed / sent,
     }
     missed = [f"{name} is {value:g}" for name, value in figures.items() if value > getattr(options, f"max_{name}")]

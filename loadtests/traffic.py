@@ -18,6 +18,8 @@ _SUFFIXES = {
     "audio": (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".webm"),
 }
 _TOLERANCE = 0.02  # leaves room for FP16
+_DIFFERS = "the answer differs from an earlier one to the same input"
+_PNG = b"\x89PNG\r\n\x1a\n"
 
 
 def kind_of(model: dict) -> str:
@@ -25,6 +27,14 @@ def kind_of(model: dict) -> str:
     if kind := _FILE_FORMS.get(model["view"]["form"]):
         return kind
     return "text" if model["max_length"] else "tensor"
+
+
+def may_be_of(model: dict, kind: str) -> bool:
+    """Whether a listed model may belong to this --traffic. Of one that is unloaded, less is known."""
+    if model["state"] == "unloaded":
+        files = model["view"] and _FILE_FORMS.get(model["view"]["form"])
+        return kind == "mixed" or not model["view"] or files == (kind if kind in _SUFFIXES else None)
+    return model["state"] == "ready" and kind in ("mixed", kind_of(model))
 
 
 def bodies_for(model: dict, example: object, texts: str, images: str, sounds: str) -> list[dict]:
@@ -38,14 +48,13 @@ def bodies_for(model: dict, example: object, texts: str, images: str, sounds: st
 
 def _inputs_for(model: dict, example: object, texts: str, folder: str) -> list:
     kind, chance = kind_of(model), random.Random(0)
-    if model["hooks"] or model["view"]["form"] == "example" or (kind == "text" and isinstance(example, dict)):
-        return [] if example is None else [example]  # a hooks.py may have none
+    is_own_form = model["hooks"] or model["view"]["form"] == "example"
+    if is_own_form or kind == "tensor" or (kind == "text" and isinstance(example, dict)):
+        return [] if example is None else [example]  # a hooks.py or a chain may have none
     if kind == "text" and texts:
         return [line for line in Path(texts).read_text("utf-8-sig").split("\n") if line.strip()]
     if kind == "text":
         return [" ".join(chance.choices(_WORDS, k=chance.randint(5, 40))) for _ in range(200)]
-    if kind == "tensor":
-        return [example]
     if folder:
         contents = [x.read_bytes() for x in sorted(Path(folder).rglob("*")) if x.suffix.lower() in _SUFFIXES[kind]]
     else:
@@ -72,11 +81,24 @@ class Checker:
             if not scores or scores != sorted(scores, reverse=True):
                 return "the labels are not best first"
             prediction = {each[view["label_key"]]: each["score"] for each in prediction}
-        first = self._first.setdefault((answer["model"], answer["version"], number), prediction)
+        steps = frozenset((step["model"], step["version"]) for step in answer.get("steps") or ())
+        key = (answer["model"], answer["version"], steps, number)
+        if view["result"] == "masks":
+            return self._problem_with_masks(key, prediction)
+        first = self._first.setdefault(key, prediction)
         if is_ranking:  # a near tie may change which label comes last
             label = next(iter(first))
             first, prediction = first[label], prediction.get(label)
-        return None if _close(first, prediction) else "the answer differs from an earlier one to the same input"
+        return None if _close(first, prediction) else _DIFFERS
+
+    def _problem_with_masks(self, key: tuple, segments: list[dict]) -> str | None:
+        """Their pixels are not compared: rounding moves edges, and may add or remove a small segment."""
+        heads = {segment["mask"][:32] for segment in segments}  # a PNG's signature, width and height
+        if len(heads) != 1 or not base64.b64decode(head := heads.pop()).startswith(_PNG):
+            return "the masks are not PNGs of one size"
+        labels = {segment["label"] for segment in segments}
+        first_head, first_labels = self._first.setdefault(key, (head, labels))
+        return None if head == first_head and labels & first_labels else _DIFFERS
 
 
 def _close(first, second) -> bool:
@@ -96,7 +118,7 @@ def _png(chance: random.Random) -> bytes:
 
     bands = [(b"\0" + b"".join(chance.randbytes(3) * 20 for _ in range(32))) * 20 for _ in range(24)]
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", 640, 480, 8, 2, 0, 0, 0))
-    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(b"".join(bands))) + chunk(b"IEND", b"")
+    return _PNG + header + chunk(b"IDAT", zlib.compress(b"".join(bands))) + chunk(b"IEND", b"")
 
 
 def _wav(chance: random.Random) -> bytes:
