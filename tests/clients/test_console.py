@@ -114,7 +114,9 @@ def test_versions_are_shown_with_their_traffic_and_comparison(page, tmp_path, ca
     with serving(tiny.write_model(tmp_path / "m", config), "--provider", "cpu", prepared=True, cache=cache) as server:
         server.predict("m", [[0, 0, 0], [0, 0, 0], [0, 0, 0], [1, 2, 3]])
         page.goto(server.url)
-        expect(page.locator("#comparisons td")).to_contain_text(["v2 against v1", "75.0%", "4", "0", "ms against"])
+        expect(page.locator("#comparisons td")).to_contain_text(
+            ["v2 against v1", "Running", "75.0%", "4", "0", "ms against"]
+        )
         expect(page.locator("#served-versions td")).to_contain_text(["v1", "100.0%", "v2", "0.0%, and shadows 100.0%"])
         answers, _, errors = (page.locator("#served-versions tr").nth(2).locator("td").nth(n) for n in (3, 4, 5))
         wait_until(
@@ -147,6 +149,27 @@ def test_a_reranker_orders_documents_and_an_embedder_compares_texts(page, server
     expect(cells).to_have_text([f"{each:.2f}" for each in (vectors @ vectors.T).ravel()])
 
 
+@pytest.mark.slow
+def test_weak_matches_have_ranks_and_scores_that_differ(page, server):
+    scores = [1.2e-5, 1.20004e-5, 3e-4, 0.00041]
+    answer = {"version": "1", "truncated": [], "predictions": [[{"label": "LABEL_0", "score": x}] for x in scores]}
+    page.route("**/predict/ranker", lambda route: route.fulfill(json=answer))
+    bars = predict(page, server, "ranker", Documents="a\nb\nc\nd").locator(".bar")
+    expect(bars).to_have_text(["1. d0.000410000", "2. c0.000300000", "3. b1.20004e-5", "4. a1.20000e-5"])
+    expect(predict(page, server, "ranker", Documents=" ")).to_have_text("Give at least one document to rank.")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lines", [3, 35])
+def test_every_embedded_text_has_its_score_in_view(page, server, lines):
+    page.set_viewport_size({"width": 320, "height": 700})
+    texts = ["https://example.org/" + "x" * 200, *("good " * count + "film" for count in range(lines - 1))]
+    result = predict(page, server, "embedder", Texts="\n".join(texts))
+    scores = result.locator(".bar > :last-child, td:last-child .shaded")
+    expect(scores).to_have_count(lines)
+    assert scores.evaluate_all("all => Math.max(...all.map(x => x.getBoundingClientRect().right))") <= 320
+
+
 def test_on_a_narrow_screen_an_answer_is_stated_first_and_labels_stay_whole(page, server):
     page.set_viewport_size({"width": 320, "height": 700})
     asked = {"question": "a", "context": "the meal was good and the film was bad " * 200}
@@ -154,7 +177,7 @@ def test_on_a_narrow_screen_an_answer_is_stated_first_and_labels_stay_whole(page
     expect(result.locator(".headline")).to_have_text(server.predict("answerer", asked)[0]["answer"])
     assert result.bounding_box()["height"] < 500
     label = predict(page, server, "ranker", Documents="Uncharacteristically").locator(".bar > span").first
-    expect(label).to_have_text("Uncharacteristically")
+    expect(label).to_have_text("1. Uncharacteristically")
     assert label.bounding_box()["height"] < 30
     assert page.evaluate("document.documentElement.scrollWidth") <= 320
 

@@ -11,6 +11,7 @@ from ortserve.web.multipart import Part, is_form, read_form
 from ortserve.web.protocol import HttpRequest
 
 _EXAMPLE = 'send JSON such as {"inputs": "some text"}, or a file for a model that takes one'
+_TYPES_OF_ANY_BODY = ("", "application/x-www-form-urlencoded", "text/plain")  # what clients send unless told otherwise
 
 
 def read_call(request: HttpRequest, settings: Settings, arrays: bool) -> Call:
@@ -47,10 +48,21 @@ def read_fields(request: HttpRequest, settings: Settings, arrays: bool = False) 
             return {"inputs": list(map(_file, read_form(request, settings)))}, True
         if "json" not in request.header(b"content-type").lower() or not text[:64].isascii() or b"\0" in text[:64]:
             return {"inputs": request.body}, True
-    fields = parse_json(text, settings, request.memory, arrays)
+    try:
+        fields = parse_json(text, settings, request.memory, arrays)
+    except MalformedBodyError:
+        if not _is_other_file(request, text):
+            raise
+        return {"inputs": request.body}, True
     if not isinstance(fields, dict):
         raise InvalidInputError('the body must be a JSON object; put the value under "inputs"')
     return fields, False
+
+
+def _is_other_file(request: HttpRequest, text: bytes) -> bool:
+    """For a body that only starts as JSON does, such as RTF or a log."""
+    media_type = request.header(b"content-type").partition(";")[0].strip().lower()
+    return text.startswith(rb"{\rtf") or not ("json" in media_type or media_type in _TYPES_OF_ANY_BODY)
 
 
 def _file(part: Part) -> bytes:

@@ -1,6 +1,6 @@
 // A request as a command for a terminal.
 
-import { modelPath } from "./server.js";
+import { modelPath, predictPath } from "./server.js";
 
 const LONGEST_ARGUMENT = 4000;
 const shellWord = (text) => `'${text.replaceAll("'", "'\\''")}'`;
@@ -9,9 +9,9 @@ const shellWord = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 export const KEY_FROM_VARIABLE = '"Authorization: Bearer ${ORTSERVE_API_KEY:?set it to your API key}"';
 export const keyAsText = (key) => shellWord(`Authorization: Bearer ${key}`);
 
-export function curlCommand(model, { body, files, query = "", isExample }, keyHeader) {
+export function curlCommand(model, { body, files, query, isExample }, keyHeader) {
   const curl = (path) => `curl ${shellWord(new URL(path, document.baseURI).href)}${keyHeader ? ` -H ${keyHeader}` : ""}`;
-  const predict = curl(modelPath("predict", model) + query);
+  const predict = curl(predictPath(model, query));
   if (files?.length > 1) return [predict, ...files.map(({ name }) => shellWord(`file=@"${name.replace(/["\\]/g, "\\$&")}"`))].join(" -F ");
   if (files) return `${predict} --data-binary ${shellWord(`@${files[0].name}`)}`;
   if (body.length <= LONGEST_ARGUMENT) return `${predict} -d ${shellWord(body)}`;

@@ -9,6 +9,8 @@ export function element(tag, properties = {}, ...children) {
 }
 
 export const quiet = (text) => element("p", { className: "quiet" }, text);
+export const headline = (text) => element("p", { className: "headline", dir: "auto" }, text);
+export const message = (text, tone) => element("p", { className: `message ${tone}` }, text);
 
 /** Hides the element if there is no text. `tone` is "busy", "warning" or "problem". */
 export function say(id, text, tone) {
@@ -18,14 +20,22 @@ export function say(id, text, tone) {
   if (node.textContent !== text) node.textContent = text;
 }
 
-/** `rows` are lists of cells. The one at `marked` is highlighted. */
+/** `rows` are lists of cells. The one at `marked` is highlighted. Each cell has its title too, for narrow screens. */
 export function table(titles, rows, marked = -1) {
-  const row = (tag, cells, className = "") => element("tr", { className }, ...cells.map((cell) => element(tag, {}, cell)));
-  return element("table", {}, row("th", titles), ...rows.map((cells, index) => row("td", cells, index === marked ? "winner" : "")));
+  const cell = (content, column) => {
+    const node = element("td", {}, content === "" ? null : content);
+    node.dataset.title = titles[column];
+    return node;
+  };
+  const head = element("tr", {}, ...titles.map((title) => element("th", {}, title)));
+  return element("table", {}, head, ...rows.map((cells, index) => element("tr", { className: index === marked ? "winner" : "" }, ...cells.map(cell))));
 }
 
 export const number = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
-export const percent = (share) => `${(share * 100).toFixed(1)}%`;
+export const count = (value) => value.toLocaleString("en");
+export const figure = (value, format = number) => (Number.isFinite(value) ? format(value) : "–");
+export const percent = (share) => (share > 0 && share < 0.0005 ? "<0.1%" : `${(share * 100).toFixed(1)}%`);
+export const bytes = (size) => (size < 2 ** 30 ? `${number(size / 2 ** 20)} MB` : `${number(size / 2 ** 30)} GB`);
 
 /** A line through `values`, from 0 or the lowest to the highest, with room for `slots` of them. It has a gap at NaN. */
 export function sparkline(values, slots = values.length) {

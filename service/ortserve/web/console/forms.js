@@ -1,10 +1,11 @@
 // A form for each kind of input: its nodes, and a function that reads a request from them.
 //
-// A request has `body`, which is JSON text, or `files`. It may have `query`, with `hasLabels`. For showing the result, it has `inputs`,
-// and `items`: a text or a file for each prediction.
+// A request has `body`, which is JSON text, or `files`; or a `problem`, if something is missing. It may have `query`. For showing the
+// result, it has `inputs`, and `items`: a text or a file for each prediction.
 
 import { element, quiet } from "./dom.js";
-import { stringify } from "./json.js";
+import { fileForm } from "./files.js";
+import { isListOrObject, stringify } from "./json.js";
 
 export const BODY_START = '{"inputs": ';
 const SHORT_TEXT = 40;
@@ -30,7 +31,7 @@ function textForm(model) {
 
 function textsForm(model) {
   const { node, lines } = textField(model, "Texts, one on each line", [model.example, ...MORE_TEXTS].join("\n"), 4);
-  return { nodes: [node], read: () => request(lines(), lines()) };
+  return { nodes: [node], read: () => ({ ...request(lines(), lines()), problem: !lines().length && "Give at least one text." }) };
 }
 
 function documentsForm(model) {
@@ -38,7 +39,7 @@ function documentsForm(model) {
   const usual = [model.example.text_pair ?? "A comedy that never lets up.", MORE_TEXTS[1]];
   const { node, lines } = textField(model, "Documents, one on each line", usual.join("\n"), 4);
   const pairs = () => lines().map((text_pair) => ({ text: query.area.value, text_pair }));
-  return { nodes: [query.node, node], read: () => (lines().length ? request(pairs(), lines()) : request(query.area.value)) };
+  return { nodes: [query.node, node], read: () => ({ ...request(pairs(), lines()), problem: !lines().length && "Give at least one document to rank." }) };
 }
 
 function fieldsForm(model) {
@@ -54,37 +55,19 @@ function jsonForm(model) {
   const example = stringify(model.example ?? []);
   const { area, node } = textField(model, "Inputs, as JSON", example, 5, "json");
   const listed = (tensors) => tensors.map(({ name, dtype, shape }) => `${name}: ${dtype} [${shape.join(", ").replaceAll("-1", "any")}]`).join("; ");
-  const help = model.hooks ? [] : [quiet(`Send a list of rows. One row takes ${listed(model.inputs)}, and gives ${listed(model.outputs)}.`)];
+  const help = model.hooks || !model.inputs ? [] : [quiet(`Send a list of rows. One row takes ${listed(model.inputs)}, and gives ${listed(model.outputs)}.`)];
   // Sent as typed, so that the server's own parser judges it.
   return { nodes: [node, ...help], read: () => ({ body: `${BODY_START}${area.value}}`, isExample: area.value === example }) };
 }
 
-function fileForm(kind, multiple) {
-  const isPhoto = kind === "image";
-  const input = element("input", { type: "file", accept: isPhoto ? "image/*,.heic" : "audio/*,.webm", required: true, multiple });
-  const previews = element("div", { className: "previews" });
-  const invitation = multiple ? "Choose photos to compare, or drop them" : `Choose a ${isPhoto ? "photo" : "recording"}, or drop one`;
-  const zone = element("label", { className: "drop" }, `${invitation} here`, input, previews);
-  let items = [];
-  input.onchange = async () => {
-    if (!input.files.length) return;
-    items = await Promise.all([...input.files].slice(0, multiple ? undefined : 1).map(async (file) => ({ file, url: await dataUrl(file) })));
-    const preview = ({ file, url }) => element("img", { src: url, alt: file.name, onerror: (event) => event.target.remove() });
-    previews.replaceChildren(...(isPhoto ? items.map(preview) : []));
-    input.form?.requestSubmit();
-  };
-  zone.ondragover = (event) => event.preventDefault();
-  zone.ondrop = (event) => {
-    event.preventDefault();
-    input.files = event.dataTransfer.files;
-    input.onchange();
-  };
-  const files = () => (items.length ? items.map(({ file }) => file) : [new File([], isPhoto ? "photo.jpg" : "speech.wav")]);
-  return { nodes: [zone], input, read: () => ({ files: files(), items }) };
+/** Whichever of the two was changed last is sent. */
+function jsonOrFileForm(model) {
+  const json = jsonForm(model);
+  const file = fileForm("any");
+  file.input.required = false;
+  json.nodes[0].addEventListener("input", () => (file.input.value = ""));
+  return { nodes: [...json.nodes, ...file.nodes], read: () => (file.input.files.length ? file : json).read() };
 }
-
-const dataUrl = (file) =>
-  new Promise((resolve) => Object.assign(new FileReader(), { onloadend: (event) => resolve(event.target.result) }).readAsDataURL(file));
 
 function photosAndTextsForm(model) {
   const [photos, texts] = [fileForm("image", true), textField(model, "Texts to compare, one on each line", "", 2)];
@@ -99,33 +82,51 @@ function photosAndTextsForm(model) {
   return { nodes: [...photos.nodes, texts.node], read };
 }
 
-function withLabels(model, { nodes, read }) {
-  const { area, node } = textField(model, "Your own labels, separated by commas", "", 1);
-  const query = () => (area.value.trim() ? `?${new URLSearchParams({ candidate_labels: area.value })}` : "");
-  return { nodes: [node, ...nodes], read: () => ({ ...read(), query: query(), hasLabels: Boolean(query()) }) };
+const withQuery = (request, more) => ({ ...request, query: { ...request.query, ...more } });
+
+/** A parameter that is important enough for a field of its own. It is left out while that is empty. */
+function withField(model, name, label, { nodes, read }) {
+  const { area, node } = textField(model, label, "", 1);
+  return { nodes: [...nodes, node], read: () => withQuery(read(), area.value.trim() ? { [name]: area.value.trim() } : {}) };
 }
 
-function withLength(model, { nodes, read }) {
-  const { area, node } = textField(model, "Most tokens in the answer, if not the model's own limit", "", 1);
-  const query = () => (area.value.trim() ? `?${new URLSearchParams({ max_new_tokens: area.value.trim() })}` : "");
-  return { nodes: [...nodes, node], read: () => ({ ...read(), query: query() }) };
+/** The server reads numbers and words from the query. Lists and objects need a JSON body, and go into it as typed. */
+function withOtherParameters(model, names, { nodes, read }) {
+  const fields = names.map((name) => ({ name, ...textField(model, name, "", 1, "json") }));
+  const hasDraft = fields.some(({ area }) => area.value);
+  const details = element("details", { open: hasDraft }, element("summary", {}, "Parameters"), ...fields.map(({ node }) => node));
+  const readAll = () => {
+    const request = read();
+    const given = fields.map(({ name, area }) => [name, area.value.trim()]).filter(([, text]) => text);
+    const { inBody, inQuery = [] } = Object.groupBy(given, ([, text]) => (request.body && isListOrObject(text) ? "inBody" : "inQuery"));
+    const written = inBody?.map(([name, text]) => `${stringify(name)}: ${text}`).join(", ");
+    const body = inBody && { body: `${request.body.slice(0, -1)}, "parameters": {${written}}}`, isExample: false };
+    return { ...withQuery(request, Object.fromEntries(inQuery)), ...body, hasOwnParameters: given.length > 0 };
+  };
+  return { nodes: [...nodes, details], read: readAll };
 }
-
-const withTimes = ({ nodes, read }) => ({ nodes, read: () => ({ ...read(), query: "?timestamps=segment" }) });
 
 function inputForm(model) {
   const { form, compares_inputs, ranks_documents } = model.view;
   if (form === "image" || form === "audio") return fileForm(form, compares_inputs);
   if (form === "image-or-text") return photosAndTextsForm(model);
-  if (form === "json") return jsonForm(model);
+  if (form === "json") return model.task === "chain" ? jsonOrFileForm(model) : jsonForm(model);
   if (ranks_documents) return documentsForm(model);
   if (compares_inputs) return textsForm(model);
   return form === "text-pair" || typeof model.example === "string" ? textForm(model) : fieldsForm(model);
 }
 
+/** Also returns the name of the parameter that it takes care of, if any. */
+function withMainParameter(model, form) {
+  const { takes_labels, result } = model.view;
+  if (takes_labels) return ["candidate_labels", withField(model, "candidate_labels", "Your own labels, separated by commas", form)];
+  if (result === "text") return ["max_new_tokens", withField(model, "max_new_tokens", "Most tokens in the answer, if not the model's own limit", form)];
+  if (result === "transcript") return ["timestamps", { ...form, read: () => withQuery(form.read(), { timestamps: "segment" }) }];
+  return [null, form];
+}
+
 export function formFor(model) {
-  const [form, { takes_labels, result }] = [inputForm(model), model.view];
-  if (takes_labels) return withLabels(model, form);
-  if (result === "text") return withLength(model, form);
-  return result === "transcript" ? withTimes(form) : form;
+  const [taken, form] = withMainParameter(model, inputForm(model));
+  const others = model.parameters.filter((name) => name !== taken);
+  return others.length ? withOtherParameters(model, others, form) : form;
 }

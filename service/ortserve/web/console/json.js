@@ -12,6 +12,14 @@ export function parse(text) {
   return JSON.parse(marked, (_, value) => (value?.[MARK] ? BigInt(value[MARK]) : value));
 }
 
+export function isListOrObject(text) {
+  try {
+    return JSON.parse(text) instanceof Object;
+  } catch {
+    return false;
+  }
+}
+
 /** On one line, with a space after each comma and colon. */
 export function stringify(value) {
   if (Array.isArray(value)) return `[${value.map(stringify).join(", ")}]`;

@@ -7,13 +7,20 @@ const STATUS_TIMEOUT_MS = 20_000;
 
 export const storedKey = () => sessionStorage.getItem(STORED_KEY);
 export const keepKey = (key) => sessionStorage.setItem(STORED_KEY, key.trim());
+export const forgetKey = () => sessionStorage.removeItem(STORED_KEY);
 export const modelPath = (route, model) => `${route}/${encodeURIComponent(model)}`;
 
-/** Resolves with the response's text. Rejects with the server's own message, and its `status`. */
+export function predictPath(model, query = {}) {
+  const search = String(new URLSearchParams(query));
+  return modelPath("predict", model) + (search && `?${search}`);
+}
+
+/** A header holds bytes, and the server compares the key's UTF-8. */
+export const keyHeader = (key) => (key ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {});
+
+/** Resolves with the response's text. Rejects with the server's own message, and its `status`. A null `signal` waits for ever. */
 export async function ask(path, options = {}) {
-  // A header holds bytes, and the server compares the key's UTF-8.
-  const key = String.fromCharCode(...new TextEncoder().encode(storedKey() ?? ""));
-  const headers = { "X-Ortserve-Console": "1", ...(key && { Authorization: `Bearer ${key}` }) };
+  const headers = { "X-Ortserve-Console": "1", ...keyHeader(storedKey()) };
   let response, text;
   try {
     response = await fetch(path, { signal: AbortSignal.timeout(STATUS_TIMEOUT_MS), ...options, headers });

@@ -1,10 +1,11 @@
 // Trying a model: the form, its answer, and the same request as a curl command.
 
 import { KEY_FROM_VARIABLE, curlCommand, keyAsText } from "./curl.js";
-import { byId, element, quiet, say } from "./dom.js";
+import { byId, message, quiet, say } from "./dom.js";
+import { asForm, filesIn } from "./files.js";
 import { BODY_START, formFor } from "./forms.js";
-import { resultNodes } from "./results.js";
-import { askJson, modelPath, storedKey } from "./server.js";
+import { resultNodes, stepNodes } from "./results.js";
+import { askJson, predictPath, storedKey } from "./server.js";
 
 const CUT = {
   text: "The answer ended at the limit on its tokens, or the input was cut to fit the model.",
@@ -13,37 +14,32 @@ const CUT = {
 
 let pending = new AbortController();
 
-function bodyOf({ body, files }) {
-  if (!files || files.length === 1) return body ?? files[0];
-  const form = new FormData();
-  for (const file of files) form.append("file", file);
-  return form;
-}
-
 /** The server counts from the start of the body, and the user from the start of what they typed. */
-const placedInField = (message) =>
-  message.replace(/line (\d+) column (\d+) \(char \d+\)/, (_, line, column) => `line ${line} column ${line === "1" ? column - BODY_START.length : column}`);
+const placedInField = (text) =>
+  text.replace(/line (\d+) column (\d+) \(char \d+\)/, (_, line, column) => `line ${line} column ${line === "1" ? Math.max(column - BODY_START.length, 1) : column}`);
 
 function showResult(nodes, isBusy = false) {
   byId("result").replaceChildren(...nodes);
   byId("result").setAttribute("aria-busy", isBusy);
 }
 
+async function answerNodes(model, request, signal) {
+  if (request.problem) throw new Error(request.problem);
+  const form = await asForm(filesIn(request));
+  const started = performance.now();
+  const options = { method: "POST", body: request.body ?? form, signal };
+  const { predictions, truncated, version, steps } = await askJson(predictPath(model.name, request.query), options);
+  const note = quiet(`Version ${version} answered in ${Math.round(performance.now() - started)} ms.`);
+  const cut = truncated.length ? [message(CUT[model.view.result] ?? "The text was cut to fit the model.", "warning")] : [];
+  return [...(await resultNodes(model, request, predictions)), ...cut, ...(steps ? stepNodes(steps) : []), note];
+}
+
 async function predict(model, request) {
   pending.abort();
   const { signal } = (pending = new AbortController());
-  const started = performance.now();
-  showResult([element("p", { className: "message busy" }, "Waiting for the answer…")], true);
-  let nodes;
-  try {
-    const path = modelPath("predict", model.name) + (request.query ?? "");
-    const { predictions, truncated, version } = await askJson(path, { method: "POST", body: bodyOf(request), signal });
-    const cut = truncated.length ? [element("p", { className: "message warning" }, CUT[model.view.result] ?? "The text was cut to fit the model.")] : [];
-    const note = quiet(`Version ${version} answered in ${Math.round(performance.now() - started)} ms.`);
-    nodes = [...resultNodes(model, request, predictions), ...cut, note];
-  } catch (error) {
-    nodes = [element("p", { className: "message problem" }, error.status === 400 ? placedInField(error.message) : error.message)];
-  }
+  showResult([message("Waiting for the answer…", "busy")], true);
+  const explained = (error) => [message(error.status === 400 ? placedInField(error.message) : error.message, "problem")];
+  const nodes = await answerNodes(model, request, signal).catch(explained);
   if (!signal.aborted) showResult(nodes);
 }
 
@@ -79,7 +75,7 @@ export function offerTrial(model) {
   byId("copy-key").hidden = byId("key-hint").hidden = !storedKey();
   byId("copy").onclick = () => copy("copy", command());
   byId("copy-key").onclick = () => copy("copy-key", command(keyAsText(storedKey())));
-  form.oninput = () => {
+  byId("fields").oninput = () => {
     showCommand();
     markOutdated(byId("result").hasChildNodes());
   };

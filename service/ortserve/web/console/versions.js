@@ -1,38 +1,49 @@
 // A model's versions: the traffic that each gets, and how a shadow's answers compare.
 
-import { byId, element, number, percent, table } from "./dom.js";
-import { liveFiguresOf } from "./live.js";
-import { askJson, modelPath } from "./server.js";
+import { count, figure, message, number, percent, say, table } from "./dom.js";
+import { REQUEST_TITLES, requestFigures } from "./live.js";
+import { keyed, refresh } from "./refresh.js";
+
+const COMPARISON_TITLES = ["Shadow", "State", "Agreement", "Inputs", "Errors", "Skipped requests", "Cosine", "Median latency"];
+const ROLLOUTS = {
+  shadowing: "An edit is running as a shadow",
+  passed: "The latest edit passed its rollout",
+  stopped: "The latest edit's rollout was stopped",
+};
 
 const latency = (milliseconds) => (milliseconds ? `${number(milliseconds.p50)} ms` : "–");
 
 export const hasVersions = (model) => Object.keys(model.versions).length > 1 || Boolean(model.rollout);
 
-/** `chosenName` says which model is on the page by the time that the comparison arrives. */
-export async function showVersions(model, chosenName) {
-  const comparisons = await askJson(`${modelPath("models", model.name)}/comparison`).catch(() => ({}));
-  if (chosenName() !== model.name) return;
+/** The server keeps a comparison after its shadow has ended. */
+const isRunning = ({ versions, rollout }, name) => versions[name]?.shadow > 0 || (rollout?.state === "shadowing" && name in rollout.versions);
+
+export function showVersions(model, current) {
+  const { rollout } = model;
+  const needs = rollout && `The bar is ${percent(rollout.needs.agreement)} agreement on ${count(rollout.needs.inputs)} inputs.`;
+  say("rollout", rollout ? `${ROLLOUTS[rollout.state]}. ${needs}` : "", rollout?.state === "stopped" ? "warning" : "busy");
+
   const served = Object.entries(model.versions).map(([name, version]) => [
     name,
     version.runs_on,
     percent(version.traffic) + (version.shadow ? `, and shadows ${percent(version.shadow)}` : ""),
-    ...liveFiguresOf(model.name, name),
+    ...requestFigures({ model: model.name, version: name }),
   ]);
-  const columns = ["Version", "Runs on", "Traffic", "Answers/s", "Answer time, ms", "Refused or failed"];
-  byId("served-versions").replaceChildren(table(columns, served));
+  refresh("served-versions", [table(["Version", "Runs on", "Traffic", ...REQUEST_TITLES], served)]);
 
-  const compared = Object.entries(comparisons).map(([name, each]) => [
+  const comparisons = Object.entries({ ...rollout?.versions, ...current });
+  const compared = comparisons.map(([name, each]) => [
     `${name} against ${each.against.join(", ")}`,
-    each.agreement === null ? "–" : percent(each.agreement),
-    each.compared.toLocaleString("en"),
-    each.errors.toLocaleString("en"),
+    isRunning(model, name) ? "Running" : "Ended",
+    figure(each.agreement, percent),
+    count(each.compared),
+    count(each.errors) + (each.last_error ? `, last ${each.last_error}` : ""),
+    count(each.skipped),
+    figure(each.cosine, (cosine) => cosine.toFixed(4)),
     `${latency(each.latency_ms)} against ${latency(each.served_latency_ms)}`,
   ]);
-  const titles = ["Shadow", "Agreement", "Inputs", "Errors", "Median latency"];
-  byId("comparisons").replaceChildren(...(compared.length ? [table(titles, compared)] : []));
+  refresh("comparisons", compared.length ? [table(COMPARISON_TITLES, compared)] : []);
 
-  const changes = [...Object.entries(model.versions), ...Object.entries(comparisons)].flatMap(([name, each]) =>
-    each.changes.map((change) => `In ${name}, ${change}.`),
-  );
-  byId("changes").replaceChildren(...[...new Set(changes)].map((text) => element("p", { className: "message warning" }, text)));
+  const changes = [...Object.entries(model.versions), ...comparisons].flatMap(([name, each]) => each.changes.map((change) => `In ${name}, ${change}.`));
+  refresh("changes", [...new Set(changes)].map((text) => keyed(text, message(text, "warning"))));
 }
