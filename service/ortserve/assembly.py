@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
+from ortserve.callers import ByKey, Callers, KeysFile
 from ortserve.child import Children
 from ortserve.config.discovery import Selection
 from ortserve.config.server import Settings
@@ -14,10 +15,12 @@ from ortserve.models.registry import Registry
 from ortserve.models.routes import Routes
 from ortserve.models.watcher import Watcher
 from ortserve.pipeline.memory import MemoryBudget
+from ortserve.runtime.memory import resident_memory
 from ortserve.runtime.ort import onnxruntime
 from ortserve.service import Service
 from ortserve.storage.downloads import Downloads
 from ortserve.telemetry.metrics import Metrics
+from ortserve.telemetry.metrics_port import serving_metrics
 from ortserve.telemetry.tracing import open_tracer
 from ortserve.telemetry.warning_log import WarningLog
 from ortserve.workers.count import worker_count
@@ -46,24 +49,60 @@ class Assembly:
         memory = MemoryBudget(settings.max_queue_bytes, self.publisher.totals.memory() if self.publisher else None)
         metrics = Metrics()
         loader = Loader(settings, metrics, children, downloads)
-        self.registry = Registry(entries, loader, metrics, self.publisher, may_be_empty=settings.allow_control)
-        metrics.collectors.register(
-            Gauges(self._routes, memory, metrics, lambda: len(downloads.failing) * settings.watch)
+        self.registry = Registry(
+            entries,
+            loader,
+            metrics,
+            settings,
+            self.publisher,
+            lambda: resident_memory() - sum(memory.by_model.copy().values()),
         )
+        self._callers = Callers(settings)
+        self._keys = keys = KeysFile(settings.keys_file, self._apply_keys) if settings.keys_file else None
+        gauges = Gauges(
+            self._routes,
+            memory,
+            self.registry.memory,
+            metrics,
+            lambda: len(downloads.failing) * settings.watch,
+            lambda: bool(keys and keys.is_broken),
+        )
+        metrics.collectors.register(gauges)
         control = Control(selection, self.registry, downloads) if settings.allow_control else None
-        self.service = Service(settings, self._routes, memory, metrics, tracer, control, self._warnings)
+        self.service = Service(
+            settings,
+            self._routes,
+            self.registry,
+            self._callers,
+            memory,
+            metrics,
+            tracer,
+            control,
+            self._warnings,
+            self.registry.memory,
+        )
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """The models load in the background."""
-        with self._warnings.collecting():
+        settings = self.service.settings
+        async with AsyncExitStack() as started:
+            started.enter_context(self._warnings.collecting())
+            if settings.metrics_port is not None:
+                await started.enter_async_context(
+                    serving_metrics(self.service.metrics, settings.host, settings.metrics_port)
+                )
             self.registry.start()
-            watching = self._watcher and asyncio.create_task(self._watcher.watch(self.registry, self.service.settings))
+            watching = [
+                asyncio.create_task(self.registry.memory.watch()),
+                *([asyncio.create_task(self._watcher.watch(self.registry, settings))] if self._watcher else []),
+                *([asyncio.create_task(self._keys.watch())] if self._keys else []),
+            ]
             try:
                 yield
             finally:
-                if watching:
-                    watching.cancel()
+                for task in watching:
+                    task.cancel()
                 self.has_stuck_threads = not await self.registry.close()
                 if self.service.tracer:
                     await asyncio.to_thread(self.service.tracer.close)
@@ -71,6 +110,11 @@ class Assembly:
     async def until_started(self) -> None:
         """Until each model of the start serves or has failed, or one has failed that the server needs."""
         await self.registry.until(lambda routes: routes.has_started or routes.fatal_error)
+
+    def _apply_keys(self, callers: ByKey) -> None:
+        self._callers.from_file = callers
+        if self.publisher:
+            self.publisher.callers = callers
 
     def _routes(self) -> Routes:
         return self.registry.routes

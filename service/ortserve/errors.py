@@ -1,5 +1,7 @@
 """Every failure that ortserve can explain. Messages are written for users: the cause, then the fix."""
 
+from collections.abc import Iterable
+
 
 class OrtserveError(RuntimeError):
     """Shown to the user as it is, without a traceback."""
@@ -35,6 +37,14 @@ class RuntimeFailedError(ConversionError):
 
 class BundleError(OrtserveError):
     """A bundle cannot be read or written."""
+
+
+class BundleGoneError(BundleError):
+    """It has been pruned or replaced since it was last used."""
+
+
+class NoRoomError(OrtserveError):
+    """A model cannot fit within max_model_memory."""
 
 
 class StoppedError(OrtserveError):
@@ -123,6 +133,14 @@ class NotReadyError(RequestError):
     pass
 
 
+class NotLoadedError(NotReadyError):
+    """The model would load on demand. Whoever can wait for that catches this, and tries again."""
+
+    def __init__(self, model: str) -> None:
+        super().__init__(f"the model {model!r} is not loaded; try again shortly")
+        self.model = model
+
+
 class DeadlineError(RequestError):
     pass
 
@@ -142,3 +160,9 @@ def quoted(value: object, limit: int = 60) -> str:
     """A user's value for a message: escaped, so that it stays text in a log, and cut short."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def listed(names: Iterable[str], most: int = 20) -> str:
+    """For a message, which should not grow with a server's thousand models."""
+    every = list(names)
+    return ", ".join(every[:most]) + f" and {len(every) - most:,} more" * (len(every) > most)

@@ -7,25 +7,35 @@ with service.request(headers, client) as request:
 """
 
 import asyncio
-import hmac
 import logging
 import pickle
 import random
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
+from ortserve.callers import NOBODY, Caller, Callers
 from ortserve.config.server import Settings
-from ortserve.errors import NotReadyError, RequestError, UnauthorizedError
+from ortserve.errors import (
+    DeadlineError,
+    NotLoadedError,
+    NotReadyError,
+    OverloadedError,
+    RequestError,
+    UnauthorizedError,
+)
 from ortserve.loading.version import Version
 from ortserve.models.control import Control
+from ortserve.models.demand import Demand
+from ortserve.models.memory import ModelMemory
 from ortserve.models.routes import ModelState, Routes
 from ortserve.models.shadow import MOST_WAITING_BYTES, Sample, SampleSink
 from ortserve.pipeline.call import Call, Member, Result, VersionId
 from ortserve.pipeline.chain import ChainPipeline
+from ortserve.pipeline.deadline import within
 from ortserve.pipeline.memory import MemoryBudget, Reservation
 from ortserve.pipeline.pipeline import Pipeline
 from ortserve.statuses import CLIENT_GONE, explained
@@ -42,6 +52,7 @@ _USABLE_ID = re.compile(rb"[\w.:=+/-]{1,128}")
 _REQUEST_BYTES = 16_384  # a waiting request's connection, task and bookkeeping
 
 Headers = Mapping[bytes, bytes]  # by name, in lower case
+Value = TypeVar("Value")
 
 
 class Service:
@@ -51,14 +62,21 @@ class Service:
         self,
         settings: Settings,
         routes: Callable[[], Routes],
+        demand: Demand,
+        callers: Callers,
         memory: MemoryBudget,
         metrics: Metrics,
         tracer: "Tracer | None" = None,
         control: Control | None = None,
         warnings: WarningLog | None = None,
+        model_memory: ModelMemory | None = None,
     ) -> None:
+        """A worker has none of the last three."""
+        self.model_memory = model_memory
         self.settings = settings
-        self.routes = routes
+        self.routes = routes  # all of them; a request has those of its caller
+        self.demand = demand
+        self.callers = callers
         self.memory = memory
         self.metrics = metrics
         self.tracer = tracer
@@ -66,16 +84,33 @@ class Service:
         self.warnings = warnings or WarningLog()
         self.logs_requests = settings.logs_requests
         self.random = random.Random()  # its own, since a hook may seed the global one
-        self._key = settings.api_key and settings.api_key.get_secret_value().encode()
 
     def request(self, headers: Headers, client: tuple[str, int] | None = None) -> "ServiceRequest":
         return ServiceRequest(self, headers, client)
 
-    def authorize(self, headers: Headers) -> None:
-        if self._key:
-            scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-            if not hmac.compare_digest(key.strip(), self._key) or scheme.lower() != b"bearer":
-                raise UnauthorizedError("send the API key in the header `Authorization: Bearer <key>`")
+    def authorize(self, headers: Headers) -> Caller:
+        if (caller := self.callers.identify(headers)) is NOBODY:
+            raise UnauthorizedError("send the API key in the header `Authorization: Bearer <key>`")
+        return caller
+
+    async def until_loaded(self, name: str, timeout_ms: float | None = None) -> None:
+        """For a model that is held. It also returns if the load fails, which choosing a version then reports."""
+        if not ((before := self.routes().models.get(name)) and before.is_loadable):
+            return
+        setback = before.setback
+
+        def has_outcome(routes: Routes) -> object:
+            now = routes.models.get(name)
+            return not now or now.traffic or not now.is_on_demand or now.setback not in (None, setback)
+
+        limit_ms = min(timeout_ms or self.settings.timeout_ms, self.settings.timeout_ms)
+        self.demand.want(name)
+        try:
+            await within(limit_ms, self.demand.until(has_outcome))
+        except DeadlineError:
+            now = self.routes().models.get(name)
+            cause = "is still loading, or waits for memory" if now and now.prepared else "is still being converted"
+            raise DeadlineError(f"no answer within timeout_ms ({limit_ms:g}): the model {name!r} {cause}") from None
 
 
 class ServiceRequest:
@@ -84,11 +119,13 @@ class ServiceRequest:
     __slots__ = (
         "_client",
         "_headers",
+        "_held",
         "_result",
         "_samples",
         "_service",
         "_span",
         "_started",
+        "caller",
         "error",
         "id",
         "memory",
@@ -104,6 +141,8 @@ class ServiceRequest:
         self.id = given_id.decode() if given_id and is_usable else f"{service.random.getrandbits(64):016x}"
         self.routing_key = headers.get(b"x-routing-key") or service.random.randbytes(8)
         self.memory = Reservation(service.memory)
+        self.caller = service.callers.stranger
+        self._held: tuple[str, ...] = ()  # on-demand models
         self.model = ""  # only ever a name from the config, since it becomes a metric's label
         self.version = ""  # that answered or refused it
         self.status = CLIENT_GONE  # the HTTP status that the caller gets, or the one that corresponds to it
@@ -121,6 +160,8 @@ class ServiceRequest:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.memory.release()
+        for name in self._held:
+            self._service.demand.release(name)
         self._count()
         if self.error:
             _drop_tracebacks(self.error)
@@ -134,11 +175,16 @@ class ServiceRequest:
         if tracer := self._service.tracer:
             self._span = tracer.start(name, attributes, self._headers)
 
+    def routes(self) -> Routes:
+        return self._service.routes().seen_by(self.caller.models)
+
     def admit(self, model: str | None, any_model: bool = False) -> ModelState | None:
         """Checks the key, and the model if that is known. `any_model` says that a lone model would be chosen."""
         service = self._service
-        service.authorize(self._headers)
-        routes = service.routes()
+        self.caller = service.authorize(self._headers)
+        if service.settings.keys_file:
+            self.memory.caller = self.caller.name
+        routes = self.routes()
         is_known = model is not None or (any_model and len(routes.models) == 1)
         state = self.count_for(routes.find(model)) if is_known else None
         self.memory.grow(_REQUEST_BYTES)
@@ -146,11 +192,13 @@ class ServiceRequest:
 
     def require_room(self, model: ModelState, is_large: bool) -> None:
         """Spares the upload of a body that would be refused. Of several versions it may pin any, so those wait."""
+        if model.is_loadable:
+            return
         version = model.choose()
         if len(model.versions) == 1:
             try:
                 model.require_working(version)
-                version.pipeline.admission.require_room(is_large)
+                version.pipeline.admission.require_room(is_large, self.memory.caller)
             except RequestError:
                 self.version = version.id.version
                 raise
@@ -160,9 +208,24 @@ class ServiceRequest:
         self.memory.count_for(self.model)
         return model
 
+    async def when_loaded(self, read: Callable[[], Awaitable[Value]]) -> Value:
+        """For a wire format that cannot be read without its model."""
+        try:
+            return await read()
+        except NotLoadedError as error:
+            name = error.model
+        self.count_for(self.routes().find(name))
+        await self._hold(name, None)
+        return await read()
+
     async def predict(self, call: Call) -> Result:
-        routes = self._service.routes()
+        routes = self.routes()
         model = self.count_for(routes.find_capable(call.model, call.needs) if call.needs else routes.find(call.model))
+        if model.is_on_demand:
+            del routes, model
+            await self._hold(self.model, call)
+            routes = self.routes()
+            model = routes.find(self.model)
         version = model.choose(call.version, self.routing_key)
         self.version = version.id.version
         if call.needs:
@@ -174,14 +237,38 @@ class ServiceRequest:
             return await self.answer_with(chosen, call)
         with ExitStack() as leases:
             leases.enter_context(chosen.pipeline.leases)
-            chosen.pipeline.admission.require_room(is_large=False)
             members: dict[str, _ChainMember] = {}
-            call.members = self._lease_members(uses, members, leases)
-            for member in members.values():
-                member.chosen.pipeline.admission.require_room(is_large=False)
+            call.members = await self._lease_members(uses, members, leases, call)
+            for each in (chosen, *(member.chosen for member in members.values())):
+                each.pipeline.admission.require_room(False, self.memory.caller)
             return await self.answer_with(chosen, call)
 
     async def answer_with(self, chosen: "_Chosen", call: Call) -> Result:
+        call.caller = self.memory.caller
+        if not self.caller.inputs_per_second:
+            return await self._answer_with(chosen, call)
+        callers = self._service.callers
+        inputs = min(len(chosen.pipeline.task.split(call.inputs)), self._service.settings.max_inputs)
+        callers.charge(self.caller, inputs, may_refuse=not call.is_admitted)
+        try:
+            return await self._answer_with(chosen, call)
+        except OverloadedError:
+            callers.refund(self.caller, inputs)
+            raise
+
+    async def _hold(self, name: str, call: Call | None) -> None:
+        """Keeps an on-demand model loaded until the request ends. A wait for it comes off the call's own time limit."""
+        if name not in self._held:
+            self._held += (name,)
+            self._service.demand.hold(name)
+        if self._service.routes().find(name).is_loadable:
+            self._service.callers.charge(self.caller, 0)  # a caller that is over its rate gets nothing loaded
+            started = time.monotonic()
+            await self._service.until_loaded(name, call.timeout_ms if call else None)
+            if call and call.timeout_ms:
+                call.timeout_ms = max(call.timeout_ms - (time.monotonic() - started) * 1000, 1)
+
+    async def _answer_with(self, chosen: "_Chosen", call: Call) -> Result:
         original_inputs = pickle.dumps(call.inputs) if chosen.shadows and chosen.may_change_inputs else None
         result = self._result = await chosen.pipeline.predict(call, self.memory)
         for shadow in chosen.shadows:
@@ -199,25 +286,29 @@ class ServiceRequest:
         service = self._service
         step = ServiceRequest(service, self._headers, self._client)
         step.id = self.id
+        step.caller = self.caller
         step.model, step.version = identity
         step.memory = Reservation(service.memory, identity.model, is_admitted=True)
+        step.memory.caller = self.memory.caller
         if service.tracer and self._span:
             step._span = service.tracer.start_step(identity.model, self._span)
         return step
 
-    def _lease_members(
-        self, uses: Sequence[str], leased: dict[str, "_ChainMember"], leases: ExitStack
+    async def _lease_members(
+        self, uses: Sequence[str], leased: dict[str, "_ChainMember"], leases: ExitStack, call: Call
     ) -> dict[str, Member]:
         """Also those of any chains among them, so that the whole request has one version of each model."""
         for name in uses:
             if name in leased:
                 continue
-            if not (model := self._service.routes().models.get(name)):
+            if (model := self.routes().models.get(name)) and model.is_on_demand:
+                await self._hold(name, call)
+            if not (model := self.routes().models.get(name)):
                 raise NotReadyError(f"the chain uses the model {name!r}, which is not served now")
             version = model.choose(None, self.routing_key)
             member = leased[name] = _ChainMember(self, _Chosen.of(model, version))
             leases.enter_context(version.pipeline.leases)
-            member.members = self._lease_members(version.entry.config.uses, leased, leases)
+            member.members = await self._lease_members(version.entry.config.uses, leased, leases, call)
         return {name: leased[name] for name in uses}
 
     def _count(self) -> None:
@@ -228,6 +319,8 @@ class ServiceRequest:
         result = self._result if status == 200 else None
         labels = (self.model, self.version) if self.model in service.routes().models else ("", "")
         service.metrics.count_request(*labels, status, seconds, result)
+        if result and self.caller.name:
+            service.metrics.usage.add(self.caller.name, self.model, len(result.predictions), result.tokens)
         if service.tracer and self._span:
             attributes = {
                 "http.response.status_code": status,
@@ -243,8 +336,13 @@ class ServiceRequest:
         if service.logs_requests:
             ms = round(seconds * 1000, 2)
             fields = self._log_fields() | {"status": status, "ms": ms, "client": self._client and self._client[0]}
-            message = "request %s for %r, version %r: %d after %.1f ms"
-            log.info(message, self.id, self.model, self.version, status, ms, extra={"fields": fields})
+            inputs, tokens = (len(result.predictions), result.tokens) if result else (0, 0)
+            fields |= {"caller": self.caller.name or None, "inputs": inputs, "tokens": tokens}
+            message = "request %s for %r, version %r: %d after %.1f ms, with %d inputs and %d tokens%s"
+            by = f" for {self.caller.name}" if self.caller.name else ""
+            log.info(
+                message, self.id, self.model, self.version, status, ms, inputs, tokens, by, extra={"fields": fields}
+            )
 
     def _log_fields(self) -> dict[str, Any]:
         fields = {"request_id": self.id, "model": self.model, "version": self.version}

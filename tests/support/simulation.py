@@ -12,10 +12,11 @@ from unittest import mock
 import numpy as np
 
 from ortserve.bundle.manifest import MAIN_GRAPH, Interface
+from ortserve.callers import Callers
 from ortserve.config.discovery import ModelEntry
 from ortserve.config.model import ModelConfig
 from ortserve.config.server import Settings
-from ortserve.errors import SourceError
+from ortserve.errors import BundleGoneError, OrtserveError, SourceError
 from ortserve.loading.load import Purpose
 from ortserve.loading.version import Version, version_id
 from ortserve.models import supervisor
@@ -30,6 +31,7 @@ from ortserve.tasks import load_task
 from ortserve.telemetry.metrics import Metrics
 from tests.support.fakes import SPEC
 
+MODEL_BYTES = 10**8
 TASK = load_task(Interface(task="tensor", graphs={MAIN_GRAPH: SPEC}), Path())
 
 
@@ -89,7 +91,16 @@ class StubLoader:
     def prepare(self, entry, purpose, **options):
         return StubLoad(entry, purpose, options)
 
+    def convert(self, load):
+        return self._version(load).prepared()
+
     def load(self, load):
+        if load.outcome.get("is_gone") and load.purpose is Purpose.DEMAND:
+            raise BundleGoneError("it was pruned")
+        self.made[version := self._version(load)] = load
+        return version
+
+    def _version(self, load):
         if load.outcome.get("fails"):
             raise SourceError("it is broken")
         source = load.entry.config.source
@@ -102,13 +113,24 @@ class StubLoader:
             plans={},
         )
         manifest = SimpleNamespace(
-            version=f"id{source}", task="tensor", hooks=False, settings={}, warnings=[], notes=[]
+            version=f"id{source}",
+            task="tensor",
+            hooks=False,
+            settings={},
+            warnings=[],
+            notes=[],
+            source=source,
+            files={"model.onnx": MODEL_BYTES},
+            own_files=(),
         )
-        built = SimpleNamespace(bundle=SimpleNamespace(manifest=manifest), source=SimpleNamespace(convert=True))
+        built = SimpleNamespace(
+            bundle=SimpleNamespace(manifest=manifest, folder=None),
+            source=SimpleNamespace(convert=True),
+            origin=None,
+            other_files=(),
+        )
         pipeline = StubPipeline(load.outcome.get("factor", float(source)), executor)
-        version = Version(version_id(load.entry, built), load.entry, built, pipeline)
-        self.made[version] = load
-        return version
+        return Version(version_id(load.entry, built), load.entry, built, pipeline)
 
     def is_current(self, version, entry):
         return version.entry == entry
@@ -123,10 +145,13 @@ class StubLoader:
 class Simulation:
     """Of the model `m`. Whatever would run in a thread waits in `pending`."""
 
-    def __init__(self, loop):
+    def __init__(self, loop, settings):
         self.loop, self.loader, self.pending = loop, StubLoader(), []
-        self.registry = Registry([], self.loader, metrics := Metrics(), off_loop=self._off_loop)
-        self.service = Service(Settings(), lambda: self.registry.routes, MemoryBudget(2**30), metrics)
+        self.process_bytes = 0
+        measure = partial(getattr, self, "process_bytes")
+        self.registry = Registry([], self.loader, metrics := Metrics(), settings, None, measure, self._off_loop)
+        routes = partial(getattr, self.registry, "routes")
+        self.service = Service(settings, routes, self.registry, Callers(settings), MemoryBudget(2**30), metrics)
 
     @property
     def model(self):
@@ -141,18 +166,18 @@ class Simulation:
         self.loop.call_soon(action, *arguments)
         self.loop.run_until_idle()
 
-    def apply(self, **config):
-        self.do(self.registry.apply, "m", lambda: ModelEntry("m", ModelConfig.model_validate(config), Path()))
+    def apply(self, name="m", **config):
+        self.do(self.registry.apply, name, lambda: ModelEntry(name, ModelConfig.model_validate(config), Path()))
 
     def step(self, index=0, **outcome):
         """Ends one piece of work that is off the event loop."""
         work, future = self.pending.pop(index)
-        if work.func == self.loader.load:
+        if work.func in (self.loader.load, self.loader.convert):
             work.args[0].outcome = outcome
         if not future.done():
             try:
                 future.set_result(work())
-            except SourceError as error:
+            except OrtserveError as error:
                 future.set_exception(error)
         self.loop.run_until_idle()
 
@@ -180,16 +205,19 @@ class Simulation:
         self.loader.made[version].options["on_device_fault"]("it is dead")
         self.loop.run_until_idle()
 
-    def ask(self):
+    def ask(self, name="m"):
+        return self.start_asking(name).result()
+
+    def start_asking(self, name="m"):
         async def answer():
             with self.service.request({}) as request:
-                result = await request.predict(Call([[1]], "m"))
+                result = await request.predict(Call([[1]], name))
                 request.status = 200
             return result.predictions[0].item()
 
         task = self.loop.create_task(answer())
         self.loop.run_until_idle()
-        return task.result()
+        return task
 
     def _off_loop(self, function, *arguments):
         self.pending.append((partial(function, *arguments), future := self.loop.create_future()))
@@ -197,7 +225,7 @@ class Simulation:
 
 
 @contextmanager
-def simulation():
+def simulation(**flags):
     """At its end, every version that was loaded must have been closed exactly once, and no task have failed."""
     loop, failures = VirtualLoop(), []
     loop.set_exception_handler(lambda loop, context: failures.append(context))
@@ -205,10 +233,11 @@ def simulation():
     with (
         mock.patch.object(supervisor, "Accepted", return_value=nothing),
         mock.patch.object(supervisor, "release_unused_memory"),
+        mock.patch.object(supervisor, "_RETRY_AFTER_S", (0,)),
         mock.patch.object(contention, "becomes_idle", return_value=True),
     ):
         try:
-            yield (running := Simulation(loop))
+            yield (running := Simulation(loop, Settings(**flags)))
         finally:
             closing = loop.create_task(running.registry.close())
             loop.run_until_idle()
@@ -216,4 +245,5 @@ def simulation():
             left = asyncio.all_tasks(loop)
             loop.close()
     assert (closing.result(), left, failures) == (True, set(), [])
+    assert running.registry.memory.used() == {}
     assert {each.pipeline.closed for each in running.loader.made} <= {1}

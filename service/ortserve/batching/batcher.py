@@ -165,8 +165,8 @@ class Batcher:
             return f"a batch has run for longer than stuck_seconds ({stuck_s:g})"
         return None
 
-    def submit(self, items: Sequence[Item], on_end: Callable[[Job], object] | None = None) -> Job:
-        """The caller must follow with `wake` or `run_here`."""
+    def submit(self, items: Sequence[Item], on_end: Callable[[Job], object] | None = None, caller: str = "") -> Job:
+        """Follow it with `wake` or `run_here`."""
         job = Job([item.payload for item in items], 0, on_end)
         now = self._clock()
         entries = []
@@ -176,7 +176,7 @@ class Batcher:
         with self._lock:
             if self._closing:
                 raise NotReadyError("the model is shutting down")
-            self._queue.add(entries)
+            self._queue.add(entries, caller)
             job.work = job.tokens
             self.work += job.work
         return job

@@ -2,6 +2,7 @@
 
 Padding a first-come batch to its longest text costs more than batching gains, so a batch is one row plus rows of about
 its length. Requests take turns at giving that first row: none starves, and a small one never waits for a large one.
+Callers take turns in the same way, and a batch is filled with the rows of the one whose turn it is before any others.
 """
 
 from collections import OrderedDict, deque
@@ -32,18 +33,22 @@ class RowQueue(Generic[Entry]):
 
     def __init__(self, wanted: Callable[[Entry], bool]) -> None:
         self._wanted = wanted
-        self._turns: deque[deque[Entry]] = deque()  # each request's rows; taken ones stay until they reach the front
-        self._by_length: dict[Hashable, dict[int, OrderedDict[Entry, None]]] = {}  # oldest first
+        # By caller, each request's rows. Taken ones stay until they reach the front.
+        self._turns: OrderedDict[str, deque[deque[Entry]]] = OrderedDict()
+        # By group, caller and length; oldest first.
+        self._waiting: dict[Hashable, dict[str, dict[int, OrderedDict[Entry, None]]]] = {}
         self._size = 0
 
     def __len__(self) -> int:
         return self._size
 
-    def add(self, request: Iterable[Entry]) -> None:
-        self._turns.append(rows := deque(request))
+    def add(self, request: Iterable[Entry], caller: str = "") -> None:
+        if caller not in self._turns:
+            self._turns[caller] = deque()
+        self._turns[caller].append(rows := deque(request))
         self._size += len(rows)
         for entry in rows:
-            lengths = self._by_length.setdefault(entry.group, {})
+            lengths = self._waiting.setdefault(entry.group, {}).setdefault(caller, {})
             if entry.length not in lengths:
                 lengths[entry.length] = OrderedDict()
             lengths[entry.length][entry] = None
@@ -51,50 +56,62 @@ class RowQueue(Generic[Entry]):
     def next_row(self) -> Entry | None:
         """The row that the next batch starts from."""
         while self._turns:
-            rows = self._turns[0]
-            while rows:
-                if not rows[0].taken:
-                    if self._wanted(rows[0]):
-                        return rows[0]
-                    self._remove(rows[0])
-                rows.popleft()
-            self._turns.popleft()
+            caller, requests = next(iter(self._turns.items()))
+            while requests:
+                rows = requests[0]
+                while rows:
+                    if not rows[0].taken:
+                        if self._wanted(rows[0]):
+                            return rows[0]
+                        self._remove(rows[0], caller)
+                    rows.popleft()
+                requests.popleft()
+            del self._turns[caller]
         return None
 
     def take(self, limits: Limits, most_rows: int) -> list[Entry]:
         first = self.next_row()
         if first is None:
             return []
-        lengths = self._by_length[first.group]
+        caller, requests = next(iter(self._turns.items()))
+        by_caller = self._waiting[first.group]
         most_rows = min(limits.max_rows, most_rows, first.most_rows)
-        self._remove(first)
+        self._remove(first, caller)
         batch = [first]
         longest = first.length
         tokens = first.length
-        for length in sorted(lengths, key=lambda length: abs(length - first.length)):
-            while length in lengths and len(batch) < most_rows:
-                padded = (len(batch) + 1) * max(longest, length)
-                if padded > limits.max_tokens or tokens + length < padded * (1 - limits.max_padding):
-                    break
-                self._remove(entry := next(iter(lengths[length])))
-                if self._wanted(entry):
-                    batch.append(entry)
-                    longest = max(longest, length)
-                    tokens = tokens + length
-        rows = self._turns.popleft()
+        for owner in self._turns:
+            if len(batch) >= most_rows:
+                break
+            lengths = by_caller.get(owner, {})
+            for length in sorted(lengths, key=lambda length: abs(length - first.length)):
+                while length in lengths and len(batch) < most_rows:
+                    padded = (len(batch) + 1) * max(longest, length)
+                    if padded > limits.max_tokens or tokens + length < padded * (1 - limits.max_padding):
+                        break
+                    self._remove(entry := next(iter(lengths[length])), owner)
+                    if self._wanted(entry):
+                        batch.append(entry)
+                        longest = max(longest, length)
+                        tokens = tokens + length
+        rows = requests.popleft()
         while rows and rows[0].taken:
             rows.popleft()
         if rows:
-            self._turns.append(rows)
+            requests.append(rows)
+        self._turns.move_to_end(caller)
         self.next_row()  # lets go of the taken rows now, not when the next request comes
         return batch
 
-    def _remove(self, entry: Entry) -> None:
-        lengths = self._by_length[entry.group]
+    def _remove(self, entry: Entry, caller: str) -> None:
+        by_caller = self._waiting[entry.group]
+        lengths = by_caller[caller]
         del lengths[entry.length][entry]
         entry.taken = True
         self._size -= 1
         if not lengths[entry.length]:
             del lengths[entry.length]
-        if not lengths:
-            del self._by_length[entry.group]
+            if not lengths:
+                del by_caller[caller]
+                if not by_caller:
+                    del self._waiting[entry.group]

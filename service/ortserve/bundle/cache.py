@@ -55,7 +55,7 @@ class Cache:
     def bundle(self, version: str) -> Bundle | None:
         folder = self.root / "bundles" / version
         try:
-            return Bundle(_used(folder)) if folder.exists() else None
+            return Bundle(mark_used(folder)) if folder.exists() else None
         except BundleError as error:
             log.warning("%s", error)
             return None
@@ -106,7 +106,7 @@ class Cache:
                     write(built)
                     (built / _SIZES_FILE).write_text(json.dumps(_sizes(built)))
                     _move_whole(built, folder)
-        return _used(folder)
+        return mark_used(folder)
 
     def drop(self, version: str) -> None:
         try:
@@ -157,7 +157,7 @@ def _remove(file: Path) -> None:
         file.unlink()
 
 
-def _used(folder: Path) -> Path:
+def mark_used(folder: Path) -> Path:
     """Pruning goes by this time."""
     with suppress(OSError):
         os.utime(folder)

@@ -59,17 +59,31 @@ def serve(
     host: Annotated[str | None, option("ADDRESS", "Use 0.0.0.0 to accept other machines. Default: 127.0.0.1.")] = None,
     port: Annotated[int | None, option("PORT", "The port for HTTP. Default: 8000.")] = None,
     grpc_port: Annotated[int | None, option("PORT", "Also serve gRPC, on this port.")] = None,
+    metrics_port: Annotated[int | None, option("PORT", "Also serve /metrics on this port, without a key.")] = None,
     model: Only = None,
     name: Name = None,
     task: TaskOption = None,
     provider: Provider = None,
     backend: Backend = None,
     precision: Precision = None,
+    load: Annotated[
+        str | None, option("WHEN", "on-demand loads a model when a request needs it. Default: at-start.")
+    ] = None,
+    max_model_memory: Annotated[
+        str | None,
+        option("SIZE", "Unload idle on-demand models to stay within this, such as 2GB. Default: 60% of all."),
+    ] = None,
+    idle_seconds: Annotated[
+        float | None, option("SECONDS", "Unload an on-demand model that has had no request for this long.")
+    ] = None,
     workers: Annotated[
         str | None, option("COUNT", "Processes that take requests. Default: auto, which is 1 below 8 cores.")
     ] = None,
     api_key: Annotated[str | None, option("KEY", "Require the header `Authorization: Bearer KEY`.")] = None,
     api_key_file: Annotated[Path | None, option("FILE", "Read that key from a file.")] = None,
+    keys_file: Annotated[
+        Path | None, option("FILE", "Give each caller its own key, models and rate. Edits apply at once.")
+    ] = None,
     watch: Annotated[bool | None, typer.Option(help="Reload a model when its files change.")] = None,
     allow_control: Annotated[
         bool | None, typer.Option(help="Let requests load and unload models. Needs an API key.")
@@ -116,6 +130,11 @@ def serve(
         workers=workers,
         api_key=api_key,
         api_key_file=api_key_file,
+        keys_file=keys_file,
+        metrics_port=metrics_port,
+        load=load,
+        max_model_memory=max_model_memory,
+        idle_seconds=idle_seconds,
         watch=watch,
         allow_control=allow_control,
         drain_seconds=drain_seconds,

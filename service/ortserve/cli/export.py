@@ -18,7 +18,7 @@ from ortserve.storage.store import Store
 from ortserve.storage.upload import upload_model
 
 _CONFIG_FILE = "model.yaml"
-_MODEL_KEYS = {"default", "optional", "rollout", "allow_mixed_vectors"}
+_MODEL_KEYS = {"default", "optional", "load", "rollout", "allow_mixed_vectors"}
 _SERVING_KEYS = {
     "provider",
     "backend",

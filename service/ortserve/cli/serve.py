@@ -13,6 +13,7 @@ from ortserve.cli.process import prepare_to_serve
 from ortserve.cli.tables import print_served
 from ortserve.config.discovery import Selection
 from ortserve.config.server import Settings
+from ortserve.errors import listed
 from ortserve.protocols import all_protocols
 from ortserve.protocols.grpc import grpc_server, reserve_port
 from ortserve.web.app import App
@@ -75,13 +76,17 @@ async def _report_start(assembly: Assembly, stop: Callable[[], None], url: str) 
             break
         except TimeoutError:
             models = assembly.registry.routes.models.items()
-            busy = [f"{name} ({x.stage})" for name, x in models if x.stage and not x.stage.startswith("waiting")]
+            busy = [
+                f"{name} ({x.stage})"
+                for name, x in models
+                if x.is_starting and x.stage and not x.stage.startswith("waiting")
+            ]
             log.info("still loading after %d s: %s", time.monotonic() - started, ", ".join(busy))
     routes = assembly.registry.routes
     settings = assembly.service.settings
     if routes.fatal_error:
         stop()
     elif settings.log_format == "json":
-        log.info("serving %s", ", ".join(each.id.model for each in routes.main_versions()) or "nothing")
+        log.info("serving %s", listed(name for name, each in routes.models.items() if each.can_answer) or "nothing")
     else:
-        print_served(routes, url, has_key=bool(settings.api_key))
+        print_served(routes, url, has_key=settings.needs_key)

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ortserve.bundle.upkeep import CacheEntry
+from ortserve.errors import listed
 from ortserve.graph.attention import AttentionLayers
 from ortserve.loading.version import Version
 from ortserve.models.routes import ModelState, Routes
@@ -78,7 +79,11 @@ def print_served(routes: Routes, url: str, has_key: bool) -> None:
             "; ".join(filter(None, [_role(model, served.entry.version), note])),
         )
 
-    rows = [row(model, each) for model in routes.models.values() for each in model.versions.values() or [None]]
+    on_demand = [name for name, model in routes.models.items() if model.is_on_demand]
+    others = [model for model in routes.models.values() if not model.is_on_demand]
+    rows = [row(model, each) for model in others for each in model.versions.values() or [None]]
+    if on_demand:
+        rows.append((listed(on_demand, 5), "", "", "", "on demand", "each is loaded by its first request"))
     _print_table(("Model", "Task", "Runs on", "Against the original", "State", "Note"), rows)
     for served in routes.main_versions()[:1]:
         hint = ", after `export ORTSERVE_API_KEY=<your key>`" if has_key else ""

@@ -44,7 +44,7 @@ async def _work(start: Start) -> None:
     link = ServerLink(settings, memory, metrics, totals, on_exit)
     # A batch may hold the rows of several workers, and has one span, so the server exports that.
     tracer = open_tracer(on_batch=partial(link.channel.send, "batch"))
-    service = Service(settings, lambda: link.routes, memory, metrics, tracer)
+    service = Service(settings, lambda: link.routes, link, link.callers, memory, metrics, tracer)
     app = App(service, all_protocols(service), forwarding(link.ask))
     server = http_server(service, app, grpc_server(service, link.ask), connections=totals.connections())
     signal.signal(signal.SIGTERM, server.handle_exit)  # systemd sends it to every process of a service

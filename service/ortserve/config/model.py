@@ -17,17 +17,19 @@ from ortserve.plugins import plugin_names
 FORMAT = 1
 WHOLE_ADVICE = "if the first axis is the model's own, set `batching: {enabled: false}` in model.yaml"
 
-TaskName = Annotated[
-    str,
-    one_of(lambda: plugin_names("ortserve.tasks")),
-    BeforeValidator(lambda word: str(word).strip().lower().replace("_", "-")),
-]
+
+def _as_keyword(word: Any) -> str:
+    return str(word).strip().lower().replace("_", "-")
+
+
+TaskName = Annotated[str, one_of(lambda: plugin_names("ortserve.tasks")), BeforeValidator(_as_keyword)]
 DType = Annotated[
     Literal["float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool"],
     LOWER,
 ]
 
 Pooling = Annotated[Literal["cls", "mean"], LOWER]
+WhenLoaded = Annotated[Literal["at-start", "on-demand"], BeforeValidator(_as_keyword)]
 Names = Annotated[tuple[str, ...], AS_LIST]
 
 
@@ -140,6 +142,7 @@ class ModelConfig(LoadConfig):
     format: Annotated[int, AfterValidator(_check_format)] = FORMAT
     default: bool = False
     optional: bool = False
+    load: WhenLoaded | None = None
     versions: Annotated[dict[str, VersionConfig], BeforeValidator(named_versions)] = Field(default_factory=dict)
     rollout: RolloutConfig | None = None
     allow_mixed_vectors: bool = False
@@ -152,8 +155,14 @@ class ModelConfig(LoadConfig):
                 raise ValueError(f"{key}: Field required; name the model's file, folder or hub id there")
             if (version.uses or self.uses) and (self.rollout or version.shadow):
                 raise ValueError("a chain can have neither `rollout` nor `shadow`; set them on the models that it uses")
+        if self.load == "on-demand" and self.rollout:
+            raise ValueError("`rollout` compares an edit with the loaded model, so it needs `load: at-start`")
         _ = self.traffic
         return self
+
+    def loads_on_demand(self, flag: WhenLoaded | None) -> bool:
+        """`flag` is for the models that do not say. A chain has no weights to unload."""
+        return (self.load or flag) == "on-demand" and not (self.rollout or self.members)
 
     @property
     def all_versions(self) -> dict[str, VersionConfig]:
@@ -179,7 +188,7 @@ class ModelConfig(LoadConfig):
         return ModelConfig.model_validate(defaults | own | self.overridden_by(version).model_dump())
 
 
-class _WordLoader(yaml.BaseLoader):
+class WordLoader(yaml.BaseLoader):
     """Leaves every value a string for pydantic to convert, so that `revision: 0123e45` is not read as a number."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -194,7 +203,7 @@ def read_model_config(path: Path, completed: Callable[[dict[str, Any]], dict[str
     """If the file names no source, `completed` adds what its folder says to its keys."""
     try:
         with path.open("rb") as file:
-            written = yaml.load(file, _WordLoader)
+            written = yaml.load(file, WordLoader)
         if not isinstance(written, dict):
             raise ConfigError(f"{path}: expected `key: value` lines, at least `source: <hub id or file>`")
         if {"source", "versions"}.isdisjoint(str(key).lower() for key in written):

@@ -10,6 +10,8 @@ import platformdirs
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
+    ByteSize,
     Field,
     FilePath,
     PlainValidator,
@@ -24,11 +26,14 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from ortserve.config.device import Backend, DeviceChoice, Precision, ProviderName
 from ortserve.config.discovery import Selection
 from ortserve.config.fields import LOWER, explain
-from ortserve.config.model import TaskName
+from ortserve.config.model import TaskName, WhenLoaded
 from ortserve.errors import ConfigError, quoted
 
 Duration = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Words = tuple[str, ...]  # a flag that may be repeated, or values between commas
+# Kubernetes writes 512Mi.
+Size = Annotated[ByteSize, BeforeValidator(lambda size: re.sub(r"i$", "iB", str(size).strip()))]
+_LEAST_MODEL_MEMORY = 10**6
 _MOST_WORKERS = 64
 _DEFAULT_PORT = re.compile(r"^(http://.+):80$|^(https://.+):443$")
 
@@ -102,6 +107,7 @@ class Settings(CacheSettings, InputLimits):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     grpc_port: int | None = Field(None, ge=0, le=65535)
+    metrics_port: int | None = Field(None, ge=0, le=65535)
     model: Annotated[Words, NoDecode] = ()
     name: Annotated[str, AfterValidator(_check_name)] | None = None
     task: TaskName | None = None
@@ -116,6 +122,9 @@ class Settings(CacheSettings, InputLimits):
     drain_seconds: float = Field(0, ge=0, allow_inf_nan=False)
     stuck_seconds: Duration = 120
     load_seconds: Duration = 3600
+    load: WhenLoaded | None = None
+    max_model_memory: Size | None = None
+    idle_seconds: Duration | None = None
 
     root_path: Annotated[str, AfterValidator(_tidy_root_path)] = ""
     cors_origin: Annotated[Words, NoDecode, AfterValidator(_tidy_origins)] = ()
@@ -124,6 +133,7 @@ class Settings(CacheSettings, InputLimits):
 
     api_key: SecretStr | None = Field(None, min_length=1)
     api_key_file: FilePath | None = None
+    keys_file: FilePath | None = None
     ssl_certfile: FilePath | None = None
     ssl_keyfile: FilePath | None = None
 
@@ -142,7 +152,7 @@ class Settings(CacheSettings, InputLimits):
     max_run_bytes: PositiveInt = 2**30
     max_connections: PositiveInt = 10_000
 
-    @field_validator("port", "grpc_port", mode="before")
+    @field_validator("port", "grpc_port", "metrics_port", mode="before")
     @classmethod
     def _ignore_service_link(cls, port: Any, info: ValidationInfo) -> Any:
         """Kubernetes sets ORTSERVE_PORT=tcp://... in every pod beside a Service named ortserve."""
@@ -153,6 +163,10 @@ class Settings(CacheSettings, InputLimits):
     def _split_names(cls, names: Any) -> Any:
         listed = names if isinstance(names, str) else ",".join(names)
         return tuple(name.strip() for name in listed.split(",") if name.strip())
+
+    @property
+    def needs_key(self) -> bool:
+        return bool(self.api_key or self.api_key_file or self.keys_file)
 
     @property
     def logs_requests(self) -> bool:
@@ -180,13 +194,17 @@ def load_settings(**flags: Any) -> Settings:
         raise ConfigError(explain(error, spelled)) from error
     if settings.grpc_port == settings.port != 0:
         raise ConfigError(f"{spelled('grpc_port')} must differ from the port for HTTP, which is {settings.port}")
+    if settings.metrics_port and settings.metrics_port in (settings.port, settings.grpc_port):
+        raise ConfigError(f"{spelled('metrics_port')} must differ from the ports for HTTP and gRPC")
+    if settings.max_model_memory is not None and settings.max_model_memory < _LEAST_MODEL_MEMORY:
+        raise ConfigError(f"{spelled('max_model_memory')} needs a unit, as in 2GB or 512MB")
     if settings.ssl_keyfile and not settings.ssl_certfile:
         raise ConfigError(f"{spelled('ssl_keyfile')} needs --ssl-certfile")
     if settings.api_key and settings.api_key_file:
         raise ConfigError(f"give either {spelled('api_key')} or {spelled('api_key_file')}")
-    if settings.allow_control and not (settings.api_key or settings.api_key_file):
+    if settings.allow_control and not settings.needs_key:
         raise ConfigError(
-            f"{spelled('allow_control')} needs --api-key or --api-key-file, or anyone could unload a model"
+            f"{spelled('allow_control')} needs --api-key, --api-key-file or --keys-file, or anyone could unload a model"
         )
     if file := settings.api_key_file:
         try:

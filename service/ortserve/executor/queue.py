@@ -40,7 +40,9 @@ class Queue(Protocol):
     def row_length(self) -> float:
         """The tokens in a recent row."""
 
-    def submit(self, rows: Sequence[Tensors], on_end: Callable[[Job], object], is_spare: bool = False) -> Job:
+    def submit(
+        self, rows: Sequence[Tensors], on_end: Callable[[Job], object], is_spare: bool = False, caller: str = ""
+    ) -> Job:
         """From any thread; follow it with `start` or `wake`. A row `is_spare` if no caller waits for it."""
 
     def start(self) -> None:
@@ -113,10 +115,12 @@ class GraphQueue:
     def row_length(self) -> float:
         return self._row_length.value
 
-    def submit(self, rows: Sequence[Tensors], on_end: Callable[[Job], object], is_spare: bool = False) -> Job:
+    def submit(
+        self, rows: Sequence[Tensors], on_end: Callable[[Job], object], is_spare: bool = False, caller: str = ""
+    ) -> Job:
         items = [self._engine.item(row, self._padding, self.sizes.most_rows(row)) for row in rows]
         self._latest_is_spare = is_spare
-        return self._batcher.submit(items, on_end)
+        return self._batcher.submit(items, on_end, caller)
 
     def start(self) -> None:
         if not self._is_starting:

@@ -14,6 +14,8 @@ from ortserve.config.discovery import ModelEntry
 from ortserve.errors import SourceError, StoppedError, first_line
 from ortserve.executor.devices import OnFault
 from ortserve.loading.bundles import Built
+from ortserve.loading.meter import Meter
+from ortserve.loading.prepared import Prepared
 from ortserve.loading.version import Version
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,8 @@ class Purpose(Enum):
     TUNE = auto()  # `ortserve tune`, which trusts no earlier timing
     START = auto()  # of a server
     EDIT = auto()  # this and the rest happen while the server takes requests
+    PREPARE = auto()  # an on-demand model, which is converted and timed but not opened
+    DEMAND = auto()  # such a model, for a request
     REOPEN = auto()  # the version that it replaces, whose device has failed
     RETIME = auto()  # the version that it replaces, which was timed on a busy machine
 
@@ -39,8 +43,10 @@ class Load:
     purpose: Purpose = Purpose.ALONE
     replaces: Version | None = None
     must_be: Built | None = None  # the model to load, even if its files have been edited since it was built
+    prepared: Prepared | None = None  # the same, for a model that is loaded on demand
     on_progress: Progress = lambda stage: None
     on_device_fault: OnFault = lambda reason: None  # of the version that it gives
+    meter: Meter = field(default_factory=Meter, init=False)
     waited_s: float = field(default=0, init=False)  # for other loads, which does not count against its time limit
     is_cancelled: bool = field(default=False, init=False)
     _stage: str = field(default="starting", init=False)
@@ -49,7 +55,7 @@ class Load:
 
     @property
     def is_while_serving(self) -> bool:
-        return self.purpose in (Purpose.EDIT, Purpose.REOPEN, Purpose.RETIME)
+        return self.purpose not in (Purpose.ALONE, Purpose.TUNE, Purpose.START)
 
     def progress(self, stage: str) -> None:
         self.require_wanted()

@@ -21,8 +21,10 @@ from ortserve.executor.devices import DeviceWatch
 from ortserve.loading.bundles import Built, BundleBuilder
 from ortserve.loading.load import Load, Purpose
 from ortserve.loading.lock import LoadLock
+from ortserve.loading.meter import weight_sizes
 from ortserve.loading.opening import open_executor
 from ortserve.loading.planning import Planner
+from ortserve.loading.prepared import Prepared
 from ortserve.loading.version import Version, version_id
 from ortserve.pipeline.call import VersionId
 from ortserve.pipeline.chain import ChainPipeline
@@ -33,11 +35,13 @@ from ortserve.storage.downloads import Downloads
 from ortserve.tasks import load_task
 from ortserve.tasks.chain import Chain
 from ortserve.telemetry.metrics import Metrics
+from ortserve.tuning.plan import Plan
 from ortserve.tuning.tuner import PLANS, Tuner
 
 log = logging.getLogger(__name__)
 
 _CLOSE_S = 5
+_USUAL_OVERHEAD = 1.3  # a loaded model's memory over its weights', until that has been measured
 
 Value = TypeVar("Value")
 
@@ -67,6 +71,7 @@ class Loader:
         self._converting = LoadLock("conversion")
         self._timing = LoadLock("timing")
         self._loads = WeakSet[Load]()
+        self._plans_by_architecture: dict[str, Plan] = {}
 
     def prepare(self, entry: ModelEntry, purpose: Purpose = Purpose.ALONE, **options: Any) -> Load:
         """Call it and `close` from one thread. The `options` are fields of `Load`."""
@@ -81,6 +86,10 @@ class Loader:
     def load(self, load: Load) -> Version:
         """On the first of the config's devices that works."""
         return self._run(load, self._load, discard=lambda version: version.pipeline.close(0))
+
+    def convert(self, load: Load) -> Prepared:
+        """All that is slow about a load, so that one with the result takes no hashing, timing or child process."""
+        return self._run(load, self._convert)
 
     def bundle(self, load: Load) -> Bundle:
         """The bundle alone. Unlike `load`, this asks the hub for a newer commit, and trusts no cached bundle."""
@@ -125,6 +134,8 @@ class Loader:
             self._converting.release(load)
 
     def _load(self, load: Load) -> Version:
+        if load.prepared:
+            load.must_be = load.prepared.built()
         if load.must_be:
             stamps = load.replaces.stamps if load.replaces else None
         else:
@@ -132,6 +143,36 @@ class Loader:
             stamps = self._stamps(load.entry)
         if load.entry.config.uses:
             return self._load_chain(load, stamps)
+        (built, engines, dropped), skipped = self._with_first_choice(load, self._engines_on)
+        self._converting.release(load)  # a user's hooks.py is imported next
+        identity = version_id(load.entry, built)
+        with load.meter.measuring():
+            pipeline = self._pipeline(identity, load, built, engines, dropped)
+        return Version(identity, load.entry, built, pipeline, stamps, skipped, load.meter)
+
+    def _convert(self, load: Load) -> Prepared:
+        self.downloads.fetch_entry(load.entry)
+        return self._with_first_choice(load, self._prepared_for)[0]
+
+    def _prepared_for(self, choice: DeviceChoice, load: Load) -> Prepared:
+        usable = list(_usable_devices(choice, {}, may_drop=True).values())
+        built = self._build(choice, load)
+        planner = Planner(load, partial(self._timing.acquire, load), [])
+        targets = _suited(usable[0], choice, built.bundle)
+        for graph in built.bundle.graphs.values():
+            tuner = Tuner(graph, targets, choice.precision == AUTO, load.entry.config, self.cache, built.source)
+            targets = [planner.plan(tuner, self._plans_by_architecture).setup.target]
+        self._timing.release(load)
+        self._converting.release(load)
+        manifest = built.bundle.manifest
+        least = weight_sizes(manifest, targets[0].precision, ",".join(each[0].backend for each in usable))
+        guess = {device: int(size * _USUAL_OVERHEAD) for device, size in least.items()}
+        return Prepared.of(load.entry, built, load_task(manifest, built.bundle.folder, self._settings), least, guess)
+
+    def _with_first_choice(
+        self, load: Load, attempt: Callable[[DeviceChoice, Load], Value]
+    ) -> tuple[Value, tuple[str, ...]]:
+        """Of the config's devices. It also returns why each earlier one did not work."""
         choices = self._choices(load)
         skipped: list[str] = []
         is_convertible = True
@@ -139,18 +180,13 @@ class Loader:
             if not (is_convertible or choice.runs_original):
                 continue
             try:
-                built, engines, dropped = self._engines_on(choice, load)
+                return attempt(choice, load), tuple(skipped)
             except ConversionError as error:
                 load.require_wanted()
                 is_convertible &= not isinstance(error, _UnconvertibleError)
                 skipped.append(str(error))
                 if choice is not choices[-1]:
                     log.warning("%s: trying the next fallback, because %s", load.entry.title, error)
-            else:
-                self._converting.release(load)  # a user's hooks.py is imported next
-                identity = version_id(load.entry, built)
-                pipeline = self._pipeline(identity, load, built, engines, dropped)
-                return Version(identity, load.entry, built, pipeline, stamps, tuple(skipped))
         raise ConversionError("; and the fallback: ".join(skipped))
 
     def _choices(self, load: Load) -> list[DeviceChoice]:
@@ -245,8 +281,7 @@ class Loader:
         self, built: Built, choice: DeviceChoice, targets: list[Target], planner: Planner
     ) -> dict[str, CheckedEngine]:
         """The first graph picks the target, and any others follow it."""
-        if choice.implied_provider == AUTO:
-            targets = _able_to_take_any_input(targets, built.bundle)
+        targets = _suited(targets, choice, built.bundle)
         config = planner.load.entry.config
         engines = {}
         try:
@@ -291,10 +326,10 @@ def _usable_devices(choice: DeviceChoice, dropped: dict[str, str], may_drop: boo
     return usable
 
 
-def _able_to_take_any_input(targets: list[Target], bundle: Bundle) -> list[Target]:
+def _suited(targets: list[Target], choice: DeviceChoice, bundle: Bundle) -> list[Target]:
     """Which requests get an answer must not depend on which provider happened to be faster."""
     raw = [spec for spec in bundle.manifest.graphs.values() if spec.raw_inputs]
-    if any(
+    if choice.implied_provider == AUTO and any(
         ("float" not in tensor.dtype and tensor.dtype != "bool") or getattr(tensor, "takes_missing", False)
         for spec in raw
         for tensor in (*spec.inputs, *spec.outputs)

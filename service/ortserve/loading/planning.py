@@ -42,6 +42,17 @@ class Planner:
                 self.dropped[backend] = str(error)
         return opened
 
+    def plan(self, tuner: Tuner, by_architecture: dict[str, Plan]) -> Plan:
+        """Without opening anything. Of many variants of one model, only the first is timed."""
+        load = self.load
+        if not (plan := tuner.remembered()):
+            self.before_timing()
+            like = by_architecture.get(tuner.architecture_key)
+            plan = like and tuner.inherit(like, load.children, load.progress)
+            plan = plan or tuner.tune(load.children, load.progress, thorough=False, remember=True)
+        by_architecture.setdefault(tuner.architecture_key, plan)
+        return plan
+
     def _on_first_device(self, tuner: Tuner) -> CheckedEngine:
         load = self.load
         old = load.replaces.executor.plans.get(tuner.graph.name) if load.replaces else None
@@ -124,8 +135,9 @@ class Planner:
     def _opened(self, tuner: Tuner, setup: Setup, is_tuned: bool) -> tuple[Engine, Verification]:
         self.load.progress(f"checking its answers with {setup.target}")
         graph = as_fed(tuner.graph, setup.fast_paths)
-        engine = open_engine(graph, setup, tuner.cache, tuner.source)
-        verification = verify(engine, graph.probes, setup, skip_long=is_tuned)
+        with self.load.meter.measuring(setup.target):
+            engine = open_engine(graph, setup, tuner.cache, tuner.source)
+            verification = verify(engine, graph.probes, setup, skip_long=is_tuned)
         verification.compared_with = graph.manifest.compared_with
         return engine, verification
 

@@ -1,6 +1,7 @@
 """One config of a model, ready to answer."""
 
 import json
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,6 +13,8 @@ from ortserve.bundle.manifest import Manifest
 from ortserve.config.discovery import ModelEntry
 from ortserve.executor.executor import Executor
 from ortserve.loading.bundles import Built
+from ortserve.loading.meter import Meter, Sizes, weight_sizes
+from ortserve.loading.prepared import Prepared
 from ortserve.pipeline.call import VersionId
 from ortserve.pipeline.chain import ChainPipeline
 from ortserve.pipeline.pipeline import Pipeline
@@ -32,6 +35,7 @@ class Version:
     pipeline: Pipeline | ChainPipeline
     stamps: FileStamps | None = None  # of the files that its config names, from before they were read
     skipped: tuple[str, ...] = ()  # why each preferred device was not used
+    meter: Meter = field(default_factory=Meter)  # of its load
     serial: int = field(default_factory=partial(next, _serials))  # refers to it without keeping it in memory
 
     @property
@@ -49,6 +53,13 @@ class Version:
     @property
     def execution(self) -> Execution:
         return self.executor.execution
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.meter.sizes | self._weight_sizes()
+
+    def prepared(self) -> Prepared:
+        return Prepared.of(self.entry, self.built, self.task, self._weight_sizes(), self.sizes)
 
     @property
     def is_on_fallback(self) -> bool:
@@ -84,6 +95,9 @@ class Version:
         with suppress(ValueError):
             value = json.loads(value) if value.lstrip().startswith(("[", "{")) else value
         return [value] if self.task.signature.takes in ("numbers", "json") else value
+
+    def _weight_sizes(self) -> Counter[str]:
+        return weight_sizes(self.manifest, self.execution.precision, self.execution.backend)
 
 
 def version_id(entry: ModelEntry, built: Built) -> VersionId:

@@ -34,15 +34,21 @@ class Control:
         registry = self._registry
 
         def has_outcome(routes: Routes) -> bool:
-            return name not in routes.models or routes.models[name].phase is not Phase.LOADING
+            return name not in routes.models or not (
+                (model := routes.models[name]).phase is Phase.LOADING or model.is_waking
+            )
 
         if problems := await asyncio.to_thread(self._fetch, name):
             return problems[0]
         location = await asyncio.to_thread(self._locate, name)
         log.info("%s: a request asks to load it", name)
         registry.requested[name] = True
-        registry.apply(name, partial(self._selection.read, name, location))
-        await registry.until(lambda routes: routes.is_draining or has_outcome(routes))
+        registry.hold(name)  # so that an on-demand model is loaded too
+        try:
+            registry.apply(name, partial(self._selection.read, name, location))
+            await registry.until(lambda routes: routes.is_draining or has_outcome(routes))
+        finally:
+            registry.release(name)
         if not has_outcome(registry.routes):
             raise NotReadyError("the server is shutting down")
         if not (model := registry.routes.models.get(name)):
@@ -70,7 +76,10 @@ class Control:
             log.error("cannot read the served folders: %s", error)
             raise NotReadyError("the served folders cannot be read; the log has the cause") from error
         if name not in found:
-            raise UnknownModelError(
-                f"the served folders have no model {quoted(name)}; they have {', '.join(found) or 'none'}"
-            )
+            raise not_in_folders(name)
         return found[name]
+
+
+def not_in_folders(name: str) -> UnknownModelError:
+    """It names no other, since a key may be limited to some."""
+    return UnknownModelError(f"the served folders have no model {quoted(name)}; POST /v2/repository/index lists them")

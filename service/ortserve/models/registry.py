@@ -7,11 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from ortserve.config.discovery import ModelEntry
+from ortserve.config.server import Settings
 from ortserve.loading.loader import Loader
+from ortserve.models.demand import Turns
+from ortserve.models.memory import ModelMemory
 from ortserve.models.routes import ModelState, Routes
 from ortserve.models.spare_capacity import SpareCapacity
 from ortserve.models.supervisor import CLOSE_S, Supervisor, Surroundings, Workers
 from ortserve.pipeline.threads import in_own_thread
+from ortserve.runtime.memory import resident_memory
 from ortserve.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -25,23 +29,41 @@ class Registry:
         entries: Sequence[ModelEntry],
         loader: Loader,
         metrics: Metrics,
+        settings: Settings,
         workers: Workers | None = None,
-        may_be_empty: bool = False,
+        measure: Callable[[], int] = resident_memory,
         off_loop: Callable[..., "asyncio.Future[Any]"] = in_own_thread,
     ) -> None:
-        states = {entry.name: ModelState(entry, is_starting=True) for entry in entries}
+        """For `measure`, see `ModelMemory`."""
+        states = {}
+        for entry in entries:
+            is_on_demand = entry.config.loads_on_demand(settings.load)
+            states[entry.name] = ModelState(entry, is_starting=not is_on_demand, is_on_demand=is_on_demand)
         spare = SpareCapacity(lambda: [each.executor for each in self.routes.all_versions()])
-        self.routes = Routes(states, may_be_empty=may_be_empty)
+        self.routes = Routes(states, may_be_empty=settings.allow_control)
         self.requested: dict[str, bool] = {}  # whether the latest request about a model was to load it
-        self._around = Surroundings(loader, metrics, spare, lambda: self.routes, self._note_state, off_loop, workers)
-        self._supervisors = {name: Supervisor(state, self._around) for name, state in states.items()}
+        self._supervisors: dict[str, Supervisor] = {}
+        self.memory = ModelMemory(settings, self._supervisors, measure)
+        self._around = Surroundings(
+            loader,
+            metrics,
+            spare,
+            lambda: self.routes,
+            self._note_state,
+            off_loop,
+            self.memory,
+            Turns(),
+            settings.load,
+            workers,
+        )
+        self._supervisors.update({name: Supervisor(state, self._around) for name, state in states.items()})
         self._removals: set[asyncio.Task[None]] = set()
         self._has_stuck_threads = False
         self._changed = asyncio.Event()
 
     def start(self) -> None:
         self._publish()
-        for model in self.routes.default_first():
+        for model in sorted(self.routes.default_first(), key=lambda model: model.is_on_demand):
             self._supervisors[model.entry.name].apply(None)
 
     def apply(self, name: str, read: Callable[[], ModelEntry]) -> None:
@@ -60,6 +82,17 @@ class Registry:
             removal = asyncio.create_task(self._forget(name, supervisor))
             self._removals.add(removal)
             removal.add_done_callback(self._removals.discard)
+
+    def hold(self, model: str) -> None:
+        self.memory.hold(model)
+
+    def release(self, model: str) -> None:
+        self.memory.release(model)
+
+    def want(self, model: str) -> None:
+        if supervisor := self._supervisors.get(model):
+            self._around.metrics.cold_requests.labels(model).inc()
+            supervisor.want()
 
     def start_draining(self) -> None:
         self._publish(is_draining=True)
@@ -97,5 +130,6 @@ class Registry:
     def _publish(self, **changes: Any) -> None:
         self.routes = replace(self.routes, **changes)
         self._changed.set()
+        self.memory.note_change()
         if self._around.workers:
             self._around.workers.publish(self.routes)

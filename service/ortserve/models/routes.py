@@ -1,15 +1,25 @@
 """A frozen snapshot of every model. It is all that a request, a scrape or a worker reads."""
 
 import math
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
 from hashlib import blake2b
 from typing import Literal
 
 from ortserve.config.discovery import ModelEntry
-from ortserve.errors import DeviceFailedError, InvalidInputError, NotReadyError, UnknownModelError, quoted
+from ortserve.errors import (
+    DeviceFailedError,
+    InvalidInputError,
+    NotLoadedError,
+    NotReadyError,
+    UnknownModelError,
+    listed,
+    quoted,
+)
+from ortserve.loading.prepared import Prepared
 from ortserve.loading.version import Version
 from ortserve.models.comparison import Comparison
 from ortserve.models.rollout import RolloutReport
@@ -31,6 +41,15 @@ class Phase(Enum):
 
 
 @dataclass(frozen=True)
+class Setback:
+    """A failure to load an on-demand model."""
+
+    number: int  # in a row
+    retry_at: float  # by `time.monotonic`. Requests are refused until then
+    public_reason: str | None  # if callers may read it
+
+
+@dataclass(frozen=True)
 class ModelState:
     """Its mappings are by the name under `versions`, which is empty for a model without them."""
 
@@ -48,6 +67,10 @@ class ModelState:
     shadows: tuple[SampleSink, ...] = ()
     comparisons: Mapping[str, Comparison] = field(default_factory=dict)  # they outlast their shadows
     rollout: Callable[[], RolloutReport] | None = None  # if the latest change was guarded
+    is_on_demand: bool = False
+    prepared: Mapping[str, Prepared] = field(default_factory=dict)  # while it is unloaded. The main one is first
+    is_waking: bool = False  # it is being loaded for a request
+    setback: Setback | None = None  # since it was last loaded or prepared
 
     @cached_property
     def main(self) -> Version | None:
@@ -69,7 +92,33 @@ class ModelState:
         return bool(self.traffic) and self.device_errors.keys().isdisjoint(self.traffic)
 
     @property
-    def state(self) -> Literal["loading", "ready", "failed"]:
+    def is_loadable(self) -> bool:
+        """Whether a request would have it loaded now."""
+        return (
+            self.is_on_demand and not self.traffic and (not self.setback or time.monotonic() >= self.setback.retry_at)
+        )
+
+    @property
+    def can_answer(self) -> bool:
+        return self.is_working or self.state == "unloaded" or self.is_waking
+
+    @property
+    def summary(self) -> Prepared | None:
+        return next(iter(self.prepared.values()), None)
+
+    @property
+    def capabilities(self) -> frozenset[Capability]:
+        known = self.main.task if self.main else self.summary
+        return known.capabilities if known else frozenset()
+
+    @property
+    def source_name(self) -> str | None:
+        return self.main.manifest.source if self.main else self.summary.source_name if self.summary else None
+
+    @property
+    def state(self) -> Literal["loading", "ready", "unloaded", "failed"]:
+        if self.is_on_demand and not self.traffic:
+            return "loading" if self.is_waking else "failed" if self.setback else "unloaded"
         return "ready" if self.is_working else "failed" if self.phase is Phase.SETTLED else "loading"
 
     @property
@@ -90,6 +139,10 @@ class ModelState:
         """The `pinned` version, or else the key's, or else the one with the most traffic."""
         if not (main := self.main):
             name = self.entry.name
+            if self.is_loadable:
+                raise NotLoadedError(name)
+            if self.setback and self.setback.public_reason:
+                raise NotReadyError(f"the model {name!r} cannot be loaded: {self.setback.public_reason}")
             if self.phase is Phase.SETTLED:
                 raise NotReadyError(f"the model {name!r} failed to load; GET /models/{name} says why")
             raise NotReadyError(f"the model {name!r} is still loading; try again shortly")
@@ -149,7 +202,8 @@ class Routes:
             return "the server is shutting down"
         if not self.has_started:
             return "models are loading"
-        return self.fault if self.main_versions() or self.may_be_empty else "no model is served"
+        has_model = any(model.main or model.can_answer for model in self.models.values())
+        return self.fault if has_model or self.may_be_empty else "no model is served"
 
     @property
     def fault(self) -> str | None:
@@ -160,6 +214,27 @@ class Routes:
     @property
     def default_name(self) -> str | None:
         return next((name for name, model in self.models.items() if model.entry.config.default), None)
+
+    def seen_by(self, names: frozenset[str] | None) -> "Routes":
+        """With only these models, and without the chains among them that use any other."""
+        if names is None:
+            return self
+        if names not in self._views:
+            models = {name: self.models[name] for name in sorted(names & self.models.keys())}
+            while hidden := [name for name, x in models.items() if not models.keys() >= {*x.entry.config.members}]:
+                models = {name: model for name, model in models.items() if name not in hidden}
+            self._views[names] = replace(self, models=models)
+        return self._views[names]
+
+    @cached_property
+    def _views(self) -> dict[frozenset[str], "Routes"]:
+        return {}
+
+    @property
+    def has_unknown_models(self) -> bool:
+        """Whether it is too early to say what each one can do."""
+        on_demand = (model for model in self.models.values() if model.is_on_demand)
+        return not self.has_started or any(not (x.traffic or x.prepared or x.setback) for x in on_demand)
 
     def default_first(self) -> list[ModelState]:
         return sorted(self.models.values(), key=lambda model: not model.entry.config.default)
@@ -178,23 +253,25 @@ class Routes:
                 if len(models) == 1 or model.entry.config.default:
                     return model
             if models:
-                raise InvalidInputError(f"model: name one of {', '.join(models)}, as in /predict/<model>")
+                raise InvalidInputError(f"model: name one of {listed(models)}, as in /predict/<model>")
         elif name in models:
             return models[name]
-        raise UnknownModelError(f"there is no model {quoted(name)}; this server has {', '.join(models) or 'none'}")
+        raise UnknownModelError(f"there is no model {quoted(name)}; this server has {listed(models) or 'none'}")
 
-    def capable(self, *needs: Capability) -> dict[str, Version]:
+    def capable(self, *needs: Capability) -> dict[str, ModelState]:
         """By name, the models that have any one of these."""
-        return {each.id.model: each for each in self.main_versions() if each.task.capabilities.intersection(needs)}
+        return {each.entry.name: each for each in self.default_first() if each.capabilities.intersection(needs)}
 
     def find_capable(self, name: str | None, needs: Capability) -> ModelState:
         """Clients of such protocols often name a model by its hub id, or not at all."""
         if name is not None and name in self.models:
             return self.models[name]
-        fitting = [key for key, each in self.capable(needs).items() if name in (None, each.manifest.source)]
+        fitting = [key for key, each in self.capable(needs).items() if name in (None, each.source_name)]
         if len(fitting) == 1:
             return self.models[fitting[0]]
-        if not self.has_started:
+        if name is None and len(self.models) == 1 and (lone := self.find(None)).is_loadable:
+            return lone
+        if not self.has_started or (name is None and not fitting and self.has_unknown_models):
             raise NotReadyError("models are loading; try again shortly")
         if name is None:
             raise InvalidInputError(f"model: name {needs.value}; {self._offer(needs)}")
@@ -207,4 +284,4 @@ class Routes:
             raise InvalidInputError(f"model: {version.id.model!r} {cause}; {self._offer(needs)}")
 
     def _offer(self, needs: Capability) -> str:
-        return f"this server has {', '.join(self.capable(needs)) or 'none'}"
+        return f"this server has {listed(self.capable(needs)) or 'none'}"

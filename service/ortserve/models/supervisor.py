@@ -7,27 +7,32 @@ event that makes such a task pointless cancels it and sets the state itself, so 
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, repeat
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from ortserve.config.discovery import ModelEntry
+from ortserve.config.model import WhenLoaded
 from ortserve.config.versions import RolloutConfig
-from ortserve.errors import OrtserveError, StoppedError, message_of
+from ortserve.errors import BundleGoneError, NoRoomError, OrtserveError, StoppedError, message_of
 from ortserve.loading.load import Purpose
 from ortserve.loading.loader import Loader
+from ortserve.loading.prepared import Prepared
 from ortserve.loading.version import Version
 from ortserve.models import edit
 from ortserve.models.accepted import Accepted
 from ortserve.models.comparison import Comparison
+from ortserve.models.demand import Turns
 from ortserve.models.differences import require_same_vectors
 from ortserve.models.edit import Versions
+from ortserve.models.memory import Claim, ModelMemory, Reason
 from ortserve.models.rollout import RolloutStoppedError, require_agreement, rollout_report
-from ortserve.models.routes import UNCHECKED, ModelState, Phase, Routes
+from ortserve.models.routes import UNCHECKED, ModelState, Phase, Routes, Setback
 from ortserve.models.shadow import Shadow
 from ortserve.models.spare_capacity import SpareCapacity
 from ortserve.runtime import contention
@@ -40,6 +45,8 @@ CLOSE_S = 5  # by then no request is left, so only a stuck thread takes longer
 _REOPEN_AFTER_S = (1, 2, 4, 8, 15)
 _RETIME_AFTER_S = (30, 30, 60, 120, 300, 900)  # the first is also how long the server must have been idle
 _LOOK_FOR_CALLERS_S = 0.25
+_RETRY_AFTER_S = (5, 15, 60, 300)  # of an on-demand model that has failed to load
+_THRASHING_S = 60  # a model that is loaded again so soon was unloaded for lack of memory, and not of use
 
 
 class Workers(Protocol):
@@ -64,6 +71,9 @@ class Surroundings:
     routes: Callable[[], Routes]
     publish: Callable[[ModelState], None]
     off_loop: Callable[..., "asyncio.Future[Any]"]  # calls a function with these arguments in a thread
+    memory: ModelMemory
+    background: Turns
+    when_loaded: WhenLoaded | None  # a model that does not say
     workers: Workers | None = None
 
 
@@ -76,6 +86,10 @@ class Supervisor:
         self._is_unloaded = False
         self._editing: asyncio.Task[None] | None = None
         self._retiming: asyncio.Task[None] | None = None  # never beside an edit
+        self._waking: asyncio.Task[None] | None = None  # may be beside an edit, and loads what was prepared before it
+        self._unloaded_traffic: Mapping[str, float] = {}
+        self._evicted_at = -math.inf  # for memory
+        self._claims: dict[Version, Claim] = {}
         self._reopening: dict[Version, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()  # those, and the ones that close versions
         self._unrouted: dict[Version, asyncio.Task[Any] | None] = {}  # and the task that loaded each
@@ -98,7 +112,37 @@ class Supervisor:
         """Its requests in progress are still answered. It publishes nothing from here on."""
         self._is_unloaded = True
         self._cancel_changes()
+        self._cancel_waking()
         self._route(self.state.entry, {}, {})
+
+    def want(self) -> None:
+        """A request waits for this on-demand model."""
+        state = self.state
+        if state.versions or self._waking or not state.is_on_demand:
+            return
+        if state.prepared:
+            self._set(is_waking=True)
+            self._waking = self._spawn(self._wake())
+        elif self._editing:
+            self._around.background.hurry(self._editing)
+        else:
+            self.apply(lambda: state.entry)
+
+    @property
+    def can_evict(self) -> bool:
+        return self.state.is_on_demand and bool(self.state.versions) and not self._editing
+
+    def evict(self, reason: Reason) -> None:
+        """A request that arrives from here on has it loaded again."""
+        state = self.state
+        by_traffic = sorted(state.versions, key=lambda name: -state.traffic.get(name, 0))
+        self._cancel_changes()
+        self._unloaded_traffic = state.traffic
+        self._evicted_at = asyncio.get_running_loop().time() if reason == "memory" else -math.inf
+        self._set(prepared={name: state.versions[name].prepared() for name in by_traffic})
+        self._route(state.entry, {}, {})
+        self._around.metrics.note_unloaded(self._name, reason)
+        log.info("%s: unloaded, %s", self._name, "to make room" if reason == "memory" else "since it is idle")
 
     async def until_closed(self) -> None:
         """After `unload`."""
@@ -125,6 +169,7 @@ class Supervisor:
         for version in {*before.versions.values()} - {*versions.values()}:
             if (reopening := self._reopening.pop(version, None)) and reopening is not asyncio.current_task():
                 reopening.cancel()
+            self._claims[version].stage = "leaving"
             self._spawn(self._close(version, was_served=True))
         for version in versions.values():
             self._unrouted.pop(version, None)
@@ -138,10 +183,11 @@ class Supervisor:
             },
             shadows=(*self._shadows, *self._guard_shadows),
             comparisons=comparisons,
+            **({"prepared": {}, "is_waking": False, "setback": None} if versions else {}),
         )
         if versions:
             self._around.metrics.note_served(self._name, self.state.by_pin)
-        if entry.config.versions and traffic and traffic != before.traffic:
+        if entry.config.versions and traffic and traffic != before.traffic and not before.prepared:
             split = ", ".join(f"{share * 100:g}% to {name}" for name, share in traffic.items())
             log.info("%s: the traffic goes %s", self._name, split)
         self._reopen_failed()
@@ -178,6 +224,8 @@ class Supervisor:
         self._set(phase=Phase.SETTLED, stage=None, is_starting=False, **changes)
         self._editing = None
         self._retime_when_idle()
+        if self.state.prepared and not self.state.setback and self._around.memory.is_held(self._name):
+            self.want()
 
     def _cancel_changes(self) -> None:
         for task in filter(None, (self._editing, self._retiming)):
@@ -187,6 +235,12 @@ class Supervisor:
         if self._guard_shadows:
             self._stop_guard_shadows()
             self._forget_guard()
+
+    def _cancel_waking(self) -> None:
+        if self._waking:
+            self._waking.cancel()
+            self._waking = None
+            self._set(is_waking=False)
 
     def _forget_guard(self) -> None:
         """Drops its report, and its comparisons of versions that never served."""
@@ -219,18 +273,17 @@ class Supervisor:
 
     # Loading and closing
 
-    async def _load(self, entry: ModelEntry, purpose: Purpose, goes_first: bool = False, **options: Any) -> Version:
+    async def _load(
+        self, entry: ModelEntry, purpose: Purpose, goes_first: bool = False, claim: Claim | None = None, **options: Any
+    ) -> Version:
         """The version is closed when the calling task ends, unless it has been routed by then."""
         around = self._around
-        on_loop = partial(_call_on_loop, asyncio.get_running_loop())
+        claim = claim or around.memory.claim(self._name, is_pinned=not self.state.is_on_demand)
         task = asyncio.current_task()
-
-        def show(stage: str) -> None:
-            if task is self._editing and self.state.phase is Phase.LOADING:
-                self._set(stage=stage)
-
-        callbacks = {"on_progress": partial(on_loop, show), "on_device_fault": partial(on_loop, self._on_device_fault)}
-        load = around.loader.prepare(entry, purpose, **callbacks, **options)
+        on_fault = partial(_call_on_loop, asyncio.get_running_loop(), self._on_device_fault)
+        load = around.loader.prepare(
+            entry, purpose, on_progress=self._showing_progress(), on_device_fault=on_fault, **options
+        )
         if goes_first:
             around.loader.let_go_first(load)
         loading = around.off_loop(around.loader.load, load)
@@ -238,21 +291,43 @@ class Supervisor:
             await asyncio.wait([loading])  # which, when it is cancelled, leaves the load running
         except asyncio.CancelledError:
             load.cancel()
-            self._spawn(self._close_when_loaded(loading))
+            claim.stage = "leaving"
+            self._spawn(self._close_when_loaded(loading, claim))
             raise
+        if loading.exception():
+            around.memory.free(claim)
         version: Version = loading.result()
         self._unrouted[version] = task
+        self._claims[version] = claim
+        around.memory.note_devices(version.meter.capacities)
+        if purpose not in (Purpose.REOPEN, Purpose.RETIME):
+            around.memory.require_possible(self._name, version.sizes, claim.is_pinned)
+        around.memory.note_loaded(claim, version.sizes)
         if around.workers:
             await around.workers.open(version)
         return version
 
-    async def _close_when_loaded(self, loading: "asyncio.Future[Version]") -> None:
+    def _showing_progress(self) -> Callable[[str], None]:
+        """For the calling task's load, from any thread."""
+        task = asyncio.current_task()
+
+        def show(stage: str) -> None:
+            if task is self._editing and self.state.phase is Phase.LOADING:
+                self._set(stage=stage)
+
+        return partial(_call_on_loop, asyncio.get_running_loop(), show)
+
+    async def _close_when_loaded(self, loading: "asyncio.Future[Version]", claim: Claim) -> None:
         with suppress(Exception):
-            await self._close(await loading)
+            self._claims[await loading] = claim
+            await self._close(loading.result())
+        self._around.memory.free(claim)
 
     async def _close(self, version: Version, was_served: bool = False) -> None:
         around = self._around
         identity = version.id
+        claim = self._claims.pop(version)
+        claim.stage = "leaving"
         if around.workers:
             await around.workers.close(version)
         await version.pipeline.leases.until_unused()
@@ -260,9 +335,10 @@ class Supervisor:
             self.has_stuck_threads = True
             log.warning("%s: version %s still has a thread at work, and is freed when that ends", *identity)
         del version
-        if was_served and not self._is_unloaded and identity.version not in self.state.by_pin:
+        if was_served and self.state.versions and identity.version not in self.state.by_pin:
             log.info("%s: version %s is unloaded", *identity)
         await self._free_memory()
+        around.memory.free(claim)
 
     async def _free_memory(self) -> None:
         if not self._around.routes().is_draining:
@@ -274,7 +350,9 @@ class Supervisor:
         purpose = Purpose.EDIT if read else Purpose.START
         try:
             entry = await self._around.off_loop(read) if read else self.state.entry
-            await self._take_over(entry, purpose)
+            is_on_demand = entry.config.loads_on_demand(self._around.when_loaded)
+            if not (is_on_demand and await self._prepare(entry)):
+                await self._take_over(entry, purpose, is_on_demand)
         except Exception as error:
             if isinstance(error, StoppedError) and self._around.routes().is_draining:  # the signal reached a child
                 return
@@ -283,7 +361,7 @@ class Supervisor:
         if read:
             self._around.metrics.count_reload(self._name, succeeded=not self.state.load_error)
 
-    async def _take_over(self, entry: ModelEntry, purpose: Purpose) -> None:
+    async def _take_over(self, entry: ModelEntry, purpose: Purpose, is_on_demand: bool) -> None:
         """Keeps the versions that did not change, loads the rest, and moves the traffic."""
         around = self._around
         started = time.monotonic()
@@ -305,8 +383,11 @@ class Supervisor:
         is_unchecked = bool(entry.config.rollout) and await self._guard(entry, loaded, purpose)
         await self._record(entry, loaded, is_final=True)
         old_main = self.state.main
+        self._cancel_waking()
         self._route(entry, edit.versions_after(self.state, entry, loaded), entry.config.traffic)
-        self._settle(load_error=None, stopped_for=None, is_unchecked=is_unchecked)
+        for version in self.state.versions.values():
+            self._claims[version].is_pinned = not is_on_demand
+        self._settle(is_on_demand=is_on_demand, load_error=None, stopped_for=None, is_unchecked=is_unchecked)
         for version in loaded.values():
             edit.log_loaded(version, old_main, time.monotonic() - started)
 
@@ -345,20 +426,101 @@ class Supervisor:
         log.debug("%s failed to load", self._name, exc_info=error)
         state = self.state
         message = message_of(error)
-        is_needed = purpose is Purpose.START and not (state.main or state.entry.config.optional)
+        is_needed = purpose is Purpose.START and not (state.main or state.entry.config.optional or state.is_on_demand)
         if state.main:
             log.error("%s: version %s still serves, because the new one failed to load: %s", *state.main.id, message)
-        elif purpose is Purpose.START and not is_needed:
+        elif purpose is Purpose.START and state.entry.config.optional:
             log.warning("%s is optional, and is not served: %s", self._name, message)
         else:
             log.error("%s failed to load: %s", self._name, message)
         verdict = error.verdict if isinstance(error, RolloutStoppedError) else None
         self._settle(
             load_error=message,
+            setback=self._setback(error)
+            if state.is_on_demand and not (state.main or state.prepared)
+            else state.setback,
             stops_server=is_needed,
             stopped_for=verdict and verdict.reason,
             rollout=verdict and verdict.comparison.model_copy,
         )
+
+    # On demand
+
+    async def _prepare(self, entry: ModelEntry) -> bool:
+        """Converts a model that is not loaded. Returns False if it is loaded by then, so the edit has to take over."""
+        around = self._around
+        if self.state.versions:
+            return False
+        if entry.config.default:
+            self._require_place(entry)
+        if not self.state.prepared:
+            self._set(entry=entry, is_on_demand=True, stage="waiting to be converted")
+        traffic = entry.config.traffic
+        is_urgent = bool(self.state.prepared) or around.memory.is_held(self._name)
+        async with around.background.turn(asyncio.current_task(), is_urgent):
+            versions = sorted(entry.versions().items(), key=lambda each: -traffic.get(each[0], 0))
+            prepared = {name: await self._convert(version) for name, version in versions}
+        while self._waking:
+            await asyncio.wait([self._waking])
+        if self.state.versions:
+            return False
+        self._unloaded_traffic = traffic
+        self._settle(entry=entry, prepared=prepared, load_error=None, setback=None)
+        return True
+
+    async def _convert(self, entry: ModelEntry) -> Prepared:
+        load = self._around.loader.prepare(entry, Purpose.PREPARE, on_progress=self._showing_progress())
+        try:
+            return cast(Prepared, await self._around.off_loop(self._around.loader.convert, load))
+        except asyncio.CancelledError:
+            load.cancel()
+            raise
+
+    async def _wake(self) -> None:
+        around = self._around
+        started = time.monotonic()
+        entry = self.state.entry
+        loaded: dict[str, Version] = {}
+        try:
+            for name, each in self.state.prepared.items():
+                if not (claim := await around.memory.reserve(self._name, each.least_sizes, each.sizes)):
+                    self._waking = None
+                    self._set(is_waking=False)
+                    return
+                loaded[name] = await self._load(each.entry, Purpose.DEMAND, claim=claim, prepared=each)
+            if not entry.config.allow_mixed_vectors:
+                await require_same_vectors([loaded[name] for name in self._unloaded_traffic])
+        except Exception as error:
+            self._waking = None
+            self._fail_to_wake(error)
+            return
+        self._waking = None
+        if self.state.setback:
+            self._set(load_error=None)
+        self._route(
+            entry,
+            {name: loaded[name] for name in (*entry.config.all_versions, *loaded) if name in loaded},
+            self._unloaded_traffic,
+        )
+        around.metrics.note_loaded(self._name, asyncio.get_running_loop().time() - self._evicted_at < _THRASHING_S)
+        log.info("%s: loaded on demand in %.2f s", self._name, time.monotonic() - started)
+        self._retime_when_idle()
+
+    def _fail_to_wake(self, error: Exception) -> None:
+        """Unless it is only too large, the next attempt starts from its source."""
+        if isinstance(error, BundleGoneError):
+            log.info("%s is converted again: %s", self._name, error)
+            self._set(is_waking=False, prepared={})
+            self.want()
+            return
+        log.error("%s failed to load: %s", self._name, message_of(error))
+        prepared = self.state.prepared if isinstance(error, NoRoomError) else {}
+        self._set(is_waking=False, prepared=prepared, load_error=message_of(error), setback=self._setback(error))
+
+    def _setback(self, error: Exception) -> Setback:
+        number = self.state.setback.number if self.state.setback else 0
+        retry_at = time.monotonic() + _RETRY_AFTER_S[min(number, len(_RETRY_AFTER_S) - 1)]
+        return Setback(number + 1, retry_at, str(error) if isinstance(error, NoRoomError) else None)
 
     # The rollout guard
 

@@ -7,7 +7,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -20,13 +20,14 @@ from ortserve.config.server import Settings
 from ortserve.config.triton import TRITON_CONFIG
 from ortserve.errors import OrtserveError
 from ortserve.models.registry import Registry
-from ortserve.models.routes import Phase, Routes
+from ortserve.models.routes import ModelState, Phase, Routes
 from ortserve.pipeline.threads import in_own_thread
 from ortserve.storage.downloads import Downloads
 
 log = logging.getLogger(__name__)
 
 _PATIENCE_S = 10  # with files that keep changing, before the log says so
+_SETTLED_NS = 2 * 10**9
 
 
 class _Snapshot(NamedTuple):
@@ -39,6 +40,13 @@ class _Snapshot(NamedTuple):
         return other is not None and self[:3] == other[:3]
 
 
+class _Look(NamedTuple):
+    location: Location
+    files: FileStamps
+    rest: FileStamps
+    marks: dict[str, tuple[int, ...] | None]  # while these hold, so does the rest. Empty if that is not sure
+
+
 class Watcher:
     def __init__(self, selection: Selection, downloads: Downloads) -> None:
         """Make it before the configs are first read, so that no edit falls between the two."""
@@ -48,6 +56,7 @@ class Watcher:
         self._downloads = downloads
         self._selection = downloads.local_selection(self._asked)
         downloads.refresh(self._asked)  # else a first load's own download would look like an edit
+        self._looks: dict[str, _Look] = {}
         self._applied: dict[str, _Snapshot | None] = dict(self._scan(Routes(), {}))
         self._before: dict[str, _Snapshot] | None = None
         self._changing_since: dict[str, float] = {}
@@ -111,24 +120,60 @@ class Watcher:
 
     def _scan(self, routes: Routes, requested: Mapping[str, bool]) -> dict[str, _Snapshot]:
         snapshots = {}
+        looks = {}
         for name, location in self._selection.including(requested).locations().items():
-            served = routes.models[name].versions if name in routes.models else {}
-            loaded = frozenset(stamp for each in served.values() for stamp in each.built.other_files)
+            loaded = _other_files(routes.models[name]) if name in routes.models else frozenset()
             changed = stamp_files(stamp[0] for stamp in loaded) ^ loaded
-            named, rest = self._files(name, location)
-            snapshots[name] = _Snapshot(location, stamp_files(named), changed, stamp_files(rest))
+            look = looks[name] = self._look_at(name, location)
+            snapshots[name] = _Snapshot(location, look.files, changed, look.rest)
+        self._looks = looks
         return snapshots
 
-    def _files(self, name: str, location: Location) -> tuple[set[Path], set[Path]]:
+    def _look_at(self, name: str, location: Location) -> _Look:
+        """Reading a config is a hundred times the work of seeing that nothing it led to has changed."""
+        known = self._looks.get(name)
+        if known and known.location == location and known.marks and known.marks == _marks(known.marks):
+            return known
+        started_ns = time.time_ns()
+        named, rest, is_readable = self._files(name, location)
+        folders = {Path(location), *(file.parent for file in named | rest)}
+        folders |= {Path(parent) for parent, _, _ in os.walk(location)}
+        marks = _marks(map(str, named | rest | folders))
+        # What has changed lately may have done so during this look, or may again within its clock's step.
+        is_settled = all(mark and mark[-1] < started_ns - _SETTLED_NS for mark in marks.values())
+        return _Look(location, stamp_files(named), stamp_files(rest), marks if is_readable and is_settled else {})
+
+    def _files(self, name: str, location: Location) -> tuple[set[Path], set[Path], bool]:
         path = Path(location)
         in_folder = set(visible_files(path)) if path.is_dir() else {path}
         configs = {file for file in in_folder if file.suffix.lower() in (".yaml", ".yml") or file.name == TRITON_CONFIG}
         named = {file for file in configs if path in (file, file.parent)}
+        unread = {""}
         with suppress(OrtserveError, OSError):
-            for version in self._selection.read(name, location).versions().values():
+            versions = self._selection.read(name, location).versions()
+            unread = set(versions)
+            for key, version in versions.items():
                 with suppress(OrtserveError, OSError):
                     named.update(named_files(self._downloads.local_entry(version).source()))
-        return named, {file for file in in_folder - named if file.suffix.lower() not in (".log", ".out")}
+                    unread.remove(key)
+        return named, {file for file in in_folder - named if file.suffix.lower() not in (".log", ".out")}, not unread
+
+
+def _other_files(model: ModelState) -> FileStamps:
+    loaded = (each.built.other_files for each in model.versions.values())
+    return frozenset().union(*loaded, *(each.other_files for each in model.prepared.values()))
+
+
+def _marks(paths: Iterable[str]) -> dict[str, tuple[int, ...] | None]:
+    """A folder's changes when a file comes or goes."""
+    marks: dict[str, tuple[int, ...] | None] = {}
+    for path in paths:
+        try:
+            status = os.stat(path)
+            marks[path] = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        except OSError:
+            marks[path] = None
+    return marks
 
 
 async def _repeat(seconds: float, step: Callable[[], Awaitable[None]]) -> None:

@@ -5,18 +5,23 @@ overload all would miss their deadlines. So a large call waits here until those 
 
 A long recording may take hours, in steps. Those are not counted as work ahead of other calls: only a few are let into
 the queue at a time, so the others pass them.
+
+Callers take turns too. So a call waits only for its own caller's work, and for as much of each other caller's.
 """
 
 import asyncio
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from ortserve.config.server import Settings
 from ortserve.errors import DeadlineError, OverloadedError
 from ortserve.executor.executor import Executor
 from ortserve.executor.queue import Queue
 from ortserve.executor.running_ratio import RunningRatio
+from ortserve.pipeline.shares import Shares
 from ortserve.pipeline.totals import SharedTotal
 from ortserve.pipeline.work import Work
 from ortserve.runtime.session import Tensors
@@ -51,10 +56,12 @@ class Admission:
         self._encode_s = RunningRatio(0)  # for each input
         self._decode_s = RunningRatio(0)  # the same, with all the encoding threads at work
         self._large: set[Work] = set()
-        self._in_order = asyncio.Lock()
+        self._in_order = defaultdict[str, asyncio.Lock](asyncio.Lock)  # by caller
+        self._shares = Shares(len(self._all_work.parts))
         self._long: dict[Work, float] = {}  # with the seconds of one step
         lanes = self._main.streams * (_SEQUENCES_OF_LONG_CALLS if self._main.sizes.generates else 1)
-        self.lanes_for_long_steps = asyncio.Semaphore(math.ceil(lanes / len(self._all_work.parts)))
+        own_lanes = partial(asyncio.Semaphore, math.ceil(lanes / len(self._all_work.parts)))
+        self.lanes_for_long_steps = defaultdict[str, asyncio.Semaphore](own_lanes)  # by caller
 
     @property
     def queued_seconds(self) -> float:
@@ -66,16 +73,17 @@ class Admission:
         return seconds
 
     def note_long_step(self, work: Work, queue: Queue, rows: list[Tensors]) -> None:
-        """Refuses a new long call while one step of each that is in progress would take most of the time limit."""
+        """Refuses a new long call while one step of each of its caller's would take most of the time limit."""
         is_new = work not in self._long and not work.call.is_admitted
-        if is_new and (round_s := sum(self._long.values())) > self._timeout_s * PLANNED_SHARE:
+        own_s = (seconds for other, seconds in self._long.items() if other.call.caller == work.call.caller)
+        if is_new and (round_s := sum(own_s)) > self._timeout_s * PLANNED_SHARE:
             raise self._overloaded(f"{len(self._long)} long recordings are in progress", round_s)
         self._long[work] = queue.sizes.tokens(rows) * queue.token_seconds
         self._large.discard(work)
 
-    def require_room(self, is_large: bool) -> None:
+    def require_room(self, is_large: bool, caller: str = "") -> None:
         """For a request whose body has not been read."""
-        self._require_time(0, is_large, 1, None)
+        self._require_time(0, is_large, 1, None, caller)
 
     def admit(self, work: Work, expected_tokens: int) -> None:
         """Follow it with `release`."""
@@ -90,7 +98,9 @@ class Admission:
         takes_turns = (has_batches and not work.is_large) or (to_decode > 1 and own_s > 2 * run_s)
         alone_s = own_s if has_batches else own_s * main.streams  # one batch has only one of the streams
         if not work.call.is_admitted:
-            self._require_time(alone_s, work.is_large, 2 if takes_turns else 1, work.call.timeout_ms)
+            self._require_time(alone_s, work.is_large, 2 if takes_turns else 1, work.call.timeout_ms, work.call.caller)
+        if work.call.caller:
+            self._shares.add(work, work.call.caller, own_s)
         work.unencoded_inputs = inputs
         work.unqueued_tokens = expected_tokens
         work.undecoded_inputs = to_decode
@@ -136,8 +146,8 @@ class Admission:
         self._unqueued_tokens += tokens - work.unqueued_tokens
         work.unqueued_tokens = tokens
         self.publish()
-        async with self._in_order:
-            while (excess_s := self._running_large_seconds() - _overlap_seconds(queue)) > 0:
+        async with self._in_order[caller := work.call.caller]:
+            while (excess_s := self._large_seconds_ahead(caller) - _overlap_seconds(queue)) > 0:
                 await asyncio.sleep(min(excess_s, _LONGEST_WAIT_S))
         if not (work.tokens or work.call.is_admitted):  # the estimate is better by now, and nothing is lost yet
             waited_s = time.monotonic() - work.started - work.encoding_s
@@ -162,6 +172,8 @@ class Admission:
         work.unencoded_inputs = 0
         work.unqueued_tokens = 0
         work.undecoded_inputs = 0
+        if work.call.caller:
+            self._shares.remove(work, work.call.caller)
         if work.is_large:
             self._large.discard(work)
         if work.is_long:
@@ -179,7 +191,7 @@ class Admission:
     def _seconds_ahead(self) -> float:
         return max(self.queued_seconds - _running_seconds(self._long), 0) if self._long else self.queued_seconds
 
-    def _require_time(self, own_s: float, is_large: bool, rounds: int, timeout_ms: float | None) -> None:
+    def _require_time(self, own_s: float, is_large: bool, rounds: int, timeout_ms: float | None, caller: str) -> None:
         """The call has to wait `rounds` times for the work that is ahead of it."""
         ahead_s = self._seconds_ahead()
         if self._is_shared:
@@ -192,6 +204,8 @@ class Admission:
         if ahead_s <= most_s and ahead_s * rounds + own_s <= self._limit_seconds(timeout_ms) * PLANNED_SHARE:
             return
         wait_s = ahead_s if is_large else self.publish()
+        if caller:
+            wait_s = self._shares.wait_within(wait_s, caller, own_s)
         if wait_s > most_s:
             raise self._overloaded(f"max_queue_seconds is {most_s:g}", ahead_s)
         self._require_end_in_time(wait_s * rounds, own_s, timeout_ms)
@@ -210,6 +224,11 @@ class Admission:
     def _overloaded(self, cause: str, queued_s: float) -> OverloadedError:
         wait_s = min(queued_s, self._timeout_s)  # no call stays beyond its deadline
         return OverloadedError(f"the queue is full ({cause}); try again later", max(math.ceil(wait_s), 1))
+
+    def _large_seconds_ahead(self, caller: str) -> float:
+        if caller:
+            return _running_seconds(work for work in self._large if work.call.caller == caller)
+        return self._running_large_seconds()
 
     def _running_large_seconds(self) -> float:
         return self._running_large.set(_running_seconds(self._large))

@@ -42,6 +42,7 @@ class Call:
     # For a call that nobody waits for. It needs no admission and has no deadline, but awaits this before each row.
     give_way: Callable[[], Awaitable[None]] | None = None
     on_progress: Callable[[Heard], None] | None = None  # before each step of a long input, on the event loop
+    caller: str = ""  # on a server with a keys file. Callers take turns
     members: Mapping[str, "Member"] | None = None  # for a chain, the models that it uses
     is_admitted: bool = False  # it is part of a chain's call, so it is never refused, and has no deadline of its own
 

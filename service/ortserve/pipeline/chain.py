@@ -22,6 +22,7 @@ from ortserve.pipeline.codec import as_plain_json, prediction_bytes, read_parame
 from ortserve.pipeline.deadline import within
 from ortserve.pipeline.leases import Leases
 from ortserve.pipeline.memory import Reservation
+from ortserve.pipeline.shares import Shares
 from ortserve.pipeline.totals import SharedTotal
 from ortserve.tasks.chain import Chain
 from ortserve.tasks.common.values import Parameters
@@ -40,6 +41,7 @@ class ChainAdmission:
         self._timeout_s = settings.timeout_ms / 1000
         self._most_s = min(settings.max_queue_seconds or usual_queue_s, self._timeout_s * PLANNED_SHARE)
         self._total = total
+        self.shares = Shares(len(total.parts))
 
     @property
     def queued_seconds(self) -> float:
@@ -48,8 +50,9 @@ class ChainAdmission:
     def publish(self) -> float:
         return self._total.set(self.queued_seconds)
 
-    def require_room(self, is_large: bool) -> None:
-        if (ahead_s := self.publish()) > self._most_s:
+    def require_room(self, is_large: bool, caller: str = "") -> None:
+        ahead_s = self.publish()
+        if (self.shares.wait_within(ahead_s, caller, 0) if caller else ahead_s) > self._most_s:
             raise OverloadedError(
                 f"the queue is full (the chain has {ahead_s:.0f} s of work); try again later",
                 math.ceil(min(ahead_s, self._timeout_s)),
@@ -98,6 +101,7 @@ class ChainPipeline:
         timeout_ms = None if call.is_admitted else min(call.timeout_ms or math.inf, self._settings.timeout_ms)
         started = time.monotonic()
         admission.inputs += len(values)
+        admission.shares.add(members, call.caller, len(values) * admission.input_s.value)
         try:
             with self.leases:
                 answering = _on_loop(self._loop, self._answer_all(values, members, parameters, memory))
@@ -106,6 +110,7 @@ class ChainPipeline:
         finally:
             members.close()
             admission.inputs -= len(values)
+            admission.shares.remove(members, call.caller)
             admission.publish()
         return Result(
             self._identity,

@@ -1,10 +1,14 @@
 """Where one version's inputs are encoded and decoded: on the event loop, or on threads of its own."""
 
+import asyncio
 import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
 
 from ortserve.pipeline.threads import in_thread
 from ortserve.pipeline.work import Work
@@ -30,13 +34,19 @@ class Encoders:
             Cost.LIGHT: ThreadPoolExecutor(self.threads[Cost.LIGHT], "encode"),
             Cost.HEAVY: ThreadPoolExecutor(self.threads[Cost.HEAVY], "encode-heavy"),
         }
+        # By caller, so that one caller's backlog waits here, and not in the pool ahead of the others.
+        self._places = {
+            cost: defaultdict[str, asyncio.Semaphore](partial(asyncio.Semaphore, self.threads[cost] + 1))
+            for cost in self._pools
+        }
         self._busy_since: dict[int, float] = {}  # by thread
         self._turn_ended = threading.Condition()
 
     async def take_turn(self, step: Callable[[Work], bool], work: Work) -> float:
         """Calls `step`, where the work's cost says, until it returns False or the turn ends. Returns the seconds."""
         if work.cost is not Cost.INLINE:
-            return await in_thread(self._pools[work.cost], self._turn, step, work)
+            async with self._places[work.cost][work.call.caller] if work.call.caller else nullcontext():
+                return await in_thread(self._pools[work.cost], self._turn, step, work)
         started = time.monotonic()
         while step(work):
             pass

@@ -18,6 +18,7 @@ class MemoryBudget:
         self.limit_bytes = limit_bytes
         self.used = used or SharedTotal()
         self.by_model: defaultdict[str, int] = defaultdict(int)  # under "" until a request's model is known
+        self.by_caller: defaultdict[str, int] = defaultdict(int)
         self.large_growths = 0  # how often a request that is not small has taken more
         self.lock = threading.Lock()
 
@@ -30,7 +31,7 @@ class MemoryBudget:
 class Reservation:
     """One request's part of a budget. Whoever allocates memory for the request grows it."""
 
-    __slots__ = ("_budget", "_is_admitted", "_model", "_released", "size_bytes")
+    __slots__ = ("_budget", "_is_admitted", "_model", "_released", "caller", "size_bytes")
 
     def __init__(self, budget: MemoryBudget, model: str = "", is_admitted: bool = False) -> None:
         """One that `is_admitted` is for a step of a chain, which is refused only if it could never fit."""
@@ -38,6 +39,7 @@ class Reservation:
         self._budget = budget
         self._model = model
         self._released = False
+        self.caller = ""  # see `Call`. Set it before anything is reserved
         self.size_bytes = 0
 
     def grow(self, more_bytes: int, regardless: bool = False) -> None:
@@ -58,6 +60,7 @@ class Reservation:
             if self.size_bytes > _SMALL_REQUEST_BYTES:
                 budget.large_growths += 1
             budget.by_model[self._model] += more_bytes
+            budget.by_caller[self.caller] += more_bytes
 
     def require_possible(self, more_bytes: int) -> None:
         if (own := self.size_bytes + more_bytes) > (limit := self._budget.limit_bytes):
@@ -77,12 +80,17 @@ class Reservation:
         with budget.lock:
             budget.used.add(-self.size_bytes)
             budget.by_model[self._model] -= self.size_bytes
+            budget.by_caller[self.caller] -= self.size_bytes
             self.size_bytes = 0
             self._released = True
 
     def _has_room(self, more_bytes: int, total: float) -> bool:
         own = self.size_bytes + more_bytes
         limit = self._budget.limit_bytes
+        # A caller's other requests may hold as much as is still free. So however many flood, some is left for the rest.
+        of_caller = (self._budget.by_caller[self.caller] - self.size_bytes) * len(self._budget.used.parts)
+        if self.caller and of_caller > max(limit - total, _SMALL_REQUEST_BYTES):
+            return False
         if own <= _SMALL_REQUEST_BYTES:  # whatever the others hold, a model that has nothing else to do takes one
             return total <= limit or (own <= limit and self._budget.by_model[self._model] == self.size_bytes)
         return total <= (limit * _SHARE_FOR_LARGE_REQUESTS if total - own > _SMALL_REQUEST_BYTES else limit)

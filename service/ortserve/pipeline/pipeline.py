@@ -270,12 +270,13 @@ class Pipeline:
     async def _run_long_step(self, work: Work, queue: Queue, rows: list[Tensors], owners: list[int]) -> bool:
         """Each step has the server's whole time limit, so a recording's deadline follows its length."""
         self.admission.note_long_step(work, queue, rows)
+        lanes = self.admission.lanes_for_long_steps[work.call.caller]
         with self._deadlines.paused():
-            await self.admission.lanes_for_long_steps.acquire()
+            await lanes.acquire()
         try:
             return await self._run_rows(work, queue, rows, owners, decodes=False)
         finally:
-            self.admission.lanes_for_long_steps.release()
+            lanes.release()
 
     async def _run_rows(self, work: Work, queue: Queue, rows: list[Tensors], owners: list[int], decodes: bool) -> bool:
         """Returns whether they all ran."""
@@ -292,7 +293,7 @@ class Pipeline:
     def _submit(self, work: Work, queue: Queue, rows: list[Tensors], owners: list[int], decodes: bool) -> None:
         """From any thread."""
         on_end = partial(self._take_outputs, work, work.woken, queue, owners, decodes)
-        work.running = queue, queue.submit(rows, on_end, work.call.give_way is not None)
+        work.running = queue, queue.submit(rows, on_end, work.call.give_way is not None, work.call.caller)
 
     def _take_outputs(
         self, work: Work, woken: "asyncio.Future[None]", queue: Queue, owners: list[int], decodes: bool, job: Job

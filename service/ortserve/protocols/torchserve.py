@@ -40,7 +40,7 @@ class Predictions(Endpoint[Task[Any]]):
 
     def read(self, request: HttpRequest) -> tuple[Call, Task[Any]]:
         model = request.path_parameters["model"]
-        task = self.task_of(request, model, version := self._version(model, request.version()))
+        task = self.task_of(request, model, version := _version(request, model))
         fields = self._fields(request)
         name = next((each for each in _INPUT_FIELDS if each in fields), None)
         if name or len(fields) == 1:
@@ -65,14 +65,6 @@ class Predictions(Endpoint[Task[Any]]):
         elif result.signature.gives in ("objects", "vector or objects") and isinstance(prediction, list):
             prediction = _scores_by_label(prediction, asked)
         return Reply(dumps(prediction), headers=truncated_header(result))
-
-    def _version(self, model: str, version: str | None) -> str | None:
-        """TorchServe's versions look like `2.0`, and a model that states none is `1.0`."""
-        named = self.service.routes().find(model).entry.config.versions
-        if version is None or version in named:
-            return version
-        whole = version.removesuffix(".0")
-        return whole if whole in named else None if whole == "1" and not named else version
 
     def _fields(self, request: HttpRequest) -> dict[str, bytes]:
         if is_form(request):
@@ -103,6 +95,16 @@ class Predictions(Endpoint[Task[Any]]):
         if is_declared or task.signature.takes == "numbers" or text.startswith(starts):
             return parse_json(text, self.settings, request.memory)
         return value
+
+
+def _version(request: HttpRequest, model: str) -> str | None:
+    """TorchServe's versions look like `2.0`, and a model that states none is `1.0`."""
+    version = request.version()
+    named = request.routes().find(model).entry.config.versions
+    if version is None or version in named:
+        return version
+    whole = version.removesuffix(".0")
+    return whole if whole in named else None if whole == "1" and not named else version
 
 
 def _text_or_file(content: bytes) -> str | bytes:

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import platform
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +23,17 @@ def release_unused_memory() -> None:
 def trim_heap() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def resident_memory() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def memory_without_code() -> int:
+    """The same, less the libraries' pages. ONNX Runtime maps weights from their files, so those are kept in."""
+    process = psutil.Process()
+    maps = process.memory_maps() if sys.platform == "linux" else ()
+    return resident_memory() - sum(int(each.rss) for each in maps if ".so" in Path(each.path).name)
 
 
 def total_memory() -> int:

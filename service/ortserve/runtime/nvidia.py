@@ -60,6 +60,18 @@ def gpu_identity(number: int) -> list[str]:
     return facts
 
 
+def gpu_memory(number: int) -> tuple[int, int] | None:
+    """The bytes that all processes use, and that it has."""
+    driver = _driver()
+    free, total = ctypes.c_size_t(0), ctypes.c_size_t(0)
+    with GPU_GATE:
+        if not (driver and hasattr(driver, "cuMemGetInfo_v2")) or driver.cuCtxPushCurrent_v2(_context(number)):
+            return None
+        code = driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+        driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+    return None if code or not total.value else (total.value - free.value, total.value)
+
+
 def page_locked_bytes(number: int, size: int) -> NDArray[np.uint8]:
     """Host memory that the GPU can copy by itself. It is freed with the last array that views it."""
     driver = _driver()

@@ -11,14 +11,17 @@ from typing import TypeVar
 import psutil
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
 
 from ortserve.batching.batcher import BatchReport
 from ortserve.executor.running_ratio import RunningRatio
 from ortserve.pipeline.call import Result, VersionId
 from ortserve.telemetry.histograms import BATCH, ENCODE, QUEUE, REQUEST, SECONDS, Histograms
+from ortserve.telemetry.usage import Usage
 
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 _KEPT_VERSIONS = 16  # of those that a model no longer serves; each reload may bring a new one
+_KEPT_UNLOADED = 64  # each has some 150 series, so a thousand would make a scrape take seconds
 
 Family = TypeVar("Family", Counter, Histogram)
 Backlog = tuple[Mapping[str, int], Mapping[str, float]]  # the bytes and the seconds of work of each model, in a worker
@@ -46,15 +49,29 @@ class _ServerProcesses(ProcessCollector):
             yield metric
 
 
+class _Filtered(Collector):
+    def __init__(self, source: Collector, shows: Callable[[Mapping[str, str]], bool]) -> None:
+        self._source = source
+        self._shows = shows
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in self._source.collect():
+            metric.samples = [sample for sample in metric.samples if self._shows(sample.labels)]
+            yield metric
+
+
 class Metrics:
     def __init__(self) -> None:
         self.collectors = CollectorRegistry()
         self.histograms = Histograms()
+        self.usage = Usage()
         self.workers: dict[int, Backlog] = {}  # by process id; empty if this process takes the requests itself
         self._observing = threading.Lock()
         self._families: list[Counter | Histogram] = []  # those that have a model label
         self._versions: dict[str, dict[str, None]] = {}  # by model, those that have series, oldest first
         self.collectors.register(self.histograms)
+        self.collectors.register(self.usage)
+        self._unloaded: dict[str, None] = {}  # on-demand models that still have series, oldest first
         _ServerProcesses(self.collectors, lambda: list(self.workers))
 
         def histogram(name: str, meaning: str, buckets: tuple[float, ...] = SECONDS) -> Histogram:
@@ -76,12 +93,28 @@ class Metrics:
         self.worker_deaths = Counter("ortserve_worker_deaths", "Workers that ended unasked.", registry=self.collectors)
         self.device_failures = counter("device_failures", "Times that its device failed on an input known to work.")
         self.reloads = counter("reloads", "Loads after the start, by whether they succeeded or failed.", "outcome")
+        self.cold_requests = counter("cold_requests", "Requests that waited for the model to be loaded on demand.")
+        self._loads = counter("model_loads", "Loads on demand.")
+        self._unloads = counter("model_unloads", "Unloads, for memory or because it was idle.", "reason")
+        self._thrashes = counter("model_thrashes", "Loads within a minute of being unloaded for memory.")
         self.shadow_inputs = counter("shadow_inputs", "Inputs that a shadow ran, by outcome.", "version", "outcome")
         self.shadow_skipped = counter("shadow_skipped_requests", "Left out for lack of spare capacity.", "version")
         self.shadow_seconds = histogram("shadow_seconds", "Running one request as a shadow.")
 
-    def render(self) -> bytes:
-        return generate_latest(self.collectors)
+    def render(self, shows: Callable[[Mapping[str, str]], bool] | None = None) -> bytes:
+        """`shows` takes the labels of a series."""
+        return generate_latest(_Filtered(self.collectors, shows) if shows else self.collectors)
+
+    def note_loaded(self, model: str, is_thrashing: bool) -> None:
+        self._unloaded.pop(model, None)
+        self._loads.labels(model).inc()
+        self._thrashes.labels(model).inc(is_thrashing)
+
+    def note_unloaded(self, model: str, reason: str) -> None:
+        self._unloads.labels(model, reason).inc()
+        self._unloaded[model] = None
+        if len(self._unloaded) > _KEPT_UNLOADED:
+            self.forget(next(iter(self._unloaded)))
 
     def count_request(self, model: str, version: str, status: int, seconds: float, result: Result | None) -> None:
         durations = self.histograms.by_series[REQUEST, model, version, status]
@@ -105,6 +138,7 @@ class Metrics:
     def forget(self, model: str) -> None:
         self.histograms.forget(model)
         self._versions.pop(model, None)
+        self._unloaded.pop(model, None)
         for family in self._families:
             family.remove_by_labels({"model": model})
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from http import HTTPStatus
 from typing import Any
 
@@ -17,6 +18,7 @@ from ortserve.errors import ForbiddenError, OverloadedError, RequestError
 from ortserve.release import __version__
 from ortserve.service import Service
 from ortserve.telemetry.failures import log_failure
+from ortserve.web.access import ACCESS, CALLER, Access
 from ortserve.web.connection import connection_of
 from ortserve.web.console_files import console_routes
 from ortserve.web.cross_site import CrossSiteGuard, came_by_loopback
@@ -34,6 +36,7 @@ _EXPOSED_HEADERS = (
     "Inference-Header-Content-Length",
 )
 _DOCS_FILES = "/docs/files"
+_access = ContextVar[Access]("access")  # FastAPI asks for its OpenAPI document without the request
 _ERRORS = "ortserve.errors"  # in a request's scope: the `ErrorFormat` of its protocol
 
 
@@ -90,12 +93,14 @@ class App:
         if not is_over_limit and (route := self._prediction_route(scope, path, scope["method"])):
             return await route(scope, receive, send)
         try:
-            if is_over_limit and not any(_is_among(path, each.probe_paths) for each in self._protocols):
+            if is_over_limit and not any(
+                _is_among(path, (*each.probe_paths, *each.urgent_paths)) for each in self._protocols
+            ):
                 raise OverloadedError(
                     f"there are more than max_connections ({self._service.settings.max_connections})", 1
                 )
-            if not self.is_open(path):
-                self._service.authorize(headers)
+            identify = self._service.callers.identify if self.is_open(path) else self._service.authorize
+            scope[CALLER] = identify(headers)
         except RequestError as error:
             return await self._error_format(path).reply(error)(scope, receive, send)
         needs_no_server = path.startswith(f"{_DOCS_FILES}/") or (
@@ -112,7 +117,9 @@ class App:
         # uvicorn still sees the HEAD in its own scope, and leaves the body out.
         method = "GET" if scope["method"] == "HEAD" else scope["method"]
         place = {"root_path": root_path, "path": root_path + path}
-        await self._fastapi({**scope, **place, "method": method, _ERRORS: errors}, receive, send)
+        access = Access(self._service, scope.get(CALLER, self._service.callers.stranger))
+        _access.set(access)
+        await self._fastapi({**scope, **place, "method": method, _ERRORS: errors, ACCESS: access}, receive, send)
 
     def is_open(self, path: str) -> bool:
         return any(_is_among(path, (*each.open_paths, *each.probe_paths)) for each in self._protocols)
@@ -156,10 +163,10 @@ class App:
         )
         for protocol in self._protocols:
             app.include_router(protocol.routes)
-        locked = self._service.settings.api_key is not None
+        locked = self._service.settings.needs_key
 
         def document() -> dict[str, Any]:
-            shown = [] if locked else self._service.routes().main_versions()  # the document itself needs no key
+            shown = _access.get().routes().main_versions()  # none without a key, which the document does not need
             return openapi_document(app, self._protocols, shown, lambda path: locked and not self.is_open(path))
 
         app.openapi = document  # type: ignore[method-assign]

@@ -8,6 +8,8 @@ from urllib.parse import urlencode
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ortserve.callers import NOBODY, Caller
+from ortserve.web.access import CALLER
 from ortserve.web.protocol import QUICK_BODY_BYTES
 
 _MOST_AT_ONCE = 16  # each answer is held whole
@@ -24,10 +26,11 @@ Ask = Callable[[Forwarded], Awaitable[list[Message]]]
 
 
 async def call_route(
-    ask: Ask, path: str, query: dict[str, str] | None = None, body: bytes | None = None
+    ask: Ask, path: str, caller: Caller = NOBODY, query: dict[str, str] | None = None, body: bytes | None = None
 ) -> tuple[int, bytes]:
     """For another transport, which has checked the key. Returns the status and the body."""
     scope: dict[str, Any] = {"type": "http", "method": "GET" if body is None else "POST", "path": path, "headers": []}
+    scope[CALLER] = caller
     start, content = await ask(Forwarded(scope | {"query_string": urlencode(query or {}).encode()}, body or b""))
     return start["status"], content["body"]
 

@@ -49,7 +49,7 @@ class PredictionRoute:
             if connection:
                 connection.waiting.add(task)
             try:
-                http = HttpRequest(scope, headers, request.memory, request.routing_key)
+                http = HttpRequest(scope, headers, request.memory, request.routing_key, request.routes)
                 reply = await self._predict(http, receive, request, connection)
             except asyncio.CancelledError:
                 if connection:
@@ -88,10 +88,7 @@ class PredictionRoute:
         else:
             body = await receive_body(receive, http.headers, request.memory, self._settings)
         http.body = body
-        if endpoint.is_quick(http):
-            read = endpoint.read(http)
-        else:
-            read = await in_thread(pool_for(len(body)), endpoint.read, http)
+        read = await request.when_loaded(partial(self._read, http))
         if isinstance(read, Reply):
             return read
         call, asked = read
@@ -106,6 +103,11 @@ class PredictionRoute:
         phases = (encode_s * 1000, queue_s * 1000, inference_s * 1000)
         reply.headers.append((b"server-timing", b"encode;dur=%.2f, queue;dur=%.2f, inference;dur=%.2f" % phases))
         return reply
+
+    async def _read(self, http: HttpRequest) -> Any:
+        if self._endpoint.is_quick(http):
+            return self._endpoint.read(http)
+        return await in_thread(pool_for(len(http.body)), self._endpoint.read, http)
 
 
 async def _while_connected(predicting: Coroutine[Any, Any, Result], receive: Receive) -> Result:

@@ -13,6 +13,7 @@ from starlette.types import Scope
 
 from ortserve.errors import InvalidInputError, quoted
 from ortserve.loading.version import Version
+from ortserve.models.routes import Routes
 from ortserve.pipeline.call import Call, Result
 from ortserve.pipeline.memory import Reservation
 from ortserve.service import Service
@@ -36,6 +37,7 @@ class HttpRequest:
     headers: Mapping[bytes, bytes]  # by name, in lower case
     memory: Reservation  # to grow by what is made from the body
     routing_key: bytes
+    routes: Callable[[], Routes]  # with the models that its caller may use
     body: bytes = b""
 
     @property
@@ -100,7 +102,7 @@ class Endpoint(ABC, Generic[Asked]):
 
     def task_of(self, request: HttpRequest, model: str, version: str | None) -> Task[Any]:
         """That of the version which will answer, for a wire format that depends on it."""
-        return self.service.routes().find(model).choose(version, request.routing_key).task
+        return request.routes().find(model).choose(version, request.routing_key).task
 
     def example(self, served: Version, inputs: Any) -> Any:
         """A JSON body that this model answers, or None if it is not for this route. `inputs` are its example's."""
@@ -119,4 +121,5 @@ class Protocol:
     routes: APIRouter = field(default_factory=APIRouter)  # those that make no predictions
     open_paths: Sequence[str] = ()  # these need no key; one that ends in a slash stands for all below it
     probe_paths: Sequence[str] = ()  # the same, and they are answered even beyond max_connections
+    urgent_paths: Sequence[str] = ()  # these are too, but need a key
     prefixes: Sequence[str] = ()  # a path below one that no route has gets its 404 in this protocol's format

@@ -13,6 +13,7 @@ from ortserve.loading.bundles import Built
 from ortserve.models.routes import ModelState
 from ortserve.telemetry.histograms import Durations, Series
 from ortserve.telemetry.metrics import Backlog
+from ortserve.telemetry.usage import Counts
 from ortserve.workers.remote_shadow import RemoteShadow
 
 TICK_S = 0.1  # how often each side brings the other up to date
@@ -52,6 +53,7 @@ class VersionSpec(NamedTuple):
 
 class Report(NamedTuple):
     histograms: dict[Series, Durations]  # since the last report
+    usage: Counts  # the same
     backlog: Backlog
     fault: str | None
     skipped: dict[int, int]  # by shadow, the requests that it did not get

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
+from ortserve.callers import ByKey
 from ortserve.config.server import Settings
 from ortserve.errors import SourceError
 from ortserve.loading.version import Version
@@ -28,7 +29,10 @@ class Publisher:
         self.totals = totals
         self.links: dict[int, WorkerLink] = {}  # by column
         self._settings = settings
+        self.callers: ByKey = {}
         self._routes = Routes()
+        self._states: Mapping[str, ModelState] = {}  # as of the latest sync
+        self._published: PublishedRoutes = {}
         self._specs: dict[Version, VersionSpec] = {}  # of those that the workers are to have open
         self._free_slots = list(range(MOST_VERSIONS))[::-1]
         self._deaths = 0
@@ -79,12 +83,14 @@ class Publisher:
     def sync(self) -> None:
         self._is_sync_due = False
         self._changed.set()
-        published: PublishedRoutes = {name: _published(model) for name, model in self._routes.models.items()}
+        published = self._up_to_date()
+        versions = self._routes.all_versions()
         for link in self.links.values():
+            link.tell_callers(self.callers)
             for version, spec in self._specs.items():
                 link.open(version, spec)
             # Only a worker that has just started can lack one.
-            has_all = all(link.opened.get(each.serial, "") is None for each in self._routes.all_versions())
+            has_all = all(link.opened.get(each.serial, "") is None for each in versions)
             if has_all:
                 link.tell(published)
             if has_all or link.routes is None:
@@ -100,6 +106,16 @@ class Publisher:
     def problem_of(self, link: WorkerLink) -> str | None:
         """Why a worker cannot answer for a model that is being served."""
         return next(filter(None, (link.opened.get(each.serial) for each in self._routes.all_versions())), None)
+
+    def _up_to_date(self) -> PublishedRoutes:
+        """Whatever has not changed stays the same object, so that only the rest is sent."""
+        models, before = self._routes.models, self._published
+        fresh = {name: _published(x) for name, x in models.items() if x.shadows or x is not self._states.get(name)}
+        changed = {name: each for name, each in fresh.items() if each != before.get(name)}
+        self._states = models
+        if changed or len(models) != len(before):
+            self._published = {name: changed.get(name) or before[name] for name in models}
+        return self._published
 
     def _is_open_in_all(self, version: Version, most_deaths: int) -> bool:
         outcomes = [link.opened.get(version.serial, "") for link in self.links.values()]

@@ -35,13 +35,15 @@ class RemoteQueue:
         self._jobs: dict[int, Job] = {}
         self._numbers: dict[Job, int] = {}
 
-    def submit(self, rows: Sequence[Tensors], on_end: Callable[[Job], object], is_spare: bool = False) -> Job:
+    def submit(
+        self, rows: Sequence[Tensors], on_end: Callable[[Job], object], is_spare: bool = False, caller: str = ""
+    ) -> Job:
         job = Job(rows, self.sizes.tokens(rows), on_end)
         number = self._numbers[job] = next(_job_numbers)
         self._jobs[number] = job
         with self._counting:
             self.work += job.work
-        self._channel.send("submit", self._id, number, list(map(packed, rows)))
+        self._channel.send("submit", self._id, number, list(map(packed, rows)), caller)
         return job
 
     def start(self) -> None:

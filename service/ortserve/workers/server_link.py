@@ -13,6 +13,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from ortserve.callers import ByKey, Callers
 from ortserve.config.server import Settings
 from ortserve.errors import message_of
 from ortserve.executor.devices import DeviceWatch
@@ -48,6 +49,7 @@ class ServerLink:
         on_exit: Callable[[bool], None],
     ) -> None:
         self.routes = Routes()
+        self.callers = Callers(settings, totals.rates())
         self.channel = Channel(self, on_lost=lambda: os._exit(1))  # the server was killed
         self._settings = settings
         self._memory = memory
@@ -61,13 +63,14 @@ class ServerLink:
         self._tasks: set[asyncio.Task[None]] = set()
         self._skipped = Counter[int]()
         self._questions = count()
-        self._has_routes = asyncio.Event()
+        self._holds = Counter[str]()
+        self._routes_changed = asyncio.Event()
 
     async def connect(self, connection: socket.socket) -> None:
         """Returns once this worker can answer for every model that the server has."""
         await asyncio.get_running_loop().create_unix_connection(lambda: self.channel, sock=connection)
         self._tick()
-        await self._has_routes.wait()
+        await self._routes_changed.wait()
 
     async def ask(self, request: Forwarded) -> Any:
         number = next(self._questions)
@@ -77,6 +80,28 @@ class ServerLink:
             return await answer
         finally:
             del self._answers[number]
+
+    def hold(self, model: str) -> None:
+        self._holds[model] += 1
+        if self._holds[model] == 1:
+            self.channel.send("hold", model)
+
+    def release(self, model: str) -> None:
+        self._holds[model] -= 1
+        if not self._holds[model]:
+            del self._holds[model]
+            self.channel.send("release", model)
+
+    def want(self, model: str) -> None:
+        self.channel.send("want", model)
+
+    async def until(self, holds: Callable[[Routes], object]) -> None:
+        while not holds(self.routes):
+            self._routes_changed.clear()
+            await self._routes_changed.wait()
+
+    def on_callers(self, callers: ByKey) -> None:
+        self.callers.from_file = callers
 
     def on_answer(self, number: int, messages: Any) -> None:
         if (answer := self._answers.get(number)) and not answer.done():
@@ -90,7 +115,7 @@ class ServerLink:
         self._opening.pop(serial).cancel()
         self._spawn(self._close(serial))
 
-    def on_routes(self, published: PublishedRoutes) -> None:
+    def on_routes(self, changed: PublishedRoutes, removed: set[str]) -> None:
         send = partial(self.channel.send, "sample")
         models = {
             name: replace(
@@ -98,10 +123,10 @@ class ServerLink:
                 versions={key: self._versions[serial] for key, serial in serials.items()},
                 shadows=tuple(replace(each, send=send, count_skipped=self._skipped.update) for each in shadows),
             )
-            for name, (state, serials, shadows) in published.items()
+            for name, (state, serials, shadows) in changed.items()
         }
-        self.routes = Routes(models)
-        self._has_routes.set()
+        self.routes = Routes({name: x for name, x in self.routes.models.items() if name not in removed} | models)
+        self._routes_changed.set()
 
     def on_cost(self, queue: QueueId, cost: QueueCost) -> None:
         if queue in self._queues:
@@ -125,7 +150,9 @@ class ServerLink:
             version.pipeline.admission.publish()
             seconds[version.id.model] += version.pipeline.admission.queued_seconds
         backlog = dict(self._memory.by_model.copy()), seconds
-        report = Report(self._metrics.histograms.take(), backlog, self.routes.fault, dict(self._skipped))
+        report = Report(
+            self._metrics.histograms.take(), self._metrics.usage.take(), backlog, self.routes.fault, dict(self._skipped)
+        )
         self._skipped.clear()
         self.channel.send("report", report, token)
 

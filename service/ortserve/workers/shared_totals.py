@@ -13,13 +13,15 @@ from typing import Self, cast
 
 import numpy as np
 
+from ortserve.config.keys import MOST_CALLERS
 from ortserve.pipeline.admission import WorkTotals
 from ortserve.pipeline.totals import SharedTotal
 
 MOST_VERSIONS = 4096
 _MEMORY, _CONNECTIONS, _ARRIVING, _FIRST_VERSION = range(4)
 _ROWS_FOR_EACH_VERSION = 3
-_ROWS = _FIRST_VERSION + _ROWS_FOR_EACH_VERSION * MOST_VERSIONS
+_FIRST_CALLER = _FIRST_VERSION + _ROWS_FOR_EACH_VERSION * MOST_VERSIONS
+_ROWS = _FIRST_CALLER + MOST_CALLERS
 
 
 class SharedTotals:
@@ -56,6 +58,10 @@ class SharedTotals:
 
     def arriving_connections(self) -> SharedTotal:
         return self._total(_ARRIVING, self.workers)
+
+    def rates(self) -> MutableSequence[float]:
+        """A cell for each caller, which all workers write. It is in the server's column, to outlast a worker."""
+        return cast(MutableSequence[float], self._table[_FIRST_CALLER:, self.workers])
 
     def work(self, slot: int) -> WorkTotals:
         first = _FIRST_VERSION + _ROWS_FOR_EACH_VERSION * slot

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from ortserve.batching.batcher import BatchRun, Job
+from ortserve.callers import ByKey
 from ortserve.errors import RequestError
 from ortserve.executor.queue import Queue
 from ortserve.loading.version import Version
@@ -37,6 +38,8 @@ class WorkerLink:
         self._service = service
         self._answer = answer
         self._on_change = on_change
+        self._callers: ByKey | None = None
+        self._held: set[str] = set()  # on-demand models
         self._closing: set[int] = set()
         self._jobs: dict[int, tuple[QueueId, Queue, Job]] = {}
         self._costs: dict[QueueId, QueueCost] = {}
@@ -58,9 +61,15 @@ class WorkerLink:
                 self.channel.send("close", serial)
 
     def tell(self, routes: PublishedRoutes) -> None:
-        if routes != self.routes:
-            self.routes = routes
-            self.channel.send("routes", routes)
+        if routes is not self.routes:
+            told, self.routes = self.routes or {}, routes
+            changed = {name: each for name, each in routes.items() if each is not told.get(name)}
+            self.channel.send("routes", changed, told.keys() - routes.keys())
+
+    def tell_callers(self, callers: ByKey) -> None:
+        if callers is not self._callers:
+            self._callers = callers
+            self.channel.send("callers", callers)
 
     def tell_progress(self) -> None:
         """So that the worker knows how long the rows that it has accepted will take."""
@@ -88,10 +97,25 @@ class WorkerLink:
         """For a worker that has ended."""
         self.channel.close()
         self._abandon_all()
+        for model in self._held.copy():
+            self.on_release(model)
 
-    def on_submit(self, queue_id: QueueId, number: int, rows: list[PackedRow]) -> None:
+    def on_hold(self, model: str) -> None:
+        self._held.add(model)
+        self._service.demand.hold(model)
+
+    def on_release(self, model: str) -> None:
+        self._held.remove(model)
+        self._service.demand.release(model)
+
+    def on_want(self, model: str) -> None:
+        self._service.demand.want(model)
+
+    def on_submit(self, queue_id: QueueId, number: int, rows: list[PackedRow], caller: str) -> None:
         queue = self.held[queue_id[0]].executor.queues[queue_id[1]]
-        job = queue.submit(list(map(unpacked, rows)), partial(self._send_outcome, queue_id, queue, number))
+        job = queue.submit(
+            list(map(unpacked, rows)), partial(self._send_outcome, queue_id, queue, number), caller=caller
+        )
         self._jobs[number] = queue_id, queue, job
         queue.start()
         if job.done():  # a stream ended it before it was listed
@@ -136,6 +160,7 @@ class WorkerLink:
         metrics = self._service.metrics
         names = {"", *self._service.routes().models}  # a model that was removed must not come back in the metrics
         metrics.histograms.merge({series: each for series, each in report.histograms.items() if series[1] in names})
+        metrics.usage.counts.update(report.usage)
         metrics.workers[self._pid] = report.backlog
         for number, requests in report.skipped.items():
             if shadow := self._shadow(number):

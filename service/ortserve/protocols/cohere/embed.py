@@ -97,7 +97,7 @@ class Embed(Endpoint[EmbedV1Request]):
         return {"model": served.id.model, "texts": EXAMPLE_TEXTS, "input_type": "search_document"} if fits else None
 
     def _require_cut_side(self, truncate: str, model: str | None, version: str | None, request: HttpRequest) -> None:
-        routes = self.service.routes()
+        routes = request.routes()
         served = routes.find_capable(model, Capability.EMBED).choose(version, request.routing_key)
         routes.require_capable(served, Capability.EMBED)
         if (side := served.task.encoder.truncation_side) != _CUT_SIDES[truncate]:

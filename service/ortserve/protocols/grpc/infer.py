@@ -65,11 +65,14 @@ class ModelInfer:
         request.memory.grow(len(message))
         head, raws = split_raw_contents(message)
         request.memory.grow(_PARSED_SIZE * len(head))
-        # Binary numbers need no parsing, however many there are.
-        if len(message) <= QUICK_BODY_BYTES or (len(head) <= QUICK_BODY_BYTES and b"BYTES" not in head):
-            call, asked = read_request(head, raws, service, request)
-        else:
-            call, asked = await in_thread(pool_for(len(message)), read_request, head, raws, service, request)
+
+        async def read() -> Any:
+            # Binary numbers need no parsing, however many there are.
+            if len(message) <= QUICK_BODY_BYTES or (len(head) <= QUICK_BODY_BYTES and b"BYTES" not in head):
+                return read_request(head, raws, service, request)
+            return await in_thread(pool_for(len(message)), read_request, head, raws, service, request)
+
+        call, asked = await request.when_loaded(read)
         result = await request.predict(call)
         if result.size_bytes <= QUICK_RESULT_BYTES:
             return write_response(result, asked)

@@ -10,6 +10,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_reflection.v1alpha import reflection
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
+from ortserve.callers import Caller
 from ortserve.errors import RequestError, TooLargeError, UnknownModelError, quoted
 from ortserve.protocols.grpc.arrivals import Arrivals
 from ortserve.protocols.grpc.messages import POOL, SERVICE, message_class, parsed
@@ -58,9 +59,9 @@ async def answer_by_route(
         if route.path in (_LIVE, _READY):  # these need no key, and their messages are empty
             status, body = await call_route(ask, route.path)
         else:
-            service.authorize(headers)
+            caller = service.authorize(headers)
             request = _small_request(message_class(f"{method}Request"), await arrivals.receive(rpc))
-            status, body = await _ask(service, ask, method, request)
+            status, body = await _ask(service, ask, caller, method, request)
         content = orjson.loads(body)
     except RequestError as error:
         status, _, text = explained(error)
@@ -100,22 +101,22 @@ async def reflect(arrivals: Arrivals, services: Sequence[str], requests: Any, rp
         yield response
 
 
-async def _ask(service: Service, ask: Ask, method: str, request: Any) -> tuple[int, bytes]:
+async def _ask(service: Service, ask: Ask, caller: Caller, method: str, request: Any) -> tuple[int, bytes]:
     path = ROUTES[method].path
     if method == "RepositoryIndex":
-        return await call_route(ask, path, body=orjson.dumps({"ready": request.ready}))
+        return await call_route(ask, path, caller, body=orjson.dumps({"ready": request.ready}))
     if method.startswith("Repository"):
         if not (name := request.model_name or request.repository_name) or "/" in name:
             raise UnknownModelError(f"the served folders have no model {quoted(name)}")
         return await call_route(
-            ask, path.format(name), body=orjson.dumps({"parameters": dict.fromkeys(request.parameters)})
+            ask, path.format(name), caller, body=orjson.dumps({"parameters": dict.fromkeys(request.parameters)})
         )
     if method == "ServerMetadata":
-        return await call_route(ask, path)
+        return await call_route(ask, path, caller)
     if method == "ModelStatistics" and not request.name:
-        return await call_route(ask, "/v2/models/stats")
-    service.routes().find(request.name)  # so only a model's name gets into the path
-    return await call_route(ask, path.format(request.name), {"version": request.version})
+        return await call_route(ask, "/v2/models/stats", caller)
+    service.routes().seen_by(caller.models).find(request.name)  # so only a model's name gets into the path
+    return await call_route(ask, path.format(request.name), caller, {"version": request.version})
 
 
 class Health:

@@ -53,7 +53,7 @@ def _varint(message: bytes, start: int) -> tuple[int, int]:
 def read_request(head: bytes, raws: list[memoryview], service: Service, context: ServiceRequest) -> tuple[Call, Asked]:
     request = parsed(_Request, head)
     raws = [*raws, *(memoryview(each) for each in request.raw_input_contents)]
-    served = context.count_for(service.routes().find(request.model_name))
+    served = context.count_for(context.routes().find(request.model_name))
     if raws and len(raws) != len(request.inputs):
         raise InvalidInputError(f"there are {len(request.inputs)} inputs, and {len(raws)} raw_input_contents")
     fields = {

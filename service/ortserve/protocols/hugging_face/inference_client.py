@@ -72,7 +72,7 @@ class AnyTask(Endpoint[Write]):
         self._predict = tei.Predict(service)
 
     def read(self, request: HttpRequest) -> tuple[Call, Write]:
-        model = chosen_model(self.service.routes(), named := request.path_parameters.get("model"), TEI_MODELS)
+        model = chosen_model(request.routes(), named := request.path_parameters.get("model"), TEI_MODELS)
         fields, has_files = read_fields(request, self.settings)
         task = self.task_of(request, model, version := request.version(fields.get("version")))
         if not has_files and (route := self._tei_route(task, fields, at_root=named is None)):

@@ -11,6 +11,7 @@ from ortserve.release import __version__
 from ortserve.runtime.cpu import usable_cores
 from ortserve.service import Service
 from ortserve.tasks.common.base import Capability, Task
+from ortserve.web.access import WithAccess
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
@@ -21,20 +22,20 @@ def status_routes(service: Service) -> APIRouter:
 
     @router.get("/health", response_class=Response)
     @router.get("/hf/{model}/health", include_in_schema=False)
-    async def tei_health(request: Request) -> Response:
+    async def tei_health(request: Request, access: WithAccess) -> Response:
         """Like /health/ready, with an empty body."""
         if model := request.path_params.get("model"):
-            service.routes().find(model).ready()
+            access.require_able(model)
         if (not model or service.routes().is_draining) and (reason := service.routes().why_not_ready):
             raise NotReadyError(reason)
         return Response()
 
     @router.get("/info")
     @router.get("/hf/{model}/info", include_in_schema=False)
-    async def tei_info(request: Request, version: str | None = None) -> dict[str, Any]:
+    async def tei_info(request: Request, access: WithAccess, version: str | None = None) -> dict[str, Any]:
         """The model's type and limits."""
-        model = chosen_model(service.routes(), request.path_params.get("model"), TEI_MODELS)
-        served = service.routes().find(model).ready(version or None)
+        model = chosen_model(access.routes(), request.path_params.get("model"), TEI_MODELS)
+        served = (await access.loaded(model)).ready(version or None)
         if served.task.capabilities.isdisjoint(TEI_MODELS):
             raise WrongModelError(f"TEI has no models of this type; see /models/{model}")
         return {

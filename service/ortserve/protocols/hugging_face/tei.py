@@ -91,7 +91,7 @@ class TeiEndpoint(Endpoint[Asked[Body]]):
     example_body: ClassVar[dict[str, Any]] = {"inputs": EXAMPLE_TEXTS[0]}
 
     def read(self, request: HttpRequest) -> tuple[Call, Asked[Body]]:
-        model = chosen_model(self.service.routes(), request.path_parameters.get("model"), [self.needs])
+        model = chosen_model(request.routes(), request.path_parameters.get("model"), [self.needs])
         fields, has_files = read_fields(request, self.settings)
         if has_files:
             raise InvalidInputError("the body must be a JSON object")

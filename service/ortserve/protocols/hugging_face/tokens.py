@@ -39,7 +39,7 @@ class Tokenize(Endpoint[None]):
         return False
 
     def read(self, request: HttpRequest) -> Reply:
-        model = chosen_model(self.service.routes(), request.path_parameters.get("model"), TEI_MODELS)
+        model = chosen_model(request.routes(), request.path_parameters.get("model"), TEI_MODELS)
         asked = parse_as(TokenizeRequest, request.body, self.settings, request.memory)
         if not (encoder := getattr(self.task_of(request, model, request.version(asked.version)), "encoder", None)):
             raise WrongModelError(f"the model {model!r} takes no text, or has a hooks.py")

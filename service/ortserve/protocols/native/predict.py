@@ -29,8 +29,13 @@ class Predict(Endpoint[tuple[Call, HttpRequest]]):
             return call, (call, request)
         # The body may name the model, so it has to be read before we know whether that takes arrays. Hooks get lists.
         named = request.path_parameters.get("model")
-        call = read_call(request, self.settings, arrays=named is None or self._takes_numbers(named))
-        if named is None and not call.has_files and not self._takes_numbers(call.model) and holds_arrays(call.inputs):
+        call = read_call(request, self.settings, arrays=named is None or request.routes().find(named).takes_numbers())
+        if (
+            named is None
+            and not call.has_files
+            and holds_arrays(call.inputs)
+            and not request.routes().find(call.model).takes_numbers()
+        ):
             call = read_call(request, self.settings, arrays=False)
         return call, (call, request)
 
@@ -70,6 +75,3 @@ class Predict(Endpoint[tuple[Call, HttpRequest]]):
             "requestBody": {"required": True, "content": content},
             "responses": responses,
         }
-
-    def _takes_numbers(self, model: str | None) -> bool:
-        return self.service.routes().find(model).takes_numbers()

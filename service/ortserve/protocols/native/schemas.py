@@ -89,8 +89,10 @@ class ModelStatus(BaseModel):
     """Its details are those of the version with the most traffic, unless `?version=` names another."""
 
     name: str
-    state: Literal["loading", "ready", "failed"]
+    state: Literal["loading", "ready", "unloaded", "failed"]
     default: bool
+    load: Literal["at-start", "on-demand"] = "at-start"
+    memory_bytes: dict[str, int] = Field({}, description="By device, while it is loaded.")
     stage: str | None = Field(None, description="What a load or reload is busy with.")
     error: str | None = Field(None, description="Why the latest load failed. An earlier version may still be ready.")
     warnings: list[str] = Field([], description="What may make its answers or its safety worse than you expect.")
@@ -121,6 +123,12 @@ class ModelStatus(BaseModel):
     tuning: Plan | None = None
 
 
+class MemoryUse(BaseModel):
+    used_bytes: int
+    limit_bytes: int
+
+
 class ModelList(BaseModel):
     models: list[ModelStatus]
+    memory: dict[str, MemoryUse] = Field({}, description="Of all loaded models, by device.")
     warnings: list[LoggedWarning] = Field(description="The last 100 different ones in the server's log, latest first.")

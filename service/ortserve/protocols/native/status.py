@@ -1,6 +1,8 @@
 """Health, model status and metrics."""
 
+import asyncio
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import orjson
@@ -12,8 +14,17 @@ from ortserve.loading.version import Version
 from ortserve.models.comparison import ComparisonReport
 from ortserve.models.differences import differences
 from ortserve.models.routes import ModelState
-from ortserve.protocols.native.schemas import Batching, ErrorResponse, Health, ModelList, ModelStatus, VersionStatus
+from ortserve.protocols.native.schemas import (
+    Batching,
+    ErrorResponse,
+    Health,
+    MemoryUse,
+    ModelList,
+    ModelStatus,
+    VersionStatus,
+)
 from ortserve.service import Service
+from ortserve.web.access import WithAccess
 from ortserve.web.protocol import small_example
 
 _FOLDERS = re.compile(r"(?<![\w:/.])/(?!dev/)(?:[^\s/]+/)+")  # of absolute paths, which only the log shows
@@ -37,32 +48,50 @@ def status_routes(service: Service) -> APIRouter:
         return Health(status="ready")
 
     @router.get("/models", responses={401: {"model": ErrorResponse}})
-    async def list_models() -> ModelList:
+    async def list_models(access: WithAccess) -> ModelList:
+        used = service.model_memory.used() if service.model_memory else {}
+        models = [describe(each, used.get(name)) for name, each in access.routes().models.items()]
+        if access.caller.models is not None:  # the log and the totals tell of other models
+            return ModelList(models=models, warnings=[])
         warnings = [x.model_copy(update={"message": without_folders(x.message)}) for x in service.warnings.recent()]
-        return ModelList(models=list(map(describe, service.routes().models.values())), warnings=warnings)
+        memory = {
+            device: MemoryUse(used_bytes=sum(each[device] for each in used.values()), limit_bytes=limit)
+            for device, limit in (service.model_memory.limits if service.model_memory else {}).items()
+        }
+        return ModelList(models=models, warnings=warnings, memory=memory)
 
     @router.get("/models/{model}", responses={401: {"model": ErrorResponse}, 404: {"model": ErrorResponse}})
-    def get_model(model: str, version: str | None = None) -> ModelStatus:
-        state = service.routes().find(model)
-        served = state.choose(version) if version else state.main
-        status = describe(state, served)
+    def get_model(model: str, access: WithAccess, version: str | None = None) -> ModelStatus:
+        state = access.routes().find(model)
+        served = state.choose(version) if version and not state.is_loadable else state.main
+        status = describe(state, service.model_memory.used().get(model) if service.model_memory else None, served)
         status.example = small_example(served) if served else None
         return status
 
     @router.get("/models/{model}/comparison", responses={401: {"model": ErrorResponse}, 404: {"model": ErrorResponse}})
-    async def get_comparison(model: str) -> dict[str, ComparisonReport]:
+    async def get_comparison(model: str, access: WithAccess) -> dict[str, ComparisonReport]:
         """By name, each version that has run as a shadow or in a guarded reload."""
-        return {version: each.report() for version, each in service.routes().find(model).comparisons.items()}
+        return {version: each.report() for version, each in access.routes().find(model).comparisons.items()}
 
     @router.get("/models/{model}/example", responses={status: {"model": ErrorResponse} for status in (401, 404, 503)})
-    def get_example(model: str, version: str | None = None) -> Response:
+    async def get_example(model: str, access: WithAccess, version: str | None = None) -> Response:
         """A body for /predict/{model}, however large. Its `inputs` is null if no example is known."""
-        example = service.routes().find(model).ready(version or None).example()
-        return Response(orjson.dumps({"inputs": example}), media_type="application/json")
+        served = (await access.loaded(model)).ready(version or None)
+        body = await asyncio.to_thread(lambda: orjson.dumps({"inputs": served.example()}))
+        return Response(body, media_type="application/json")
 
     @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-    async def metrics() -> Response:
-        return Response(service.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    async def metrics(access: WithAccess) -> Response:
+        """Of the models that the key may use. Without `control`, it sees no other caller's usage."""
+        caller = access.caller
+        models = access.routes().models
+
+        def shows(labels: Mapping[str, str]) -> bool:
+            is_own = caller.control or labels.get("caller", caller.name) == caller.name
+            return is_own and (caller.models is None or "model" not in labels or labels["model"] in models)
+
+        sees_all = caller.control and caller.models is None
+        return Response(service.metrics.render(None if sees_all else shows), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router
 
@@ -87,11 +116,15 @@ def _versions(model: ModelState) -> dict[str, VersionStatus]:
     }
 
 
-def describe(model: ModelState, served: Version | None = None) -> ModelStatus:
+def describe(model: ModelState, sizes: Mapping[str, int] | None, served: Version | None = None) -> ModelStatus:
     entry = model.entry
     served = served or model.main
     common: dict[str, Any] = {"name": entry.name, "default": entry.config.default, "stage": model.stage}
     common["error"] = model.error and without_folders(model.error)
+    common |= {"load": "on-demand" if model.is_on_demand else "at-start", "memory_bytes": sizes or {}}
+    if not served and (known := model.summary):
+        facts: dict[str, Any] = {"version": known.entry.version or known.bundle, "source": known.source_name}
+        return ModelStatus(**common, **facts, state=model.state, task=known.task, view=known.view)
     if served is None:
         return ModelStatus(**common, state=model.state, task=entry.config.task)
     manifest = served.manifest

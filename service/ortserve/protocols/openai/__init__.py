@@ -9,6 +9,7 @@ from ortserve.protocols.openai.embeddings import Embeddings
 from ortserve.protocols.openai.transcriptions import Transcriptions, Translations
 from ortserve.service import Service
 from ortserve.statuses import BAD_VALUE_IS_400
+from ortserve.web.access import WithAccess
 from ortserve.web.errors import ErrorFormat
 from ortserve.web.protocol import Protocol
 
@@ -30,15 +31,16 @@ def protocol(service: Service) -> Protocol:
         return {"id": name, "object": "model", "created": started, "owned_by": "ortserve"}
 
     @router.get("/v1/models")
-    async def list_openai_models() -> dict[str, Any]:
+    async def list_openai_models(access: WithAccess) -> dict[str, Any]:
         return {
             "object": "list",
-            "data": [entry(name) for name, model in service.routes().models.items() if model.main],
+            "data": [entry(name) for name, model in access.routes().models.items() if model.main or model.can_answer],
         }
 
     @router.get("/v1/models/{model}")
-    async def get_openai_model(model: str) -> dict[str, Any]:
-        return entry(service.routes().find(model).ready().id.model)
+    async def get_openai_model(model: str, access: WithAccess) -> dict[str, Any]:
+        access.require_able(model)
+        return entry(model)
 
     errors = ErrorFormat(_error_body, BAD_VALUE_IS_400)
     endpoints = (Embeddings(service), Transcriptions(service), Translations(service))

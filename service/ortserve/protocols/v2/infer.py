@@ -32,7 +32,7 @@ class Infer(Endpoint[Asked]):
         )
 
     def read(self, request: HttpRequest) -> tuple[Call, Asked]:
-        served = self.service.routes().find(request.path_parameters["model"])
+        served = request.routes().find(request.path_parameters["model"])
         json_length = _json_length(request)
         asked = parse_as(
             InferRequest, request.body[:json_length], self.settings, request.memory, served.takes_numbers()

@@ -6,17 +6,18 @@ from typing import Any, TypeVar
 from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
-from ortserve.errors import InvalidInputError, TooLargeError, quoted
-from ortserve.models.control import Control
+from ortserve.errors import ForbiddenError, InvalidInputError, TooLargeError, quoted
+from ortserve.models.control import Control, not_in_folders
 from ortserve.models.routes import ModelState
 from ortserve.pipeline.memory import Reservation
 from ortserve.protocols.native.status import without_folders
 from ortserve.service import Service
+from ortserve.web.access import Access, WithAccess
 from ortserve.web.json_body import parse_as
 from ortserve.web.protocol import QUICK_BODY_BYTES
 from ortserve.web.upload import receive_body
 
-_STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE"}
+_STATES = {"ready": "READY", "unloaded": "READY", "loading": "LOADING", "failed": "UNAVAILABLE"}
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -42,12 +43,16 @@ def repository_routes(service: Service) -> APIRouter:
         finally:
             memory.release()
 
-    async def control_for(request: Request) -> Control:
+    async def control_for(request: Request, model: str, access: Access) -> Control:
         if not service.control:
             raise InvalidInputError(
                 "this server does not load or unload models by request; start it with --allow-control, or change "
                 "their folders under --watch"
             )
+        if not access.caller.may_use(model):
+            raise not_in_folders(model)
+        if not access.caller.control:
+            raise ForbiddenError("this key may not load or unload models; that needs `control: true` in the keys file")
         if unknown := ((await read(request, ControlRequest)).parameters or {}).keys() - {"unload_dependents"}:
             raise InvalidInputError(
                 f"parameters: {quoted(min(unknown))} is not supported; a model comes only from its folder"
@@ -55,24 +60,25 @@ def repository_routes(service: Service) -> APIRouter:
         return service.control
 
     @router.post("/v2/repository/index")
-    async def repository_index(request: Request) -> list[dict[str, str]]:
+    async def repository_index(request: Request, access: WithAccess) -> list[dict[str, str]]:
         only_ready = (await read(request, IndexRequest)).ready
-        rows = [row for model in service.routes().models.values() for row in _rows(model)]
+        rows = [row for model in access.routes().models.values() for row in _rows(model)]
         for name in await asyncio.to_thread(service.control.not_loaded) if service.control else ():
-            rows.append({"name": name, "version": "", "state": "UNAVAILABLE", "reason": "unloaded"})
+            if access.caller.may_use(name):
+                rows.append({"name": name, "version": "", "state": "UNAVAILABLE", "reason": "unloaded"})
         return [row for row in rows if row["state"] == "READY" or not only_ready]
 
     @router.post("/v2/repository/models/{model}/load", include_in_schema=service.settings.allow_control)
-    async def load_model(request: Request, model: str) -> dict[str, Any]:
+    async def load_model(request: Request, model: str, access: WithAccess) -> dict[str, Any]:
         """Answers once the model is served, or once a guarded reload has begun to compare."""
-        if problem := await (await control_for(request)).load(model):
+        if problem := await (await control_for(request, model, access)).load(model):
             raise InvalidInputError(f"the model {model!r} failed to load: {without_folders(problem)}")
         return {"name": model, "load": True}
 
     @router.post("/v2/repository/models/{model}/unload", include_in_schema=service.settings.allow_control)
-    async def unload_model(request: Request, model: str) -> dict[str, Any]:
+    async def unload_model(request: Request, model: str, access: WithAccess) -> dict[str, Any]:
         """The model's requests in progress are still answered."""
-        await (await control_for(request)).unload(model)
+        await (await control_for(request, model, access)).unload(model)
         return {"name": model, "unload": True}
 
     return router

@@ -13,18 +13,16 @@ from ortserve.protocols.v2.wire import datatype
 from ortserve.release import __version__
 from ortserve.service import Service
 from ortserve.tasks.common.signature import BYTES
+from ortserve.web.access import Access, WithAccess
 
 
 def status_routes(service: Service) -> APIRouter:
     router = APIRouter(tags=["Open Inference Protocol"])
 
-    def served(request: Request, name: str) -> Version:
-        return (model := service.routes().find(name)).ready(pinned_version(model, _version(request)))
-
     @router.get("/v2")
-    async def server_metadata() -> dict[str, Any]:
+    async def server_metadata(access: WithAccess) -> dict[str, Any]:
         extensions = ["binary_tensor_data", "model_configuration", "model_repository"]
-        extensions += ["statistics"] if has_only_numbered_versions(service.routes()) else []
+        extensions += ["statistics"] if has_only_numbered_versions(access.routes()) else []
         return {"name": "ortserve", "version": __version__, "extensions": extensions}
 
     @router.get("/v2/health/live")
@@ -40,34 +38,39 @@ def status_routes(service: Service) -> APIRouter:
         return {"ready": True, "live": True}  # the specification names one, and KServe's client reads the other
 
     @router.get("/v2/models")
-    async def model_names() -> dict[str, list[str]]:
-        return {"models": list(service.routes().models)}
+    async def model_names(access: WithAccess) -> dict[str, list[str]]:
+        return {"models": list(access.routes().models)}
 
     @router.get("/v2/models/stats")
-    async def all_statistics(request: Request) -> dict[str, Any]:
-        counts = {"model_stats": [statistics(service.metrics, each) for each in service.routes().all_versions()]}
+    async def all_statistics(request: Request, access: WithAccess) -> dict[str, Any]:
+        counts = {"model_stats": [statistics(service.metrics, each) for each in access.routes().all_versions()]}
         # This is also the address of a model named `stats`.
-        return counts | (await model_metadata(request, "stats") if "stats" in service.routes().models else {})
+        return counts | (await model_metadata(request, "stats", access) if "stats" in access.routes().models else {})
 
-    async def model_statistics(request: Request, model: str) -> dict[str, Any]:
-        pinned = served(request, model)
-        versions = [pinned] if _version(request) else service.routes().find(model).versions.values()
+    async def model_statistics(request: Request, model: str, access: WithAccess) -> dict[str, Any]:
+        pinned = await _served(request, model, access)
+        versions = [pinned] if _version(request) else access.routes().find(model).versions.values()
         return {"model_stats": [statistics(service.metrics, each) for each in versions]}
 
-    async def model_ready(request: Request, model: str) -> dict[str, Any]:
-        return {"name": served(request, model).id.model, "ready": True}
+    async def model_ready(request: Request, model: str, access: WithAccess) -> dict[str, Any]:
+        access.require_able(model, pinned_version(access.routes().find(model), _version(request)))
+        return {"name": model, "ready": True}
 
-    async def model_metadata(request: Request, model: str) -> dict[str, Any]:
-        return _metadata(served(request, model), list(service.routes().find(model).by_pin))
+    async def model_metadata(request: Request, model: str, access: WithAccess) -> dict[str, Any]:
+        return _metadata(await _served(request, model, access), list(access.routes().find(model).by_pin))
 
-    async def model_config(request: Request, model: str) -> dict[str, Any]:
-        return _config(served(request, model), service.settings.max_inputs)
+    async def model_config(request: Request, model: str, access: WithAccess) -> dict[str, Any]:
+        return _config(await _served(request, model, access), service.settings.max_inputs)
 
     by_ending = {"": model_metadata, "/ready": model_ready, "/config": model_config, "/stats": model_statistics}
     for path, shown in (("/v2/models/{model}", True), ("/v2/models/{model}/versions/{version}", False)):
         for end, endpoint in by_ending.items():
             router.add_api_route(path + end, endpoint, include_in_schema=shown)
     return router
+
+
+async def _served(request: Request, name: str, access: Access) -> Version:
+    return (model := await access.loaded(name)).ready(pinned_version(model, _version(request)))
 
 
 def _version(request: Request) -> str | None:

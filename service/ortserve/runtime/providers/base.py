@@ -64,6 +64,10 @@ class Provider(ABC):
     def has_tf32(self, target: Target) -> bool:
         return False
 
+    def device_memory(self, target: Target) -> tuple[int, int] | None:
+        """The bytes that are used and that there are, of a device that has its own memory and can tell."""
+        return None
+
     def identity(self, target: Target) -> list[str]:
         """Changes with the device's model and driver. Timings and rewritten graphs are remembered under it."""
         return processor_identity()

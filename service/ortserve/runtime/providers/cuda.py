@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from ortserve.runtime.capture_gate import GPU_GATE
-from ortserve.runtime.nvidia import GPU, NO_GPU, gpu, gpu_count, gpu_identity, page_locked_bytes
+from ortserve.runtime.nvidia import GPU, NO_GPU, gpu, gpu_count, gpu_identity, gpu_memory, page_locked_bytes
 from ortserve.runtime.ort import onnxruntime, runtime_version
 from ortserve.runtime.providers.base import Device, FastPath, Provider, Resources, Target
 from ortserve.runtime.staging import StagedRunner
@@ -51,6 +51,9 @@ class CUDAProvider(Provider):
 
     def has_tf32(self, target: Target) -> bool:
         return True
+
+    def device_memory(self, target: Target) -> tuple[int, int] | None:
+        return gpu_memory(target.device_number)
 
     def identity(self, target: Target) -> list[str]:
         return super().identity(target) + gpu_identity(target.device_number)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ortserve.extras import MAIN_EXTRAS
 from ortserve.runtime.cpu import usable_cores
-from ortserve.runtime.nvidia import NO_GPU, gpu_count, gpu_identity
+from ortserve.runtime.nvidia import NO_GPU, gpu_count, gpu_identity, gpu_memory
 from ortserve.runtime.providers.base import Device, Layout, Provider, Resources, Target
 
 
@@ -31,6 +31,9 @@ class TorchProvider(Provider):
 
     def has_tf32(self, target: Target) -> bool:
         return target.device_kind == "GPU"
+
+    def device_memory(self, target: Target) -> tuple[int, int] | None:
+        return gpu_memory(target.device_number) if target.device_kind == "GPU" else None
 
     def identity(self, target: Target) -> list[str]:
         return super().identity(target) + (gpu_identity(target.device_number) if target.device_kind == "GPU" else [])

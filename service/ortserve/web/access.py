@@ -1,0 +1,46 @@
+"""What the caller of a route may see, for the routes that make no predictions."""
+
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from ortserve.callers import Caller
+from ortserve.models.routes import ModelState, Routes
+from ortserve.service import Service
+
+CALLER = "ortserve.caller"  # in a request's scope
+ACCESS = "ortserve.access"  # there too, once it is in the server's own process
+
+
+class Access:
+    def __init__(self, service: Service, caller: Caller) -> None:
+        self.caller = caller
+        self._service = service
+
+    def routes(self) -> Routes:
+        return self._service.routes().seen_by(self.caller.models)
+
+    async def loaded(self, model: str) -> ModelState:
+        """Waits for an on-demand model."""
+        demand = self._service.demand
+        if self.routes().find(model).is_loadable:
+            demand.hold(model)
+            try:
+                await self._service.until_loaded(model)
+            finally:
+                demand.release(model)
+        return self.routes().find(model)
+
+    def require_able(self, model: str, version: str | None = None) -> None:
+        """Raises unless a request would be answered. It loads nothing."""
+        state = self.routes().find(model)
+        if not (state.is_loadable and state.can_answer and version in (None, *state.entry.config.versions)):
+            state.ready(version)
+
+
+async def _access_of(request: Request) -> Access:
+    access: Access = request.scope[ACCESS]
+    return access
+
+
+WithAccess = Annotated[Access, Depends(_access_of)]
