@@ -9,13 +9,17 @@ import time
 from contextlib import ExitStack
 
 import httpx
+import numpy as np
 import pytest
 
 from loadtests.traffic import Checker
+from ortserve.tasks.image_segmentation import as_mask
 from tests.deploy.support import KEY, LOCUST, background, free_port, locust, run, wait_for_200
 from tests.support import tiny
 from tests.support.server import COMMAND, environment, serving, wait_until
 from tests.support.zoo import ROOT
+
+BEARER = {"Authorization": f"Bearer {KEY['ORTSERVE_API_KEY']}"}
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +56,33 @@ def test_429_is_counted_apart_from_failures(tmp_path, cache):
         status, summary, counts = locust(tmp_path, small.url, "--max-shed", 1)
     assert (status, summary["errors"], set(counts)) == (0, 0, {"m", "m (429)"})
     assert summary["shed"] > 0
+
+
+def test_a_skewed_load_reaches_unloaded_models_and_chains(tmp_path, cache):
+    for name in "abc":
+        tiny.save_scaler(tmp_path / f"models/{name}.onnx")
+    code = "async def predict(value, models):\n    return (await models['a'].predict([value]))[0]\n"
+    for name, example in {"chain": "EXAMPLE = [1, 2, 3]", "no-example": ""}.items():
+        tiny.write_model(tmp_path / "models" / name, "source: chain.py:predict\nuses: [a]", chain=code + example)
+    with serving(tmp_path / "models", "--provider", "cpu", "--load", "on-demand", cache=cache, env=KEY) as server:
+        wait_until(
+            lambda: not any(each["stage"] for each in server.http.get("/models", headers=BEARER).json()["models"])
+        )
+        status, _, counts = locust(tmp_path, server.url, "--skew", 2, "--max-p99-ms", 5000, "--record", "all.jsonl")
+    assert (status, set(counts)) == (0, {"a", "b", "c", "chain"})
+    assert counts["a"] > 2 * counts["b"] > 2 * counts["chain"]
+    first = json.loads((tmp_path / "all.jsonl").read_text().partition("\n")[0])
+    assert (first["status"], json.loads(first["answer"])["model"]) == (200, first["model"])
+
+
+def test_masks_may_differ_at_their_edges_but_not_in_size_or_every_label():
+    def answer(size, *labels):
+        segments = [{"label": label, "mask": as_mask(np.random.default_rng().random(size) > 0.5)} for label in labels]
+        return checker.problem({"result": "masks"}, 0, {"model": "m", "version": "a", "predictions": [segments]})
+
+    checker = Checker()
+    assert [answer((8, 8), "sky"), answer((8, 8), "sky", "bird")] == [None] * 2
+    assert all([answer((8, 9), "sky"), answer((8, 8), "road"), answer((8, 8))])
 
 
 def test_an_answer_that_changes_is_a_failure():

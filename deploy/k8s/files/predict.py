@@ -11,8 +11,8 @@ import yaml
 
 key = os.environ.get("ORTSERVE_API_KEY", "")
 if file := os.environ.get("ORTSERVE_KEYS_FILE"):
-    callers = yaml.safe_load(Path(file).read_bytes()).values()
-    key = str(min(callers, key=lambda caller: "models" in caller)["key"])  # if possible, one that may use every model
+    callers = yaml.load(Path(file).read_bytes(), yaml.BaseLoader).values()  # a key such as 0123 stays a string
+    key = min(callers, key=lambda caller: "models" in caller)["key"]  # if possible, one that may use every model
 
 
 def call(path, body=None):
