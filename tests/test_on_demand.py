@@ -116,6 +116,14 @@ def test_a_model_that_is_held_or_loaded_at_the_start_stays_and_a_waiting_request
     assert (asking.result(), loaded(server)) == (4, "ac")
 
 
+def test_a_model_that_is_unloaded_as_its_device_reopens_can_be_loaded_again(server):
+    server.apply("b", source="3", load="at-start")
+    answered(server, "a")
+    server.fail_device(server.registry.routes.find("a").main)
+    server.settle()
+    assert answered(server, "a") == 2
+
+
 def test_models_that_have_grown_are_unloaded(server):
     answered(server, "a")
     answered(server, "b")
@@ -276,7 +284,7 @@ async def test_an_edit_of_an_unloaded_model_is_seen_without_reading_every_config
 
 @pytest.mark.slow
 def test_memory_is_bounded_and_really_returns_and_a_model_that_cannot_fit_says_so(tmp_path, cache):
-    for name, columns in (("a", 7000), ("b", 7000), ("c", 7000), ("huge", 70_000)):
+    for name, columns in (("a", 11_000), ("b", 11_000), ("c", 11_000), ("huge", 70_000)):
         nodes = "z = MatMul(x, w)  axes = Constant<value_ints = [1]>()  y = ReduceSum(z, axes)"
         graph = f"g (float[N, 750] x) => (float[N, 1] y) {{ {nodes} }}"
         networks.write(
@@ -290,7 +298,7 @@ def test_memory_is_bounded_and_really_returns_and_a_model_that_cannot_fit_says_s
         )
         before = psutil.Process(server.process.pid).memory_info().rss
         for name in "abcabc":
-            assert server.predict(name, row) == [[ord(name) * 7000]]
+            assert server.predict(name, row) == [[ord(name) * 11_000]]
             assert server.http.get("/models").json()["memory"]["CPU"]["used_bytes"] <= 135e6
             assert psutil.Process(server.process.pid).memory_info().rss - before < 165e6
         assert server.metric("ortserve_model_unloads_total", reason="memory")

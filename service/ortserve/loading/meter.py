@@ -44,7 +44,7 @@ class Meter:
 
 
 def weight_sizes(manifest: Manifest, precision: str, backends: str) -> Counter[str]:
-    """The least that it takes. A measurement can miss weights that have not been read yet, or that fill memory just freed."""
+    """The least that it takes. A measurement misses weights that are not read yet, or that reuse freed memory."""
     stored = sum(size for name, size in manifest.files.items() if ".onnx" in name and name not in manifest.own_files)
     size_bytes = int(stored * _SHARE_OF_FP32.get(precision, 1))
     return Counter({device_of(Target("", backend)): size_bytes for backend in backends.split(",")})

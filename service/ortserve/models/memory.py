@@ -129,7 +129,7 @@ class ModelMemory:
         claim.stage = "loaded"
         self._last_used[claim.model] = asyncio.get_running_loop().time()
         self.note_devices(dict.fromkeys(sizes, 0))
-        self._unload_for({})
+        asyncio.get_running_loop().call_soon(self._unload_for, {})  # not under the feet of the task that loaded it
 
     def note_change(self) -> None:
         """Some model may have become one that can be unloaded."""
