@@ -1,12 +1,14 @@
-"""Many kinds of client at once, across reloads, device faults and a final SIGTERM. `make soak` runs it for longer."""
+"""Many kinds of client at once, across reloads, evictions, device faults and a SIGTERM. `make soak` runs it longer."""
 
 import math
 import os
+import random
 import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from statistics import median
 
 import pytest
@@ -22,6 +24,7 @@ SECONDS = float(os.environ.get("SOAK_SECONDS", 12)) / 2  # for each test, and ea
 DRAIN_S = 1
 BORROWED = ("bert", "resnet", "sequence", "log", "answerer")
 QUEUE_MB, RUN_MB = 512, 64
+RARE = {f"rare-{number}": 2 + number % 3 for number in range(9)}  # on-demand models, and what each multiplies by
 
 
 def allowance_mb(workers):
@@ -66,6 +69,13 @@ def calling(*functions):
             thread.result()
 
 
+def call_rare_models(server, seed, done):
+    chance = random.Random(seed)
+    while not done.is_set():
+        name, factor = chance.choice(list(RARE.items()))
+        assert server.predict(name, [[1, seed, -1]]) == [[factor, factor * seed, -factor]]
+
+
 @pytest.mark.parametrize(
     ("provider", "workers"),
     [
@@ -77,9 +87,15 @@ def calling(*functions):
 )
 @pytest.mark.slow
 def test_no_request_is_wrong_lost_or_hung_and_memory_is_flat(server, models, cache, provider, workers):
-    with soaking(models, cache, provider, workers=workers) as soaked:
+    for factor in set(RARE.values()):
+        tiny.save_heavy_scaler(models.parent / f"{factor}.onnx", factor)
+    for name, factor in RARE.items():
+        tiny.write_model(models / name, f"source: ../../{factor}.onnx\nload: on-demand")
+    # Less than the rare models' weights. What a GPU's driver takes is too hard to foresee for such a limit.
+    unloading = {"max_model_memory": "150MB"} if provider == "cpu" else {"idle_seconds": 0.1}
+    with soaking(models, cache, provider, workers=workers, **unloading) as soaked:
         callers, memory, end, factor = OrdinaryCallers(soaked, server), [], time.monotonic() + SECONDS, 2
-        with calling(*[callers.run] * 12) as all_running:
+        with calling(*[callers.run] * 10, *[partial(call_rare_models, soaked)] * 2) as all_running:
             while (time.monotonic() < end or factor < 4) and all_running():
                 assert time.monotonic() < end + 120, "a reload never arrived"
                 if factor in callers.factors.values():
@@ -87,13 +103,16 @@ def test_no_request_is_wrong_lost_or_hung_and_memory_is_flat(server, models, cac
                 soaked.http.get("/health/ready").raise_for_status()
                 memory.append(soaked.memory_mb())
                 time.sleep(0.25)
+            unloads = soaked.metric("ortserve_model_unloads_total")
             soaked.process.terminate()
             time.sleep(DRAIN_S / 4)  # as a load balancer would, it sends on for a while
         soaked.process.wait(60)
     quarter = len(memory) // 4
     early, late = median(memory[quarter : 2 * quarter]), median(memory[-quarter:])
     print(f"\n{callers.counts.total()} ordinary requests, none wrong, lost or hung: {dict(callers.counts)}")
-    print(f"{len(callers.factors)} versions; {early:.0f} MB in the second quarter, {late:.0f} MB in the last")
+    print(f"{len(callers.factors)} versions and {unloads:.0f} unloads")
+    print(f"{early:.0f} MB in the second quarter, {late:.0f} MB in the last")
+    assert unloads
     assert sorted(callers.factors.values()) == list(range(2, 2 + len(callers.factors)))
     assert late < early * 1.1
 
