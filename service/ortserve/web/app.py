@@ -22,6 +22,7 @@ from ortserve.web.access import ACCESS, CALLER, Access
 from ortserve.web.connection import connection_of
 from ortserve.web.console_files import console_routes
 from ortserve.web.cross_site import CrossSiteGuard, came_by_loopback
+from ortserve.web.docs_page import add_docs_page
 from ortserve.web.errors import OWN_ERRORS, ErrorFormat, Reply
 from ortserve.web.openapi import openapi_document
 from ortserve.web.predictions import HEADERS, PredictionRoute
@@ -161,6 +162,7 @@ class App:
             static_url=_DOCS_FILES,
             swagger_ui_parameters={"validatorUrl": None},
         )
+        add_docs_page(app)
         for protocol in self._protocols:
             app.include_router(protocol.routes)
         locked = self._service.settings.needs_key

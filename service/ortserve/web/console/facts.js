@@ -70,7 +70,7 @@ function factsOf(status) {
     ["Runs on", runs_on],
     ["Uses", uses.length && element("span", {}, ...uses.flatMap((name, index) => [index ? ", " : null, modelLink(name)]))],
     ...(tuning ? graphFacts(status) : []),
-    ["Memory", Object.entries(memory_bytes).map(([device, size]) => `${bytes(size)} on ${device}`).join(", ")],
+    ["Memory", Object.entries(memory_bytes).filter(([, size]) => size).map(([device, size]) => `${bytes(size)} on ${device}`).join(", ")],
     ["Loaded", load === "on-demand" && "On demand"],
     ["Version", version],
   ].filter(([, content]) => content);
