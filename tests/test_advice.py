@@ -116,6 +116,7 @@ def test_a_speech_model_whose_language_model_would_be_ignored_needs_consent(tmp_
         assert model.predict(media.sound_file(media.speech(1)))[0]["text"]
 
 
+@pytest.mark.slow
 def test_a_text_classifier_at_chance_on_its_samples_needs_consent(tmp_path):
     folder = saved.classifier(tmp_path / "m", id2label={0: "no", 1: "yes"})
     rows = [f"{word} film,{label}" for word in tiny.WORDS for label in ("No", "Yes")]

@@ -39,6 +39,7 @@ def test_a_second_start_converts_and_times_nothing_and_cannot_import_torch(serve
     assert not any("libtorch" in region.path for region in psutil.Process(server.process.pid).memory_maps())
 
 
+@pytest.mark.slow
 def test_a_moved_model_keeps_its_bundle_and_serving_settings_do_not_touch_it(server, cache, tmp_path):
     folder = shutil.copytree(ROOT / "models/digits", tmp_path / "elsewhere")
     with (folder / "model.yaml").open("a") as config:

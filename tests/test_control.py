@@ -20,6 +20,7 @@ def test_control_needs_a_key(monkeypatch):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_load_and_unload(tmp_path, cache, workers):
     models = tmp_path / "models"
     for name, factor in (("models/a", 2), ("models/b", 3), ("outside", 2)):

@@ -115,6 +115,7 @@ def test_bad_rows_get_their_own_error_among_many(predict, zoo):
     assert (status, "failed: 4." in summary, "is in line 4" in summary) == (3, True, True)
 
 
+@pytest.mark.slow
 def test_columns_become_each_kind_of_input(predict, zoo, server):
     def first(model, name, content, *flags):
         row = predict(zoo / model, name, content, "--overwrite", *flags)[2][0]
@@ -349,6 +350,7 @@ def test_an_image_that_changes_stops_the_run_and_its_resuming(predict, zoo, tmp_
 @pytest.mark.parametrize(
     ("out", "stop"), [("out.jsonl", signal.SIGKILL), pytest.param("out.parquet", signal.SIGINT, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_a_killed_run_resumes_and_no_other_run_touches_its_output(predict, tmp_path, cache, out, stop):
     model = tiny.write_model(
         tiny.save_scaler(tmp_path / "m/m.onnx").parent, "source: m.onnx\nprovider: cpu", hooks=WAITING_HOOKS

@@ -140,12 +140,12 @@ def guarded(tmp_path_factory, cache):
 
 
 @pytest.mark.parametrize("header", ["", "Bearer wrong", "sesame", "Basic sesame"])
-def test_the_key_guards_models_but_not_health_or_metrics(guarded, header):
+def test_the_key_guards_models_and_metrics_but_not_health(guarded, header):
     headers = {"Authorization": header}
-    for path in ("/models", "/models/quick", "/any/other"):
+    for path in ("/models", "/models/quick", "/metrics", "/any/other"):
         assert "Bearer" in error_of(guarded.http.get(path, headers=headers), 401)
     assert "Bearer" in error_of(guarded.http.post("/predict/quick", json={"inputs": [[1, 2, 3]]}, headers=headers), 401)
-    for path in ("/health/live", "/health/ready", "/metrics", "/docs", "/openapi.json"):
+    for path in ("/health/live", "/health/ready", "/docs", "/openapi.json"):
         assert guarded.http.get(path, headers=headers).status_code == 200
     assert "sesame" not in guarded.log
 

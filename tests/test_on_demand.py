@@ -284,7 +284,7 @@ async def test_an_edit_of_an_unloaded_model_is_seen_without_reading_every_config
 
 @pytest.mark.slow
 def test_memory_is_bounded_and_really_returns_and_a_model_that_cannot_fit_says_so(tmp_path, cache):
-    for name, columns in (("a", 11_000), ("b", 11_000), ("c", 11_000), ("huge", 70_000)):
+    for name, columns in (dict.fromkeys("abcde", 10_000) | {"huge": 70_000}).items():
         nodes = "z = MatMul(x, w)  axes = Constant<value_ints = [1]>()  y = ReduceSum(z, axes)"
         graph = f"g (float[N, 750] x) => (float[N, 1] y) {{ {nodes} }}"
         networks.write(
@@ -297,8 +297,8 @@ def test_memory_is_bounded_and_really_returns_and_a_model_that_cannot_fit_says_s
             server.post("huge", row), 503
         )
         before = psutil.Process(server.process.pid).memory_info().rss
-        for name in "abcabc":
-            assert server.predict(name, row) == [[ord(name) * 11_000]]
+        for name in "abcdeab":
+            assert server.predict(name, row) == [[ord(name) * 10_000]]
             assert server.http.get("/models").json()["memory"]["CPU"]["used_bytes"] <= 135e6
             assert psutil.Process(server.process.pid).memory_info().rss - before < 165e6
         assert server.metric("ortserve_model_unloads_total", reason="memory")

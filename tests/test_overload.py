@@ -113,6 +113,7 @@ def answer_on(connection):
         return response.status, response.getheader("connection")
 
 
+@pytest.mark.slow
 def test_sigterm_goes_unready_serves_through_the_pause_and_finishes_accepted_work(folder, cache):
     flags = ["--provider", "cpu", "--drain-seconds", "2"]
     with serving(folder, *flags, prepared=True, cache=cache) as leaving, ThreadPoolExecutor(1) as pool:

@@ -112,7 +112,7 @@ def test_a_timm_folder_without_timm_names_the_extra(tmp_path, monkeypatch):
 
 def test_a_refusal_gives_the_true_cause_and_no_advice_that_fails(tmp_path, zoo):
     transformers.T5Config(architectures=["T5ForConditionalGeneration"]).save_pretrained(tmp_path / "t5")
-    assert "does not generate" in (message := refusal(tmp_path / "t5"))
+    assert "decoder_start_token_id" in (message := refusal(tmp_path / "t5"))
     assert "model.py" not in message
     file = tiny.save_onnx(tmp_path / "m.onnx", "g (float[N, 1] x) => (float[N, 1] y) { y = NoSuchOperator(x) }")
     assert "NoSuchOperator" in (message := refusal(file))

@@ -119,6 +119,7 @@ async def test_a_shadow_never_runs_beside_the_stream_of_its_version(folder, cach
         assert b'ortserve_batch_size_count{model="m",version="v2"} 1' in service.metrics
 
 
+@pytest.mark.slow
 async def test_a_shadows_dead_device_is_noticed_and_reopened(folder, cache, monkeypatch):
     def run(session, inputs):
         if session is dead:
@@ -261,6 +262,7 @@ async def test_an_edit_takes_over_only_once_enough_live_inputs_agree(folder, cac
         assert (service.model.shadows, service.model.comparisons) == ((), {})
 
 
+@pytest.mark.slow
 async def test_the_guard_gives_way_to_the_next_edit_and_judges_only_what_is_new(folder, cache):
     async with service_for(tiny.write_model(folder, GUARDED), cache) as service:
         start_reload(service, tiny.write_model(folder, GUARDED.replace("old", "new")))
@@ -276,6 +278,7 @@ async def test_the_guard_gives_way_to_the_next_edit_and_judges_only_what_is_new(
         assert service.model.main.id.version == "v2"
 
 
+@pytest.mark.slow
 async def test_a_refused_edit_is_freed_and_hides_no_shadow_and_a_repair_is_not_held_up(folder, cache, monkeypatch):
     config = GUARDED + "\nversions: {v1: {}, v2: {source: %s.onnx, traffic: 0.5, shadow: 1}}"
     async with service_for(tiny.write_model(folder, config % "old"), cache) as service:

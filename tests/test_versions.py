@@ -154,6 +154,7 @@ async def test_a_canary_whose_device_has_failed_counts_no_more_once_it_is_rolled
         assert (service.routes.why_not_ready, await factor(service)) == (None, 2)
 
 
+@pytest.mark.slow
 async def test_an_edited_version_gains_traffic_only_in_its_new_form(folder, cache):
     async with service_for(tiny.write_model(folder, TWO % 0), cache) as service:
         (folder / "3.onnx").write_text("junk")
@@ -255,6 +256,7 @@ def test_a_numbered_folder_does_not_turn_a_folder_of_models_into_one_model(tmp_p
     assert entry_of(tmp_path).name == "7"
 
 
+@pytest.mark.slow
 def test_every_reply_log_line_and_metric_names_its_version(folder, cache):
     triton_model(folder.with_name("t"), TRITON_CONFIG + "version_policy: { latest: { num_versions: 2 }}")
     flags = ("--provider", "cpu", "--log-format", "json", "--watch")

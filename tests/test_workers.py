@@ -111,6 +111,7 @@ def test_workers_give_one_processs_answers_and_share_its_batches_and_metrics(ser
             assert not [each for each in worker.memory_maps() if "onnxruntime" in each.path]
 
 
+@pytest.mark.slow
 def test_limits_and_the_queue_are_shared_and_connections_are_spread(folder, cache):
     tiny.write_model(folder / "pair", "source: ../scale.onnx\nbatching: {max_size: 2, max_wait_ms: 60000}")
     limits = {"max_connections": 24, "max_queue_bytes": 2**22, "max_queue_seconds": 0.2}
@@ -176,6 +177,7 @@ def test_a_worker_that_dies_loses_only_its_own_requests_and_is_replaced(folder):
         wait_until(lambda: server.metric("ortserve_queue_depth") + server.metric("ortserve_held_bytes") == 0, 10)
 
 
+@pytest.mark.slow
 def test_a_reload_reaches_every_worker_and_a_drain_finishes_their_requests(folder, cache):
     flags = ["--watch", "--drain-seconds", 1]
     with with_workers(folder, cache, *flags, watch_seconds=0.1) as server, ExitStack() as stack:
@@ -292,6 +294,7 @@ def test_auto_finds_the_hooks_of_a_source_in_a_store(tmp_path, monkeypatch, hook
     assert workers_for("auto", Settings().selection([str(folder)]).entries(), cache_dir=tmp_path / "cache") == workers
 
 
+@pytest.mark.slow
 def test_a_sample_that_cannot_be_pickled_is_skipped_and_costs_no_caller_anything(tmp_path, cache):
     hooks = "def decode(row): return LOCAL(row[0]) if row[0] < 0 else 'plain'\n"
     hooks += "LOCAL = (lambda: type('Local', (str,), {}))()"

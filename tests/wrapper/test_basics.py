@@ -25,6 +25,7 @@ def test_the_public_names_are_these_and_importing_them_is_lazy():
         "Server",
         "WebGPUProviderOptions",
         "load",
+        "open_image",
     ]
     assert all(getattr(ortserve, name) for name in ortserve.__all__)
     subprocess.run([sys.executable, "-c", "import ortserve, sys; assert 'torch' not in sys.modules"], check=True)

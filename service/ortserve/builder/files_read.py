@@ -67,7 +67,8 @@ def _safetensors_audited() -> Iterator[None]:
             return native(filename, *arguments, **keywords)
 
     with ExitStack() as patches:
-        for module in ("safetensors", "safetensors.numpy", *["safetensors.torch"] * ("torch" in sys.modules)):
+        for_torch = ["safetensors.torch"] if sys.modules.get("torch") else []  # which hooks alone need not import
+        for module in ("safetensors", "safetensors.numpy", *for_torch):
             patches.enter_context(mock.patch(f"{module}.safe_open", AuditedOpen))
         yield
 

@@ -2,11 +2,11 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from ortserve.bundle.manifest import Manifest
-from ortserve.runtime.memory import memory_without_code
+from ortserve.runtime.memory import memory_without_code, resident_memory
 from ortserve.runtime.providers import provider_of
 from ortserve.runtime.providers.base import Target
 
@@ -16,6 +16,7 @@ Sizes = Mapping[str, int]  # bytes, by device
 _SHARE_OF_FP32 = {"fp16": 1 / 2, "bf16": 1 / 2, "int8": 1 / 4}
 _PATIENCE_S = 2  # with another load's step, whose memory would otherwise be counted for both
 _measuring = threading.Lock()
+_measured_before: set[Target | None] = set()
 
 
 class Meter:
@@ -29,15 +30,18 @@ class Meter:
     def measuring(self, target: Target | None = None) -> Iterator[None]:
         has_turn = _measuring.acquire(timeout=_PATIENCE_S)
         try:
-            before = self._used(target)
+            # Only the first use of a library reads in much of its code, and telling that apart is slow.
+            host = resident_memory if target in _measured_before else memory_without_code
+            before = self._used(host, target)
             yield
-            self.sizes += self._used(target) - before
+            self.sizes += self._used(host, target) - before
+            _measured_before.add(target)
         finally:
             if has_turn:
                 _measuring.release()
 
-    def _used(self, target: Target | None) -> Counter[str]:
-        used = Counter({HOST: memory_without_code()})
+    def _used(self, host: Callable[[], int], target: Target | None) -> Counter[str]:
+        used = Counter({HOST: host()})
         if target and (memory := provider_of(target).device_memory(target)):
             used[device_of(target)], self.capacities[device_of(target)] = memory
         return used

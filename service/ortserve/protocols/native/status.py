@@ -116,7 +116,7 @@ def _versions(model: ModelState) -> dict[str, VersionStatus]:
     }
 
 
-def describe(model: ModelState, sizes: Mapping[str, int] | None, served: Version | None = None) -> ModelStatus:
+def describe(model: ModelState, sizes: Mapping[str, int] | None = None, served: Version | None = None) -> ModelStatus:
     entry = model.entry
     served = served or model.main
     common: dict[str, Any] = {"name": entry.name, "default": entry.config.default, "stage": model.stage}
