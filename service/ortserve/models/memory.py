@@ -19,6 +19,7 @@ from ortserve.runtime.memory import total_memory
 _SHARE_OF_HOST = 0.6  # the rest is for the server, its requests and a conversion
 _SHARE_OF_DEVICE = 0.8
 _MOST_GROWTH = 2  # beyond that, something other than the models has taken the memory
+_FORGETTING = 0.995  # at each measurement, while loads never pause
 _LOOK_EVERY_S = 1
 
 Reason = Literal["memory", "idle"]
@@ -78,8 +79,7 @@ class ModelMemory:
         used = defaultdict[str, Counter[str]](Counter)
         for claim in self._claims.copy():
             if with_leaving or claim.stage != "leaving":
-                growth = 1 if claim.stage == "loading" else self._growth
-                used[claim.model].update({**claim.sizes, HOST: int(claim.sizes.get(HOST, 0) * growth)})
+                used[claim.model].update({**claim.sizes, HOST: int(claim.sizes.get(HOST, 0) * self._growth)})
         return dict(used)
 
     def claim(self, model: str, is_pinned: bool, sizes: Sizes | None = None) -> Claim:
@@ -92,6 +92,7 @@ class ModelMemory:
         """Waits for room. Returns None if nobody holds the model any more, and raises if it can never fit."""
         self.note_devices(dict.fromkeys(expected, 0))
         async with self._in_order:
+            self._measure_growth()
             while self.is_held(model):
                 self.require_possible(model, least)
                 room = self._room_for(model)
@@ -145,17 +146,22 @@ class ModelMemory:
             self.look()
 
     def look(self) -> None:
-        if not self._claims:
-            self._without_models = self._measure()
-            self._growth = 1
-        elif all(each.stage == "loaded" for each in self._claims):
-            at_load = sum(each.sizes.get(HOST, 0) for each in self._claims)
-            self._growth = min(max((self._measure() - self._without_models) / (at_load or 1), 1), _MOST_GROWTH)
+        self._measure_growth()
         self._unload_for({})
         now = asyncio.get_running_loop().time()
         for each in self._residents() if self._idle_s else ():
             if each.can_unload and now - each.last_used >= (self._idle_s or 0):
                 self._models[each.name].evict("idle")
+
+    def _measure_growth(self) -> None:
+        if not self._claims:
+            self._without_models = self._measure()
+        at_load = sum(each.sizes.get(HOST, 0) for each in self._claims)
+        growth = min(max((self._measure() - self._without_models) / at_load, 1), _MOST_GROWTH) if at_load else 1
+        # A version that is loading or leaving holds only part of its size, so that figure may be too low.
+        is_exact = all(each.stage == "loaded" for each in self._claims)
+        is_known = all(each.sizes for each in self._claims)
+        self._growth = growth if is_exact else max(growth * is_known, self._growth * _FORGETTING, 1)
 
     def _residents(self) -> list[Resident]:
         def can_unload(name: str) -> bool:
