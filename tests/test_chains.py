@@ -3,10 +3,12 @@
 import asyncio
 import re
 import shutil
+from functools import partial
 
 import pytest
 from PIL import Image
 
+from ortserve.loading.version import Version
 from tests.support import tiny
 from tests.support.fakes import until
 from tests.support.pictures import saved
@@ -101,6 +103,39 @@ async def test_a_request_keeps_its_versions_and_is_never_refused_halfway(folder,
         monkeypatch.setattr(service.memory, "limit_bytes", service.memory.used_bytes)
         gate(service).set()
         assert (await asking).json()["predictions"] == [[[4, 4, 4]]]
+
+
+async def test_a_task_group_fails_like_a_plain_call_and_a_members_bytes_stay_bytes(folder, cache):
+    code = """
+import asyncio
+async def predict(value, models):
+    async with asyncio.TaskGroup() as group:
+        call = group.create_task(models["m"].predict([value]))
+    return call.result()[0]
+"""
+    (folder / "m/hooks.py").write_text("decode = lambda row: b'%PDF'")
+    chain(folder / "twice", code=code)
+    async with service_for(folder, cache) as service:
+        post = partial(service.http.post, "/predict/twice", headers={"accept": "application/pdf"})
+        assert (await post(json={"inputs": [[1, 1, 1]]})).content == b"%PDF"
+        error_of(await post(json={"inputs": [[1]]}), 422)
+
+
+async def test_chains_whose_members_fit_only_in_turn_are_all_answered(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(Version, "sizes", property(lambda self: {"CPU": 10**8 * len(self.manifest.graphs)}))
+    monkeypatch.setattr("ortserve.assembly.resident_memory", lambda: 0)
+    for module in ("loader", "version"):
+        monkeypatch.setattr(f"ortserve.loading.{module}.weight_sizes", lambda *_: {"CPU": 10**8})
+    code = "async def predict(value, models): return [await each.predict([value]) for each in models.values()]"
+    for name in "abcd":
+        tiny.write_model(tiny.save_scaler(tmp_path / name / "m.onnx").parent, "source: m.onnx")
+    for name in ("ab", "cd", "abc"):
+        chain(tmp_path / name, ", ".join(name), code)
+    async with service_for(tmp_path, cache, load="on-demand", max_model_memory="270MB", timeout_ms=20_000) as service:
+        asking = (service.http.post(f"/predict/{name}", json={"inputs": [[1, 1, 1]]}) for name in ("ab", "cd", "abc"))
+        *fitting, too_large = await asyncio.gather(*asking)
+    assert [each.json()["predictions"] for each in fitting] == [[[[[2, 2, 2]]] * 2]] * 2
+    assert "cannot have all its models loaded: it needs 300 MB" in error_of(too_large, 503)
 
 
 async def test_a_missing_member_and_a_circle_fail_at_load(folder, cache):

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from ortserve.cli import app
 from tests.support import networks, tiny
 from tests.support.in_process import NoChildren
+from tests.support.pictures import picture, saved
 
 
 @pytest.fixture
@@ -22,6 +23,13 @@ def test_a_text_model_is_compared_with_its_library(check, zoo, tmp_path):
     result = check(zoo / "bert", tmp_path / "texts.txt", "--provider", "cpu")
     assert (result.exit_code, "\x1b" in result.output) == (0, False), result.output
     assert "Original:  transformers' text-classification pipeline\nAgreement: 100.0%, 4 of 4 rows" in result.output
+
+
+@pytest.mark.slow
+def test_photos_are_compared_with_their_librarys_preprocessing(check, zoo, tmp_path):
+    (tmp_path / "a.jpg").write_bytes(saved(picture(), "JPEG"))
+    result = check(zoo / "resnet", tmp_path, "--provider", "cpu")
+    assert "image-classification pipeline\nAgreement: 100.0%, 1 of 1 rows" in result.output
 
 
 def test_rows_that_a_lower_precision_gets_wrong_come_first(check, tmp_path):

@@ -47,6 +47,7 @@ def lightning():
     [
         (lightning, None, "state_dict.net"),
         (lambda: {"model": state(), "epoch": 9}, None, "model"),
+        (lambda: {"net": state() | state(2, "ema.")}, "net", "net"),
         (lambda: state(prefix="module."), None, "module"),
         (lambda: {"model": state(prefix="module._orig_mod.")}, None, "model.module"),
         (lambda: {"model": state(), "best": state()}, None, "model"),
@@ -65,6 +66,7 @@ def test_the_state_dict_that_fits_is_loaded_and_named(tmp_path, saved, key, name
     ("saved", "key", "cause"),
     [
         (lambda: {"model": state(), "ema": state(2)}, None, "'model', 'ema'. Choose one .* `weights_key: ema`"),
+        (lambda: {"net": state() | state(2, "ema.")}, None, "fit the model: 'net', 'net.ema'"),
         (lambda: {"model": state()}, "ema", "no state dict 'ema'; it has 'model'"),
         (lambda: {"model": state() | {"2.bias": torch.ones(3)}}, None, "size mismatch for 2.bias"),
         (lambda: {"model": state() | {"3.bias": torch.ones(3)}}, None, "no place for '3.bias'"),

@@ -2,6 +2,7 @@
 
 import base64
 import shutil
+import sys
 
 import pytest
 
@@ -77,12 +78,28 @@ def test_files_are_part_of_a_version_and_travel_in_its_bundle(tmp_path, cache):
     [
         ("", "open('scale.txt')\ndecode = str", "only those files beside it that `files` lists"),
         ("files: [absent.json]", "decode = str", "absent.json does not exist"),
+        ("", "class Parameters: x = 1\ndef decode(row, *, parameters): ...", "subclass of pydantic.BaseModel"),
         ("files: model.yaml", "decode = str", "has a model.yaml of its own"),
         ("", "import pydantic\nclass Parameters(pydantic.BaseModel): x: int\ndecode = str", "x needs a default"),
     ],
 )
 def test_mistakes_are_named(tmp_path, config, code, cause):
     assert cause in refusal(model_folder(tmp_path, config, hooks=code))
+
+
+def test_a_pickle_may_hold_a_class_of_its_helpers_and_an_import_in_a_hook_is_run_once(tmp_path):
+    hooks = """
+import pickle
+SCALER = pickle.loads(b"chelpers\\nScaler\\n)R.")
+def decode(row):
+    import late
+    return SCALER.factor * late.FACTOR
+"""
+    late = "import time\ntime.sleep(0.05)\nFACTOR = 2"
+    model_folder(tmp_path, "files: [helpers.py, late.py]", hooks=hooks, helpers="class Scaler: factor = 3", late=late)
+    with ortserve.load(tmp_path) as model:
+        assert model.predict([[1, 1, 1]] * 4) == [6] * 4
+    assert "helpers" not in sys.modules
 
 
 def test_a_file_that_is_read_from_elsewhere_is_reported(tmp_path):

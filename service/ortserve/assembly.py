@@ -1,6 +1,7 @@
 """Puts a server's parts together, for `ortserve serve` and for `ortserve.Server`."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -26,6 +27,8 @@ from ortserve.telemetry.warning_log import WarningLog
 from ortserve.workers.count import worker_count
 from ortserve.workers.publisher import Publisher
 from ortserve.workers.shared_totals import SharedTotals
+
+log = logging.getLogger(__name__)
 
 
 class Assembly:
@@ -113,6 +116,14 @@ class Assembly:
 
     def _apply_keys(self, callers: ByKey) -> None:
         self._callers.from_file = callers
+        routes = self.registry.routes
+        for caller in callers.values():
+            for chain in sorted(
+                (routes.models.keys() & (caller.models or ())) - routes.seen_by(caller.models).models.keys()
+            ):
+                log.warning(
+                    "%s cannot use the chain %s, since its `models` lack one of the members", caller.name, chain
+                )
         if self.publisher:
             self.publisher.callers = callers
 

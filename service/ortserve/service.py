@@ -8,10 +8,12 @@ with service.request(headers, client) as request:
 
 import asyncio
 import logging
+import math
 import pickle
 import random
 import re
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -21,6 +23,7 @@ from ortserve.callers import NOBODY, Caller, Callers
 from ortserve.config.server import Settings
 from ortserve.errors import (
     DeadlineError,
+    NoRoomError,
     NotLoadedError,
     NotReadyError,
     OverloadedError,
@@ -81,6 +84,8 @@ class Service:
         self.metrics = metrics
         self.tracer = tracer
         self.control = control
+        # Two chains that each hold some of their members could wait for each other's memory for ever.
+        self.loading_members = asyncio.Lock()
         self.warnings = warnings or WarningLog()
         self.logs_requests = settings.logs_requests
         self.random = random.Random()  # its own, since a hook may seed the global one
@@ -125,6 +130,7 @@ class ServiceRequest:
         "_service",
         "_span",
         "_started",
+        "_waited_ms",
         "caller",
         "error",
         "id",
@@ -154,6 +160,7 @@ class ServiceRequest:
         self._result: Result | None = None
         self._samples: tuple[tuple[SampleSink, Sample], ...] = ()
         self._span: Any = None
+        self._waited_ms = 0.0  # for on-demand models
 
     def __enter__(self) -> Self:
         return self
@@ -215,7 +222,7 @@ class ServiceRequest:
         except NotLoadedError as error:
             name = error.model
         self.count_for(self.routes().find(name))
-        await self._hold(name, None)
+        await self._hold(name, self._service.settings.timeout_ms)
         return await read()
 
     async def predict(self, call: Call) -> Result:
@@ -223,7 +230,9 @@ class ServiceRequest:
         model = self.count_for(routes.find_capable(call.model, call.needs) if call.needs else routes.find(call.model))
         if model.is_on_demand:
             del routes, model
-            await self._hold(self.model, call)
+            await self._hold(self.model, call.timeout_ms or self._service.settings.timeout_ms)
+            if call.timeout_ms and self._waited_ms:  # the server's own limit follows a recording's length
+                call.timeout_ms = self._time_left(call.timeout_ms)
             routes = self.routes()
             model = routes.find(self.model)
         version = model.choose(call.version, self.routing_key)
@@ -238,7 +247,8 @@ class ServiceRequest:
         with ExitStack() as leases:
             leases.enter_context(chosen.pipeline.leases)
             members: dict[str, _ChainMember] = {}
-            call.members = await self._lease_members(uses, members, leases, call)
+            await self._hold_members(uses, call)
+            call.members = self._lease_members(uses, members, leases)
             for each in (chosen, *(member.chosen for member in members.values())):
                 each.pipeline.admission.require_room(False, self.memory.caller)
             return await self.answer_with(chosen, call)
@@ -256,17 +266,51 @@ class ServiceRequest:
             callers.refund(self.caller, inputs)
             raise
 
-    async def _hold(self, name: str, call: Call | None) -> None:
-        """Keeps an on-demand model loaded until the request ends. A wait for it comes off the call's own time limit."""
+    async def _hold(self, name: str, limit_ms: float) -> None:
+        """Keeps an on-demand model loaded until the request ends."""
         if name not in self._held:
             self._held += (name,)
             self._service.demand.hold(name)
         if self._service.routes().find(name).is_loadable:
             self._service.callers.charge(self.caller, 0)  # a caller that is over its rate gets nothing loaded
             started = time.monotonic()
-            await self._service.until_loaded(name, call.timeout_ms if call else None)
-            if call and call.timeout_ms:
-                call.timeout_ms = max(call.timeout_ms - (time.monotonic() - started) * 1000, 1)
+            await self._service.until_loaded(name, self._time_left(limit_ms))
+            self._waited_ms += (time.monotonic() - started) * 1000
+
+    def _time_left(self, limit_ms: float) -> float:
+        if limit_ms <= self._waited_ms:
+            raise DeadlineError(f"no answer within timeout_ms ({limit_ms:g}): loading its model took longer")
+        return limit_ms - self._waited_ms
+
+    async def _hold_members(self, uses: Sequence[str], call: Call) -> None:
+        """Those that are loaded on demand. The wait for them is part of the chain's one deadline."""
+        service = self._service
+        names = self.routes().on_demand_among(uses)
+        limit_ms = min(call.timeout_ms or math.inf, service.settings.timeout_ms)
+        if not any(self.routes().models[name].is_loadable for name in names):
+            for name in names:
+                await self._hold(name, limit_ms)
+            return
+        started = time.monotonic()
+        await within(limit_ms, service.loading_members.acquire())
+        self._waited_ms += (time.monotonic() - started) * 1000
+        try:
+            for name in names:
+                self._require_room_for(names)
+                await self._hold(name, limit_ms)
+        finally:
+            service.loading_members.release()
+        call.timeout_ms = self._time_left(limit_ms)
+
+    def _require_room_for(self, members: Sequence[str]) -> None:
+        sizes = Counter[str]()
+        for model in filter(None, map(self.routes().models.get, members)):
+            sizes.update(model.main.sizes if model.main else model.summary.least_sizes if model.summary else {})
+        try:
+            if memory := self._service.model_memory:
+                memory.require_possible(self.model, sizes)
+        except NoRoomError as error:
+            raise NotReadyError(f"the chain {self.model!r} cannot have all its models loaded: {error}") from None
 
     async def _answer_with(self, chosen: "_Chosen", call: Call) -> Result:
         original_inputs = pickle.dumps(call.inputs) if chosen.shadows and chosen.may_change_inputs else None
@@ -294,21 +338,19 @@ class ServiceRequest:
             step._span = service.tracer.start_step(identity.model, self._span)
         return step
 
-    async def _lease_members(
-        self, uses: Sequence[str], leased: dict[str, "_ChainMember"], leases: ExitStack, call: Call
+    def _lease_members(
+        self, uses: Sequence[str], leased: dict[str, "_ChainMember"], leases: ExitStack
     ) -> dict[str, Member]:
         """Also those of any chains among them, so that the whole request has one version of each model."""
         for name in uses:
             if name in leased:
                 continue
-            if (model := self.routes().models.get(name)) and model.is_on_demand:
-                await self._hold(name, call)
             if not (model := self.routes().models.get(name)):
                 raise NotReadyError(f"the chain uses the model {name!r}, which is not served now")
             version = model.choose(None, self.routing_key)
             member = leased[name] = _ChainMember(self, _Chosen.of(model, version))
             leases.enter_context(version.pipeline.leases)
-            member.members = await self._lease_members(version.entry.config.uses, leased, leases, call)
+            member.members = self._lease_members(version.entry.config.uses, leased, leases)
         return {name: leased[name] for name in uses}
 
     def _count(self) -> None:

@@ -125,7 +125,7 @@ class StubLoader:
         )
         built = SimpleNamespace(
             bundle=SimpleNamespace(manifest=manifest, folder=None),
-            source=SimpleNamespace(convert=True),
+            source=SimpleNamespace(convert=True, hooks=None),
             origin=None,
             other_files=(),
         )

@@ -11,6 +11,7 @@ from ortserve.builder.download import download
 from ortserve.builder.end_to_end import prediction_for
 from ortserve.builder.graphs import original_outputs
 from ortserve.builder.originals.base import Case, Reference
+from ortserve.builder.sample_media import as_png
 from ortserve.builder.sources import load_source
 from ortserve.bundle.folder import Bundle
 from ortserve.child import Progress
@@ -18,6 +19,8 @@ from ortserve.config.source import Source
 from ortserve.errors import OrtserveError, first_line
 from ortserve.runtime.session import Tensors
 from ortserve.tasks import load_task
+from ortserve.tasks.common.image import open_input
+from ortserve.tasks.common.image_task import ImageTask
 
 
 def original_answers(
@@ -35,8 +38,9 @@ def original_answers(
     values, as_text = pickle.loads(Path(exchange).read_bytes())
     parsed = task.parameters.from_text(as_text)
     parameters = parsed.model_dump(exclude_unset=True)
-    # A library does not turn a photo upright, or read sound, as the server does.
-    library = None if task.takes_files or manifest.hooks else loaded.reference
+    # A library gets a photo upright, and no recording, since it would not decode those as the server does.
+    takes_images = isinstance(task, ImageTask)
+    library = None if manifest.hooks or (task.takes_files and not takes_images) else loaded.reference
     library = library if library and _knows(library, parameters) else None
     open_library = cache(library.open) if library else None
     names: dict[str, None] = {}
@@ -45,14 +49,15 @@ def original_answers(
         return original_outputs(loaded.graphs[graph], manifest.graphs[graph], row)
 
     def answer(value: Any) -> Any:
-        if library and open_library and isinstance(value, type(library.cases[0].value)):
+        if library and open_library and (takes_images or isinstance(value, type(library.cases[0].value))):
             with suppress(Exception):  # such as for a text that it does not cut to length
+                given = as_png(open_input(value, task.limits)) if takes_images else value
                 prediction = open_library()(
-                    value, **parsed.model_dump(include={*parameters, *library.cases[0].parameters})
+                    given, **parsed.model_dump(include={*parameters, *library.cases[0].parameters})
                 )
                 names[library.name] = None
                 return prediction
-        names[manifest.graph.reference] = None
+        names[f"{manifest.graph.reference}, for the network alone"] = None
         try:
             return prediction_for(task, Case(value, parameters), run_original)
         except Exception as error:

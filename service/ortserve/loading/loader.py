@@ -167,7 +167,8 @@ class Loader:
         manifest = built.bundle.manifest
         least = weight_sizes(manifest, targets[0].precision, ",".join(each[0].backend for each in usable))
         guess = {device: int(size * _USUAL_OVERHEAD) for device, size in least.items()}
-        return Prepared.of(load.entry, built, load_task(manifest, built.bundle.folder, self._settings), least, guess)
+        task = load_task(manifest, built.bundle.folder, self._settings, own_folder=built.bundle.folder)
+        return Prepared.of(load.entry, built, task, least, guess)
 
     def _with_first_choice(
         self, load: Load, attempt: Callable[[DeviceChoice, Load], Value]

@@ -91,6 +91,8 @@ class ModelMemory:
     async def reserve(self, model: str, least: Sizes, expected: Sizes) -> Claim | None:
         """Waits for room. Returns None if nobody holds the model any more, and raises if it can never fit."""
         self.note_devices(dict.fromkeys(expected, 0))
+        if self.is_held(model) and self._has_room(expected):
+            return self.claim(model, False, expected)
         async with self._in_order:
             self._measure_growth()
             while self.is_held(model):

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -235,6 +235,14 @@ class Routes:
         """Whether it is too early to say what each one can do."""
         on_demand = (model for model in self.models.values() if model.is_on_demand)
         return not self.has_started or any(not (x.traffic or x.prepared or x.setback) for x in on_demand)
+
+    def on_demand_among(self, uses: Sequence[str]) -> list[str]:
+        """Of a chain's members, and of theirs."""
+        names = list(uses)
+        for name in names:  # which grows meanwhile
+            if name in self.models:
+                names += [each for each in self.models[name].entry.config.members if each not in names]
+        return [name for name in names if name in self.models and self.models[name].is_on_demand]
 
     def default_first(self) -> list[ModelState]:
         return sorted(self.models.values(), key=lambda model: not model.entry.config.default)

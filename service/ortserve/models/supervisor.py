@@ -460,6 +460,8 @@ class Supervisor:
         async with around.background.turn(asyncio.current_task(), is_urgent):
             versions = sorted(entry.versions().items(), key=lambda each: -traffic.get(each[0], 0))
             prepared = {name: await self._convert(version) for name, version in versions}
+        if any(each.source.hooks for each in prepared.values()):  # they were imported, and may hold much
+            self._spawn(self._free_memory())
         while self._waking:
             await asyncio.wait([self._waking])
         if self.state.versions:

@@ -25,7 +25,7 @@ from ortserve.pipeline.memory import Reservation
 from ortserve.pipeline.shares import Shares
 from ortserve.pipeline.totals import SharedTotal
 from ortserve.tasks.chain import Chain
-from ortserve.tasks.common.values import Parameters
+from ortserve.tasks.common.values import Blob, Parameters
 
 _INPUTS_AT_ONCE = 64  # of one call: enough to fill batches, and few enough photos to hold open
 
@@ -215,7 +215,9 @@ class _Model:
         if isinstance(inputs, list) and not inputs:  # such as the crops of a photo in which nothing was found
             return []
         members = self._members
-        return as_plain_json(await _on_loop(members.loop, members.predict(self._name, self._index, inputs, parameters)))
+        predictions = await _on_loop(members.loop, members.predict(self._name, self._index, inputs, parameters))
+        pairs = zip(predictions, as_plain_json(predictions), strict=True)
+        return [each if isinstance(each, Blob) else plain for each, plain in pairs]
 
 
 class _Models(dict[str, _Model]):

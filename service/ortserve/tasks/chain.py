@@ -9,7 +9,7 @@ from ortserve.config.server import InputLimits
 from ortserve.errors import InvalidInputError, SourceError, first_line
 from ortserve.tasks.common.base import Cost, Parameters, Task
 from ortserve.tasks.common.own_code import OwnCode
-from ortserve.tasks.common.own_format import as_json, with_own_parameters
+from ortserve.tasks.common.own_format import as_json, takes_parameters, with_own_parameters
 from ortserve.tasks.common.signature import Signature, column
 
 
@@ -28,7 +28,7 @@ class Chain(Task[Any]):
         self._example = getattr(module, "EXAMPLE", None)
         self._function = cast(Any, getattr(module, name, None))
         try:
-            self._takes_parameters = "parameters" in inspect.signature(self._function).parameters
+            self._takes_parameters = takes_parameters(self._function, module)
             inspect.signature(self._function).bind(None, None, **self._keywords(None))
             is_usable = inspect.iscoroutinefunction(self._function)
         except TypeError:
@@ -38,7 +38,10 @@ class Chain(Task[Any]):
 
     async def answer(self, value: Any, models: Mapping[str, Any], parameters: Parameters) -> Any:
         try:
-            result = await self._function(value, models, **self._keywords(parameters))
+            try:
+                result = await self._function(value, models, **self._keywords(parameters))
+            except ExceptionGroup as group:  # of a TaskGroup
+                raise _first_cause(group) from None
         except ValueError as error:
             raise InvalidInputError(f"the chain refused this input: {first_line(error, 200)}") from error
         except SystemExit as error:  # it would end the event loop
@@ -56,6 +59,10 @@ class Chain(Task[Any]):
 
     def _keywords(self, parameters: Parameters | None) -> dict[str, Any]:
         return {"parameters": parameters} if self._takes_parameters else {}
+
+
+def _first_cause(error: Exception) -> Exception:
+    return _first_cause(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error
 
 
 TASK = Chain

@@ -14,6 +14,7 @@ from ortserve.config.source import is_torchscript
 from ortserve.errors import SourceError, first_line, quoted
 
 _DEEPEST = 6
+_WHOLE_FILE = "."
 # torch.compile, activation checkpointing and FSDP may wrap any layer, so these can be anywhere in a key.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
@@ -52,7 +53,7 @@ def load_weights(model: nn.Module, file: Path, key: str | None) -> str | None:
             f"`weights_key: {fitting[-1].name}`"
         )
     model.load_state_dict(chosen.values, strict=False)
-    return f"its weights are the state dict {chosen.name!r} of {file.name}" if chosen.name else None
+    return f"its weights are the state dict {chosen.name!r} of {file.name}" if chosen.name != _WHOLE_FILE else None
 
 
 def _read(file: Path) -> Any:
@@ -93,8 +94,12 @@ def _state_dicts(model: nn.Module, saved: Any) -> Iterator[_StateDict]:
     counted.sort(key=lambda each: -each[0])
     for count, path, prefix, plain in counted:
         if 2 * count >= counted[0][0]:
-            below = {key.removeprefix(prefix): value for key, value in plain.items() if key.startswith(prefix)}
-            name = ".".join(filter(None, (*path, prefix.removesuffix("."))))
+            # A module may hold a whole copy of itself, such as its EMA.
+            beside = (other for most, _, other, mapping in counted if mapping is plain and most >= count)
+            copies = tuple(other for other in beside if len(other) > len(prefix))
+            keys = (key for key in plain if key.startswith(prefix) and not key.startswith(copies))
+            below = {key.removeprefix(prefix): plain[key] for key in keys}
+            name = ".".join(filter(None, (*path, prefix.removesuffix(".")))) or _WHOLE_FILE
             yield _StateDict(name, {own.get(key, key): value for key, value in below.items()})
 
 
@@ -135,4 +140,4 @@ def _names(found: list[_StateDict]) -> str:
 
 
 def _place(nearest: _StateDict) -> str:
-    return f"the nearest state dict is {nearest.name!r}, and " if nearest.name else ""
+    return f"the nearest state dict is {nearest.name!r}, and " if nearest.name != _WHOLE_FILE else ""

@@ -5,8 +5,10 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from importlib.util import resolve_name
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +17,7 @@ from typing import Any
 from ortserve.errors import SourceError, first_line
 
 _PACKAGE = "ortserve_hooks"
+_naming = threading.RLock()
 
 
 class OwnCode:
@@ -25,6 +28,8 @@ class OwnCode:
         self.folder = folder
         self._names = {name.partition("/")[0].removesuffix(".py") for name in files if name.endswith(".py")}
         self._modules: dict[str, ModuleType] = {}
+        self._importing = threading.RLock()
+        self._displaced: dict[str, ModuleType | None] | None = None
         self._builtins = vars(builtins) | {"__import__": self._import}
         if len(files) > 1 and not is_lasting:
             self.folder = Path(tempfile.mkdtemp(prefix="ortserve-files-"))
@@ -35,7 +40,8 @@ class OwnCode:
 
     def run(self, file_name: str) -> ModuleType:
         try:
-            return self._executed(Path(file_name).stem, self.folder / file_name)
+            with self._under_plain_names() if len(self._names) > 1 else nullcontext():
+                return self._executed(Path(file_name).stem, self.folder / file_name)
         except (Exception, SystemExit) as error:
             advice = (
                 ". It runs in the server, with only those files beside it that `files` lists in model.yaml; open one "
@@ -44,15 +50,29 @@ class OwnCode:
             is_missing = isinstance(error, FileNotFoundError | ImportError)
             raise SourceError(f"importing {file_name} failed: {first_line(error)}{advice * is_missing}") from error
 
+    @contextmanager
+    def _under_plain_names(self) -> Iterator[None]:
+        """pickle looks for a class only in `sys.modules`. So its modules are there while the code is first run."""
+        with _naming:
+            self._displaced = {}
+            try:
+                yield
+            finally:
+                for name, module in self._displaced.items():
+                    sys.modules.pop(name, None)
+                    sys.modules.update({name: module} if module else {})
+                self._displaced = None
+
     def _import(self, name: str, scope: Any = None, local: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         if level:
             name = resolve_name("." * level + name, scope["__package__"]).removeprefix(_PACKAGE).removeprefix(".")
         elif name.partition(".")[0] not in self._names:
             return builtins.__import__(name, scope, local, fromlist, level)
-        module = self._module(name)
-        for each in fromlist or ():
-            if not hasattr(module, each) and self._file_of(inner := f"{name}.{each}".removeprefix(".")):
-                self._module(inner)
+        with self._importing:  # or another thread would get a module that has run only in part
+            module = self._module(name)
+            for each in fromlist or ():
+                if not hasattr(module, each) and self._file_of(inner := f"{name}.{each}".removeprefix(".")):
+                    self._module(inner)
         return module if fromlist else self._module(name.partition(".")[0])
 
     def _module(self, name: str) -> ModuleType:
@@ -65,6 +85,9 @@ class OwnCode:
         module = self._modules.get(name) or self._executed(name, file)  # its package may have imported it just now
         if parent:
             setattr(parent, last, module)
+        if name and self._displaced is not None:
+            self._displaced.setdefault(name, sys.modules.get(name))
+            sys.modules[name] = module
         return module
 
     def _file_of(self, name: str) -> Path | None:

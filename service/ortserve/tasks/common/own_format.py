@@ -63,6 +63,13 @@ def _is_list(annotation: Any) -> bool:
 def takes_parameters(function: Callable[..., Any], module: ModuleType) -> bool:
     """Without a class `Parameters`, a positional argument of that name is an ordinary one."""
     argument = inspect.signature(function).parameters.get("parameters")
+    own = getattr(module, "Parameters", BaseModel)
+    if (
+        argument
+        and argument.kind is argument.KEYWORD_ONLY
+        and not (isinstance(own, type) and issubclass(own, BaseModel))
+    ):
+        raise SourceError("Parameters must be a subclass of pydantic.BaseModel")
     return bool(argument and (argument.kind is argument.KEYWORD_ONLY or hasattr(module, "Parameters")))
 
 
