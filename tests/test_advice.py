@@ -1,6 +1,5 @@
 """A refusal names its true cause, and its advice works for that source."""
 
-import json
 import warnings
 
 import pytest
@@ -83,16 +82,15 @@ def without(folder, *names):
     return folder
 
 
-def detector_with_padding(folder):
-    settings = json.loads((file := media.detr(folder) / "preprocessor_config.json").read_text())
-    file.write_text(json.dumps(settings | {"size": {"max_height": 64, "max_width": 64}}))
+def detector_of_patches(folder):
+    transformers.Siglip2ImageProcessorPil().save_pretrained(media.detr(folder))
     return folder
 
 
 @pytest.mark.parametrize(
     "save",
     [
-        detector_with_padding,
+        detector_of_patches,
         lambda folder: without(media.backbone(folder), "preprocessor_config.json"),
         lambda folder: without(media.transcriber(folder), "vocab.json"),
         lambda folder: without(

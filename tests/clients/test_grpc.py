@@ -250,6 +250,7 @@ def test_tls_the_key_versions_limits_deadlines_and_draining(tmp_path, cache, wor
         serving(models, *flags, "--workers", workers, **options) as server,
         triton.InferenceServerClient(server.grpc_address, ssl=True, root_certificates=roots) as client,
     ):
+        server.http.headers.update(KEY)
 
         def pause(seconds, **more):
             return client.infer("pause", tensors(input=column(str(seconds))), headers=KEY, **more).as_numpy("output")
