@@ -25,6 +25,7 @@ DRAIN_S = 1
 BORROWED = ("bert", "resnet", "sequence", "log", "answerer")
 QUEUE_MB, RUN_MB = 512, 64
 RARE = {f"rare-{number}": 2 + number % 3 for number in range(9)}  # on-demand models, and what each multiplies by
+RARE_MB = 32  # how many of them are loaded at a moment varies by about one
 
 
 def allowance_mb(workers):
@@ -114,7 +115,7 @@ def test_no_request_is_wrong_lost_or_hung_and_memory_is_flat(server, models, cac
     print(f"{early:.0f} MB in the second quarter, {late:.0f} MB in the last")
     assert unloads
     assert sorted(callers.factors.values()) == list(range(2, 2 + len(callers.factors)))
-    assert late < early * 1.1
+    assert late < early * 1.1 + RARE_MB
 
 
 class Faults:
