@@ -3,7 +3,8 @@
 import json
 import sys
 import tempfile
-from contextlib import closing, suppress
+import threading
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pkgutil import resolve_name
 from unittest import mock
 
@@ -15,15 +16,27 @@ from ortserve.loading.loader import Loader
 from ortserve.runtime import contention
 from ortserve.tuning import trial
 
+_building = threading.Lock()
+
+
+@contextmanager
+def as_in_own_process():
+    """A build changes these for the rest of its process, so two at once would put back each other's."""
+    with (
+        _building,
+        mock.patch.object(sys, "path", list(sys.path)),
+        mock.patch.object(tempfile, "tempdir", tempfile.gettempdir()),
+    ):
+        yield
+
 
 class NoChildren(Children):
     machine_is_busy = False  # what the tuner is told, whatever other tests are running
 
     def call(self, function, arguments, progress, low_priority=False):
-        # A build changes the first two for the rest of its process. No test depends on the quality of a timing.
+        # No test depends on the quality of a timing.
         with (
-            mock.patch.object(sys, "path", list(sys.path)),
-            mock.patch.object(tempfile, "tempdir", tempfile.gettempdir()),
+            as_in_own_process() if function.startswith("ortserve.builder") else nullcontext(),
             mock.patch.dict(trial.WINDOW_S, {False: 0.002, True: 0.002}),
             mock.patch.object(contention, "machine_is_busy", return_value=self.machine_is_busy),
             mock.patch.object(contention, "IDLE_SHARE", 0),
