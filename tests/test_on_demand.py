@@ -248,7 +248,7 @@ async def test_loading_again_starts_no_child_and_keeps_its_version_and_every_pro
         await prepared(service)
         listed = {each["name"]: each for each in (await service.http.get("/models")).json()["models"]}
         assert [(each["state"], each["task"]) for each in listed.values()][1:] == [("unloaded", "tensor")] * 2
-        tiny.save_scaler(tmp_path / "models/by2/m.onnx", 7)
+        tiny.save_scaler(tmp_path / "models/by2/m.onnx", 71)
         tensor = {"name": "x", "datatype": "FP32", "shape": [1, 3], "data": [1, 1, 1]}
         requests = [
             ("/predict", {"model": "by2", "inputs": [[1, 1, 1]]}, f'"{listed["by2"]["version"]}","predictions":[[2.0'),
@@ -265,7 +265,7 @@ async def test_loading_again_starts_no_child_and_keeps_its_version_and_every_pro
                 assert expected in (await service.http.request("POST" if body else "GET", path, json=body)).text
         await until(lambda: service.routes.find("by2").state == "unloaded")
         shutil.rmtree(tmp_path / "cache/bundles")
-        assert await factor(service, "by2") == 7
+        assert await factor(service, "by2") == 71
 
 
 @pytest.mark.anyio
@@ -277,9 +277,9 @@ async def test_an_edit_of_an_unloaded_model_is_seen_without_reading_every_config
         with mock.patch("ortserve.config.discovery.read_model_config", side_effect=AssertionError) as read:
             await asyncio.sleep(0.1)
         before = service.routes.find("by2").summary
-        tiny.save_scaler(tmp_path / "by2/m.onnx", 7)
+        tiny.save_scaler(tmp_path / "by2/m.onnx", 71)
         await until(lambda: service.routes.find("by2").summary != before)
-        assert (read.called, await factor(service, "by2")) == (False, 7)
+        assert (read.called, await factor(service, "by2")) == (False, 71)
 
 
 @pytest.mark.slow

@@ -121,7 +121,7 @@ class BundleBuilder:
             out = workspace / "bundle"
             paths = {"source": source.model_dump(mode="json"), "earlier": str(earlier.folder), "out": str(out)}
             fits = self.children.call(
-                "ortserve.builder.build:change_hooks", paths | {"version": version}, self.progress
+                "ortserve.builder.build:change_hooks", paths | {"version": version}, self.progress, self.low_priority
             )
             if not fits or recipe_key(source) != recipe:
                 return None

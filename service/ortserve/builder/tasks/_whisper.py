@@ -37,13 +37,12 @@ from ortserve.tasks.common.text import TOKENIZER_FILE
 from ortserve.tasks.speech.whisper import Language, WhisperSettings
 from ortserve.tasks.speech.whisper_sound import HeardSound, WhisperSound
 
-_TASK = "speech-recognition"
 _CHECKED_TOKENS = 24  # of a window. On the invented sounds of the check, Whisper may go on for hundreds
 _THRESHOLDS = ("no_speech_threshold", "logprob_threshold")
 
 
-def load_whisper(source: Source, folder: Path) -> LoadedModel:
-    config = generation_config(source, _TASK)
+def load_whisper(source: Source, folder: Path, task: str) -> LoadedModel:
+    config = generation_config(source, task)
     rules = rules_of(config)
     _require_supported(config, rules.num_beams)
     extractor = open_extractor(source)
@@ -68,7 +67,7 @@ def load_whisper(source: Source, folder: Path) -> LoadedModel:
     spec = GraphSpec(inputs=(InputSpec(name=FEATURES, dtype="float32", shape=rows[0][FEATURES].shape),))
     graph = original.graph_like(SourceGraph(original, spec, rows))
 
-    task = load_task(Interface(task=_TASK, graphs={MAIN_GRAPH: graph.spec}, settings=settings.model_dump()), folder)
+    task = load_task(Interface(task=task, graphs={MAIN_GRAPH: graph.spec}, settings=settings.model_dump()), folder)
     size = sound.window_frames * sound.filters.hop
     starts = (
         file for _, file in opened_samples(source.samples, partial(start_as_wav, sound.rate, size), "sound files")
@@ -78,7 +77,7 @@ def load_whisper(source: Source, folder: Path) -> LoadedModel:
     open_reference = partial(_open_reference, source, config, settings, checked["most_new_tokens"])
     reference = Reference("transformers' generate", open_reference, _cases(settings, source.samples), checked)
     return LoadedModel(
-        _TASK, {MAIN_GRAPH: replace(graph, evaluation=evaluation)}, settings.model_dump(), reference=reference
+        task, {MAIN_GRAPH: replace(graph, evaluation=evaluation)}, settings.model_dump(), reference=reference
     )
 
 

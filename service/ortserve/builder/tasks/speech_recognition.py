@@ -29,7 +29,7 @@ def fits(checkpoint: Checkpoint) -> bool:
 def load(source: Source, folder: Path) -> LoadedModel:
     config = read_config(source)
     if config.model_type == "whisper":
-        return load_whisper(source, folder)
+        return load_whisper(source, folder, "speech-recognition")
     if config.is_encoder_decoder:
         raise SourceError(
             f"of the speech models that generate text, ortserve serves Whisper, and not {config.model_type}"
