@@ -41,8 +41,8 @@ _CHECKED_TOKENS = 24  # of a window. On the invented sounds of the check, Whispe
 _THRESHOLDS = ("no_speech_threshold", "logprob_threshold")
 
 
-def load_whisper(source: Source, folder: Path, task: str) -> LoadedModel:
-    config = generation_config(source, task)
+def load_whisper(source: Source, folder: Path, task_name: str) -> LoadedModel:
+    config = generation_config(source, task_name)
     rules = rules_of(config)
     _require_supported(config, rules.num_beams)
     extractor = open_extractor(source)
@@ -67,7 +67,7 @@ def load_whisper(source: Source, folder: Path, task: str) -> LoadedModel:
     spec = GraphSpec(inputs=(InputSpec(name=FEATURES, dtype="float32", shape=rows[0][FEATURES].shape),))
     graph = original.graph_like(SourceGraph(original, spec, rows))
 
-    task = load_task(Interface(task=task, graphs={MAIN_GRAPH: graph.spec}, settings=settings.model_dump()), folder)
+    task = load_task(Interface(task=task_name, graphs={MAIN_GRAPH: graph.spec}, settings=settings.model_dump()), folder)
     size = sound.window_frames * sound.filters.hop
     starts = (
         file for _, file in opened_samples(source.samples, partial(start_as_wav, sound.rate, size), "sound files")
@@ -77,7 +77,7 @@ def load_whisper(source: Source, folder: Path, task: str) -> LoadedModel:
     open_reference = partial(_open_reference, source, config, settings, checked["most_new_tokens"])
     reference = Reference("transformers' generate", open_reference, _cases(settings, source.samples), checked)
     return LoadedModel(
-        task, {MAIN_GRAPH: replace(graph, evaluation=evaluation)}, settings.model_dump(), reference=reference
+        task_name, {MAIN_GRAPH: replace(graph, evaluation=evaluation)}, settings.model_dump(), reference=reference
     )
 
 
