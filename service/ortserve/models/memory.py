@@ -85,7 +85,6 @@ class ModelMemory:
     def claim(self, model: str, is_pinned: bool, sizes: Sizes | None = None) -> Claim:
         """For a load that does not wait. Follow it with `free`."""
         self._claims.add(claim := Claim(model, sizes or {}, is_pinned))
-        self.note_devices(dict.fromkeys(claim.sizes, 0))
         return claim
 
     async def reserve(self, model: str, least: Sizes, expected: Sizes) -> Claim | None:

@@ -365,7 +365,7 @@ class Supervisor:
         """Keeps the versions that did not change, loads the rest, and moves the traffic."""
         around = self._around
         started = time.monotonic()
-        self._require_place(entry)
+        edit.require_place(entry, self._around.routes())
         to_load = entry.versions()
         if self.state.versions:
             to_load = await around.off_loop(edit.versions_to_load, self.state, entry, around.loader.is_current)
@@ -409,9 +409,6 @@ class Supervisor:
             versions = edit.versions_after(self.state, entry, loaded)
             await require_same_vectors([versions[name] for name in entry.config.traffic])
 
-    def _require_place(self, entry: ModelEntry) -> None:
-        edit.require_place(entry, self._around.routes())
-
     async def _record(self, entry: ModelEntry, loaded: Versions, is_final: bool) -> None:
         """Before they are routed, so that whoever has seen the new versions serve can count on a restart."""
         accepted = Accepted(self._around.loader.cache, entry)
@@ -420,7 +417,7 @@ class Supervisor:
             await self._around.off_loop(accepted.keep, entry.config, versions, entry.config.traffic)
         elif is_final:
             await self._around.off_loop(accepted.forget)
-        self._require_place(entry)
+        edit.require_place(entry, self._around.routes())
 
     def _fail(self, error: Exception, purpose: Purpose) -> None:
         log.debug("%s failed to load", self._name, exc_info=error)
@@ -452,7 +449,7 @@ class Supervisor:
         if self.state.versions:
             return False
         if entry.config.default:
-            self._require_place(entry)
+            edit.require_place(entry, self._around.routes())
         if not self.state.prepared:
             self._set(entry=entry, is_on_demand=True, stage="waiting to be converted")
         traffic = entry.config.traffic
@@ -499,11 +496,7 @@ class Supervisor:
         self._waking = None
         if self.state.setback:
             self._set(load_error=None)
-        self._route(
-            entry,
-            {name: loaded[name] for name in (*entry.config.all_versions, *loaded) if name in loaded},
-            self._unloaded_traffic,
-        )
+        self._route(entry, edit.versions_after(self.state, entry, loaded, is_final=False), self._unloaded_traffic)
         around.metrics.note_loaded(self._name, asyncio.get_running_loop().time() - self._evicted_at < _THRASHING_S)
         log.info("%s: loaded on demand in %.2f s", self._name, time.monotonic() - started)
         self._retime_when_idle()
