@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ortserve.batching.queue import Limits, RowQueue
 from ortserve.errors import NotReadyError
 
-# Gives a result for each payload. The second argument says that nothing else runs or waits.
+# Returns a result for each payload. The second argument is true if no other batch is running or waiting.
 Run = Callable[[list[Any], bool], Sequence[Any]]
 
 
@@ -22,11 +22,11 @@ class Item(NamedTuple):
     payload: Any
     length: int = 1
     group: Hashable = None
-    most_rows: int = sys.maxsize  # in a batch of its group
+    most_rows: int = sys.maxsize  # the row limit for a batch of this row's group
 
 
 class BatchReport(NamedTuple):
-    waits_s: list[float]  # for each row, in the queue
+    waits_s: list[float]  # how long each row waited in the queue
     lengths: list[int]
     run_s: float
 
@@ -34,7 +34,7 @@ class BatchReport(NamedTuple):
 class BatchRun(NamedTuple):
     """A batch, as the traces of its requests refer to it."""
 
-    number: int  # random, of 128 bits
+    number: int  # a random 128-bit id
     started: float
     run_s: float
     rows: int
@@ -68,9 +68,9 @@ class Job:
         self.results: list[Any] = [None] * len(payloads)
         self.remaining = len(payloads)
         self.tokens = tokens
-        self.work = self.tokens  # of the remaining rows
+        self.work = self.tokens  # the tokens in the remaining rows
         self.started = 0.0  # when its first row left the queue
-        self.batches: tuple[BatchRun, ...] = ()  # that ran its rows, if the batcher `is_traced`
+        self.batches: tuple[BatchRun, ...] = ()  # the batches that ran its rows, if the batcher `is_traced`
         self.error: RowError | None = None
         self._ended = False
         self.on_end = on_end  # called once, from any thread
@@ -85,12 +85,15 @@ class Job:
             on_end(self)
 
     async def wait(self) -> None:
-        """Raises `RowError`. A `concurrent.futures.Future` would cost a tenth of a small model's request."""
+        """Waits until the job ends, and raises `RowError` if a row failed.
+
+        A `concurrent.futures.Future` is not used, since it would add a tenth to the cost of a small model's request.
+        """
         if not self._ended:
             ended = asyncio.get_running_loop().create_future()
             thread = threading.get_ident()
             self.on_end = lambda _: resolve_from_any_thread(thread, ended)
-            if not self._ended:  # a stream may have ended it before it could see `on_end`
+            if not self._ended:  # a stream may have ended the job just before `on_end` was set
                 await ended
         if self.error:
             raise self.error
@@ -116,7 +119,7 @@ class Entry:
 
 
 class Batcher:
-    """Every method may be called from any thread, but `run_here` from only one.
+    """Thread-safe, except that only one thread may call `run_here`.
 
     A batch is formed only when a stream is free to run it: load fills batches, and a lone row never waits.
     """
@@ -143,7 +146,7 @@ class Batcher:
         self._queue: RowQueue[Entry] = RowQueue(lambda entry: not entry.job.done())
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self.work = 0  # the lengths of the rows that wait or run
+        self.work = 0  # the total length of the rows that are waiting or running
         self._running_since: dict[int, float] = {}  # by thread
         self._idle = streams
         self._closing = False
@@ -166,7 +169,7 @@ class Batcher:
         return None
 
     def submit(self, items: Sequence[Item], on_end: Callable[[Job], object] | None = None, caller: str = "") -> Job:
-        """Follow it with `wake` or `run_here`."""
+        """Queues the rows without starting them. Call `wake` or `run_here` next."""
         job = Job([item.payload for item in items], 0, on_end)
         now = self._clock()
         entries = []
@@ -192,7 +195,7 @@ class Batcher:
             self.work -= job.work
             job.work = 0
             job.payloads = []
-            self._changed.notify()  # to drop its entries
+            self._changed.notify()  # a stream then drops the job's entries from the queue
 
     def run_here(self) -> None:
         """Runs one batch in the calling thread, for a model so quick that waking a stream would take longer."""
@@ -216,7 +219,7 @@ class Batcher:
     def _stream(self, run: Run) -> None:
         while batch := self._next_batch():
             self._run_batch(run, batch, on_stream=True)
-            del batch  # not to be held while idle
+            del batch  # so that an idle stream does not keep the rows alive
 
     def _run_batch(self, run: Run, batch: list[Entry], on_stream: bool) -> None:
         started = self._running_since[threading.get_ident()] = self._clock()
@@ -226,7 +229,7 @@ class Batcher:
 
     @property
     def _is_alone(self) -> bool:
-        """Read without the lock: a wrong guess only picks the slower of two right ways to run."""
+        """Whether no other batch is running or waiting. Needs no lock, since a stale answer only costs speed."""
         return self._idle == len(self._streams) - 1 and not len(self._queue)
 
     def _report(self, batch: list[Entry], started: float) -> None:
@@ -262,7 +265,7 @@ class Batcher:
                     return batch
 
     def _begin(self, batch: list[Entry], started: float) -> tuple[list[Entry], list[Any]]:
-        """The rows that are still wanted, and their payloads."""
+        """Marks the rows that are still wanted as started, and returns them with their payloads."""
         with self._lock:
             batch = [entry for entry in batch if not entry.job.done()]
             for entry in batch:
@@ -270,7 +273,7 @@ class Batcher:
             return batch, [entry.job.payloads[entry.index] for entry in batch]
 
     def _outcomes(self, run: Run, batch: list[Entry], started: float) -> list[tuple[Entry, Any]]:
-        """Halves a batch that fails, until the rows at fault stand alone: fewer than two runs a row at worst."""
+        """Runs a batch, bisecting it on failure to isolate the bad rows. At worst that takes under two runs per row."""
         batch, payloads = self._begin(batch, started)
         if not batch:
             return []

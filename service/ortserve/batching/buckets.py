@@ -20,7 +20,7 @@ _ALIGNMENT = 8  # tokens, for CUDA's attention kernel in FP16
 
 
 def buckets_for(spec: GraphSpec, config: BucketsConfig) -> list[Bucket]:
-    """Smallest first. The model's own limit is always the last length, so buckets cut no text."""
+    """The buckets to compile, smallest first. The last length is the model's own limit, so no text is cut to fit."""
     lengths = [0]
     if any(-1 in each.shape for each in spec.inputs):
         if not (spec.can_be_padded and spec.max_length):
@@ -39,7 +39,7 @@ def bucket_shapes(spec: GraphSpec, bucket: Bucket) -> dict[str, tuple[int, ...]]
 
 
 def filling(spec: GraphSpec, row: Tensors, bucket: Bucket) -> Tensors:
-    """A batch of exactly that shape, from one row."""
+    """Builds a batch of exactly the bucket's shape from one row."""
     return _padded(spec, {name: array[None] for name, array in shortened(spec, row, bucket[1]).items()}, bucket)
 
 
@@ -64,7 +64,7 @@ class BucketedRunner:
                 try:
                     outputs = runner.run(_padded(self._spec, inputs, (rows, length)))
                 except RunError:
-                    if self._otherwise:  # only that decides whether the input or the device is at fault
+                    if self._otherwise:  # only the fallback runner decides whether the input or the device is at fault
                         break
                     raise
                 per_row = {spec.graph_name for spec in self._spec.outputs if spec.batch_first}
@@ -102,7 +102,7 @@ def _size_of(spec: GraphSpec, batch: Mapping[str, NDArray[Any]]) -> Bucket:
 
 
 def _padded(spec: GraphSpec, inputs: Mapping[str, NDArray[Any]], bucket: Bucket) -> Tensors:
-    """Spare rows repeat a real one: a row of nothing but padding can make NaNs."""
+    """Pads a batch to the bucket's shape. Extra rows repeat a real row, since a row of only padding can cause NaNs."""
     shapes = bucket_shapes(spec, bucket)
     padded = dict(inputs)
     for name, array in inputs.items():

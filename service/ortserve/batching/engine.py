@@ -16,12 +16,12 @@ from ortserve.runtime.session import Runner, Tensors
 
 
 class Engine:
-    """One graph, loaded. Each thread that runs batches takes its own from `for_stream`."""
+    """A loaded graph. Each thread that runs batches gets its own engine from `for_stream`."""
 
     def __init__(
         self, spec: GraphSpec, runner: Runner, idle_runner: Runner | None = None, longest_padded: int = sys.maxsize
     ) -> None:
-        """`idle_runner` has all the cores, for a batch that need not share them."""
+        """`idle_runner` uses all the cores, and runs a batch when the model has no other work."""
         self.spec = spec
         self.runner = runner
         self._idle_runner = idle_runner
@@ -34,7 +34,7 @@ class Engine:
         return Engine(self.spec, self.runner.for_stream(), idle_runner, self._longest_padded)
 
     def item(self, row: Tensors, padding: bool, most_rows: int | None = None) -> Item:
-        """Describes `row` to the batcher. Without `padding`, only rows of equal shapes meet."""
+        """Describes `row` to the batcher. Without `padding`, only rows of equal shapes share a batch."""
         length = self.spec.length_of(row)
         group = None if padding and length <= self._longest_padded else tuple([array.shape for array in row.values()])
         return Item(row, length, group, most_rows or sys.maxsize)

@@ -1,8 +1,8 @@
-"""Which waiting rows run together.
+"""Chooses which waiting rows run together.
 
-Padding a first-come batch to its longest text costs more than batching gains, so a batch is one row plus rows of about
-its length. Requests take turns at giving that first row: none starves, and a small one never waits for a large one.
-Callers take turns in the same way, and a batch is filled with the rows of the one whose turn it is before any others.
+Padding a first-come batch to its longest text costs more than batching gains, so a batch is one row plus rows of
+similar length. Requests take turns to supply that first row, so none starves and a small request never waits for a
+large one. Callers take turns in the same way, and a batch is filled from the current caller's rows before any others.
 """
 
 from collections import OrderedDict, deque
@@ -15,13 +15,13 @@ from typing import Generic, Protocol, TypeVar
 class Limits:
     max_rows: int
     max_tokens: int  # rows times the longest length; a longer row runs alone
-    max_padding: float = 0.15  # of those tokens
+    max_padding: float = 0.15  # the share of a batch's tokens that may be padding
 
 
 class Waiting(Protocol):
     length: int
     group: Hashable  # only rows of one group can share a batch
-    most_rows: int  # in a batch of this group
+    most_rows: int  # the row limit for a batch of this group
     taken: bool
 
 
@@ -33,7 +33,7 @@ class RowQueue(Generic[Entry]):
 
     def __init__(self, wanted: Callable[[Entry], bool]) -> None:
         self._wanted = wanted
-        # By caller, each request's rows. Taken ones stay until they reach the front.
+        # Each request's rows, by caller. Rows that were taken stay here until they reach the front.
         self._turns: OrderedDict[str, deque[deque[Entry]]] = OrderedDict()
         # By group, caller and length; oldest first.
         self._waiting: dict[Hashable, dict[str, dict[int, OrderedDict[Entry, None]]]] = {}
@@ -93,7 +93,7 @@ class RowQueue(Generic[Entry]):
                     if self._wanted(entry):
                         batch.append(entry)
                         longest = max(longest, length)
-                        tokens = tokens + length
+                        tokens += length
         rows = requests.popleft()
         while rows and rows[0].taken:
             rows.popleft()

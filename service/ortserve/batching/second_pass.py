@@ -1,4 +1,4 @@
-"""Runs the rows that a lower precision is unsure of once more, in FP32."""
+"""Runs a row again in FP32 if its result at a lower precision is a close call."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,14 +9,14 @@ from ortserve.runtime.session import Tensors
 
 class SecondOpinion(NamedTuple):
     engine: Engine
-    is_needed: Callable[[Tensors], bool]  # by one row's outputs, so that its answer does not depend on its batch
+    is_needed: Callable[[Tensors], bool]  # sees one row's outputs, so that an answer does not depend on its batch
 
 
 class TwoPassEngine(Engine):
     """Both passes are one `run`, so whatever times a batch, as admission does, counts them both."""
 
     def __init__(self, first: Engine, second: SecondOpinion, observe: Callable[[int, int], None]) -> None:
-        """`observe` gets how many of a batch's rows ran again, and how many it had."""
+        """`observe` is called for each batch, with the number of rows that ran again and the number of rows in all."""
         super().__init__(first.spec, first.runner)
         self._first = first
         self._second = second

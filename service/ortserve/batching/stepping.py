@@ -24,14 +24,14 @@ class Loop(Protocol):
 
 class SteppingRun(Protocol):
     def __call__(self, rows: list[Any], alone: bool, /) -> Sequence[Any]:
-        """Runs them to their ends."""
+        """Runs the rows to completion."""
 
     def new_loop(self) -> Loop | None:
         """None if the stream has lost its device."""
 
 
 class SteppingBatcher(Batcher):
-    """After a failure, the rows that it touched run again as an ordinary batch, which finds the one at fault."""
+    """A batcher for decoders. After a failure, the affected rows rerun as an ordinary batch to find the bad one."""
 
     def __init__(
         self,
@@ -48,14 +48,14 @@ class SteppingBatcher(Batcher):
         while batch := self._next_batch():
             if loop := cast(SteppingRun, run).new_loop():
                 batch = self._run_until_idle(loop, batch, run)
-            del loop  # with its cache
+            del loop  # frees its key-value cache
             if batch:
                 self._run_batch(run, batch, on_stream=False)
             self._deliver([], on_stream=True)
             del batch
 
     def _run_until_idle(self, loop: Loop, joining: list[Entry], run: Run) -> list[Entry]:
-        """Returns the rows that were in progress if a step failed."""
+        """Steps the loop until no rows are left. If a step fails, returns the rows that were in progress."""
         spent_s: dict[Entry, float] = {}
         while joining or spent_s:
             if joining and not self._join(loop, joining, spent_s):
@@ -98,7 +98,7 @@ class SteppingBatcher(Batcher):
         return True
 
     def _take_more(self, loop: Loop, running: int) -> list[Entry]:
-        """An idle stream would start on them sooner."""
+        """Takes waiting rows to join the loop, unless there is an idle stream, which would start them sooner."""
         with self._lock:
             if self._idle or not (first := self._queue.next_row()):
                 return []

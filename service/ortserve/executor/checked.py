@@ -13,14 +13,14 @@ from ortserve.tuning.verification import Verification
 
 @dataclass(frozen=True)
 class CheckedPlan:
-    """How it runs. This is plain data, which a worker process gets too."""
+    """How a checked graph runs. This is plain data, so that it can be sent to worker processes."""
 
     plan: Plan
     verification: Verification
-    test_row: Tensors  # typical, and known to work
+    test_row: Tensors  # a typical row that is known to work
     executions: Mapping[str, Execution]  # by backend; the one that was tuned is first
     cache_key: str = ""  # of the plan
-    architecture_key: str = ""  # see `Tuner`
+    architecture_key: str = ""  # see `Tuner.architecture_key`
 
     @property
     def limits(self) -> Limits:
@@ -35,6 +35,6 @@ class CheckedEngine:
     second: SecondOpinion | None = None  # only on a CPU, which has no replicas
 
     def engines(self, observe_second_pass: Callable[[int, int], None]) -> list[Engine]:
-        """One for each device."""
+        """Returns one engine for each device."""
         first = TwoPassEngine(self.engine, self.second, observe_second_pass) if self.second else self.engine
         return [first, *self.replicas]

@@ -28,7 +28,11 @@ class _Lane:
 
 
 class Stream:
-    """A `SteppingRun`. Its loop is not watched: what fails there is run again through it, and blamed then."""
+    """A `SteppingRun`.
+
+    Its decoder loop is not watched: rows that fail there are rerun by calling this object, which finds out whether the
+    input or the device is at fault.
+    """
 
     def __init__(self, run: Run, new_loop: Callable[[], DecoderLoop | None]) -> None:
         self._run = run
@@ -39,18 +43,18 @@ class Stream:
 
 
 class DeviceWatch:
-    """Of one executor, which may have several devices. Thread-safe."""
+    """Detects failed devices for one executor, which may have several. Thread-safe."""
 
     def __init__(self, dropped: Mapping[str, str] | None = None, on_fault: OnFault = lambda reason: None) -> None:
-        # Both are about the known input, so they quote no caller's.
+        # These two messages describe failures on the known input, so they never quote a caller's input.
         self.dropped = dict(dropped or {})  # by backend, why it is no longer used. Replaced, never edited
-        self.failure: str | None = None  # once none is left
+        self.failure: str | None = None  # set once no working device is left
         self._on_fault = on_fault
-        self._gate = threading.Lock()  # held to run alone
+        self._gate = threading.Lock()  # held to keep new runs from starting while a device is tested
         self._running: set[Engine] = set()  # each stream has its own engine
 
     def streams(self, engines: Sequence[Engine], known_row: Tensors) -> Callable[[], Stream]:
-        """Each call of the result makes one stream's function, on each of the engines' devices in turn."""
+        """Returns a factory of streams, which assigns them to the engines' devices in rotation."""
         lanes: list[_Lane] = []
         upcoming = cycle(engines)
 
@@ -87,16 +91,16 @@ class DeviceWatch:
     def _run_or_blame(
         self, lane: _Lane, lanes: list[_Lane], rows: Sequence[Tensors], alone: bool, known_row: Tensors
     ) -> list[Tensors] | None:
-        """None if the lane's device has failed."""
+        """Runs the rows. Returns None if the lane's device has failed, and raises if the rows may be at fault."""
         try:
             return self._run(lane.engine, rows, alone)
         except RunError:
-            if len(rows) > 1:  # the batcher halves it, which also answers one that only ran out of memory
+            if len(rows) > 1:  # the batcher will bisect the batch, which also helps if it only ran out of memory
                 raise
         if not self._still_works(lane, lanes, known_row, alone):
             return None
         try:
-            return self._run(lane.engine, rows, alone)  # the failure may have been a passing one
+            return self._run(lane.engine, rows, alone)  # the failure may have been transient
         except RunError as error:
             if not self._still_works(lane, lanes, known_row, alone):  # or the device may have failed just now
                 return None
@@ -113,11 +117,11 @@ class DeviceWatch:
             self._running.discard(engine)
 
     def _still_works(self, lane: _Lane, lanes: list[_Lane], known_row: Tensors, alone: bool) -> bool:
-        """Drops the lane's device if not."""
+        """Tests the lane's device with the known row, and drops the device if that fails."""
         with suppress(RunError):
             self._run(lane.engine, [known_row], alone)
             return True
-        with self._gate:  # once more, on its own: another stream's large batch may have held all the memory
+        with self._gate:  # retry with nothing else running: another stream's large batch may have held all the memory
             while self._running:
                 time.sleep(0.001)
             if lane.backend in self.dropped:

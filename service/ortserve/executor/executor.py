@@ -16,7 +16,7 @@ _OF_A_CHAIN = Execution("python", "CPU", "", {}, 0)
 
 @dataclass(frozen=True, eq=False)
 class Executor:
-    """In a worker process, its queues lead to those of the server's executor. That of a chain has none."""
+    """The queues of a bundle's graphs. In a worker they forward to the main process, and a chain has none."""
 
     queues: Mapping[str, Queue]  # by graph
     plans: Mapping[str, CheckedPlan]
@@ -25,7 +25,7 @@ class Executor:
 
     @property
     def main(self) -> CheckedPlan:
-        """Of the bundle's first graph. Any others run on the same target."""
+        """The plan of the bundle's first graph. Any other graphs run on the same target."""
         return next(iter(self.plans.values()))
 
     @property
@@ -34,13 +34,12 @@ class Executor:
 
     @property
     def execution(self) -> Execution:
-        """Its `backend` lists every device that is in use."""
+        """What runs the model. The result's `backend` lists every device that is in use."""
         if not self.plans:
             return _OF_A_CHAIN
         executions = self.main.executions
-        working = [executions[each] for each in executions if each not in self.devices.dropped] or [
-            *executions.values()
-        ]
+        working = [executions[each] for each in executions if each not in self.devices.dropped]
+        working = working or list(executions.values())
         return replace(working[0], backend=",".join(each.backend for each in working))
 
     @property

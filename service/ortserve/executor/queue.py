@@ -26,30 +26,30 @@ class Queue(Protocol):
 
     @property
     def work(self) -> int:
-        """The tokens that wait or run. A row that is not text counts as one."""
+        """The number of tokens that are waiting or running. A row that is not text counts as one."""
 
     @property
     def depth(self) -> int:
-        """The rows that wait."""
+        """The number of waiting rows."""
 
     @property
     def token_seconds(self) -> float:
-        """What recent tokens have cost, with all streams at work."""
+        """The recent cost of one token in seconds, with all streams busy."""
 
     @property
     def row_length(self) -> float:
-        """The tokens in a recent row."""
+        """The average number of tokens in recent rows."""
 
     def submit(
         self, rows: Sequence[Tensors], on_end: Callable[[Job], object], is_spare: bool = False, caller: str = ""
     ) -> Job:
-        """From any thread; follow it with `start` or `wake`. A row `is_spare` if no caller waits for it."""
+        """Queues rows, from any thread. Call `start` or `wake` next. `is_spare` means that no caller is waiting."""
 
     def start(self) -> None:
-        """Once the event loop has queued all that arrived with these rows."""
+        """Starts the queued rows after this pass of the event loop, so that rows arriving together share a batch."""
 
     def wake(self) -> None:
-        """At once, and from any thread."""
+        """Starts the queued rows at once. May be called from any thread."""
 
     def abandon(self, job: Job) -> None: ...
 
@@ -71,7 +71,7 @@ class GraphQueue:
         is_traced: bool = False,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """There is one of the `engines` for each device."""
+        """`engines` has one engine for each device."""
         setup = checked.plan.setup
         length = sizes.tokens([checked.test_row])
         self.sizes = sizes

@@ -11,7 +11,7 @@ from ortserve.errors import TooLargeError
 from ortserve.runtime.session import Tensors
 from ortserve.tuning.plan import Growth
 
-_ARRAY_BYTES = 256  # besides its values: the object, and its places in the queue and in the results
+_ARRAY_BYTES = 256  # overhead per array: the object, and its entries in the queue and in the results
 _BATCH_BYTES = 2**26  # rows that need more than this together gain nothing from sharing a batch
 
 
@@ -19,7 +19,10 @@ class RowSizes:
     def __init__(
         self, spec: GraphSpec, growth: Growth | None, max_run_bytes: int, max_shapes: Mapping[str, Sequence[int]]
     ) -> None:
-        """`max_shapes` are the config's. If they limit every variable axis, they replace the estimate as the limit."""
+        """`max_shapes` come from the config.
+
+        If they bound every variable axis, they limit a row's size in place of the estimate of its memory.
+        """
         self._is_limited_by_hand = not (growth and growth.sizing_inputs()) and all(
             size != -1 or (each.name in max_shapes and max_shapes[each.name][axis] != -1)
             for each in spec.inputs
@@ -29,7 +32,7 @@ class RowSizes:
         self._growth = growth
         self._max_run_bytes = max_run_bytes
         self._max_shapes = max_shapes
-        self._copies = 1  # that are held of each row and of its outputs
+        self._copies = 1  # how many copies of each row and its outputs are held
         self._fixed_bytes = _ARRAY_BYTES * (len(spec.inputs) + len(spec.outputs))
         self._token_bytes = 0
         if spec.decoder:
@@ -54,7 +57,7 @@ class RowSizes:
         return sum(map(self._spec.length_of, rows))
 
     def held_bytes(self, row: Tensors) -> int:
-        """For the row and its outputs. Raises `TooLargeError` for a row that must not run."""
+        """The memory that the row and its outputs hold. Raises `TooLargeError` for a row that must not run."""
         size = self._fixed_bytes
         for array in row.values():
             size += array.nbytes
@@ -80,5 +83,5 @@ class RowSizes:
         return size * self._copies
 
     def most_rows(self, row: Tensors) -> int | None:
-        """In a batch of such rows, if their size limits that."""
+        """The most rows of this size that may share a batch, or None if their size sets no limit."""
         return max(_BATCH_BYTES // max(self._growth.running_bytes(row), 1), 1) if self._growth else None

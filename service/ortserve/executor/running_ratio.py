@@ -2,13 +2,13 @@
 
 
 class RunningRatio:
-    """Of two sums that both forget, so that one small batch does not weigh as much as a large one.
+    """The ratio of two exponentially decaying sums, so that a small batch weighs less than a large one.
 
     Any thread may add to it; losing a measurement to a race is harmless.
     """
 
     def __init__(self, first_guess: float, kept: float = 0.95) -> None:
-        """`kept` is the share of the past that each measurement leaves."""
+        """`kept` is the decay factor, by which each new measurement multiplies the earlier ones."""
         self._kept = kept
         self._above = 0.0
         self._below = 0.0

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 
 def token_frames(attention: Sequence[NDArray[Any]], filter_width: int) -> NDArray[np.int64]:
-    """From each token's [heads, frames], a frame for each, and the last once more for the token that ends them."""
+    """Returns each token's frame, given its attention as [heads, frames]. The last is repeated for the end token."""
     if not attention:
         return np.zeros(1, np.int64)
     heads = np.stack(attention, axis=1)

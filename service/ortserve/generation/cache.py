@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 from ortserve.bundle.decoder import DecoderSpec
 from ortserve.runtime.session import Tensors
 
-# Lengths are rounded up to this. With no ragged end for a kernel to treat apart, padding changes no bit of an answer.
+# Lengths are rounded up to a multiple of this. Kernels then have no remainder to handle separately, so padding leaves
+# results bit-identical.
 _BLOCK = 32
 
 
 class KeyValueCache:
-    """Each sequence has a slot. Those in use are the first ones, so the decoder reads them in place."""
+    """Each sequence has a slot. The slots in use are kept at the front, so the decoder can read them in place."""
 
     def __init__(self, spec: DecoderSpec, kind: Literal["own", "source"]) -> None:
         self._names = spec.cache_names(kind)
@@ -42,26 +43,26 @@ class KeyValueCache:
         self._inputs = None
 
     def add(self, states: NDArray[Any] | None = None) -> None:
-        """Takes the next slot. `states` are an encoder's output for one row."""
+        """Starts a sequence in the next free slot. `states` are the encoder's output for its row."""
         slot = self._array[:, self._used]
         length = 0
         if states is not None:
             length = len(states)
             layers, heads, _, width = slot.shape
             slot[:, :, :length] = states.reshape(length, layers, heads, width).transpose(1, 2, 0, 3)
-        slot[:, :, length:] = 0  # it is masked, but a NaN that an earlier sequence left would get through
+        slot[:, :, length:] = 0  # this part is masked, but a NaN left by an earlier sequence would get through
         self._used += 1
         self._inputs = None
 
     def remove(self, slot: int) -> None:
-        """The last slot takes its place."""
+        """Frees a slot, by moving the last slot in use into its place."""
         self._used -= 1
         self._inputs = None
         if slot != self._used:
             self._array[:, slot] = self._array[:, self._used]
 
     def write(self, positions: NDArray[Any], states: NDArray[Any]) -> None:
-        """One token for each slot, as [slots, 2 * layers, heads, head_width]."""
+        """Writes one token to each slot. `states` has the shape [slots, 2 * layers, heads, head_width]."""
         self._array[:, np.arange(self._used), :, positions] = states
         self._inputs = None
 

@@ -1,4 +1,4 @@
-"""An encoder and its decoder as one engine, so that checks, tuning and the watch on devices apply as to any graph."""
+"""An encoder and its decoder as one engine, so that checks, tuning and `DeviceWatch` treat them like any graph."""
 
 from collections.abc import Hashable, Sequence
 
@@ -11,17 +11,17 @@ from ortserve.runtime.session import Runner, Tensors
 
 
 def encoder_spec(spec: GraphSpec) -> GraphSpec:
-    """What an `Engine` needs to run the first file of any graph."""
+    """The spec for running a graph's first file: the encoder if there is a decoder, or else the whole graph."""
     if not spec.decoder:
         return spec
-    # The manifest gives the name of the encoder's one output as that of the logits.
+    # The manifest stores the name of the encoder's one output in the spec of the logits.
     changes = {"name": "states", "shape": (-1, -1), "length_axis": None if spec.decoder.source_length else 0}
     return spec.model_copy(update={"outputs": (spec.outputs[0].model_copy(update=changes),)})
 
 
 class Generator(Engine):
     def __init__(self, spec: GraphSpec, encoder: Engine, decoder: Runner, idle_decoder: Runner | None = None) -> None:
-        """`encoder` has the `encoder_spec`."""
+        """`encoder` is an engine built from `encoder_spec(spec)`."""
         super().__init__(spec, encoder.runner)
         self._encoder = encoder
         self._decoder = decoder
@@ -31,7 +31,7 @@ class Generator(Engine):
         return Generator(self.spec, self._encoder.for_stream(), self._decoder, self._idle_decoder)
 
     def item(self, row: Tensors, padding: bool, most_rows: int | None = None) -> Item:
-        """Rows that join together need about the same room."""
+        """Groups rows by beams and token limit, so that rows joining a loop together need similar cache space."""
         options = Options.of(row)
         most_rows = max(most_sequences(sequence_bytes(self.spec, row)) // options.beams, 1)
         item = self._encoder.item({each.name: row[each.name] for each in self.spec.inputs}, padding, most_rows)
@@ -43,7 +43,7 @@ class Generator(Engine):
         return DecoderLoop(self.spec.decoder, self._encoder, self._decoder.for_stream(), idle_decoder)
 
     def run(self, rows: Sequence[Tensors], alone: bool = False) -> list[Tensors]:
-        """To their ends, with no others joining."""
+        """Runs the rows to completion in a loop of their own, which no other rows join."""
         loop = self.new_loop()
         results = dict[Hashable, Tensors]()
         joined = 0
@@ -56,5 +56,5 @@ class Generator(Engine):
 
 
 def engine_of(spec: GraphSpec, first: Engine, *decoders: Runner) -> Engine:
-    """Of any graph. `first` runs its first file."""
+    """The engine for any graph, with or without a decoder. `first` runs the graph's first file."""
     return Generator(spec, first, *decoders) if decoders else first

@@ -13,17 +13,17 @@ from ortserve.generation.search import BeamSearch, GreedySearch, Search
 from ortserve.generation.whisper import WhisperSearch
 from ortserve.runtime.session import Runner, Tensors
 
-_MOST_SEQUENCES = 32  # a step's weights are read once for all of them, and by here that cost is well spread
+_MOST_SEQUENCES = 32  # a step reads the weights once for all sequences, and this many amortise that cost well
 _MOST_CACHE_BYTES = 2**29  # a row that needs more runs alone
 
 
 def sequence_bytes(spec: GraphSpec, row: Tensors) -> int:
-    """Of cache, for each of the row's beams."""
+    """The bytes of cache that each of the row's beams needs."""
     return spec.cache_bytes(row) // Options.of(row).beams
 
 
 def most_sequences(largest_bytes: int) -> int:
-    """In one loop. Every slot of a cache is as long as the longest."""
+    """The most sequences that one loop may hold. Every slot of a cache is as large as the largest."""
     return min(_MOST_SEQUENCES, _MOST_CACHE_BYTES // largest_bytes)
 
 
@@ -36,7 +36,7 @@ class _Row:
 
 
 class DecoderLoop:
-    """For one thread."""
+    """The rows that one stream is decoding, with their caches. Not thread-safe."""
 
     def __init__(self, spec: DecoderSpec, encoder: Engine, decoder: Runner, idle_decoder: Runner | None) -> None:
         self._spec = spec
@@ -55,7 +55,7 @@ class DecoderLoop:
         return max(free // Options.of(row).beams, 0 if self._rows else 1)
 
     def join(self, keys: Sequence[Hashable], rows: Sequence[Tensors], alone: bool) -> None:
-        """Runs the encoder on them, as one batch. If that fails, none has joined."""
+        """Runs the encoder on the rows as one batch, and adds them to the loop. If that fails, none is added."""
         names = [each.name for each in self._encoder.spec.inputs]
         encoded = self._encoder.run([{name: row[name] for name in names} for row in rows], alone)
         states = [next(iter(outputs.values())) for outputs in encoded]
@@ -70,7 +70,7 @@ class DecoderLoop:
                 self._source.add(own_states)
 
     def step(self, alone: bool) -> dict[Hashable, Tensors]:
-        """One more token for each sequence. Returns the outputs of the rows that have ended, and so left."""
+        """Decodes one more token for each sequence. Removes the rows that have ended, and returns their outputs."""
         self._fit()
         tokens = np.empty(len(self._by_slot), np.int64)
         for row in self._rows.values():

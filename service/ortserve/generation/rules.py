@@ -11,7 +11,7 @@ Scores = NDArray[np.float32]  # one for each token of the vocabulary
 
 
 def apply_rules(rules: Rules, scores: Scores, tokens: list[int], new: int, max_new_tokens: int) -> None:
-    """In place. `tokens` are the sequence so far, of which the last `new` were generated."""
+    """Edits `scores` in place. `tokens` are the sequence so far, of which the last `new` were generated."""
     if rules.repetition_penalty != 1:
         seen = scores[tokens]
         scores[tokens] = np.where(seen < 0, seen * rules.repetition_penalty, seen / rules.repetition_penalty)

@@ -11,7 +11,7 @@ from ortserve.bundle.decoder import LOGITS, SCORE, START, TOKENS, Options, Rules
 from ortserve.generation.rules import Scores, apply_rules, log_sum_exp
 from ortserve.runtime.session import Tensors
 
-_NO_BEAM = -1e9  # the score of the copies that a search starts with, so that only one of them is continued
+_NO_BEAM = -1e9  # the initial score of all beams but the first: they start identical, so only one is continued
 
 
 class Search(ABC):
@@ -19,7 +19,7 @@ class Search(ABC):
         self.options = Options.of(row)
         self.position = 0  # of the token that the decoder takes next
         self.beams: list[list[int]] = [row[START].tolist() for _ in range(self.options.beams)]
-        self.outputs: Tensors | None = None  # once it has ended
+        self.outputs: Tensors | None = None  # set once the search has ended
         self._rules = rules
         self._start_length = len(row[START])
 
@@ -27,7 +27,7 @@ class Search(ABC):
         return [beam[self.position] for beam in self.beams]
 
     def advance(self, logits: Scores, attention: NDArray[Any] | None) -> list[int] | None:
-        """`logits` has a row for each beam. Returns the beam that each now continues, unless that is itself."""
+        """Takes one row of `logits` for each beam. Returns each new beam's parent, or None if no beam has moved."""
         self.position += 1
         if self.position < self._start_length:
             return None
@@ -63,7 +63,7 @@ class GreedySearch(Search):
 
 
 class BeamSearch(Search):
-    """It ranks and stops as transformers does."""
+    """Ranks beams and stops exactly as transformers does."""
 
     def __init__(self, rules: Rules, row: Tensors) -> None:
         super().__init__(rules, row)
@@ -93,7 +93,7 @@ class BeamSearch(Search):
         return list(parents)
 
     def _best_continuations(self, logits: Scores) -> list[tuple[float, int, int]]:
-        """As score, beam and token. There are enough to fill the beams even if each could also end."""
+        """The best (score, beam, token) candidates: enough to fill the beams even if every beam could also end."""
         count = len(self.beams) * max(2, 1 + len(self._rules.eos_token_id))
         found: list[tuple[float, int, int]] = []
         for beam, (scores, tokens) in enumerate(zip(logits, self.beams, strict=True)):

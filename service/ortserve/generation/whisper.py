@@ -11,7 +11,7 @@ from ortserve.generation.rules import Scores, log_sum_exp
 from ortserve.generation.search import Search
 from ortserve.runtime.session import Tensors
 
-# A loop is only ended after this many tokens, which is more than people say in a window. So a refrain is kept.
+# Repetition is cut off only after this many tokens, more than people say in one window, so a real refrain is kept.
 _MOST_SPOKEN_TOKENS = 224
 _LONGEST_LOOP = 32  # tokens
 
@@ -26,7 +26,7 @@ class WhisperSearch(Search):
         self._attention: list[NDArray[Any]] = []
 
     def next_inputs(self) -> list[int]:
-        """The first step has no prompt, which would bias what it says of the language and of silence."""
+        """The first step runs without the prompt, which would bias the detection of language and silence."""
         return [self._rules.decoder_start_token_id] if self._no_speech is None else super().next_inputs()
 
     def advance(self, logits: Scores, attention: NDArray[Any] | None) -> list[int] | None:
@@ -78,7 +78,7 @@ class WhisperSearch(Search):
             scores[first : latest + 1] = -np.inf
         elif len(new) == 1 or new[-2] >= first:  # a segment has begun
             scores[first:] = -np.inf
-        else:  # one has ended
+        else:  # a segment has ended
             scores[: self._rules.eos_token_id[0]] = -np.inf
             scores[first:latest] = -np.inf
         if log_sum_exp(scores[first:]) > scores[:first].max():
@@ -86,7 +86,7 @@ class WhisperSearch(Search):
 
 
 def repeated_ending(tokens: list[int]) -> int:
-    """If half of `tokens` or more are one phrase again and again, how many follow its first occurrence. Else 0."""
+    """The number of trailing tokens that only repeat one phrase, if that is half of `tokens` or more. Otherwise 0."""
     for period in range(1, _LONGEST_LOOP + 1):
         count = 0
         while count + period < len(tokens) and tokens[-1 - count] == tokens[-1 - count - period]:

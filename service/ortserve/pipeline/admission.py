@@ -1,12 +1,12 @@
 """Accepts only the calls that a version can answer in time, and lets the large ones run in order.
 
-Calls in a queue take turns, batch by batch. If many large ones did that, each would end as late as the last, and under
-overload all would miss their deadlines. So a large call waits here until those before it are nearly done.
+Calls in a queue take turns, batch by batch. If many large calls did that, each would end as late as the last, and under
+overload all would miss their deadlines. So a large call waits here until earlier ones are nearly done.
 
-A long recording may take hours, in steps. Those are not counted as work ahead of other calls: only a few are let into
-the queue at a time, so the others pass them.
+A long recording runs in steps, and may take hours. Its steps are not counted as work ahead of other calls: only a few
+are let into the queue at a time, so other calls overtake them.
 
-Callers take turns too. So a call waits only for its own caller's work, and for as much of each other caller's.
+Callers take turns too. So a call waits only for its own caller's work, plus at most as much from each other caller.
 """
 
 import asyncio
@@ -27,13 +27,15 @@ from ortserve.pipeline.work import Work
 from ortserve.runtime.session import Tensors
 
 _SMALL_S = 0.25  # a call of up to this much work, or of one batch, goes straight into the queue
-PLANNED_SHARE = 0.8  # of a call's time limit. The rest is for errors in the estimate
-_NOTABLE_SHARE = 0.1  # of its time limit. A call that waits less is let in, so that no estimate shuts it out for ever
-_NOTABLE_S = 0.001  # other workers hear at once of a call that takes longer
-_SEQUENCES_OF_LONG_CALLS = 2  # in each stream of a decoder, where they share steps
-_LONGEST_WAIT_S = 0.1  # between two looks at the large calls that run, some of which are other workers'
+PLANNED_SHARE = 0.8  # the share of a call's time limit that is planned; the rest absorbs errors in the estimate
+# A call that would wait less than this share of its time limit is always admitted, so that a wrong estimate cannot shut
+# it out for ever.
+_NOTABLE_SHARE = 0.1
+_NOTABLE_S = 0.001  # a call that takes longer than this is published to the other workers at once
+_SEQUENCES_OF_LONG_CALLS = 2  # per stream of a decoder, where sequences share each step
+_LONGEST_WAIT_S = 0.1  # between checks of the running large calls, some of which belong to other workers
 
-# Seconds of work, over all the workers: in all, that a small call would wait for, and of the large calls that run.
+# Seconds of work across all workers: the total, what a small call would wait for, and the running large calls.
 WorkTotals = tuple[SharedTotal, SharedTotal, SharedTotal]
 
 
@@ -54,18 +56,18 @@ class Admission:
         self._unqueued_tokens = 0
         self._undecoded_inputs = 0
         self._encode_s = RunningRatio(0)  # for each input
-        self._decode_s = RunningRatio(0)  # the same, with all the encoding threads at work
+        self._decode_s = RunningRatio(0)  # for each input, with all the encoding threads busy
         self._large: set[Work] = set()
         self._in_order = defaultdict[str, asyncio.Lock](asyncio.Lock)  # by caller
         self._shares = Shares(len(self._all_work.parts))
-        self._long: dict[Work, float] = {}  # with the seconds of one step
+        self._long: dict[Work, float] = {}  # each long call, with the seconds that one of its steps takes
         lanes = self._main.streams * (_SEQUENCES_OF_LONG_CALLS if self._main.sizes.generates else 1)
         own_lanes = partial(asyncio.Semaphore, math.ceil(lanes / len(self._all_work.parts)))
         self.lanes_for_long_steps = defaultdict[str, asyncio.Semaphore](own_lanes)  # by caller
 
     @property
     def queued_seconds(self) -> float:
-        """Of this process's calls."""
+        """The estimated seconds of work left in this process's calls."""
         seconds = self._unencoded_inputs * self._encode_s.value + self._unqueued_tokens * self._main.token_seconds
         seconds += self._undecoded_inputs * self._decode_s.value
         for queue in self._queues:
@@ -73,7 +75,10 @@ class Admission:
         return seconds
 
     def note_long_step(self, work: Work, queue: Queue, rows: list[Tensors]) -> None:
-        """Refuses a new long call while one step of each of its caller's would take most of the time limit."""
+        """Records a long call's step.
+
+        Refuses a new long call if one step of each of its caller's long calls would take most of the time limit.
+        """
         is_new = work not in self._long and not work.call.is_admitted
         own_s = (seconds for other, seconds in self._long.items() if other.call.caller == work.call.caller)
         if is_new and (round_s := sum(own_s)) > self._timeout_s * PLANNED_SHARE:
@@ -82,11 +87,11 @@ class Admission:
         self._large.discard(work)
 
     def require_room(self, is_large: bool, caller: str = "") -> None:
-        """For a request whose body has not been read."""
+        """Raises if the queue is full, so that a request can be refused before its body is read."""
         self._require_time(0, is_large, 1, None, caller)
 
     def admit(self, work: Work, expected_tokens: int) -> None:
-        """Follow it with `release`."""
+        """Counts a call as accepted work, or raises if it would not end in time. Call `release` when it ends."""
         main = self._main
         inputs = len(work.values)
         to_decode = inputs if work.cost else 0  # inline inputs are decoded in no time
@@ -94,7 +99,7 @@ class Admission:
         own_s = inputs * self._encode_s.value + run_s + to_decode * self._decode_s.value
         has_batches = inputs > 1 and _takes_several_batches(main, inputs, expected_tokens)
         work.is_large = has_batches and own_s > _SMALL_S
-        # While it takes turns, in the queue or on the encoding threads, later calls get theirs too.
+        # While this call takes turns, in the queue or on the encoding threads, later calls get turns too and delay it.
         takes_turns = (has_batches and not work.is_large) or (to_decode > 1 and own_s > 2 * run_s)
         alone_s = own_s if has_batches else own_s * main.streams  # one batch has only one of the streams
         if not work.call.is_admitted:
@@ -113,7 +118,7 @@ class Admission:
             self.publish()
 
     def note_round(self, works: Sequence[Work]) -> None:
-        """Of calls that were encoded together. The small ones among them have been queued too."""
+        """Updates the counts for calls that were encoded together. The small ones have also been queued by now."""
         seconds = 0.0
         inputs = 0
         for work in works:
@@ -129,15 +134,15 @@ class Admission:
             self._encode_s.add(seconds / self._main.streams, inputs)
 
     def note_encoded(self, work: Work, inputs: int, seconds: float) -> None:
-        """After each turn, since under overload no call may get to the end of its encoding."""
+        """Call it after each turn of encoding, since under overload no call may ever finish its encoding."""
         if inputs:
             self._encode_s.add(seconds / self._main.streams, inputs)
-        if work.unencoded_inputs:  # not of a shadow's call, or of one that has been released
+        if work.unencoded_inputs:  # zero for a shadow's call, and for a call that has been released
             self._unencoded_inputs -= inputs
             work.unencoded_inputs -= inputs
 
     async def wait_for_turn(self, work: Work, queue: Queue, rows: int, tokens: int) -> None:
-        """Returns at once unless these rows are a large job. Queue them next, and call `note_queued`."""
+        """Holds a large job until earlier large calls are nearly done. Then queue its rows, and call `note_queued`."""
         own_s = tokens * queue.token_seconds
         if not (own_s > _SMALL_S and _takes_several_batches(queue, rows, tokens)):
             return
@@ -149,7 +154,7 @@ class Admission:
         async with self._in_order[caller := work.call.caller]:
             while (excess_s := self._large_seconds_ahead(caller) - _overlap_seconds(queue)) > 0:
                 await asyncio.sleep(min(excess_s, _LONGEST_WAIT_S))
-        if not (work.tokens or work.call.is_admitted):  # the estimate is better by now, and nothing is lost yet
+        if not (work.tokens or work.call.is_admitted):  # check again: the estimate is better, and no row has run
             waited_s = time.monotonic() - work.started - work.encoding_s
             self._require_end_in_time(waited_s, work.encoding_s + tokens * queue.token_seconds, work.call.timeout_ms)
 
@@ -182,7 +187,7 @@ class Admission:
             self.publish()
 
     def publish(self) -> float:
-        """Tells any other workers what this one has left. Returns the seconds that a small call would wait."""
+        """Shares this process's remaining work with other workers. Returns the seconds that a small call would wait."""
         seconds = self._seconds_ahead()
         self._all_work.set(seconds)
         self._running_large_seconds()
@@ -192,7 +197,7 @@ class Admission:
         return max(self.queued_seconds - _running_seconds(self._long), 0) if self._long else self.queued_seconds
 
     def _require_time(self, own_s: float, is_large: bool, rounds: int, timeout_ms: float | None, caller: str) -> None:
-        """The call has to wait `rounds` times for the work that is ahead of it."""
+        """Raises if a call cannot be answered in time, given that it waits `rounds` times for the work ahead."""
         ahead_s = self._seconds_ahead()
         if self._is_shared:
             ahead_s = self._all_work.set(ahead_s)
@@ -251,6 +256,6 @@ def _takes_several_batches(queue: Queue, rows: int, tokens: int) -> bool:
 
 
 def _overlap_seconds(queue: Queue) -> float:
-    """What may be left of the large calls that run when the next one starts: enough to keep every stream busy."""
+    """How much of the running large calls may remain when the next one starts: enough to keep every stream busy."""
     batch_tokens = max(min(queue.limits.max_tokens, queue.limits.max_rows * queue.row_length), queue.row_length)
     return max(2 * queue.streams * batch_tokens * queue.token_seconds, _SMALL_S)

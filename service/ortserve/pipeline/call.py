@@ -32,19 +32,20 @@ class Call:
     inputs: Any  # one input or a list, in the task's form; a file is `bytes`
     model: str | None = None
     version: str | None = None
-    needs: Capability | None = None  # only such a model will do, and `model` may then also be its hub id
+    needs: Capability | None = None  # the capability that the model must have. With it, `model` may also be a hub id
     has_files: bool = False
     parameters: Mapping[str, Any] = field(default_factory=dict)  # the task's own
-    text_parameters: Mapping[str, Sequence[str]] = field(default_factory=dict)  # more, as a URL gives and repeats them
-    ignores_unknown_parameters: bool = False  # those that no task has, since a client may add its own
+    # Further parameters, as strings from a URL, where a name may repeat.
+    text_parameters: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    ignores_unknown_parameters: bool = False  # ignores names that no task has, since a client may add its own
     timeout_ms: float | None = None  # can only shorten the server's
     keeps_going: bool = False  # an input that fails gets its own error in the result, and the others their answers
-    # For a call that nobody waits for. It needs no admission and has no deadline, but awaits this before each row.
+    # Set for a background call, which skips admission and has no deadline, but awaits this before each row.
     give_way: Callable[[], Awaitable[None]] | None = None
     on_progress: Callable[[Heard], None] | None = None  # before each step of a long input, on the event loop
-    caller: str = ""  # on a server with a keys file. Callers take turns
+    caller: str = ""  # the caller's name, on a server with a keys file. Callers take turns
     members: Mapping[str, "Member"] | None = None  # for a chain, the models that it uses
-    is_admitted: bool = False  # it is part of a chain's call, so it is never refused, and has no deadline of its own
+    is_admitted: bool = False  # set for a call made by a chain, which is never refused and has no deadline of its own
 
 
 class VersionId(NamedTuple):
@@ -53,11 +54,11 @@ class VersionId(NamedTuple):
 
 
 class Member(Protocol):
-    """One version of a model, as a chain's request has it. Use it from the server's event loop."""
+    """A model version that is leased for a chain's request. Use it from the server's event loop."""
 
     @property
     def token_seconds(self) -> float:
-        """See `Queue`."""
+        """See `Queue.token_seconds`."""
 
     async def predict(self, inputs: Any, parameters: Mapping[str, Any]) -> "Result": ...
 
@@ -70,7 +71,7 @@ class Step:
     version: str
     calls: int = 0
     inputs: int = 0
-    seconds: float = 0  # that those took, added up
+    seconds: float = 0  # the total time of those calls
 
 
 @dataclass(slots=True)
@@ -80,13 +81,13 @@ class Result:
     predictions: list[Any]  # one for each input: JSON values or NumPy arrays
     truncated: list[int]  # the inputs that were cut to fit, or whose answer ended at a limit
     tokens: int  # that the model ran, without padding
-    size_bytes: int  # about, of the rows and their outputs
+    size_bytes: int  # the approximate size of the rows and their outputs
     timings: tuple[float, float, float]  # in seconds, of the first three `PHASES`
-    started: float  # its encoding, by `time.monotonic`
-    batches: Sequence[BatchRun]  # that ran its rows, if they are traced
+    started: float  # when encoding began, by `time.monotonic`
+    batches: Sequence[BatchRun]  # the batches that ran the call's rows, if they are traced
     errors: Mapping[int, Exception]  # by input, if the call `keeps_going`. Their predictions are None
     steps: Sequence[Step] | None = None  # of a chain
 
     def phase_seconds(self) -> tuple[float, ...]:
-        """For each of `PHASES`. Decoding lasts until now, and so includes writing the response."""
+        """The duration of each of `PHASES`. Decoding lasts until now, and so includes writing the response."""
         return *self.timings, time.monotonic() - self.started - sum(self.timings)

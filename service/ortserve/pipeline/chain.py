@@ -33,11 +33,14 @@ Value = TypeVar("Value")
 
 
 class ChainAdmission:
-    """The members' queues do not show what accepted calls have yet to ask of them, so this counts whole inputs."""
+    """Admission for a chain.
+
+    It counts whole inputs, because the members' queues do not show the work that accepted calls have yet to send them.
+    """
 
     def __init__(self, settings: Settings, usual_queue_s: float, total: SharedTotal) -> None:
-        self.input_s = RunningRatio(0)  # of the members' work and the function's own
-        self.inputs = 0  # that are accepted and unanswered
+        self.input_s = RunningRatio(0)  # seconds per input, for the members' work and the function's own
+        self.inputs = 0  # accepted, and not yet answered
         self._timeout_s = settings.timeout_ms / 1000
         self._most_s = min(settings.max_queue_seconds or usual_queue_s, self._timeout_s * PLANNED_SHARE)
         self._total = total
@@ -60,10 +63,10 @@ class ChainAdmission:
 
 
 class ChainPipeline:
-    """Stands where a `Pipeline` would. Use it from one event loop."""
+    """Takes the place of a `Pipeline` for a chain. Use it from one event loop."""
 
     def __init__(self, identity: VersionId, task: Chain, settings: Settings, total: SharedTotal | None = None) -> None:
-        """`total` is for one in a worker process."""
+        """`total` is given only in a worker process."""
         self.task = task
         self.executor = Executor({}, {}, DeviceWatch(), RunningRatio(0))
         self.leases = Leases()
@@ -72,7 +75,7 @@ class ChainPipeline:
         self._settings = settings
         self._loop = asyncio.new_event_loop()
         self._asked_if_alive: float | None = None
-        self._cpu_s = 0.0  # of its thread, when the latest input ended
+        self._cpu_s = 0.0  # the CPU time of the chain's thread when the latest input ended
         self._thread = threading.Thread(target=self._run_loop, name="chain", daemon=True)
         self._thread.start()
 
@@ -87,11 +90,11 @@ class ChainPipeline:
 
     @property
     def token_seconds(self) -> float:
-        """Here, of one input."""
+        """For a chain, the seconds that one input takes."""
         return self.admission.input_s.value
 
     async def predict(self, call: Call, memory: Reservation) -> Result:
-        """The caller has leased the members, and asked their admissions and this one's for room."""
+        """The caller must have leased the members, and called `require_room` for them and for this chain."""
         parameters = read_parameters(self.task, call)
         values = split_inputs(self.task, call.inputs, self._settings.max_inputs)
         admission = self.admission
@@ -132,17 +135,17 @@ class ChainPipeline:
         return not self._thread.is_alive()
 
     def _call_soon(self, *call: Any) -> None:
-        with suppress(RuntimeError):  # it has closed
+        with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(*call)
 
     def _run_loop(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # which ends the tasks that are left
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # on exit, it cancels any leftover tasks
             runner.get_loop().run_forever()
 
     async def _answer_all(
         self, values: Sequence[Any], members: "_Members", parameters: Parameters, memory: Reservation
     ) -> tuple[list[Any], float]:
-        """On the chain's loop. Also returns the CPU time that its thread has used since the last call ended."""
+        """Runs on the chain's loop. Returns the predictions, and the thread's CPU time since the last call ended."""
         turns = asyncio.Semaphore(_INPUTS_AT_ONCE)
 
         async def answer(index: int) -> Any:
@@ -171,7 +174,7 @@ class _Members:
     def __init__(self, members: Mapping[str, Member]) -> None:
         self.loop = asyncio.get_running_loop()
         self.steps: dict[str, Step] = {}
-        self.truncated: set[int] = set()  # the chain's inputs, for which a member cut one of its own
+        self.truncated: set[int] = set()  # the chain's inputs for which a member truncated something
         self.work_s = 0.0
         self._members = members
 
@@ -179,7 +182,7 @@ class _Members:
         return _Models({name: _Model(self, name, index) for name in self._members})
 
     def close(self) -> None:
-        """The leases end, and a task that the function has left behind must not outlive them."""
+        """Cuts off the members as their leases end, so that a task left behind by the function cannot use them."""
         self._members = {}
 
     async def predict(self, name: str, index: int, inputs: Any, parameters: Mapping[str, Any]) -> list[Any]:
@@ -201,7 +204,7 @@ class _Members:
 
 
 class _Model:
-    """What the function finds in `models`."""
+    """A value of the `models` mapping that the chain's function receives."""
 
     def __init__(self, members: _Members, name: str, index: int) -> None:
         self._members = members
@@ -226,5 +229,5 @@ class _Models(dict[str, _Model]):
 
 
 def _on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, Value]) -> "asyncio.Future[Value]":
-    """Cancelling the result cancels the work."""
+    """Runs `work` on another event loop. Cancelling the returned future cancels the work."""
     return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))

@@ -17,7 +17,7 @@ from ortserve.tasks import all_parameters
 from ortserve.tasks.common.base import Parameters, Task
 
 _OBJECT_BYTES = 48
-_FEW_VALUES = 32  # NumPy takes longer to start on so few than Python takes to finish
+_FEW_VALUES = 32  # up to this many values, plain Python is faster than a call to NumPy
 
 
 def read_parameters(task: Task[Any], call: Call) -> Parameters:
@@ -58,12 +58,12 @@ def _is_finite(array: NDArray[Any]) -> bool:
 
 
 def as_plain_json(predictions: list[Any]) -> list[Any]:
-    """Without NumPy's types, and with exactly the numbers that /predict gives."""
+    """Converts predictions to plain Python types, with exactly the numbers that /predict gives."""
     return list(orjson.loads(orjson.dumps(predictions, option=orjson.OPT_SERIALIZE_NUMPY)))
 
 
 def prediction_bytes(prediction: Any) -> int:
-    """Roughly, going by the first element of each list. Arrays are the model's outputs, which are counted already."""
+    """Estimates a prediction's size from each list's first element. Arrays are counted already, as model outputs."""
     if isinstance(prediction, list):
         return _OBJECT_BYTES + (len(prediction) and len(prediction) * prediction_bytes(prediction[0]))
     if isinstance(prediction, dict):

@@ -24,9 +24,9 @@ async def within(timeout_ms: float | None, work: Awaitable[Value]) -> Value:
 
 
 class Deadlines:
-    """`with deadlines:` gives the current task the time that all get.
+    """`with deadlines:` applies the server's default timeout to the current task.
 
-    Their deadlines pass in the order in which they began, so one timer serves all. docs/performance.md has the gain.
+    Calls with the same timeout expire in arrival order, so one timer serves them all. docs/performance.md has the gain.
     """
 
     def __init__(self, timeout_ms: float) -> None:
@@ -54,7 +54,7 @@ class Deadlines:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Inside its `with` block. Afterwards, the current task has the whole time again."""
+        """Suspends the current task's deadline inside the block. Afterwards, the task has the whole timeout again."""
         task = asyncio.current_task()
         assert task
         was_timed = self._ends.pop(task, None)

@@ -15,7 +15,7 @@ from ortserve.pipeline.work import Work
 from ortserve.runtime.cpu import usable_cores
 from ortserve.tasks.common.base import Cost
 
-_TURN_S = 0.02  # a call then goes to the back of the line
+_TURN_S = 0.02  # after a turn this long, a call goes to the back of the line
 _HOOK_THREADS = 32  # hooks may wait for other services, or hang
 
 
@@ -23,7 +23,7 @@ class Encoders:
     """Heavy inputs have threads of their own, since even one of them can take a second. Use it from one event loop."""
 
     def __init__(self, has_hooks: bool, processes: int = 1) -> None:
-        """`processes` says how many divide the cores between them."""
+        """`processes` is the number of processes that share the cores."""
         cores = math.ceil(usable_cores() / processes)
         self.threads = {
             Cost.INLINE: 1,
@@ -43,7 +43,10 @@ class Encoders:
         self._turn_ended = threading.Condition()
 
     async def take_turn(self, step: Callable[[Work], bool], work: Work) -> float:
-        """Calls `step`, where the work's cost says, until it returns False or the turn ends. Returns the seconds."""
+        """Calls `step` until it returns False or the turn ends, and returns the seconds taken.
+
+        `work.cost` decides whether that happens on the event loop or in one of the pools.
+        """
         if work.cost is not Cost.INLINE:
             async with self._places[work.cost][work.call.caller] if work.call.caller else nullcontext():
                 return await in_thread(self._pools[work.cost], self._turn, step, work)

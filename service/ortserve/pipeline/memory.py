@@ -8,7 +8,7 @@ from ortserve.errors import OverloadedError, TooLargeError
 from ortserve.pipeline.totals import SharedTotal
 
 _SMALL_REQUEST_BYTES = 2**17
-_SHARE_FOR_LARGE_REQUESTS = 7 / 8  # so that they cannot shut out the small ones
+_SHARE_FOR_LARGE_REQUESTS = 7 / 8  # so that large requests cannot shut out small ones
 
 
 class MemoryBudget:
@@ -19,12 +19,12 @@ class MemoryBudget:
         self.used = used or SharedTotal()
         self.by_model: defaultdict[str, int] = defaultdict(int)  # under "" until a request's model is known
         self.by_caller: defaultdict[str, int] = defaultdict(int)
-        self.large_growths = 0  # how often a request that is not small has taken more
+        self.large_growths = 0  # how many times a large request has reserved more
         self.lock = threading.Lock()
 
     @property
     def used_bytes(self) -> int:
-        """By all of the server's processes. `by_model` is this one's alone."""
+        """The bytes reserved by all of the server's processes, whereas `by_model` covers only this process."""
         return int(self.used.total)
 
 
@@ -34,7 +34,7 @@ class Reservation:
     __slots__ = ("_budget", "_is_admitted", "_model", "_released", "caller", "size_bytes")
 
     def __init__(self, budget: MemoryBudget, model: str = "", is_admitted: bool = False) -> None:
-        """One that `is_admitted` is for a step of a chain, which is refused only if it could never fit."""
+        """`is_admitted` is for a step of a chain, which is refused only if it could never fit."""
         self._is_admitted = is_admitted
         self._budget = budget
         self._model = model
@@ -43,10 +43,10 @@ class Reservation:
         self.size_bytes = 0
 
     def grow(self, more_bytes: int, regardless: bool = False) -> None:
-        """`regardless` is for memory that is already in use, and cannot be refused any more."""
+        """Reserves more memory, or raises. `regardless` is for memory already in use, which cannot be refused."""
         budget = self._budget
         with budget.lock:
-            if self._released:  # stops a thread that still works for it
+            if self._released:  # stops a thread that is still working for the request
                 raise OverloadedError("the request has ended", 1)
             total = budget.used.add(more_bytes)
             regardless |= self._is_admitted and self.size_bytes + more_bytes <= budget.limit_bytes
@@ -87,11 +87,11 @@ class Reservation:
     def _has_room(self, more_bytes: int, total: float) -> bool:
         own = self.size_bytes + more_bytes
         limit = self._budget.limit_bytes
-        # A caller's other requests may hold as much as is still free. So however many flood, some is left for the rest.
+        # A caller's other requests may hold only as much as is still free, so flooding callers leave room for the rest.
         of_caller = (self._budget.by_caller[self.caller] - self.size_bytes) * len(self._budget.used.parts)
         if self.caller and of_caller > max(limit - total, _SMALL_REQUEST_BYTES):
             return False
-        if own <= _SMALL_REQUEST_BYTES:  # whatever the others hold, a model that has nothing else to do takes one
+        if own <= _SMALL_REQUEST_BYTES:  # an otherwise idle model takes a small request even if the budget is full
             return total <= limit or (own <= limit and self._budget.by_model[self._model] == self.size_bytes)
         return total <= (limit * _SHARE_FOR_LARGE_REQUESTS if total - own > _SMALL_REQUEST_BYTES else limit)
 

@@ -1,7 +1,8 @@
 """Admit, encode, run, decode: the path of every call, whether from a request, a file, a program or a shadow.
 
-A call's task takes it through the stages, and each stage does what is left of it. To save trips to the event loop, a
-thread that ends one stage of a small call begins the next: the encoder queues its rows, and a stream decodes them.
+A call's asyncio task takes it through the stages, and each stage does whatever has not been done yet. To save trips to
+the event loop, a thread that ends one stage of a small call begins the next: the encoder queues its rows, and a stream
+decodes them.
 """
 
 import asyncio
@@ -30,7 +31,7 @@ from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.base import Cost, Encoded, Task
 from ortserve.tasks.common.values import CutShort, TextParameters
 
-_INLINE_BYTES = 2**20  # of a call's rows and outputs. More would hold up the stream that decodes them
+_INLINE_BYTES = 2**20  # of a call's rows and outputs. Decoding more inline would hold up the stream
 
 
 class Pipeline:
@@ -95,16 +96,16 @@ class Pipeline:
             with self.leases, self._deadlines:
                 return await (within(call.timeout_ms, self._answer(work)) if call.timeout_ms else self._answer(work))
         except UnknownFormatError as error:
-            if isinstance(call.inputs, bytes):  # it is the whole body
+            if isinstance(call.inputs, bytes):  # the file is the whole body
                 raise UnsupportedBodyError(error.args[0]) from None
             raise
         finally:
-            if work.running:  # it was cancelled
+            if work.running:  # the call was cancelled
                 work.running[0].abandon(work.running[1])
             self.admission.release(work)
 
     def close(self, timeout_s: float | None = None) -> bool:
-        """From any thread. Returns whether its threads, and its executor's, ended in time."""
+        """May be called from any thread. Returns whether its threads, and its executor's, ended in time."""
         self._rounds.close()
         ended = [self._encoders.close(timeout_s), self.executor.close(timeout_s)]
         return all(ended)
@@ -157,7 +158,10 @@ class Pipeline:
             queue.wake()
 
     def _queue_if_small(self, work: Work) -> Queue | None:
-        """Returns the queue, unless the call has to wait for its turn, or needs none or several."""
+        """Queues a small call's rows, and returns the queue.
+
+        Returns None if the call must wait for its turn, or if it needs no queue or several.
+        """
         if work.cost is not Cost.INLINE or work.errors or work.is_large or work.call.give_way:
             return None
         if len(graphs := {step.graph for step in work.steps if step and step.rows}) != 1:
@@ -174,7 +178,7 @@ class Pipeline:
                 self._observe_encoding(work.encoding_s)
             elif not work.woken.done():
                 work.woken.set_result(None)
-            if work.running and work.woken.cancelled():  # while a round had it
+            if work.running and work.woken.cancelled():  # cancelled while a round was encoding it
                 work.running[0].abandon(work.running[1])
 
     async def _encode(self, work: Work) -> None:
@@ -227,7 +231,7 @@ class Pipeline:
             return 0
         try:
             work.memory.grow(max(size_bytes - freed_bytes, 0))
-        except RequestError as error:  # which is not about this input
+        except RequestError as error:  # the request is at fault, so the error names no input
             work.errors[index] = error
             return 0
         work.held_bytes += size_bytes
@@ -279,7 +283,7 @@ class Pipeline:
             lanes.release()
 
     async def _run_rows(self, work: Work, queue: Queue, rows: list[Tensors], owners: list[int], decodes: bool) -> bool:
-        """Returns whether they all ran."""
+        """Queues the rows and waits for them. Returns whether they all ran."""
         work.woken = asyncio.get_running_loop().create_future()
         self._submit(work, queue, rows, owners, decodes)
         queue.start()
@@ -298,7 +302,7 @@ class Pipeline:
     def _take_outputs(
         self, work: Work, woken: "asyncio.Future[None]", queue: Queue, owners: list[int], decodes: bool, job: Job
     ) -> None:
-        """Where the job's last row ends."""
+        """Records a job's outputs or its error, and wakes the call. Runs on the thread that ends the job."""
         if woken.done():
             return
         try:

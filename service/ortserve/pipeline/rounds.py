@@ -10,7 +10,7 @@ from typing import Any
 from ortserve.pipeline.work import Work
 from ortserve.tasks.common.base import Encoded, Task
 
-_FEW_CALLS = 3  # up to here, handing them to a thread costs more than encoding them on the event loop
+_FEW_CALLS = 3  # up to this many calls, encoding on the event loop costs less than handing them to a thread
 _MOST_CALLS = 256  # in a round, so that the model has rows to run while a long backlog is encoded
 
 EncodedCalls = Sequence[tuple[Work, list[Encoded]]]  # a call with a bad input gets no steps
@@ -22,11 +22,11 @@ class EncodingRounds:
     def __init__(
         self, task: Task[Any], take: Callable[[EncodedCalls], None], on_taken: Callable[[Sequence[Work]], None]
     ) -> None:
-        """`take` is called where a round was encoded, and must not raise. `on_taken` follows on the event loop."""
+        """`take` runs on the thread that encoded a round, and must not raise. `on_taken` follows on the event loop."""
         self._task = task
         self._take = take
         self._on_taken = on_taken
-        self._thread = ThreadPoolExecutor(1, "encode-together")  # its own, so that no large call is ahead of these
+        self._thread = ThreadPoolExecutor(1, "encode-together")  # not shared, so no large call can delay a round
         self._waiting: list[Work] = []
         self._is_busy = False
 
@@ -60,12 +60,12 @@ class EncodingRounds:
         self._take([call for _, group in alike for call in self._encode_alike(list(group))])
 
     def _encode_alike(self, works: list[Work]) -> EncodedCalls:
-        """A group that fails is halved, until the call at fault stands alone."""
+        """Encodes calls that have the same parameters. A group that fails is bisected to isolate the bad call."""
         started = time.monotonic()
         values = [value for work in works for value in work.values]
         try:
             steps = iter(self._task.encode_together(values, works[0].parameters))
-        except BaseException:  # a panic in the tokenizer is no Exception. The call meets it again, input by input
+        except BaseException:  # includes a tokenizer's panic. The bad call is later encoded again, input by input
             if middle := len(works) // 2:
                 return [*self._encode_alike(works[:middle]), *self._encode_alike(works[middle:])]
             return [(works[0], [])]

@@ -7,7 +7,7 @@ class Shares:
     """Use it from one event loop."""
 
     def __init__(self, processes: int = 1) -> None:
-        """Each worker sees only its own calls, and takes the others' to be alike."""
+        """Each worker sees only its own calls, and assumes that the other workers have similar ones."""
         self._processes = processes
         self._calls: dict[str, dict[Hashable, float]] = {}  # by caller, with the seconds of each
         self._seconds: dict[str, float] = {}
@@ -27,7 +27,7 @@ class Shares:
         others = len(self._calls) - (caller in self._calls)
         if not others and self._processes == 1:
             return ahead_s
-        # Those were estimates, and what a model costs has been measured again since.
+        # The recorded seconds were estimates at admission, and the model's cost has been measured again since.
         scale = ahead_s / (sum(self._seconds.values()) or 1) if self._processes == 1 else self._processes
         earlier_s = self._seconds.get(caller, 0) * scale
         return min(ahead_s, earlier_s + (earlier_s + own_s) * max(others, 1))

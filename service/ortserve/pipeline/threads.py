@@ -11,7 +11,7 @@ Value = TypeVar("Value")
 
 
 async def in_thread(pool: ThreadPoolExecutor | None, function: Callable[..., Value], *arguments: Any) -> Value:
-    """Unlike `run_in_executor`, it lets go of the arguments when it is cancelled, and not when their turn comes."""
+    """Like `run_in_executor`, but cancelling frees the arguments at once, even while the job is still queued."""
     work = [partial(function, *arguments)]
     try:
         return await asyncio.get_running_loop().run_in_executor(pool, lambda: work.pop()())
@@ -20,7 +20,7 @@ async def in_thread(pool: ThreadPoolExecutor | None, function: Callable[..., Val
 
 
 def in_own_thread(function: Callable[..., Value], *arguments: Any) -> "asyncio.Future[Value]":
-    """For work that may hang, on a network mount or in a user's code. It holds up neither a pool nor the exit."""
+    """Runs work that may hang, on a network mount or in a user's code, without blocking a pool or process exit."""
     outcome: Future[Value] = Future()
 
     def run() -> None:

@@ -23,7 +23,7 @@ class SharedTotal:
         return sum(self.parts)
 
     def add(self, amount: float) -> float:
-        """Returns the new total. It is read after the write, so two processes cannot both take the last room."""
+        """Returns the new total. It is read after the write, so two processes cannot both claim the last space."""
         self.parts[self._index] += amount
         return sum(self.parts)
 

@@ -11,7 +11,7 @@ from ortserve.pipeline.memory import unlimited
 from ortserve.pipeline.pipeline import Pipeline
 
 MOST_INPUTS = 1024  # in progress at once
-_AHEAD_S = 4  # of work in progress: enough to batch texts of like length, and little to lose to a kill
+_AHEAD_S = 4  # seconds of work in progress: enough to batch texts of similar length, and little to lose if killed
 _FEWEST_INPUTS = 32
 _FILES_FOR_EACH_STREAM = 16  # a file's encoded size is not known beforehand
 _PARTS = 4  # in progress at once, so that encoding one overlaps with running another
@@ -20,7 +20,7 @@ Item = TypeVar("Item")
 
 
 class Window:
-    """Keeps the queue full, but no fuller. Its users share the room. Use it from one event loop."""
+    """Keeps just enough inputs in progress to fill the queue, across all its users. Use it from one event loop."""
 
     def __init__(self, pipeline: Pipeline | ChainPipeline, max_queue_bytes: int) -> None:
         executor = pipeline.executor
@@ -39,7 +39,7 @@ class Window:
     async def results(
         self, items: Iterator[Item], call_for: Callable[[list[Item]], Call], size_of: Callable[[Item], int]
     ) -> AsyncGenerator[tuple[list[Item], Result | None], None]:
-        """Yields each part of `items` in order, with the result of its call: None if that has no inputs."""
+        """Yields each part of `items` in order, with the result of its call: None if the call has no inputs."""
         ahead: deque[tuple[list[Item], int, asyncio.Task[Result | None]]] = deque()
         items_ahead = 0
         bytes_ahead = 0
@@ -72,7 +72,7 @@ class Window:
         return min(max(int(_AHEAD_S / row_s), _FEWEST_INPUTS), self._most_inputs)
 
     def _next_part(self, items: Iterator[Item], size_of: Callable[[Item], int], wanted: int) -> tuple[list[Item], int]:
-        # Only separate calls are encoded in parallel, which counts for files and hooks.
+        # Only separate calls are encoded in parallel, which matters for files and hooks.
         count = 1 if self._pipeline.task.least_cost else max(wanted // _PARTS, 1)
         part = []
         size = 0

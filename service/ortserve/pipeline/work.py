@@ -17,18 +17,18 @@ from ortserve.tasks.common.base import Cost, Encoded, Parameters
 
 @dataclass(slots=True, eq=False)
 class Work:
-    """One thread at a time has it: the event loop, an encoder or a stream."""
+    """A call's state. Only one thread uses it at a time: the event loop, an encoder or a stream."""
 
     call: Call
     values: Sequence[Any]
     parameters: Parameters
     memory: Reservation
-    cost: Cost  # which picks the threads that encode and decode it
-    started: float  # like all its times, by `time.monotonic`
-    woken: "asyncio.Future[None]"  # what its task waits for while a round or a queue has it
+    cost: Cost  # decides which threads encode and decode the call
+    started: float  # by `time.monotonic`, like all times here
+    woken: "asyncio.Future[None]"  # awaited while an encoding round or a queue has the call
 
-    steps: list[Encoded | None] = field(default_factory=list)  # each input's latest; None if encoding failed
-    outputs: dict[int, list[Tensors]] = field(default_factory=dict)  # by input, those of its latest step
+    steps: list[Encoded | None] = field(default_factory=list)  # each input's latest step; None if it failed
+    outputs: dict[int, list[Tensors]] = field(default_factory=dict)  # by input, the outputs of its latest step
     truncated: list[int] = field(default_factory=list)
     predictions: list[Any] = field(default_factory=list)
     errors: dict[int, Exception] = field(default_factory=dict)
@@ -48,14 +48,14 @@ class Work:
     submitted: float = 0
     first_run: float = math.inf
     last_run: float = 0
-    batches: tuple[BatchRun, ...] = ()  # that ran its rows, if they are traced
+    batches: tuple[BatchRun, ...] = ()  # the batches that ran its rows, if they are traced
 
     @property
     def has_failed(self) -> bool:
         return bool(self.errors) and not self.call.keeps_going
 
     def rows_of(self, indices: Iterable[int]) -> tuple[list[Tensors], list[int]]:
-        """The rows of these inputs' latest steps, and the input that each row is of."""
+        """The rows of these inputs' latest steps, and the index of the input that each row belongs to."""
         rows: list[Tensors] = []
         owners: list[int] = []
         for index in indices:
@@ -78,5 +78,5 @@ class Work:
 
     def raise_if_failed(self) -> None:
         for error in self.errors.values():
-            if self.has_failed or isinstance(error, DeviceFailedError | NotReadyError):  # those are no input's fault
+            if self.has_failed or isinstance(error, DeviceFailedError | NotReadyError):  # these are no input's fault
                 raise error

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 # Limits on `relative_error`. FP32's is far above rounding (1e-6 to 1e-4), and below what bfloat16 or TF32 would cause.
 TOLERANCE = {"fp32": 1e-3, "fp16": 5e-2}
-JUDGED = ("int8", "bf16")  # too coarse for such a limit: the accuracy budget judges them, on samples
+JUDGED = ("int8", "bf16")  # too coarse for such a limit, so they are checked on samples, against the accuracy budget
 
 _SMALLEST_SCALE = 1e-2
 _MASK_VALUE = 1e9
@@ -35,7 +35,7 @@ def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
 
 
 def in_order_of(expected: NDArray[Any], actual: NDArray[Any]) -> NDArray[Any]:
-    """For two sets of vectors: the one of `actual` that is nearest to each of `expected`."""
+    """Matches two unordered sets of vectors: returns the nearest vector of `actual` for each one of `expected`."""
     if actual.shape != expected.shape:
         return actual
     distances = np.array([np.abs(actual - vector).sum(1) for vector in expected])

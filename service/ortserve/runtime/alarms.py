@@ -16,7 +16,7 @@ def check_inputs(inputs: Mapping[str, NDArray[Any]]) -> None:
 
 
 def _magnitude(integers: NDArray[Any]) -> int:
-    if integers.size <= 256:  # NumPy's reductions take longer to start than this takes to finish
+    if integers.size <= 256:  # for so few values, plain Python is faster than NumPy's reductions
         return int(max(map(abs, integers.ravel().tolist())))
     return max(int(integers.max()), -int(integers.min()))
 

@@ -9,7 +9,7 @@ from ortserve.runtime.session import Tensors
 class Allocation(NamedTuple):
     site: Hashable  # the place in the model that made it. It is the same in a run with other shapes
     size_bytes: int
-    made: int  # the run's step
+    made: int  # the step of the run that allocated it
     last_held: int
     is_result: bool
 

@@ -19,10 +19,10 @@ class CaptureGate:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._users = 0
-        self._capturing: int | None = None  # the thread
+        self._capturing: int | None = None  # the id of the thread that is capturing
 
     def __enter__(self) -> None:
-        """For ordinary use, which any number of threads make at once."""
+        """Enters for ordinary use of the GPU, which any number of threads may do at once."""
         with self._changed:
             self._changed.wait_for(lambda: self._capturing in (None, threading.get_ident()))
             self._users += 1

@@ -8,7 +8,7 @@ from ortserve.runtime.cpu import usable_cores
 
 _SPIN_S = 0.04  # several of the scheduler's time slices
 _QUIET_SPINS = 6
-IDLE_SHARE = 0.85  # of the wall time, which a thread gets as CPU time if nothing competes
+IDLE_SHARE = 0.85  # a thread gets at least this share of the wall time as CPU time if nothing competes
 
 
 def machine_is_busy(patience_s: float = 0.25) -> bool:
@@ -23,7 +23,7 @@ def machine_is_busy(patience_s: float = 0.25) -> bool:
 
 
 def becomes_idle(within_s: float) -> bool:
-    """A short lull in other work does not count."""
+    """Waits up to `within_s` for the machine to be idle. A short lull in other work does not count."""
     quiet = 0
     for _ in range(round(within_s / _SPIN_S)):
         quiet = 0 if machine_is_busy(_SPIN_S) else quiet + 1
@@ -37,5 +37,5 @@ def _cpu_share(_: int) -> float:
     started = time.perf_counter()
     cpu_started = time.thread_time()
     while (wall_s := time.perf_counter() - started) < _SPIN_S:
-        hashlib.sha512(block)  # which lets go of the GIL
+        hashlib.sha512(block)  # hashing releases the GIL
     return (time.thread_time() - cpu_started) / wall_s

@@ -14,7 +14,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def processor_identity() -> list[str]:
-    """Its name and instruction sets, which virtual machines vary independently."""
+    """The processor's name and instruction sets, which virtual machines vary independently."""
     facts = [
         line
         for line in _text(Path("/proc/cpuinfo")).splitlines()

@@ -1,7 +1,7 @@
-"""Frees a device's memory inside its provider's gate, as any other use of the device.
+"""Frees a device's memory inside its provider's gate, like any other use of the device.
 
-Python may drop the last reference on any thread, also the event loop's or one that is inside the gate. So the work is
-left to a thread that can wait.
+Python may drop the last reference on any thread, including the event loop's or one that is already inside the gate. So
+freeing is left to a dedicated thread, which can wait for the gate.
 """
 
 import threading
@@ -13,7 +13,7 @@ from typing import Any
 
 Gate = AbstractContextManager[Any]
 
-_waiting = SimpleQueue[tuple[Gate, Callable[[], object]]]()  # the one kind of queue that a finalizer may fill
+_waiting = SimpleQueue[tuple[Gate, Callable[[], object]]]()  # the only queue that is safe in a finalizer
 _starting = threading.Lock()
 _thread: threading.Thread | None = None
 
@@ -25,15 +25,15 @@ def free_after(owner: object, gate: Gate, free: Callable[[], object]) -> None:
 
 
 def free_attributes_after(owner: object, gate: Gate) -> None:
-    """None of them may refer to `owner`, which would then never go."""
+    """Frees `owner`'s attributes once it is gone. None of them may refer to `owner`, or it is never collected."""
     free_after(owner, gate, vars(owner).clear)
 
 
 def wait_until_freed() -> None:
-    """For all that is gone by now. The caller must be outside every gate."""
+    """Waits for the memory of every owner collected so far to be freed. The caller must be outside every gate."""
     _start()
     is_done = False
-    while not is_done:  # what is freed may have been the last to hold another owner
+    while not is_done:  # freeing one object may drop the last reference to another owner
         _waiting.put((nullcontext(), (reached := threading.Event()).set))
         reached.wait()
         is_done = _waiting.empty()
@@ -42,7 +42,7 @@ def wait_until_freed() -> None:
 def _start() -> None:
     global _thread
     with _starting:
-        if not (_thread and _thread.is_alive()):  # a fork leaves it behind
+        if not (_thread and _thread.is_alive()):  # the thread does not survive a fork
             _thread = threading.Thread(target=_free_in_turn, name="freeing", daemon=True)
             _thread.start()
 

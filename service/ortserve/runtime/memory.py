@@ -15,7 +15,7 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def release_unused_memory() -> None:
-    """glibc keeps what a dropped model or a rewrite leaves behind, unless it is asked."""
+    """Returns freed memory to the system. Unless asked, glibc keeps what a dropped model or a rewrite has freed."""
     gc.collect()
     trim_heap()
 
@@ -30,14 +30,14 @@ def resident_memory() -> int:
 
 
 def memory_without_code() -> int:
-    """The same, less the libraries' pages. ONNX Runtime maps weights from their files, so those are kept in."""
+    """Resident memory without shared libraries. Other mapped files count, since ONNX Runtime maps its weights."""
     process = psutil.Process()
     maps = process.memory_maps() if sys.platform == "linux" else ()
     return resident_memory() - sum(int(each.rss) for each in maps if ".so" in Path(each.path).name)
 
 
 def total_memory() -> int:
-    """In bytes: the machine's, or a container's limit."""
+    """The machine's memory in bytes, or the container's limit if that is lower."""
     limits = [psutil.virtual_memory().total]
     for file in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):  # "max" means no limit
@@ -46,7 +46,7 @@ def total_memory() -> int:
 
 
 def return_large_blocks_at_once() -> None:
-    """By default glibc starts to keep freed blocks of up to 32 MB, for each thread, once it has seen some."""
+    """Fixes glibc's thresholds, which by default rise until each thread keeps freed blocks of up to 32 MB."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**21)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**24)

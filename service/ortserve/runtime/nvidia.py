@@ -14,7 +14,7 @@ from ortserve.runtime.capture_gate import GPU_GATE
 from ortserve.runtime.freeing import free_after
 
 NO_GPU = "the NVIDIA driver is missing or finds no GPU; it must be 580 or newer (check with nvidia-smi)"
-_CAPABILITY = (75, 76)  # the attributes for its major and minor number
+_CAPABILITY = (75, 76)  # the driver's attribute ids for the major and minor compute capability
 _PORTABLE = 1  # page-locked for every context
 
 
@@ -61,7 +61,7 @@ def gpu_identity(number: int) -> list[str]:
 
 
 def gpu_memory(number: int) -> tuple[int, int] | None:
-    """The bytes that all processes use, and that it has."""
+    """The GPU's used bytes (by all processes) and total bytes, or None if the driver cannot tell."""
     driver = _driver()
     free, total = ctypes.c_size_t(0), ctypes.c_size_t(0)
     with GPU_GATE:
@@ -91,7 +91,7 @@ def page_locked_bytes(number: int, size: int) -> NDArray[np.uint8]:
 
 @cache
 def _context(number: int) -> ctypes.c_void_p:
-    """The device's primary one, which ONNX Runtime uses too."""
+    """The device's primary context, which ONNX Runtime uses too."""
     driver = _driver()
     device = ctypes.c_int(0)
     context = ctypes.c_void_p()

@@ -21,7 +21,7 @@ from ortserve.runtime.types import Tensors
 
 _ALIGNMENT = 4096
 _TIMINGS = 50
-# By ONNX Runtime's name for each: the nodes apart, and fused.
+# By ONNX Runtime's name for each fusion: the separate nodes, and the fused operator.
 _DOUBTFUL_FUSIONS = {
     "SkipLayerNormFusion": (
         "a = Add(x, w)  s = Add(a, z)  y = LayerNormalization(s, w, w)",
@@ -41,12 +41,12 @@ def save_for_this_cpu(graph: Path, out: Path) -> None:
 
 
 def slow_fusions() -> list[str]:
-    """Those whose operator takes longer here than the nodes that it replaces. That differs between releases."""
+    """The fusions whose operator is slower on this machine than the nodes it replaces. This varies by release."""
     rows = np.random.default_rng(0).standard_normal((1, 64, 384), np.float32)
     slow = []
     for fusion, nodes in _DOUBTFUL_FUSIONS.items():
         runs = [partial(_small_session(each, rows).run, None, {"x": rows, "z": rows}) for each in nodes]
-        # In turn, and the quickest of many, since a disturbance can only add time.
+        # Alternate the two, and take the quickest of many runs, since a disturbance can only add time.
         apart_s, fused_s = np.min([[timeit(run, number=1) for run in runs] for _ in range(_TIMINGS)], axis=0)
         slow += [fusion] if fused_s > apart_s else []
     return slow
@@ -65,7 +65,10 @@ def _small_session(nodes: str, rows: NDArray[Any]) -> Any:
 
 
 def largest_int8_weight() -> int:
-    """Without VNNI, x86 adds pairs of products in 16 bits. Full-range weights saturate that, and accuracy is lost."""
+    """The largest INT8 weight that is safe on this processor.
+
+    Without VNNI, x86 adds pairs of products in 16 bits. Full-range weights saturate that sum, and accuracy is lost.
+    """
     graph = "g (uint8[4, 64] x, int8[64, 16] w) => (int32[4, 16] y) { y = MatMulInteger(x, w) }"
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> {graph}')
     session = onnxruntime().InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
@@ -79,7 +82,8 @@ def quantize_with_static_scales(graph: Path, out: Path, batches: Sequence[Tensor
     _save_optimised(graph, folded, onnxruntime().GraphOptimizationLevel.ORT_ENABLE_BASIC, packed=False)
     quantization = import_module("onnxruntime.quantization")
     upcoming = iter(batches)
-    # It gives advice on the root logger, which would then set itself up for the whole program if it had no handler.
+    # The quantizer logs advice on the root logger, which would configure itself for the whole program if it had no
+    # handler.
     logging.root.addHandler(handler := logging.NullHandler())
     logging.root.addFilter(_is_not_quantizers_advice)
     try:
@@ -110,7 +114,7 @@ def _is_not_quantizers_advice(record: logging.LogRecord) -> bool:
 def _first_layers(model: onnx.ModelProto) -> list[str]:
     """The names of the nodes in about the first tenth of a net, where channels differ most in scale.
 
-    They end where a single feature map carries on: a cut through a residual block loses more than no cut at all.
+    They end where only one feature map is passed on: a cut through a residual block loses more than no cut at all.
     """
     nodes = list(model.graph.node)
     features = set[str]()
@@ -145,7 +149,10 @@ def _save_optimised(graph: Path, out: Path, level: object, packed: bool, unwante
 
 
 def _drop_repeated_initializers(graph: onnx.GraphProto) -> bool:
-    """ONNX Runtime writes those of a branch or a loop twice, and then refuses the file. The later copy is current."""
+    """Keeps only the last copy of each initializer, which is the current one. Returns whether any was repeated.
+
+    ONNX Runtime writes the initializers of a branch or a loop twice, and then refuses the file.
+    """
     last = {tensor.name: index for index, tensor in enumerate(graph.initializer)}
     repeated = [index for index, tensor in enumerate(graph.initializer) if last[tensor.name] != index]
     for index in reversed(repeated):

@@ -49,7 +49,11 @@ def runtime_version() -> tuple[int, ...]:
 
 
 def open_session(graph: Path, options: Any, providers: list[Any] | None, unwanted_fusions: Sequence[str] = ()) -> Any:
-    """Pad_Fusion is off: it moves zero padding into a MaxPool, which then ignores it, so negative borders change."""
+    """Opens a session without Pad_Fusion.
+
+    That fusion moves zero padding into a MaxPool, which ignores it, and so changes the result where border values are
+    negative.
+    """
     disabled = ["Pad_Fusion", *unwanted_fusions]
     return onnxruntime().InferenceSession(
         str(graph), options, providers=providers, enable_fallback=0, disabled_optimizers=disabled
@@ -57,10 +61,10 @@ def open_session(graph: Path, options: Any, providers: list[Any] | None, unwante
 
 
 def openvino_device_ids() -> list[str]:
-    """Of the onnxruntime-openvino wheel."""
+    """The devices that the onnxruntime-openvino wheel finds."""
     return list(onnxruntime().capi._pybind_state.get_available_openvino_device_ids())
 
 
 def dlpack_object(ort_value: Any) -> Any:
-    """What `from_dlpack` can read of an `OrtValue`."""
+    """The object inside an `OrtValue` that `from_dlpack` can read."""
     return ort_value._ortvalue

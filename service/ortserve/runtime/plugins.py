@@ -12,7 +12,7 @@ _registering = threading.Lock()  # a second registration of a plugin is an error
 
 
 def plugin_devices(wheel: str, ort_name: str) -> list[Any]:
-    """Its `OrtEpDevice`s; none if it is not installed. Raises `DeviceError` if ONNX Runtime cannot load it."""
+    """The plugin's `OrtEpDevice`s, or none if it is not installed. Raises `DeviceError` if it cannot be loaded."""
     if wheel not in installed_wheels():
         return []
     with _registering:

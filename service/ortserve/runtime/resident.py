@@ -11,7 +11,7 @@ from ortserve.runtime.session import Session, Tensors
 
 
 class ResidentRunner:
-    """An input is copied to the device only if it is another object than in the last run. So never edit one."""
+    """Copies an input to the device only if it is a different object from last time. Never edit one in place."""
 
     def __init__(self, session: Session) -> None:
         if gate := provider_of(session.target).gate:

@@ -24,7 +24,7 @@ from ortserve.runtime.types import Execution, Resources, Runner, Target, Tensors
 __all__ = ["Buffer", "Execution", "Runner", "Session", "Tensors", "run_failure"]
 
 _FATAL_ONLY = 4  # ORT's errors reach us as exceptions; its own log would repeat them
-# These swallow the cast before a hand-written layer norm, and leave it with operands of two types.
+# These fusions absorb the cast before a hand-written layer norm, which leaves it with operands of two types.
 _UNFIT_FOR_FP16 = ("LayerNormFusionL1", "LayerNormFusionL2")
 _OUT_OF_MEMORY = re.compile(
     r"out.?of.?(\w+.)?memory|MemoryError|bad.alloc|alloc.failed|failed to allocate|available memory", re.I
@@ -53,7 +53,7 @@ class Session:
         self.resources = resources
         self._gate = provider.gate or nullcontext()
         if provider.gate:
-            wait_until_freed()  # this one may need the memory
+            wait_until_freed()  # this session may need the memory
             free_attributes_after(self, provider.gate)
         self._trimmer = Trimmer(self._run_and_shrink) if provider.has_arena else None
         options = ort.SessionOptions()
@@ -93,7 +93,7 @@ class Session:
             with self.running():
                 arrays = self._session.run(self.fetched_names, feeds)
         finally:
-            if self._trimmer:  # a run that ran out of memory has taken the most
+            if self._trimmer:  # failed runs count too: one that ran out of memory has grown the arena the most
                 self._trimmer.note(feeds, has_worked=arrays is not None)
         return self.checked(arrays)
 
@@ -105,7 +105,7 @@ class Session:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around anything that uses the device."""
+        """Wrap any use of the device in this. It holds the provider's gate, and turns failures into `RunError`."""
         try:
             with self._gate:
                 yield
@@ -115,7 +115,7 @@ class Session:
             raise run_failure(error) from error
 
     def checked(self, arrays: Sequence[NDArray[Any]]) -> Tensors:
-        """The outputs by name, from those of `fetched_names`. Raises if an alarm is set."""
+        """Names the arrays, which are in the order of `fetched_names`, and drops the alarms. Raises if one is set."""
         outputs = dict(zip(self.fetched_names, arrays, strict=True))
         if self._alarms:
             alarms.check_outputs({name: outputs.pop(name) for name in self._alarms})
@@ -139,7 +139,7 @@ class Session:
 
     def run_bound(self, inputs: Mapping[str, Buffer], device_type: str, device_id: int) -> list[tuple[Any, bool]]:
         """Copies only the alarms to the host. Returns each output as a DLPack object, and whether it holds booleans."""
-        binding = self.new_binding()  # it has state, so each call has its own
+        binding = self.new_binding()  # a binding has state, so each call has its own
         with self.running():
             for name in self.input_names:
                 buffer = inputs[name]
@@ -165,7 +165,7 @@ class Session:
             name = names.get(subgraph.ep_name, subgraph.ep_name)
             nodes[name] += len(subgraph.get_nodes())
             partitions += name in PROVIDERS and PROVIDERS[name].compiles_partitions
-        # A graph of which the provider asked for took nothing runs on ORT's CPU provider, and is reported so.
+        # If the requested provider took no nodes, the graph runs on ORT's CPU provider, and is reported as such.
         live = (
             self.target if nodes[self.target.provider] or not nodes else replace(CPU, precision=self.target.precision)
         )
@@ -180,7 +180,7 @@ def run_failure(error: Exception, reason: str | None = None) -> RunError:
 
 
 def _reason(error: Exception) -> str:
-    """Without the source paths and C++ signatures that come before it."""
+    """The error's message, without the source paths and C++ signatures that precede it."""
     if guard := re.search(f"'({GUARD_NODE}[^']*)'", str(error)):
         return guard[1]
     return " ".join(re.sub(r"\S*/\S+", "", str(error).rpartition("Status Message: ")[2]).split())[-300:]

@@ -11,9 +11,10 @@ from ortserve.runtime.types import SharedSession, Tensors
 
 
 class StagedRunner:
-    """One stream's. Its inputs pass through its own page-locked buffers, which a GPU reads while it computes.
+    """One stream's runner, which copies inputs into page-locked buffers that a GPU can read while it computes.
 
-    They are not bound with IOBinding, which copies on one CUDA stream and may then run on another without waiting.
+    The buffers are not bound with IOBinding, which copies on one CUDA stream and may then run on another without
+    waiting.
     """
 
     def __init__(self, session: SharedSession, allocate: Callable[[int], NDArray[np.uint8]]) -> None:
@@ -27,7 +28,7 @@ class StagedRunner:
         return StagedRunner(self._session, self._allocate)
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> Tensors:
-        with suppress(MemoryError):  # then they go as they are
+        with suppress(MemoryError):  # without page-locked memory, the inputs are passed as they are
             inputs = {name: self._staged(name, inputs[name]) for name in self._session.input_names}
         return self._session.run(inputs)
 

@@ -11,17 +11,17 @@ from ortserve.errors import RunError
 from ortserve.runtime.types import Tensors
 
 QUIET_S = 10  # freeing stalls the GPU, and so does allocating again
-_LARGE = 8  # times the smallest batch so far
+_LARGE = 8  # a batch is large if it is over this many times the smallest so far
 
 _running = threading.Lock()
 atexit.register(_running.acquire, timeout=5)  # a thread that is inside ONNX Runtime at the exit aborts the process
 
 
 class Trimmer:
-    """Of one session. ONNX Runtime shrinks an arena only at the end of a run, so the smallest batch is run again."""
+    """Trims one session's arena. ONNX Runtime shrinks it only at the end of a run, so the smallest batch is rerun."""
 
     def __init__(self, run_and_shrink: Callable[[Tensors], None]) -> None:
-        """That is a method, whose object is not kept alive."""
+        """`run_and_shrink` must be a bound method. It is held weakly, so the session can still be freed."""
         self._run_and_shrink = weakref.WeakMethod(run_and_shrink)
         self._lock = threading.Lock()
         self._smallest: Tensors | None = None
@@ -46,7 +46,7 @@ class Trimmer:
         with self._lock:
             self._peak = 0
         if (run_and_shrink := self._run_and_shrink()) and self._smallest is not None:
-            with _running, suppress(RunError):  # the next request finds a device that has failed
+            with _running, suppress(RunError):  # if the device has failed, the next request will detect it
                 run_and_shrink(self._smallest)
 
 

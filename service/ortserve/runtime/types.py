@@ -21,13 +21,13 @@ _TITLES = {
 
 
 def title_of(provider: str) -> str:
-    """What a message calls it."""
+    """The provider's name as it is written in messages."""
     return _TITLES.get(provider, provider)
 
 
 @dataclass(frozen=True)
 class Target:
-    """One way to run a graph, with nothing left open."""
+    """A fully resolved way to run a graph: provider, device and precision."""
 
     provider: str
     backend: str = "CPU"
@@ -76,7 +76,7 @@ class Resources:
     streams: int = 1  # runs at the same time
     cache_dir: Path | None = None  # for compiled models
     tf32: bool = False
-    keeps_memory: bool = True  # between runs, for the next. That is faster, but it never shrinks after a large one
+    keeps_memory: bool = True  # reuses memory between runs, which is faster, but never shrinks after a large run
     fast_paths: frozenset[FastPath] = frozenset()
 
 

@@ -39,7 +39,7 @@ def load_task(
     sends_bytes: bool = False,
     own_folder: Path | None = None,
 ) -> Task[Any]:
-    """`own_folder` is that of another process's `Task.own_code`, which outlives this task."""
+    """`own_folder` is the folder of another process's `Task.own_code`, which must outlive this task."""
     if interface.task == CHAIN_TASK:
         return Chain(interface, limits or InputLimits(), _own_code(interface.own_files, folder, own_folder))
     task = task_class(interface.task)(interface, folder, limits or InputLimits())

@@ -18,7 +18,7 @@ from ortserve.tasks.common.values import TextParameters
 from ortserve.tasks.common.words import closed_up
 
 _MOST_MASKS = 64  # each runs as a row of its own
-_MOST_TOKENS = 1000  # each repeats the whole text
+_MOST_TOKENS = 1000  # the limit on `top_k`, since each result repeats the whole text
 
 
 class FillMaskParameters(RankingParameters, TextParameters):

@@ -68,7 +68,7 @@ class ImageSegmentation(ImageTask[Parameters]):
 
     @staticmethod
     def scoring(interface: Interface) -> Scoring:
-        """Every image has close calls, along each edge, so none is run again."""
+        """The margin is infinite, so there is no second pass: every image has close calls along each edge."""
         return Scoring(lambda scores: softmax(scores.T) if len(scores) > 1 else sigmoid(scores), lambda _: math.inf)
 
 

@@ -115,9 +115,8 @@ class ImageTextEmbedding(ImageTask[ImageTextParameters], VectorTask[ImageTextPar
 
     def _encode_text(self, text: str) -> Encoded:
         encoded = replace(self.encoder.encode(text), graph=TEXT_GRAPH)
-        if (
-            pad_id := self._settings["always_pads_with"]
-        ) is not None:  # SigLIP was trained so, and reads the last token
+        pad_id = self._settings["always_pads_with"]
+        if pad_id is not None:  # SigLIP was trained on texts padded to full length, and reads the last token
             (row,) = encoded.rows
             for name, array in row.items():
                 width = (0, self.encoder.max_length - len(array))

@@ -26,7 +26,7 @@ _REMEMBERED_QUERIES = 64  # each is needed only while its request's documents ar
 @dataclass(frozen=True)
 class _Reranking:
     query: Encoded
-    windows: list[NDArray[Any]] | None = None  # the vectors of each of the document's, once they have run
+    windows: list[NDArray[Any]] | None = None  # the vectors of each document window, once they have run
 
 
 class MultiVectorEmbedding(VectorTask[EmbeddingParameters]):
@@ -78,7 +78,7 @@ class MultiVectorEmbedding(VectorTask[EmbeddingParameters]):
         return super().similarity(ours, theirs)
 
     def _vectors(self, outputs: list[Tensors], encoded: Encoded, side: InputType) -> list[NDArray[Any]]:
-        """For each row, without those of the tokens that the model leaves out, such as a document's punctuation."""
+        """Each row's token vectors, except for tokens that the model skips, such as a document's punctuation."""
         return [
             output["embedding"][~np.isin(row["input_ids"], self._skipped_ids[side])]
             for output, row in zip(outputs, encoded.rows, strict=True)

@@ -21,9 +21,9 @@ from ortserve.tasks.common.scoring import Scoring
 from ortserve.tasks.common.signature import Signature, column
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
-_USUAL = 0.5  # threshold
+_USUAL = 0.5  # the default threshold
 _SURE = 0.6  # a score clearly above the usual threshold
-_DOUBTFUL = 0.4  # one clearly below it
+_DOUBTFUL = 0.4  # a score clearly below it
 _SAME_BOX = 0.8  # intersection over union
 
 
@@ -129,7 +129,7 @@ def _is_same_object(first: dict[str, Any], second: dict[str, Any]) -> bool:
 
 
 def _overlap(boxes: NDArray[Any], box: NDArray[Any], least: float = _SAME_BOX) -> NDArray[np.bool_]:
-    """Which of `boxes` are nearly `box`. Each is its four corners."""
+    """Which of `boxes` have an intersection over union of at least `least` with `box`. Each is four coordinates."""
     shared = (np.minimum(boxes[:, 2:], box[2:]) - np.maximum(boxes[:, :2], box[:2])).clip(0).prod(1)
     union = (boxes[:, 2:] - boxes[:, :2]).prod(1) + (box[2:] - box[:2]).prod() - shared
     return np.asarray(shared >= least * union)

@@ -26,7 +26,7 @@ from ortserve.tasks.common.words import whole_characters, words_of_tokens
 
 LONGEST_ANSWER = 15  # tokens
 OVERLAP = 128  # tokens that a window shares with the next; at most half of the model's length
-_SPARE_SPANS = 10  # that each window offers, besides two for each answer, since spans of the same words merge
+_SPARE_SPANS = 10  # candidates per window, besides two for each answer, since spans of the same words merge
 SPANS_PER_WINDOW = 2 + _SPARE_SPANS
 
 
@@ -95,7 +95,7 @@ class QuestionAnswering(Task[TextParameters]):
         return ranked[: context.most_answers] if context.most_answers else ranked[0]
 
     def _no_answer_positions(self, row: Tensors) -> NDArray[np.bool_]:
-        """Of the [CLS] token, at which a model points when a window does not hold the answer."""
+        """Marks the [CLS] token, at which a model points when a window does not hold the answer."""
         ids = row["input_ids"]
         return np.asarray(ids == self.interface.settings.get("cls_id", ids[0]))  # bundles of format 1 do not state it
 
@@ -106,7 +106,7 @@ class QuestionAnswering(Task[TextParameters]):
 def _best_spans(
     outputs: Tensors, window: Window, no_answer: NDArray[np.bool_], count: int
 ) -> list[tuple[int, int, float]]:
-    """Each one's first and last token in the whole context, and its score."""
+    """The best `count` spans of a window, each as its first and last token in the whole context, and its score."""
     competes = no_answer.copy()
     competes[window.in_row] = True
     starts, ends = (

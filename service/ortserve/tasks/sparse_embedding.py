@@ -48,7 +48,8 @@ class SparseEmbedding(VectorTask[EmbeddingParameters]):
 
     def similarity(self, ours: Any, theirs: Any) -> float:
         first, second = _on_the_same_indices(ours, theirs)
-        return super().similarity([*first.values(), 0.0], [*second.values(), 0.0])  # a lone number has another rule
+        # The extra zero makes a single value compare as a vector, and not by the rule for a lone number.
+        return super().similarity([*first.values(), 0.0], [*second.values(), 0.0])
 
 
 def _on_the_same_indices(ours: Any, theirs: Any) -> tuple[dict[int, float], dict[int, float]]:

@@ -71,7 +71,10 @@ class SpeechRecognition(AudioTask[SpeechParameters]):
 
     @staticmethod
     def agreement(pairs: OutputPairs) -> Agreement:
-        """Of a CTC model: whether each recording has the same transcript. The commonest token is the blank."""
+        """For a CTC model: whether each recording has the same transcript.
+
+        The commonest token is taken as the blank.
+        """
         tokens = [[side.argmax(-1) for side in pair] for pair in pairs]
         blank = np.bincount(np.concatenate([theirs for _, theirs in tokens])).argmax()
         written = [[[x for x in side[first_frames(side)] if x != blank] for side in pair] for pair in tokens]

@@ -18,7 +18,7 @@ from ortserve.tasks.common.scoring import Scoring, top_two_gap
 from ortserve.tasks.common.signature import BYTES, Signature
 from ortserve.tasks.common.values import json_type
 
-_QUICK_ARRAY_BYTES = 2**21  # an array of the right type needs only a look
+_QUICK_ARRAY_BYTES = 2**21  # an array that already has the right dtype needs only a quick check
 
 
 class Tensor(Task[Parameters]):

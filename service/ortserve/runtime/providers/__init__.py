@@ -18,7 +18,7 @@ PROVIDERS: dict[str, Provider] = {
 
 AUTO = "auto"  # in place of a provider or a precision
 CPU = Target(CPUProvider.name)  # every machine has it
-PROVIDER_OF_BACKENDS = OpenVINOProvider.name  # a backend that is named alone is one of its devices
+PROVIDER_OF_BACKENDS = OpenVINOProvider.name  # the provider that is assumed when only a backend is named
 
 
 def provider_of(target: Target) -> Provider:
@@ -76,7 +76,7 @@ def require(target: Target) -> Target:
 
 
 def device_of(target: Target) -> Device:
-    """Raises `DeviceError` unless it works."""
+    """Returns the target's device. Raises `DeviceError` if it is missing or unusable."""
     devices = {device.backend: device for device in provider_of(target).devices()}
     spellings = (target.backend, f"{target.backend}.0", target.backend.removesuffix(".0"))
     device = next((devices[name] for name in spellings if name in devices), None)

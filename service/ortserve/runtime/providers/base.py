@@ -45,9 +45,9 @@ class Provider(ABC):
     reads_cuda_memory = False
     memory_type = "cpu"  # ONNX Runtime's name for where its tensors lie
     gate: Gate | None = None  # entered around all use of its devices, freeing included
-    has_arena = False  # on the device, which keeps what the largest run took; see ortserve.runtime.trimming
+    has_arena = False  # a device arena keeps the memory of the largest run; see ortserve.runtime.trimming
     saves_optimised = False  # see `save_graph`
-    advice = ""  # ends the message about a graph that it cannot run
+    advice = ""  # appended to the error about a graph that the provider cannot run
 
     # Devices
 
@@ -65,11 +65,11 @@ class Provider(ABC):
         return False
 
     def device_memory(self, target: Target) -> tuple[int, int] | None:
-        """The bytes that are used and that there are, of a device that has its own memory and can tell."""
+        """The device's used and total bytes, or None unless it has its own memory and can report on it."""
         return None
 
     def identity(self, target: Target) -> list[str]:
-        """Changes with the device's model and driver. Timings and rewritten graphs are remembered under it."""
+        """Identifies the device's model and driver. Timings and rewritten graphs are cached under this identity."""
         return processor_identity()
 
     # Rewrites
@@ -90,21 +90,24 @@ class Provider(ABC):
         self.make_safe(model, target)
 
     def attention_kernels(self, target: Target) -> Kernels | None:
-        """None leaves attention as the bundle has it, unless `FastPath.FUSED` is used."""
+        """The attention kernels to use. None leaves attention as the bundle has it, except with `FastPath.FUSED`."""
         return None
 
     def finish_fusing(self, model: "GraphModel", target: Target) -> None:
-        """`FastPath.FUSED`. ONNX Runtime itself fuses the layer norms and GELUs with the additions before them."""
+        """The last rewrites for `FastPath.FUSED`.
+
+        ONNX Runtime itself fuses layer norms and GELUs with the additions before them.
+        """
         from ortserve.graph.attention.lowering import bound_attention_masks
         from ortserve.graph.half import to_half
 
-        # A score can be added to the first without reaching minus infinity. CUDA's kernel scales the second up.
+        # Both bounds stay finite: FP16's when a score is added to it, and FP32's when CUDA's kernel scales it up.
         bound_attention_masks(model, -30_000 if target.precision == "fp16" else -1e30)
         if target.precision == "fp16":
             to_half(model, throughout=True)
 
     def decoder_target(self, target: Target) -> Target:
-        """Where the decoder runs whose encoder is on `target`. Many overflow in FP16."""
+        """The target for a decoder whose encoder runs on `target`. Many decoders overflow in FP16."""
         return replace(target, precision="fp32") if target.precision == "fp16" else target
 
     def packs_tokens(self, target: Target) -> bool:
@@ -125,11 +128,11 @@ class Provider(ABC):
     # Running
 
     def fast_paths(self, target: Target) -> tuple[FastPath, ...]:
-        """In the order in which they are tried, each on top of those that were kept."""
+        """The fast paths to try, in order. Each is tried on top of the earlier ones that were kept."""
         return ()
 
     def layouts(self, target: Target, thorough: bool) -> list[Layout]:
-        """Those worth timing, the likeliest first."""
+        """The layouts worth timing, with the likeliest winner first."""
         if target.device_kind != "CPU":
             return [Layout(2, 1), *([Layout(4, 1)] if thorough else []), Layout(1, 1)]
         cores = usable_cores()

@@ -27,7 +27,7 @@ class CPUProvider(Provider):
         return ("fp32", "int8", "fp16")  # FP16 is no faster here; it lets a CPU try the graph that CUDA would run
 
     def make_safe(self, model: "GraphModel", target: Target) -> None:
-        """It raises for an index out of range by itself."""
+        """Adds no watch on indices, since this provider raises for an index out of range by itself."""
         from ortserve.graph.alarms import guard_integer_division
         from ortserve.graph.edge_cases import mend_for_cpu
         from ortserve.graph.half import to_half

@@ -59,7 +59,7 @@ class CUDAProvider(Provider):
         return super().identity(target) + gpu_identity(target.device_number)
 
     def make_safe_to_train(self, model: "GraphModel", target: Target) -> None:
-        """Without the watch for NaN: a scaled gradient may overflow, and every weight would be read once more."""
+        """Leaves out the NaN check: a scaled gradient may overflow, and checking would read every weight again."""
         from ortserve.graph.alarms import guard_integer_division, watch_indices
 
         guard_integer_division(model)

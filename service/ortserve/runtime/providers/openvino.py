@@ -31,12 +31,12 @@ _FIXES = {
 
 
 def _plugin_devices() -> dict[str, Any]:
-    """By backend. Of those that share a name, the first."""
+    """The plugin's devices, by backend. If several share a name, the first is kept."""
     return {each.ep_metadata["ov_device"]: each for each in reversed(plugin_devices(OPENVINO_PLUGIN, _ORT_NAME))}
 
 
 def _hidden_twins() -> list[str]:
-    """The plugin gives identical GPUs the same name, and would run all of them on the first."""
+    """The GPUs that cannot be used because the plugin gives identical GPUs one name, and runs them all on the first."""
     names = [each.ep_metadata["ov_device"] for each in plugin_devices(OPENVINO_PLUGIN, _ORT_NAME)]
     gpus = [name for name in names if name.startswith("GPU.")]
     return [f"GPU.{number}" for number in range(len(gpus)) if f"GPU.{number}" not in gpus][: len(gpus) - len(set(gpus))]
@@ -90,7 +90,7 @@ class OpenVINOProvider(Provider):
         remove_unused_inputs(model)
 
     def decoder_target(self, target: Target) -> Target:
-        """OpenVINO would copy the cache at each step, and an NPU cannot follow its changing shape."""
+        """Always the `cpu` provider: OpenVINO would copy the cache at each step, and an NPU needs static shapes."""
         return Target("cpu")
 
     def configure(self, options: Any, target: Target, resources: Resources) -> list[Any] | None:
@@ -114,14 +114,14 @@ class OpenVINOProvider(Provider):
 
 
 def _accelerator_identity() -> list[str]:
-    """ONNX Runtime does not tell, so: the PCI ids, the kernel, and the names and sizes of Intel's driver libraries."""
+    """The PCI ids, the kernel, and the names and sizes of Intel's drivers, since ONNX Runtime reports no identity."""
     ids = [file.read_text() for kind in ("drm", "accel") for file in Path("/sys/class", kind).glob("*/device/device")]
     libraries = [file for name in ("libze_intel_*", "*/libigdrcl.so") for file in Path("/usr/lib").glob(f"*/{name}")]
     return [platform.version(), *sorted(ids), *sorted(f"{each.name} {each.lstat().st_size}" for each in libraries)]
 
 
 def _properties(target: Target, resources: Resources) -> dict[str, str]:
-    # Without the hint, a CPU that has bfloat16 uses it and says nothing.
+    # Without the hint, OpenVINO silently uses bfloat16 on a CPU that has it.
     properties = {"INFERENCE_PRECISION_HINT": _HINTS.get(target.precision, "f32")}
     if target.device_kind != "NPU":
         properties["NUM_STREAMS"] = str(resources.streams)

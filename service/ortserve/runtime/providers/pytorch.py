@@ -39,7 +39,7 @@ class TorchProvider(Provider):
         return super().identity(target) + (gpu_identity(target.device_number) if target.device_kind == "GPU" else [])
 
     def layouts(self, target: Target, thorough: bool) -> list[Layout]:
-        return [Layout(1, usable_cores())]  # it has one thread pool, and the user's code need not be thread-safe
+        return [Layout(1, usable_cores())]  # PyTorch has one thread pool, and user code need not be thread-safe
 
     def configure(self, options: Any, target: Target, resources: Resources) -> list[Any]:
         raise ValueError("the torch provider runs no ONNX graph")

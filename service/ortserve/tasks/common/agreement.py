@@ -12,7 +12,7 @@ from ortserve.runtime.agreement import relative_error
 
 _SAME_NUMBER = 1e-3
 _SAME_SCORE = 0.05
-_ANSWER_KEYS = {"label", "answer", "token_str"}  # beside one of these, a score is only the confidence in it
+_ANSWER_KEYS = {"label", "answer", "token_str"}  # next to one of these keys, "score" is only a confidence
 SAME = 1.0  # the highest `similarity`
 DIFFERENT = -1.0  # the lowest
 
@@ -20,7 +20,7 @@ OutputPairs = Sequence[tuple[NDArray[Any], NDArray[Any]]]  # for each input, our
 
 
 class Agreement(NamedTuple):
-    """For each input. A task leaves out the measure that means nothing to it."""
+    """Each measure has one value for each input. A task leaves out a measure that does not apply to it."""
 
     same_label: list[bool] | None = None
     cosine: list[float] | None = None
@@ -43,7 +43,7 @@ def cosine(ours: NDArray[Any], theirs: NDArray[Any]) -> float:
 
 
 def similarity(first: Any, second: Any) -> float:
-    """Of two predictions in any form. Their least similar part counts, and the confidence in a part does not."""
+    """Compares two predictions of any form. The least similar part decides, and confidence scores are ignored."""
     if isinstance(first, dict) and isinstance(second, dict) and first.keys() == second.keys():
         keys = first.keys() - ({"score"} if first.keys() & _ANSWER_KEYS else set())
         return min((similarity(first[key], second[key]) for key in keys), default=SAME)
@@ -57,7 +57,7 @@ def similarity(first: Any, second: Any) -> float:
 
 
 def score_similarity(first: float, second: float, is_probability: bool) -> float:
-    """For the one score of a reranker or a regression head. Most documents score near 0, so the odds count too."""
+    """Compares the single score of a reranker or regression head. Most documents score near 0, so odds count too."""
     is_probability &= 0 <= first <= 1 and 0 <= second <= 1  # a request may have asked for the logit
     if is_probability and abs(_log_odds(first) - _log_odds(second)) > 1:
         return DIFFERENT
@@ -75,7 +75,7 @@ def _is_floats(value: Any) -> bool:
 
 
 def _similarity_of_numbers(first: NDArray[Any], second: NDArray[Any]) -> float:
-    """For vectors of equal length this is their cosine. Unlike that, it also falls when their lengths differ."""
+    """The cosine, for vectors of equal norm. Unlike the cosine, it also falls when their norms differ."""
     if first.shape != second.shape:
         return DIFFERENT
     if first.size == 1:

@@ -19,10 +19,10 @@ _JSON_TYPES: dict[str, set[type]] = {"b": {int, bool}, "O": {str}}  # by the kin
 def checked_array(value: Any, spec: TensorSpec) -> NDArray[Any]:
     """Refuses what NumPy would silently coerce: strings, null, fractions for integers, and values out of range.
 
-    For an input that takes missing values, null and NaN stand for those.
+    For an input that takes missing values, null and NaN mean a missing value.
     """
     if spec.dtype == "float32" and type(value) is list and spec.shape == (len(value),):
-        # The commonest row, without a Python object for each step of each value. struct refuses any overflow.
+        # A fast path for the commonest row, which avoids an array of Python objects. struct refuses any overflow.
         with suppress(struct.error, OverflowError, TypeError):
             if bool not in map(type, value) and math.isfinite(sum(value)):
                 return np.frombuffer(struct.pack(f"={len(value)}f", *value), np.float32)

@@ -39,7 +39,7 @@ def read_windows(data: bytes, rate: int, size: int, step: int, most_seconds: flo
             samples = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
             yield Window(samples[:size], is_first, False)
             pieces = [samples[step:]]
-            count = count - step
+            count -= step
             is_first = False
     if not count:
         raise InvalidInputError("the recording is empty")
@@ -47,7 +47,7 @@ def read_windows(data: bytes, rate: int, size: int, step: int, most_seconds: flo
 
 
 def stated_seconds(data: bytes) -> float | None:
-    """By the headers, which may be missing or wrong."""
+    """The duration according to the file's headers, which may be missing or wrong."""
     import av
 
     total = 0.0
@@ -94,7 +94,7 @@ def _open(data: bytes, seconds_before: float) -> Any:
 
 
 def _frames(container: Any) -> Iterator[Any]:
-    """Of the track that a player would choose: the first that is marked as the default, or else the first."""
+    """Decodes the track that a player would choose: the first that is marked as the default, or else the first."""
     import av
 
     tracks = container.streams.audio
@@ -113,7 +113,10 @@ def _kind_of_frame(frame: Any) -> tuple[int, str, str]:
 
 
 def _has_speaker_layout(frame: Any) -> bool:
-    """FFmpeg takes other channels for speakers too, and then fails, or drops the one that it takes for the bass."""
+    """Whether FFmpeg can safely mix the frame down to mono.
+
+    FFmpeg treats all channels as speakers. If they are not, it fails, or drops the one that it takes for the bass.
+    """
     name: str = frame.layout.name
     count: int = frame.layout.nb_channels
     if "channels" in name:  # as in "3 channels" or "2 channels (FL+FC)"

@@ -32,19 +32,19 @@ if TYPE_CHECKING:
 
 # A size counts characters, and four for each number.
 INLINE_INPUTS = 16
-_INLINE_SIZE = 4096  # of them all
+_INLINE_SIZE = 4096  # of all the inputs together
 _HEAVY_SIZE = 2**15  # of one input
 _NUMBER_SIZE = 4
 
-PATIENT_QUEUE_SECONDS = 40.0  # where one input takes seconds, so that a few callers at once are not refused
+PATIENT_QUEUE_SECONDS = 40.0  # for tasks where one input takes seconds, so that a few callers are not refused
 
 
 class Cost(IntEnum):
-    """Of encoding and decoding some inputs."""
+    """How costly some inputs are to encode and decode, which decides where that work runs."""
 
     INLINE = 0  # less than handing them to a thread
     LIGHT = 1
-    HEAVY = 2  # one of them alone would keep other calls waiting
+    HEAVY = 2  # a single input would keep other calls waiting
 
 
 class View(BaseModel, frozen=True):
@@ -78,7 +78,7 @@ class Capability(Enum):
 
 
 class QueryAndDocument(NamedTuple):
-    """A pair even if the document is empty, as it is to sentence-transformers."""
+    """A reranker's input. It is a pair even if the document is empty, as in sentence-transformers."""
 
     query: str
     document: str
@@ -110,9 +110,9 @@ class Task(ABC, Generic[P]):
     encoder: "TextEncoder"  # only a task that reads text has one
     own_code: OwnCode | None = None  # of hooks or a chain
     takes_files = False
-    least_cost = Cost.INLINE  # if it is more, not even `cost` is called on the event loop
+    least_cost = Cost.INLINE  # if this is above INLINE, not even `cost` is called on the event loop
     can_send_bytes = False  # its first graph takes an image, which it normalises by an `ImageRecipe`
-    sends_bytes = False  # the graph was rewritten to do that itself
+    sends_bytes = False  # the graph was rewritten to normalise the image itself, so rows hold bytes
     usual_queue_seconds = 10.0  # the default of max_queue_seconds
     encodes_together = False  # `encode_together` is much quicker than `encode`
 
@@ -132,7 +132,7 @@ class Task(ABC, Generic[P]):
         return Cost.HEAVY if is_heavy else Cost.LIGHT
 
     def expected_tokens(self, values: Sequence[Any], parameters: P) -> int | None:
-        """A quick guess, for admission, at how many the inputs will have. None if they are not texts."""
+        """A quick estimate of the inputs' tokens, for admission. None if they are not texts."""
         if self.takes_files or not hasattr(self, "encoder"):
             return None
         most = self.encoder.max_length
@@ -152,7 +152,7 @@ class Task(ABC, Generic[P]):
 
     @abstractmethod
     def decode(self, outputs: list[Tensors], encoded: Encoded, parameters: P) -> Any:
-        """JSON values or NumPy arrays. It may also be `CutShort`, or the `Encoded` of an input's next step."""
+        """Returns JSON values or NumPy arrays, a `CutShort`, or the `Encoded` of the input's next step."""
 
     @abstractmethod
     def example(self) -> Any:
@@ -172,7 +172,7 @@ class Task(ABC, Generic[P]):
         return ranking_difference(ours, theirs) if self._is_ranking(ours) else difference(ours, theirs)
 
     def similarity(self, ours: Any, theirs: Any) -> float:
-        """Of our prediction and another version's: 1 for the same answer, -1 for another, and a cosine for vectors."""
+        """Compares two versions' predictions: 1 for the same answer, -1 for another, and a cosine for vectors."""
         if not self._is_ranking(ours):
             return similarity(ours, theirs)
         # Where several labels may apply at once, they must be the same ones.
@@ -194,7 +194,7 @@ def _rough_tokens(value: Any) -> int:
 
 
 def _room_left(value: Any, room: int) -> int:
-    """Negative as soon as `value` is known not to fit, so a large one costs no more than a small one."""
+    """`room` minus the size of `value`. It stops once that is negative, so a large value is as cheap as a small one."""
     if isinstance(value, str | bytes):
         return room - len(value) - 1
     if isinstance(value, dict):

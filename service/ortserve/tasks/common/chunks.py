@@ -14,7 +14,7 @@ _OVERLAP = 128  # tokens that a window shares with the next; at most a quarter o
 
 
 def pair_in_chunks(encoder: TextEncoder, pair: QueryAndDocument, prompt_name: str | None) -> Encoded:
-    """Each row has the query. As when a pair is cut, a long query gets at least half of the room."""
+    """Encodes a pair as rows that each hold the query. As in truncation, a long query gets at least half the room."""
     if pair.most_chunks == 1:
         return encoder.encode(pair.query, pair.document, pair.most_document_tokens, prompt_name)
     prompt = encoder.prompt(prompt_name)
@@ -32,7 +32,7 @@ def pair_in_chunks(encoder: TextEncoder, pair: QueryAndDocument, prompt_name: st
 
 
 def document_in_chunks(encoder: TextEncoder, pair: QueryAndDocument) -> Encoded:
-    """For a model that reads the query apart. Each row has the prompt."""
+    """Encodes only the document, for a model that encodes the query separately. Each row holds the prompt."""
     if pair.most_chunks == 1 and not pair.most_document_tokens:
         return encoder.encode(pair.document)
     prompt = encoder.prompt(None)

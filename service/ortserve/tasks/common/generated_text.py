@@ -1,4 +1,4 @@
-"""What the tasks share whose answer is a text that a decoder writes."""
+"""Shared by the tasks whose answer is a text that a decoder generates."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -33,7 +33,7 @@ class AnswerSettings(BaseModel):
 
 class TextWriter:
     def __init__(self, interface: Interface, folder: Path, tokenizer: Tokenizer | None = None) -> None:
-        """`tokenizer` is the answers', if the task has read it already."""
+        """`tokenizer` is the tokenizer for answers, if the task has already loaded it."""
         assert interface.graph.decoder
         self._settings = AnswerSettings.model_validate(interface.settings)
         self._rules = interface.graph.decoder.rules

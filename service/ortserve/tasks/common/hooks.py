@@ -43,7 +43,8 @@ class Hooked(Task[Any]):
         self._decode = _bound(hooks, "decode")
         self.takes_files = task.takes_files or bool(self._encode)
         self._decode_takes_input = self._decode and _takes_input(hooks)
-        self._cores = threading.Semaphore(usable_cores())  # hooks have many threads, and the task's work needs memory
+        # Of the many hook threads, only this many run the task at once, to bound memory.
+        self._cores = threading.Semaphore(usable_cores())
         self.own_example = getattr(hooks, "EXAMPLE", None)
 
     def split(self, inputs: Any) -> Sequence[Any]:
@@ -82,7 +83,7 @@ class Hooked(Task[Any]):
         try:
             arguments = (prediction, value) if self._decode_takes_input else (prediction,)
             return as_json(self._decode(*arguments, parameters=parameters), "decode")
-        except (StopIteration, SystemExit) as error:  # the first would never reach the waiting request
+        except (StopIteration, SystemExit) as error:  # a StopIteration would never reach the waiting request
             raise RuntimeError(f"decode raised {type(error).__name__}") from error
 
     def example(self) -> Any:
@@ -92,7 +93,7 @@ class Hooked(Task[Any]):
 
 
 def _bound(hooks: ModuleType, name: str) -> Callable[..., Any] | None:
-    """The hook, which now takes the keyword `parameters` whether it asked for that or not."""
+    """Returns the hook, wrapped if needed so that it always accepts the keyword `parameters`."""
     if not (hook := getattr(hooks, name, None)) or takes_parameters(hook, hooks):
         return hook
     return lambda *arguments, parameters: hook(*arguments)

@@ -29,7 +29,7 @@ def is_image(data: bytes) -> bool:
     """Whether `data` starts like an image; it may still be damaged."""
     Image.init()
     accepts = (Image.OPEN[name][1] for name in FORMATS if name in Image.OPEN)
-    if data.startswith(b"BM"):  # as a text may too; in a bitmap, the small size of a header follows
+    if data.startswith(b"BM"):  # a text may start with "BM" too; in a bitmap, a small header size follows
         return data[15:18] == bytes(3)
     return _is_heif(data) or any(accept and accept(data[:16]) for accept in accepts)
 
@@ -66,7 +66,7 @@ def _open(data: bytes) -> Image.Image:
     try:
         return Image.open(io.BytesIO(data), formats=FORMATS)
     except UnidentifiedImageError:
-        if not _is_heif(data):  # AVIF shares two of its brands, and so has the first try
+        if not _is_heif(data):  # AVIF shares two brands with HEIF, so Pillow gets the first try
             raise
     return _open_heif(data)
 
@@ -89,7 +89,10 @@ def _open_heif(data: bytes) -> Image.Image:
 
 
 def is_large_image(value: Any, limits: InputLimits) -> bool:
-    """Going by its header, since a small file may be a huge image. One that cannot be read is quickly refused."""
+    """Judges by the header, since a small file may be a huge image.
+
+    An unreadable file does not count as large, because refusing it is quick.
+    """
     starts = [value[:_HEADER_CHARS]] if isinstance(value, str) and len(value) > _HEADER_CHARS else []
     for part in (*starts, value):
         with suppress(Exception), pixel_limit(limits.max_image_pixels):

@@ -24,13 +24,13 @@ class ImageRecipe(BaseModel):
     # How an image gets to a pair of sizes. All but the first keep its proportions: the second stays within the sizes,
     # and the last two fill the rest, in YOLO's way and in Donut's.
     fit: Literal["stretch", "within", "letterbox", "thumbnail"] = "stretch"
-    longest: int | None = None  # the shorter edge gives way, so that the longer one stays within this
+    longest: int | None = None  # the shorter edge is reduced if the longer one would exceed this
     multiple: int = 1  # both edges are then rounded down to a multiple of this
-    rounds_up: bool = False  # and not down
+    rounds_up: bool = False  # rounds up to `multiple` instead
     resample: int
     crop: tuple[int, int] | None
     rounds_crop: bool = False  # an odd margin is halved as torchvision does it, and not rounded down
-    pad: tuple[int, int] | None = None  # below and to the right. `as_bytes` then adds a channel that is 0 there
+    pad: tuple[int, int] | None = None  # pads below and right. `as_bytes` adds a channel that is 0 in the padding
     bgr: bool = False
     scale: float
     mean: tuple[float, ...]  # three values, or one for a model of grey images
@@ -43,7 +43,7 @@ class ImageRecipe(BaseModel):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of what `as_bytes` returns, with -1 where that varies."""
+        """The shape that `as_bytes` returns, with -1 for an axis that varies."""
         return len(self.mean) + bool(self.pad), *(self.fixed_size or (-1, -1))
 
     def letterbox(self, image: Image.Image) -> Letterbox | None:
@@ -51,10 +51,10 @@ class ImageRecipe(BaseModel):
         return Letterbox(size, (image.height, image.width)) if size and self.fit == "letterbox" else None
 
     def as_bytes(self, image: Image.Image) -> NDArray[np.uint8]:
-        """At the model's size, with the channels first."""
+        """The image's bytes at the model's size, with the channels first."""
         if letterbox := self.letterbox(image):
             return letterbox.pixels(image)
-        with pixel_limit(math.inf):  # Pillow would hold the crop against the calling program's limit
+        with pixel_limit(math.inf):  # otherwise Pillow checks the crop against the calling program's limit
             image = self._sized(image.convert("L") if len(self.mean) == 1 else image)
         pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)[:: -1 if self.bgr else 1]
         if not self.pad:
@@ -76,7 +76,7 @@ class ImageRecipe(BaseModel):
         return pixels
 
     def undo(self, pixels: NDArray[Any]) -> NDArray[np.uint8]:
-        """From the result of `apply` to that of `as_bytes`."""
+        """Converts the result of `apply` back to that of `as_bytes`."""
         mean, std = np.array([self.mean, self.std])[..., None, None]
         return np.asarray(np.rint((pixels * std + mean) / self.scale).clip(0, 255), np.uint8)
 
@@ -129,7 +129,7 @@ class ImageRecipe(BaseModel):
         exact = float(np.min(self.resize))
         if self.longest and longer / shorter * exact > self.longest:
             exact = self.longest * shorter / longer
-        # YOLOS, which is the one with a `multiple`, also scales a portrait whose width is right already.
+        # YOLOS, the model that has a `multiple`, also rescales a portrait image whose width is already right.
         if round(exact) != shorter or (self.multiple > 1 and width < height):
             longer = int(exact * longer / shorter)
             shorter = round(exact)

@@ -39,6 +39,6 @@ class ImageTask(Task[P]):
 
 
 def only_output(outputs: list[Tensors]) -> NDArray[Any]:
-    """Flat, and whatever its name: a user's own model may return `[1000, 1, 1]` as `fc_out`."""
+    """The model's one output, flattened, whatever its name: a user's model may return `[1000, 1, 1]` as `fc_out`."""
     (array,) = outputs[0].values()
     return array.ravel()

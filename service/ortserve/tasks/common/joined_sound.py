@@ -19,7 +19,7 @@ _OGG_LATER_PAGE = re.compile(rb"OggS\0[\0\x01\x04\x05]")
 
 
 def parts_of(data: bytes) -> Iterator[bytes]:
-    """`data` itself, unless it is joined."""
+    """Yields each of the files that were joined into `data`, or `data` itself if it is a single file."""
     for count, (start, end) in enumerate(pairwise(chain([0], _later_starts(data), [len(data)])), 1):
         if count > _MOST_PARTS:
             raise TooLargeError(f"the recording is joined from more than {_MOST_PARTS} files; encode it as one")
@@ -55,7 +55,7 @@ def _later_oggs(data: bytes) -> Iterator[int]:
 
 
 def _later_mp3s(data: bytes) -> Iterator[int]:
-    """Each starts at a tag that has sound on both sides."""
+    """Yields where each later MP3 starts: at an ID3 tag that has audio frames before and after it."""
     position = 0
     has_sound = bool(_MPEG_FRAME.match(data))
     while tag := _ID3_TAG.search(data, position):

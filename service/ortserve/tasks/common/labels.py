@@ -15,7 +15,7 @@ from ortserve.tasks.common.signature import column
 Activation = Literal["softmax", "sigmoid", "none"]
 
 RANKING_OUTPUTS = (column("label", size=-1), column("score", "float32", -1))
-_FEW_LABELS = 32  # NumPy takes longer to start on so few than Python takes to finish
+_FEW_LABELS = 32  # up to this many labels, plain Python is faster than a call to NumPy
 
 
 class RankingParameters(Parameters):

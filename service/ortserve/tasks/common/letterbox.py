@@ -27,11 +27,11 @@ class Letterbox(NamedTuple):
 
     @property
     def margins(self) -> list[int]:
-        """Above and to the left."""
+        """The top and left margins."""
         return [(outer - inner) // 2 for outer, inner in zip(self.outer, self.inner, strict=True)]
 
     def pixels(self, image: Image.Image) -> NDArray[np.uint8]:
-        """With the channels first."""
+        """The letterboxed image, with the channels first."""
         height, width = self.inner
         top, left = self.margins
         down, across = map(Taps.between, self.original, self.inner)
@@ -45,5 +45,5 @@ class Letterbox(NamedTuple):
         return boxed
 
     def in_original(self, corners: NDArray[Any]) -> NDArray[Any]:
-        """From shares of the outer picture to pixels of the original."""
+        """Converts box corners from fractions of the letterboxed image to pixels of the original."""
         return np.asarray((corners * (self.outer[::-1] * 2) - self.margins[::-1] * 2) / self.gain)

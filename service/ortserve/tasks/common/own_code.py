@@ -21,10 +21,10 @@ _naming = threading.RLock()
 
 
 class OwnCode:
-    """Each has modules of its own, since two models, or two versions of one, may each have a `helpers`."""
+    """Keeps its modules private, since two models, or two versions of one, may each have a `helpers` module."""
 
     def __init__(self, folder: Path, files: Sequence[str], is_lasting: bool = False) -> None:
-        """Code may open its `files` at any time. So they are copied, unless `folder` outlasts this unchanged."""
+        """User code may open `files` at any time, so they are copied unless `folder` stays unchanged (`is_lasting`)."""
         self.folder = folder
         self._names = {name.partition("/")[0].removesuffix(".py") for name in files if name.endswith(".py")}
         self._modules: dict[str, ModuleType] = {}
@@ -52,7 +52,7 @@ class OwnCode:
 
     @contextmanager
     def _under_plain_names(self) -> Iterator[None]:
-        """pickle looks for a class only in `sys.modules`. So its modules are there while the code is first run."""
+        """Puts the user's modules in `sys.modules` while the code first runs, since pickle finds classes only there."""
         with _naming:
             self._displaced = {}
             try:
@@ -115,5 +115,5 @@ class OwnCode:
 
 
 def _remove(folder: Path, owner: int) -> None:
-    if owner == os.getpid():  # and not a forked copy
+    if owner == os.getpid():  # a forked child must not remove the folder
         shutil.rmtree(folder, ignore_errors=True)

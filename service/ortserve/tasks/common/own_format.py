@@ -20,7 +20,7 @@ _LISTS = (list, tuple, set, frozenset)
 
 
 def with_own_parameters(module: ModuleType, of_task: type[Parameters]) -> type[Parameters]:
-    """A name that both have is one parameter, with the module's default and the limits of both."""
+    """Merges the module's `Parameters` with the task's. A shared name gets the module's default and both limits."""
     own = getattr(module, "Parameters", None)
     if not (isinstance(own, type) and issubclass(own, BaseModel)):
         return of_task
@@ -56,12 +56,15 @@ def with_own_parameters(module: ModuleType, of_task: type[Parameters]) -> type[P
 
 
 def _is_list(annotation: Any) -> bool:
-    """Also of `list[str] | None`."""
+    """Whether a field holds a list or a similar collection, also in a union such as `list[str] | None`."""
     return any((get_origin(each) or each) in _LISTS for each in (annotation, *get_args(annotation)))
 
 
 def takes_parameters(function: Callable[..., Any], module: ModuleType) -> bool:
-    """Without a class `Parameters`, a positional argument of that name is an ordinary one."""
+    """Whether `function` takes the request's parameters.
+
+    If the module has no class `Parameters`, a positional argument named `parameters` is an ordinary one.
+    """
     argument = inspect.signature(function).parameters.get("parameters")
     own = getattr(module, "Parameters", BaseModel)
     if (
@@ -74,7 +77,10 @@ def takes_parameters(function: Callable[..., Any], module: ModuleType) -> bool:
 
 
 def as_json(value: Any, function: str) -> Any:
-    """Of what a user's `function` returned. Raises unless it survives as JSON, which would write NaN as null."""
+    """Converts what a user's `function` returned to JSON values.
+
+    Raises for any that JSON cannot hold, such as NaN, which would be written as null.
+    """
 
     def converted(value: Any) -> Any:
         if isinstance(value, dict):

@@ -15,7 +15,7 @@ _pillows_check = Image._decompression_bomb_check
 
 @contextmanager
 def pixel_limit(max_pixels: float) -> Iterator[None]:
-    """Pillow applies it wherever it is about to allocate, which for a GIF or a WebP is before its size can be read."""
+    """Pillow checks this limit before each allocation, which for a GIF or a WebP is before its size can be read."""
     token = _own_limit.set(max_pixels)
     try:
         yield

@@ -26,7 +26,7 @@ def sigmoid(logits: NDArray[Any]) -> NDArray[np.float64]:
 
 
 def top_two_gap(values: NDArray[Any]) -> float:
-    """Over the last axis. If each token has its own label, the closest call counts."""
+    """The gap between the two largest values on the last axis. If each token has a label, the smallest gap."""
     if not values.ndim or values.shape[-1] < 2:
         return math.inf
     top_two = np.partition(values, -2)[..., -2:]
@@ -34,7 +34,7 @@ def top_two_gap(values: NDArray[Any]) -> float:
 
 
 def _independent_labels_margin(logits: NDArray[Any]) -> float:
-    """Each label is also a yes or a no. A lone score, such as a reranker's, decides nothing."""
+    """The margin for sigmoid labels, each of which is also a yes or no. A reranker's lone score decides nothing."""
     return math.inf if logits.size == 1 else min(top_two_gap(logits), float(np.abs(logits).min()))
 
 

@@ -25,7 +25,7 @@ class EmbeddingParameters(SideParameters, PromptParameters):
 
 
 def side_settings(interface: Interface, side: InputType) -> dict[str, Any]:
-    """The setting `sides` has only what differs for each."""
+    """The settings for queries or for documents. The setting `sides` holds only each side's overrides."""
     return {**interface.settings, **interface.settings.get("sides", {}).get(side, {})}
 
 

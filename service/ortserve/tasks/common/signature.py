@@ -26,7 +26,7 @@ class Signature:
     whole: bool = False  # one input is all of a request's tensors, which have no batch axis
 
     def shape_of(self, spec: TensorSpec) -> list[int]:
-        """As a request or a response has it."""
+        """A tensor's shape in a request or a response, including any batch axis."""
         return list(spec.shape) if self.whole else [-1, *spec.shape]
 
     def is_bare_tensor(self, inputs: Any) -> bool:

@@ -28,14 +28,14 @@ class AudioRecipe(BaseModel):
     rate: int
     normalises: bool  # each window to mean 0 and variance 1
     window: int
-    margin: int  # at each side of a window, which is only context there; its neighbour answers for it
+    margin: int  # at each end of a window, used only as context; the neighbouring window predicts for it
     spectrogram: Spectrogram | None = None
 
     def windows(self, data: bytes, most_seconds: float) -> Iterator[Window]:
         return read_windows(data, self.rate, self.window, self.window - 2 * self.margin, most_seconds)
 
     def own_samples(self, window: Window) -> slice:
-        """Those that it answers for."""
+        """The samples that a window predicts for: all but the margins that it shares with its neighbours."""
         return slice(
             0 if window.is_first else self.margin, len(window.samples) - (0 if window.is_last else self.margin)
         )
@@ -50,12 +50,12 @@ class AudioRecipe(BaseModel):
 
 
 class WindowedRecording(Generic[Finding]):
-    """One input on its way through the steps."""
+    """The state of one recording as it runs, step by step."""
 
     def __init__(
         self, recipe: AudioRecipe, data: bytes, most_seconds: float, find: Callable[[NDArray[Any], Window], Finding]
     ) -> None:
-        """`find` gives the little that is kept of a window's logits."""
+        """`find` reduces a window's logits to the small result that is kept in `findings`."""
         self.findings: list[Finding] = []
         self.seconds = 0.0  # of the windows that have run
         self._recipe = recipe
@@ -66,12 +66,12 @@ class WindowedRecording(Generic[Finding]):
         self._stated_seconds = stated_seconds(data) if self._is_long else None
 
     def step(self) -> Encoded:
-        """Its `notes` are this object."""
+        """The rows of the next step, with this object as their `notes`."""
         rows = [self._recipe.row(window.samples) for window in self._running]
         return Encoded(rows, notes=self, progress=Heard(self.seconds, self._stated_seconds) if self._is_long else None)
 
     def take(self, outputs: list[Tensors]) -> bool:
-        """Those of the latest step. Returns whether there is another."""
+        """Records the outputs of the latest step. Returns whether there is another step."""
         for window, each in zip(self._running, outputs, strict=True):
             self.findings.append(self._find(each["logits"], window))
             own = self._recipe.own_samples(window)

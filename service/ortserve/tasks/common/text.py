@@ -26,7 +26,7 @@ _CHARS_PER_TOKEN = 8  # twice the usual
 _MOST_CHARS_PER_TOKEN = 32
 _SPARE_TOKENS = 32
 
-# Its thread pool would compete with the model for cores, to tokenise a few texts at a time.
+# The tokenizers library's thread pool would compete with the model for cores, just to tokenise a few texts.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
@@ -47,7 +47,7 @@ class TextSettings(BaseModel):
     filler: Filler | None = None
     tokenizer_file: str = TOKENIZER_FILE
     pieces_file: str | None = None  # see `PieceNormalizer`
-    graph: str | None = None  # that runs the rows, if not the first
+    graph: str | None = None  # the graph that runs the rows, if not the first
 
 
 class TextEncoder:
@@ -87,7 +87,7 @@ class TextEncoder:
             self.require_size(text, pair)
             # Which of two texts is the longer decides how both are cut, so one of them stays whole.
             if pair is not None and len(pair) > len(text):
-                if most_of_pair is None or self.truncation_side == "right":  # else its start counts too
+                if most_of_pair is None or self.truncation_side == "right":  # otherwise the pair's start is needed too
                     pair = self._enough_of(pair, beside=prompt.text + text)
             else:
                 text = self._enough_of(text, beside=pair or "")
@@ -169,7 +169,10 @@ class TextEncoder:
         return self._settings.prompt if name is None else prompts[name]
 
     def _enough_of(self, text: str, beside: str = "") -> str:
-        """A part that has more tokens than fit, and than `beside` has. So a long text costs what a short one does."""
+        """Cuts a long text to a part that still has more tokens than fit, and more than `beside` has.
+
+        A long text then costs no more to tokenise than a short one.
+        """
         if len(text) < _CHARS_PER_TOKEN * self.max_length:
             return text
         tokens = max(self.max_length, len(beside.encode())) + _SPARE_TOKENS
@@ -223,21 +226,21 @@ class TextEncoder:
 def read_tokenizer(file: Path, split_special_tokens: bool = False) -> Tokenizer:
     tokenizer = Tokenizer.from_file(str(file))
     tokenizer.no_padding()
-    # Its own truncation also builds every pairing of the pieces cut off, which is quadratic for two long texts.
+    # The library's truncation also builds every pairing of the pieces cut off, which is quadratic for two long texts.
     tokenizer.no_truncation()
     tokenizer.encode_special_tokens = split_special_tokens
     return tokenizer
 
 
 def positions_by_text(encoding: Encoding) -> list[list[int]]:
-    """Of the special tokens, the first text and the second."""
+    """Three lists of positions: those of the special tokens, of the first text and of the second."""
     owners = encoding.sequence_ids
     return [[position for position, owner in enumerate(owners) if owner == wanted] for wanted in (None, 0, 1)]
 
 
 class Window(NamedTuple):
-    start: int  # of its tokens, among those of the whole text
-    in_row: slice  # where they are in its row
+    start: int  # the index of the window's first token in the whole text
+    in_row: slice  # where the window's tokens are in its row
 
 
 def windows(

@@ -19,7 +19,7 @@ class Parameters(BaseModel):
 
     @classmethod
     def from_text(cls, texts: Mapping[str, Sequence[str]], given: Mapping[str, Any] | None = None) -> Self:
-        """As a URL or a command line has them. Those that are `given` as values come first."""
+        """Parses parameters from the strings of a URL or a command line. Values in `given` take precedence."""
         read = {name: each if len(each) > 1 and name in cls.repeatable else each[-1] for name, each in texts.items()}
         return cls.model_validate({**read, **(given or {})}, strict=False)
 
@@ -34,7 +34,7 @@ class Heard(NamedTuple):
     """How much of a long recording is done."""
 
     seconds: float
-    of_seconds: float | None  # unless the file does not say
+    of_seconds: float | None  # the total, or None if the file does not state it
 
 
 class CutShort(NamedTuple):

@@ -1,6 +1,6 @@
 """A transcript from a CTC model: each frame's likeliest token, without repeats and blanks.
 
-It is that of transformers' pipeline, with `chunk_length_s=30` for a longer recording.
+It matches transformers' pipeline, with `chunk_length_s=30` for a longer recording.
 """
 
 import re
@@ -32,7 +32,7 @@ class Alphabet(BaseModel):
         return closed_up("".join(self._written(tokens)).strip(), self.joins)
 
     def words(self, tokens: NDArray[Any], frame_s: float) -> list[Timed]:
-        """From the first frame of a word's first token to the last frame of its last."""
+        """Times each word, from the first frame of its first token to the last frame of its last."""
         frames = [*first_frames(tokens).tolist(), len(tokens)]
         written = self._written(tokens)
         ends = list(accumulate(map(len, written)))
@@ -72,7 +72,7 @@ class CtcTranscriber:
 
 
 def first_frames(tokens: NDArray[Any]) -> NDArray[np.intp]:
-    """Of each run of equal tokens."""
+    """The first frame of each run of equal tokens."""
     return np.flatnonzero(np.diff(tokens, prepend=-1))
 
 

@@ -8,11 +8,11 @@ from ortserve.tasks.common.values import Encoded
 
 MOST_PROMPT_CHARS = 20_000
 
-Timed = dict[str, Any]  # `text`, `start` and `end` in seconds, and for Whisper's segments what it thought of them
+Timed = dict[str, Any]  # `text`, `start` and `end` in seconds; Whisper's segments also have tokens and scores
 
 
 class Recording(NamedTuple):
-    """As a task's input, it gets a whole `Transcript` as a dict, and a CTC model ignores its hints."""
+    """A task input that is answered with a whole `Transcript`, as a dict. A CTC model ignores the hints."""
 
     file: bytes
     wants_segments: bool = False

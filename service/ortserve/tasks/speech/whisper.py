@@ -1,7 +1,7 @@
 """A transcript from Whisper, as transformers' greedy long-form decoding gives it.
 
-Each window starts where the last whole segment of the one before it ended. Deliberately, more windows are taken for
-silence than there, and such a window does not decide the language.
+Each window starts where the last whole segment of the one before it ended. Deliberately, more windows are treated as
+silence than in transformers, and such a window does not decide the language.
 """
 
 from dataclasses import dataclass, field
@@ -33,7 +33,7 @@ class Language(NamedTuple):
 class WhisperSettings(BaseModel):
     sound: WhisperSound
     languages: list[Language]  # none for a model of English alone
-    language_token: int | None = None  # that the model was saved with, as it was with the next two
+    language_token: int | None = None  # from the model's saved settings, like the next two
     translates: bool = False
     writes_timestamps: bool = False
     transcribe_token: int | None = None
@@ -135,7 +135,7 @@ class WhisperTranscriber:
         return settings.skips_silence and bool(is_doubtful or is_steady)
 
     def _take_window(self, outputs: Tensors, progress: _Progress, recording: Recording) -> int:
-        """Adds its whole segments to the transcript. Returns the frames that they cover."""
+        """Adds a window's whole segments to the transcript. Returns the number of frames that they cover."""
         settings = self._settings
         tokens = outputs[TOKENS][progress.start_length :].tolist()
         if settings.languages:
@@ -201,7 +201,7 @@ class WhisperTranscriber:
         return found[0]
 
     def _prompt_tokens(self, prompt: str | None) -> list[int]:
-        """Its end, in at most half of the decoder's positions."""
+        """The prompt's last tokens, cut to at most half of the decoder's positions."""
         if not prompt or not prompt.strip():
             return []
         tokens = self._tokenizer.encode(f" {prompt.strip()}", add_special_tokens=False).ids

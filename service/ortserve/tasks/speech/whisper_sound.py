@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from ortserve.tasks.common.audio import read_windows
 from ortserve.tasks.common.spectrogram import MelFilters
 
-_RANGE = 8  # powers of ten below the loudest value, under which all are raised to that level
+_RANGE = 8  # quieter values are clamped to this many powers of ten below the loudest
 _SCANNED_AT_ONCE = 10  # windows
 _STEADY = 0.3  # powers of ten, or 3 dB
 _SYLLABLE_FRAMES = 10
@@ -26,7 +26,7 @@ class WhisperSound(BaseModel):
         return self.filters.hop / self.rate
 
     def blocks(self, data: bytes, most_seconds: float) -> Iterator[tuple[NDArray[Any], int]]:
-        """Logarithms as [bands, frames], each with the samples that it has read. A short recording fills a window."""
+        """Yields log-mel blocks as [bands, frames], each with its sample count. A short recording is zero-padded."""
         filters = self.filters
         size = self.window_frames * filters.hop
         reach = filters.fft_size // 2
@@ -66,7 +66,7 @@ class HeardSound:
         return min(-(-self._samples // self._sound.filters.hop), self.frames)
 
     def scan_further(self) -> None:
-        """A little at a time, so that other inputs get their turns."""
+        """Scans a few more windows for the loudest value. It stops early so that other inputs get their turns."""
         for _ in range(_SCANNED_AT_ONCE):
             block, samples = next(self._scanning, (None, 0))
             if block is None:

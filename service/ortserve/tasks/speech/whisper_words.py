@@ -13,7 +13,7 @@ _MOST_TOKENS_OF_A_CHARACTER = 4
 @dataclass
 class Word:
     text: str
-    first: int  # these two count tokens
+    first: int  # the indices of the word's first and last token
     last: int
 
     def extend(self, following: "Word") -> None:
@@ -41,7 +41,7 @@ def words_of(tokens: list[int], decode: Callable[[list[int]], str], language: st
 
 
 def _pieces(tokens: list[int], decode: Callable[[list[int]], str]) -> Iterator[Word]:
-    """A token may hold only some bytes of a character."""
+    """Groups tokens into whole characters, since a token may hold only some of a character's bytes."""
     first = 0
     for last in range(len(tokens)):
         text = decode(tokens[first : last + 1])
