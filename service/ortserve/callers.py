@@ -17,17 +17,17 @@ from ortserve.pipeline.threads import in_own_thread
 
 log = logging.getLogger(__name__)
 
-_BURST_S = 1  # a caller may use the inputs of so long a time at once
+_BURST_S = 1  # a caller may send this many seconds' worth of its rate at once
 _LOOK_EVERY_S = 0.25
 
 
 @dataclass(frozen=True)
 class Caller:
     name: str
-    models: frozenset[str] | None = None  # None is all
+    models: frozenset[str] | None = None  # None allows every model
     control: bool = False
     inputs_per_second: float | None = None
-    slot: int = 0  # among the rates
+    slot: int = 0  # its index in the array that tracks the rate limits
 
     def may_use(self, model: str) -> bool:
         return self.models is None or model in self.models
@@ -37,7 +37,7 @@ ANYONE = Caller("", control=True)  # on a server without keys
 NOBODY = Caller("", frozenset())  # without a valid key
 _OF_API_KEY = Caller("default", control=True)
 
-ByKey = Mapping[bytes, Caller]  # by the hash of the key, so that the time of a lookup says nothing about one
+ByKey = Mapping[bytes, Caller]  # by the key's hash, so that the time of a lookup reveals nothing about any key
 
 
 class Callers:
@@ -46,7 +46,7 @@ class Callers:
         self.from_file: ByKey = {}
         self.stranger = NOBODY if settings.needs_key else ANYONE
         self._of_flag = {_hashed(settings.api_key.get_secret_value().encode()): _OF_API_KEY} if settings.api_key else {}
-        # By slot, when each caller's inputs so far will have been due at its rate.
+        # By slot, the time at which the caller's rate will have covered all the inputs that it has sent so far.
         self._paid_until = array("d", [0]) * MOST_CALLERS if paid_until is None else paid_until
 
     def identify(self, headers: Mapping[bytes, bytes]) -> Caller:
@@ -57,7 +57,11 @@ class Callers:
         return self.from_file.get(hashed) or self._of_flag.get(hashed, NOBODY)
 
     def charge(self, caller: Caller, inputs: int, may_refuse: bool = True) -> None:
-        """A request that is larger than a burst is taken after a quiet time, and the caller then waits it off."""
+        """Raises `OverloadedError` if the caller is over its rate.
+
+        A request that is larger than a burst is accepted if the caller owes no time. Its next requests are then refused
+        until the rate has covered that one.
+        """
         if not (rate := caller.inputs_per_second):
             return
         now = time.monotonic()
@@ -74,11 +78,11 @@ class Callers:
 
 class KeysFile:
     def __init__(self, file: Path, apply: Callable[[ByKey], None]) -> None:
-        """Raises `ConfigError` unless the file is valid now. `apply` gets its callers, and those of each good edit."""
+        """Raises `ConfigError` unless the file is valid. `apply` gets the callers now, and after each valid edit."""
         self.is_broken = False
         self._file = file
         self._apply = apply
-        self._slots: dict[tuple[str, float | None], int] = {}  # a new rate starts afresh
+        self._slots: dict[tuple[str, float | None], int] = {}  # by name and rate, so a changed rate owes no time
         self._seen = self._applied = self._read()
         apply(self._callers(self._seen))
 
@@ -88,7 +92,7 @@ class KeysFile:
             await self.look()
 
     async def look(self) -> None:
-        """An edit counts once it reads the same twice: half a file may be valid, and lack a caller's `models`."""
+        """Applies an edit once two reads agree: a half-written file may be valid, yet lack a caller's `models`."""
         before, self._seen = self._seen, await in_own_thread(self._read)
         if self._seen != before or self._seen == self._applied:
             return
@@ -103,7 +107,7 @@ class KeysFile:
             log.info("the keys file has changed, and has %d callers", len(callers))
 
     def _read(self) -> bytes | str:
-        """Its content, or why there is none."""
+        """The file's content as bytes, or as a string the reason why it cannot be read."""
         try:
             return self._file.read_bytes()
         except OSError as error:
@@ -118,7 +122,8 @@ class KeysFile:
             raise ConfigError(f"{self._file}: {error}") from None
         wanted = {(name, each.inputs_per_second) for name, each in configs.items()}
         unused = sorted(set(range(MOST_CALLERS)) - set(self._slots.values()), reverse=True)
-        free = [slot for key, slot in self._slots.items() if key not in wanted] + unused  # those may still owe time
+        # Unused slots are taken first, from the end, since the slot of a removed caller may still owe time.
+        free = [slot for key, slot in self._slots.items() if key not in wanted] + unused
         self._slots = {key: self._slots[key] if key in self._slots else free.pop() for key in wanted}
         return {
             _hashed(each.key.get_secret_value().encode()): Caller(

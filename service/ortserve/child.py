@@ -59,7 +59,7 @@ class Children:
             )
             self._running.add(process)
         if low_priority:
-            with suppress(psutil.Error):  # threads inherit this, and it has started none yet
+            with suppress(psutil.Error):  # threads inherit the priority, and the child has started none yet
                 psutil.Process(process.pid).nice(_LOW_PRIORITY)
         if process.stderr:
             threading.Thread(target=_log_lines, args=(process.stderr,), daemon=True).start()
@@ -96,7 +96,7 @@ class Children:
             process.wait()
 
     def cpu_seconds(self) -> float | None:
-        """Of the children that run now, to a tenth of a second. None if none does."""
+        """The CPU time of the running children, to a tenth of a second. None if no child is running."""
         with self._lock, suppress(psutil.Error):
             times = [psutil.Process(process.pid).cpu_times() for process in self._running]
             return round(sum(each.user + each.system for each in times), 1) if times else None
@@ -110,20 +110,20 @@ def end_with_parent() -> None:
 
 
 def end_after(seconds: float) -> None:
-    """For a child: has the system end it then, even if it is stuck in a driver. Windows has no such timer."""
+    """Has the system kill this child after `seconds`, even if it is stuck in a driver. Windows has no such timer."""
     if sys.platform != "win32":
         signal.setitimer(signal.ITIMER_REAL, seconds)
 
 
 def _log_lines(stream: Iterable[str]) -> None:
-    with suppress(ValueError):  # it is closed once the child has ended
+    with suppress(ValueError):  # the pipe is closed once the child has ended
         for line in stream:
             if line.strip():
                 logging.getLogger("ortserve.child").info("%s", line.rstrip())
 
 
 def _main(function: str, arguments: str) -> None:
-    gc.set_threshold(100_000)  # imports and tracing make millions of objects, and spend a tenth of their time here
+    gc.set_threshold(100_000)  # imports and tracing make millions of objects, and spend a tenth of their time in GC
     warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own internals
     logging.basicConfig(format="%(message)s")
     logging.getLogger("ortserve").setLevel(os.environ.get("ORTSERVE_LOG_LEVEL", "").strip().upper() or "INFO")

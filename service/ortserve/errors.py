@@ -32,7 +32,7 @@ class DeviceError(ConversionError):
 
 
 class RuntimeFailedError(ConversionError):
-    """ONNX Runtime or the device failed, which may be for a passing reason."""
+    """ONNX Runtime or the device failed, perhaps only temporarily."""
 
 
 class BundleError(OrtserveError):
@@ -40,7 +40,7 @@ class BundleError(OrtserveError):
 
 
 class BundleGoneError(BundleError):
-    """It has been pruned or replaced since it was last used."""
+    """The bundle has been pruned or replaced since it was last used."""
 
 
 class NoRoomError(OrtserveError):
@@ -58,7 +58,7 @@ class OwnCodeError(OrtserveError):
 class RequestError(OrtserveError):
     """One request is refused or has failed; the server carries on."""
 
-    input_index: int | None = None  # of the input that it is about
+    input_index: int | None = None  # the position of the input that caused it
 
     def __str__(self) -> str:
         return super().__str__() if self.input_index is None else f"inputs[{self.input_index}]: {super().__str__()}"
@@ -101,11 +101,11 @@ class UnknownFormatError(InvalidInputError):
 
 
 class TextTooLongError(InvalidInputError):
-    """It would have been cut, and the request forbids that."""
+    """A text would have been truncated, and the request forbids that."""
 
 
 class RunError(InvalidInputError):
-    """A run raised an error. The input is to blame only if the device still answers others."""
+    """A run raised an error. The input is to blame only if the device still answers other inputs."""
 
     @property
     def reason(self) -> str:
@@ -146,7 +146,7 @@ class DeadlineError(RequestError):
 
 
 def message_of(error: BaseException) -> str:
-    """Ours in full, and another library's in short."""
+    """The whole message of an ortserve error, or the first line of another library's."""
     return str(error) if isinstance(error, OrtserveError) else first_line(error)
 
 
@@ -163,6 +163,6 @@ def quoted(value: object, limit: int = 60) -> str:
 
 
 def listed(names: Iterable[str], most: int = 20) -> str:
-    """For a message, which should not grow with a server's thousand models."""
+    """Joins the first `most` names and counts the rest, so that a message stays short with a thousand models."""
     every = list(names)
     return ", ".join(every[:most]) + f" and {len(every) - most:,} more" * (len(every) > most)

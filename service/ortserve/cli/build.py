@@ -31,7 +31,7 @@ Result = TypeVar("Result")
 def for_each_model(
     target: str, settings: Settings, work: Callable[[Loader, Load], Result], purpose: Purpose = Purpose.ALONE
 ) -> Iterator[tuple[ModelEntry, dict[str, Result]]]:
-    """Gives each version's result. An optional model that fails is skipped, unless it is the only one."""
+    """Yields each model and its results by version. An optional model that fails is skipped, if there are others."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # so that Ctrl-C ends the children, and cleans up
     with closing(Loader(settings)) as loader:
         entries = loader.downloads.fetch_selection(settings.selection([target])).entries()

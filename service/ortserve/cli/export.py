@@ -58,7 +58,7 @@ def export_model(entry: ModelEntry, bundles: Mapping[str, Bundle], out: Path | S
 
 
 def _require_built(place: str, files: Collection[str]) -> None:
-    """Only what an earlier build wrote may be replaced: a bundle, or a config and a bundle for each version."""
+    """Raises unless `files` are an earlier build's output: a bundle, or a config and a bundle for each version."""
     parts = {name.partition("/")[0] for name in files} - {_CONFIG_FILE}
     only_manifests = all(name.endswith(MANIFEST_FILE) for name in files)  # as an interrupted upload leaves it
     # In a folder of built models, each bundle has a config of its own.

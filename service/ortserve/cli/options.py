@@ -13,12 +13,12 @@ TARGET_HELP = (
 
 
 def argument(name: str) -> Any:
-    """The command's own help explains it, since typer would list it with its Python type."""
+    """A positional argument. It is hidden, since typer would show its Python type; the command's help explains it."""
     return typer.Argument(metavar=name, hidden=True)
 
 
 def option(value: str, meaning: str) -> Any:
-    """`value` stands for the flag's value in the help, where its Python type would."""
+    """A flag. `value` is the placeholder that the help shows in place of its Python type."""
     return typer.Option(metavar=value, help=meaning, show_default=False)
 
 

@@ -9,11 +9,11 @@ import time
 from ortserve.pipeline.memory import MemoryBudget
 from ortserve.runtime.memory import return_large_blocks_at_once, trim_heap
 
-_SWITCH_S = 0.0005  # beside a thread that runs Python, the event loop waits this long for the GIL, for every event
+_SWITCH_S = 0.0005  # while another thread runs Python, the event loop waits this long for the GIL at every event
 _LOOK_EVERY_S = 0.1
 _LINGER_S = 1
 _BUSY_SHARE = 1 / 8  # of the memory for requests
-# Objects between garbage collections. The second is more than a few hundred waiting requests hold.
+# New objects between garbage collections. The second threshold exceeds what a few hundred waiting requests hold.
 _USUAL_THRESHOLD = gc.get_threshold()[0]
 _SMALL_REQUESTS_THRESHOLD = 30_000
 
@@ -30,7 +30,9 @@ def prepare_to_serve(memory: MemoryBudget) -> None:
 
 
 def _keep_memory_tidy(memory: MemoryBudget) -> None:
-    """glibc keeps freed small blocks, so a burst of large ones would come on top of a past burst.
+    """Trims the heap while requests hold much memory, and adapts how often garbage is collected.
+
+    glibc keeps freed small blocks, so without trimming, a burst of large blocks would come on top of an earlier burst.
 
     Python's usual collections cost a seventh of each small request, but rarer ones would let large garbage pile up.
     """

@@ -45,7 +45,7 @@ async def _serve(assembly: Assembly) -> int:
     publisher = assembly.publisher
     app = App(service, all_protocols(service))
     grpc = None if publisher else grpc_server(service, partial(answer_forwarded, app.answer_other))
-    # With workers too, so that a bad certificate stops the start.
+    # This server is made even if workers will serve in its place, so that a bad certificate stops the start.
     alone = http_server(service, app, grpc, assembly.registry.start_draining)
     pool = publisher and WorkerPool(service, assembly.registry, publisher, app.answer_other, "ortserve.cli.worker")
     server = pool or alone

@@ -73,11 +73,11 @@ class DeviceChoice(Section):
         return self.provider in PROVIDERS and PROVIDERS[self.provider].runs_original
 
     def overridden_by(self, stronger: "DeviceChoice") -> "DeviceChoice":
-        """Takes each key that `stronger` sets. A backend belongs to its provider, and goes when that is replaced."""
+        """Takes each key that `stronger` sets. Replacing the provider drops the backend, which belongs to it."""
         provider = self.provider
         backend = self.backend
         if stronger.backend:
-            # A backend alone implies OpenVINO; but a model is on torch because it runs on nothing else.
+            # A backend alone implies OpenVINO. A model on torch stays there, since it runs on nothing else.
             stays = self.runs_original and stronger.backend.startswith(PROVIDERS[self.implied_provider].device_kinds)
             provider = stronger.provider or (provider if stays else None)
             backend = stronger.backend

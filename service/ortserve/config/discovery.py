@@ -37,11 +37,11 @@ class ModelEntry:
 
     @classmethod
     def unread(cls, name: str) -> "ModelEntry":
-        """Stands in while a model has no config that can be read."""
+        """A placeholder entry for a model whose config has not been read, or cannot be."""
         return cls(name, ModelConfig(source=name), Path())
 
     def versions(self) -> dict[str, "ModelEntry"]:
-        """What there is to load. A model without `versions` has one, whose name is empty."""
+        """An entry for each version to load. A model without `versions` has one, whose name is empty."""
         config = self.config
         return {name: replace(self, config=config.of_version(name), version=name) for name in config.all_versions}
 
@@ -63,7 +63,7 @@ class ModelEntry:
         source = resolve_source(self.config, self.folder)
         if not convert and source.kind in ("onnx", "bundle") and not self.config.uses:
             raise ConfigError(f"provider torch needs a PyTorch model, and {source.location} holds only a graph")
-        # Only beside a model.yaml: in a folder that came from the hub, it would be a stranger's code.
+        # hooks.py counts only beside a model.yaml: in a folder that came from the hub, it would be a stranger's code.
         hooks = _one_file(self.folder, (HOOKS_FILE,)) if self.has_config_file else None
         if hooks and source.kind == "bundle" and not source.path.samefile(self.folder):
             raise ConfigError(f"{hooks} cannot be added to a built bundle; build the bundle with it")
@@ -84,7 +84,7 @@ class Selection:
     """The models that a command line asks for."""
 
     targets: Sequence[str]  # paths and hub ids
-    only: Sequence[str] = ()  # names; the others' configs are not read
+    only: Sequence[str] = ()  # the names of the models to use; other models' configs are not read
     name: str | None = None  # this and `task` need there to be just one model
     task: str | None = None
 
@@ -137,7 +137,7 @@ def _is_set_up_for_tensors(source: Source) -> bool:
 
 
 def _with_own_source(folder: Path, keys: dict[str, Any]) -> dict[str, Any]:
-    """A folder that is served without a model.yaml is still the source once a key has been set in one."""
+    """Completes a model.yaml that names no source, if its folder could be served without that file."""
     if _is_tritons(folder):
         return with_triton_keys(folder, keys)
     return keys | {"source": "."} if any((folder / name).is_file() for name in _SELF_DESCRIBING) else keys
@@ -202,7 +202,7 @@ def _config_file(folder: Path) -> Path | None:
 
 
 def _one_file(folder: Path, names: Sequence[str]) -> Path | None:
-    """In any letter case."""
+    """The folder's file that has one of `names` in any letter case, or None. Raises if there are several."""
     files = [child for child in sorted(folder.iterdir()) if child.name.lower() in names]
     if len(files) > 1:
         raise ConfigError(f"{folder} has both {files[0].name} and {files[1].name}; keep one")
@@ -214,7 +214,7 @@ def describes_a_model(file_name: str) -> bool:
 
 
 def is_triton_layout(files: Collection[str]) -> bool:
-    """Of one model for Triton's ONNX or PyTorch backend, by the paths of a folder's files."""
+    """Whether a folder with these relative paths is one model for Triton's ONNX or PyTorch backend."""
     paths = [name.split("/") for name in files]
     versions = [path for path in paths if len(path) > 1 and VERSION_FOLDER.fullmatch(path[0])]
     if TRITON_CONFIG in files:

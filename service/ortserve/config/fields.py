@@ -18,7 +18,7 @@ YAML_BLANKS = ("", "~", "null")
 
 
 def one_of(names: Callable[[], Sequence[str]]) -> AfterValidator:
-    """For a word that names a plug-in."""
+    """Validates a word that names a plug-in. `names` is called only when a value is checked."""
 
     def check(word: str) -> str:
         if word not in names():

@@ -39,7 +39,7 @@ class CallerConfig(Section):
 
 
 def parse_keys(content: bytes) -> dict[str, CallerConfig]:
-    """By the caller's name. A file with no callers is `{}`, since an empty one is more likely half written."""
+    """The callers, by name. An empty file is refused, since it is probably half written; `{}` means no callers."""
     try:
         written = yaml.load(content, WordLoader)
     except yaml.MarkedYAMLError as error:

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, Valida
 from ortserve.config.device import DeviceChoice
 from ortserve.config.fields import AS_LIST, LOWER, Section, explain, one_of
 from ortserve.config.own_images import ImageConfig, listed_labels
-from ortserve.config.versions import RolloutConfig, SharedTotal, named_versions, traffic_shares
+from ortserve.config.versions import RolloutConfig, Share, named_versions, traffic_shares
 from ortserve.errors import ConfigError, quoted
 from ortserve.plugins import plugin_names
 
@@ -60,7 +60,7 @@ def _require_one_string(written: Any) -> Any:
 
 class InputConfig(Section):
     dtype: DType = "float32"
-    shape: Shape | None = None  # only a Python source has to say
+    shape: Shape | None = None  # required only for a Python source
     max_shape: Shape | None = None
 
 
@@ -125,7 +125,7 @@ class LoadConfig(DeviceChoice):
     outputs: Names = ()
 
     def device_choices(self, flags: DeviceChoice) -> list[DeviceChoice]:
-        """The devices to try, best first, once flags and environment have had their say."""
+        """The devices to try, best first, after flags and environment variables have overridden the config."""
         choices: dict[tuple[str, str, str], DeviceChoice] = {}
         for written in (self, *self.fallbacks):
             choice = written.overridden_by(flags)
@@ -134,8 +134,8 @@ class LoadConfig(DeviceChoice):
 
 
 class VersionConfig(LoadConfig):
-    traffic: SharedTotal | None = None
-    shadow: SharedTotal = 0
+    traffic: Share | None = None
+    shadow: Share = 0
 
 
 class ModelConfig(LoadConfig):
@@ -161,7 +161,7 @@ class ModelConfig(LoadConfig):
         return self
 
     def loads_on_demand(self, flag: WhenLoaded | None) -> bool:
-        """`flag` is for the models that do not say. A chain has no weights to unload."""
+        """`flag` is the default for a model without `load`. A chain never loads on demand, since it has no weights."""
         return (self.load or flag) == "on-demand" and not (self.rollout or self.members)
 
     @property
@@ -180,7 +180,7 @@ class ModelConfig(LoadConfig):
         return [*dict.fromkeys(name for each in self.all_versions.values() for name in each.uses or self.uses)]
 
     def of_version(self, name: str) -> "ModelConfig":
-        """Only what loading it needs, so it stays equal when just the traffic changes."""
+        """One version's config. It has only the keys for loading, so it stays equal when just the traffic changes."""
         keys = set(LoadConfig.model_fields)
         version = self.all_versions[name]
         defaults = self.model_dump(include=keys)
@@ -200,7 +200,7 @@ class WordLoader(yaml.BaseLoader):
 
 
 def read_model_config(path: Path, completed: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> ModelConfig:
-    """If the file names no source, `completed` adds what its folder says to its keys."""
+    """If the file names no source, its keys go through `completed`, which adds those that its folder implies."""
     try:
         with path.open("rb") as file:
             written = yaml.load(file, WordLoader)

@@ -38,13 +38,13 @@ class ImageConfig(Section):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """With -1 where it follows the photo's proportions."""
+        """Channels, height and width. A size is -1 where it depends on the photo's proportions."""
         size = self.crop or (-1 if isinstance(self.resize, int) else self.resize)
         return len(self.mean), *((size, size) if isinstance(size, int) else size)
 
 
 def own_task(task: str | None, image: ImageConfig | None, has_labels: bool) -> str | None:
-    """Of a model that comes without a config.json, and so is either for raw tensors or described by `image`."""
+    """Checks and returns the task of a model without a config.json, which takes raw tensors or has `image`."""
     task = task or (CLASSIFIES_IMAGES if has_labels else None)
     if task in _TASKS_WITH_IMAGE and not image:
         usual = USUAL_IMAGE.replace("256, crop: 224", "520") if task == SEGMENTS_IMAGES else USUAL_IMAGE
@@ -71,7 +71,7 @@ def own_task(task: str | None, image: ImageConfig | None, has_labels: bool) -> s
 
 
 def read_labels(file: Path) -> tuple[str, ...]:
-    """One a line; or JSON, as a list or in any form of TorchServe's index_to_name.json."""
+    """The file has one label a line; or JSON, as a list or in any form of TorchServe's index_to_name.json."""
     try:
         text = file.read_text("utf-8-sig")
         if file.suffix.lower() == ".json":

@@ -61,7 +61,7 @@ def _tidy_root_path(path: str) -> str:
 
 
 def _tidy_origins(origins: Words) -> Words:
-    """As browsers send them."""
+    """Writes each origin as browsers send it: in lower case, without a default port or a last slash."""
     tidy = tuple(_DEFAULT_PORT.sub(r"\1\2", origin.lower().rstrip("/")) for origin in origins)
     for origin in tidy:
         if not re.fullmatch(r"\*|[\w+.-]+://[^/\s*]+", origin):
@@ -77,7 +77,7 @@ def host_name(host: str) -> str:
 
 
 def _tidy_hosts(hosts: Words) -> Words:
-    """People also paste a URL, or add the port."""
+    """Reduces each to a bare host name, since people also paste a URL or add the port."""
     names = tuple(host_name(host.rpartition("://")[2].partition("/")[0]) for host in hosts)
     for host, name in zip(hosts, names, strict=True):
         if not re.fullmatch(r"\*|[\w:][\w.:-]*", name, re.ASCII):

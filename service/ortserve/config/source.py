@@ -22,7 +22,7 @@ SourceKind = Literal["hub", "folder", "python", "pt2", "torchscript", "onnx", "b
 FILE_KINDS: dict[str, SourceKind] = {".onnx": "onnx", ".pt2": "pt2"}
 
 _OWN_KINDS = ("python", "pt2", "torchscript", "onnx")
-_KINDS_WITH_INPUTS = ("python", "torchscript")  # whose file need not say what it takes
+_KINDS_WITH_INPUTS = ("python", "torchscript")  # their files need not describe the model's inputs
 _CHAIN_KEYS = {"source", "task", "uses", "files", "example", "format", *DeviceChoice.model_fields}
 _HUGGING_FACE_KEYS = ("prompts", "default_prompt", "max_length", "pooling", "ignore_language_model", "generation")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -46,12 +46,12 @@ class Source(BaseModel):
     hooks: Path | None = None
     files: dict[str, Path] = {}  # files and folders for its hooks or its chain, by their path in the bundle
     inputs: dict[str, InputConfig] | None = None
-    outputs: tuple[str, ...] = ()  # their names, in order. One whose name is empty is left out
+    outputs: tuple[str, ...] = ()  # the outputs' names, in order. An empty name drops that output
     prompts: dict[str, str] = {}
     default_prompt: str | None = None
     max_length: int | None = None
     labels: tuple[str, ...] | None = None
-    labels_file: Path | None = None  # that they were read from
+    labels_file: Path | None = None  # the file that `labels` were read from
     image: ImageConfig | None = None
     convert: bool = True  # if not, the bundle has probes but no graph, and PyTorch runs the model
     pooling: Pooling | None = None
@@ -154,7 +154,7 @@ def _declared_inputs(config: ModelConfig, kind: SourceKind) -> dict[str, InputCo
 
 
 def _by_place(paths: list[Path], folder: Path) -> dict[str, Path]:
-    """What is in the model's folder keeps its place, and anything else goes to the top."""
+    """By path in the bundle. A file in the model's folder keeps its relative path, and any other goes to the top."""
     home = Path(os.path.abspath(folder))
     places: dict[str, Path] = {}
     for path in map(Path, map(os.path.abspath, paths)):

@@ -55,7 +55,7 @@ _DATA_TYPES = (
 
 
 def with_triton_keys(folder: Path, written: dict[str, Any]) -> dict[str, Any]:
-    """The keys that are `written` in a model.yaml, and those that Triton's files amount to."""
+    """Adds the keys that Triton's files imply to those that are `written` in a model.yaml."""
     config = _read_config(folder / TRITON_CONFIG)
     keys = written | {"versions": _versions(folder, config)}
     own = {str(key).lower(): key for key in written}
@@ -72,7 +72,7 @@ def with_triton_keys(folder: Path, written: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tensor_keys(config: Any) -> dict[str, Any]:
-    """A TorchScript file says nothing of its tensors. A name such as OUTPUT__1 gives the position of one."""
+    """`inputs` and `outputs`, which a TorchScript file lacks. A name such as OUTPUT__1 gives a tensor's position."""
 
     def by_position(tensors: Any) -> dict[int, Any]:
         matches = [_POSITION.fullmatch(each.name) for each in tensors]
@@ -88,12 +88,12 @@ def _tensor_keys(config: Any) -> dict[str, Any]:
 
 
 def _is_unbatched(config: Any) -> bool:
-    """The default of max_batch_size is 0. Triton replaces it only if the config leaves the tensors to the graph too."""
+    """max_batch_size defaults to 0, for no batching. Triton infers another only if the config lists no tensors."""
     return bool(not config.max_batch_size and (config.HasField("max_batch_size") or config.input or config.output))
 
 
 def _versions(folder: Path, config: Any) -> dict[str, dict[str, Any]]:
-    """The highest is first, so it takes the requests that name none."""
+    """The `versions` key. The highest version is first, so it takes the requests that pin none."""
     wanted = [config.default_model_filename] if config.default_model_filename else MODEL_FILES
     found = {each.name: each / name for each in _numbered(folder) for name in wanted[::-1] if (each / name).exists()}
     files = {name: file / MODEL_FILES[0] if file.is_dir() else file for name, file in found.items()}
@@ -137,7 +137,7 @@ def _read_config(file: Path) -> Any:
 
 @cache
 def _warn_once(message: str) -> None:
-    """--watch reads a config every second."""
+    """Logs each message only once, since --watch reads a config every second."""
     log.warning("%s", message)
 
 

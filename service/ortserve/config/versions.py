@@ -22,11 +22,11 @@ def _read_share(written: Any) -> float:
     return share
 
 
-SharedTotal = Annotated[float, BeforeValidator(_read_share)]
+Share = Annotated[float, BeforeValidator(_read_share)]
 
 
 class RolloutConfig(Section):
-    agreement: SharedTotal = 0.98
+    agreement: Share = 0.98
     inputs: int = Field(200, ge=1)
 
 
@@ -41,7 +41,7 @@ def named_versions(written: Any) -> Any:
 
 
 def traffic_shares(written: Mapping[str, float | None]) -> dict[str, float]:
-    """Of the versions that take any. The first takes what the others leave."""
+    """The share of each version that takes any traffic. The first version takes what the others leave."""
     first, *others = written
     shares = {name: written[name] or 0 for name in others}
     left = round(1 - sum(shares.values()), 9)

@@ -33,7 +33,7 @@ def class_names(metadata: Mapping[str, str]) -> list[str]:
 
 
 def literal(text: str | None) -> Any:
-    """The metadata's values are written as Python's."""
+    """Parses a value of the metadata, which is a Python literal. None if it is missing or invalid."""
     with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return ast.literal_eval(text or "")
     return None
@@ -45,9 +45,9 @@ def _is_yolo_file(file: Path, size: int, changed: int) -> bool:
         stream.seek(max(size - _TAIL_BYTES, 0))
         if _STRIDE_ENTRY not in stream.read():
             return False
-    import onnx  # which would slow every other model's warm start
+    import onnx  # imported late, since it would slow every other model's warm start
 
-    with suppress(Exception):  # its build says what is wrong with it
+    with suppress(Exception):  # the build reports what is wrong with a broken file
         model = onnx.load(file, format="protobuf", load_external_data=False)
         return len(model.graph.output) == 1 and is_yolo({each.key: each.value for each in model.metadata_props})
     return False

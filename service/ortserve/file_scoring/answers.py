@@ -31,7 +31,7 @@ async def answers(
 ) -> AsyncGenerator[list[Answer], None]:
     def call_for(part: list[Answer]) -> Call:
         values = [each.value for each in part if each.error is None]
-        # A part has only one recording.
+        # A part has at most one recording, so any progress is that of its first row.
         return Call(values, text_parameters=parameters, keeps_going=True, on_progress=partial(on_heard, part[0].row))
 
     async with aclosing(window.results(map(partial(_read, value_of), rows), call_for, _size_of)) as results:

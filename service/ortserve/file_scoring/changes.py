@@ -1,4 +1,4 @@
-"""Keeps a run to one state of its input, so that no output or checkpoint mixes the rows of two."""
+"""Stops a run whose input changes, so that no output or checkpoint mixes rows from before and after an edit."""
 
 import hashlib
 from array import array
@@ -13,12 +13,12 @@ from ortserve.tables import Row
 
 
 class ChangeGuard:
-    """Ask it after reading rows and before writing their answers: what is unchanged then was unchanged when read."""
+    """Check rows after reading them and before writing their answers: if unchanged then, they were so when read."""
 
     def __init__(self, source: Source, inputs: InputColumns) -> None:
         self._source = source
         self._inputs = inputs
-        self._stamps = array("Q", self._stamp_rows())  # for each row, of the images or recordings that it names
+        self._stamps = array("Q", self._stamp_rows())  # for each row, a hash of its files' names, sizes and times
         _require_unwritten(source)
 
     @property
@@ -52,7 +52,7 @@ class ChangeGuard:
 
 @contextmanager
 def blaming_changes(source: Source) -> Iterator[None]:
-    """A table that is being rewritten can fail to read in any way, and the rewriting is the cause to name."""
+    """Replaces any error with "the input changed" if it has: a table that is being rewritten can fail in any way."""
     try:
         yield
     except Exception:
@@ -66,7 +66,7 @@ def _require_unwritten(source: Source) -> None:
 
 
 def _size_and_time(file: Path) -> tuple[int, int] | None:
-    """None for a file that cannot be read, which is its row's own error."""
+    """None for a file that cannot be read, since that fails only the row which names it."""
     try:
         status = file.stat()
     except (OSError, ValueError):

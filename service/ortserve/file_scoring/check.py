@@ -35,17 +35,17 @@ class ComparedRow:
     served: Any  # a prediction, or the error
     original: Any
     similarity: float  # see `Task.similarity`
-    gap: float  # the largest between two of their numbers
-    difference: str | None  # beyond rounding
+    gap: float  # the largest difference between corresponding numbers of the two predictions
+    difference: str | None  # how they differ, if by more than rounding
 
 
 @dataclass(frozen=True)
 class Check:
-    original: str  # its name
+    original: str  # the name of the original model
     rows: list[ComparedRow]  # those that differ most come first
     unusable: list[str]  # the errors of rows that neither could answer
-    same: int  # rows
-    cosine: float | None  # the mean, of vectors
+    same: int  # the number of rows that agree
+    cosine: float | None  # the mean over all rows, for a model that gives vectors
     problem: str | None  # why they do not agree
 
 
@@ -110,7 +110,7 @@ def _compared(served: Version, place: str, value: Any, answer: Answer, original:
 
 
 def _numbers(prediction: Any) -> Iterator[float]:
-    """Its scores and values, and not its positions."""
+    """The floats in a prediction: its scores and values, but not integers such as offsets."""
     if isinstance(prediction, np.ndarray) and prediction.dtype.kind == "f":
         yield from prediction.ravel().tolist()
     elif isinstance(prediction, float | np.floating):

@@ -20,7 +20,7 @@ from ortserve.tasks.common.values import json_type
 _OWN_COLUMNS = ("index", "prediction", "error")  # of the output
 _UNNAMED = re.compile(r"( \(\d+\))?|Unnamed: \d+|__index_level_\d+__")  # such as the index that pandas writes
 _MAY_BE_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}\.\d{3}\s*")
-_NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?( \(\d+\))?", re.IGNORECASE)  # as a header has it, perhaps again
+_NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?( \(\d+\))?", re.IGNORECASE)  # a column name, perhaps a repeated one
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|#")  # of user_id, userId or "User ID"
 _ID_WORDS = {"id", "uid", "uuid", "guid", "idx", "key"}  # at either end of a name
 _NOT_FEATURES = {"#", "index", "row", "rowid", "rownumber", "rownum", "no", "nr", "userid", "label", "target", "class"}
@@ -34,7 +34,7 @@ def find_column(name: str, columns: Sequence[str]) -> str | None:
 
 
 def named_columns(flag: str, names: Sequence[str], source: Source) -> dict[str, str]:
-    """From each name as it was typed to that in the file."""
+    """Maps each name, as it was typed, to the column's name in the file."""
     found = {}
     for name in names:
         if (column := find_column(name, source.columns)) is None:
@@ -50,7 +50,7 @@ def kept_columns(names: Sequence[str], source: Source) -> dict[str, str]:
 
 
 def cell_of(record: Any, column: str) -> Any:
-    """None if the row has none. Only in JSON Lines can one row spell a name differently from the others."""
+    """None if the row lacks the cell. Only in JSON Lines can one row spell a name differently from the others."""
     if not isinstance(record, dict):
         return None
     return record[column] if column in record else record.get(find_column(column, list(record)))
@@ -104,7 +104,7 @@ class InputColumns:
         return cells[0] if len(cells) == 1 else cells
 
     def file_names(self, row: Row) -> list[str]:
-        """Those that `value` may read."""
+        """The names of the files that `value` may read for this row."""
         cells = [cell_of(row.value, x) for x in self.columns] if isinstance(row.value, dict) else [row.value]
         return list(filter(None, map(self._file_name, map(_unwrapped, cells))))
 
@@ -151,7 +151,7 @@ class InputColumns:
                     )
 
     def _require_features(self, columns: list[str]) -> None:
-        """That their number fits the model may be chance, when a feature is missing too."""
+        """Refuses columns that look like no features. Their count may fit by chance, if a real feature is missing."""
         path = self._source.path
         if all(map(_NUMBER.fullmatch, columns)) and columns != list(map(str, range(len(columns)))):
             raise TableError(f"the first line of {path} holds numbers; add one that names the columns")
@@ -205,7 +205,11 @@ class InputColumns:
 
     @cached_property
     def _may_group_with_points(self) -> bool:
-        """Spreadsheets write semicolons where the decimal mark is a comma. One number such as 0.5 rules that out."""
+        """Whether a point may separate thousands, as in 1.500.
+
+        Spreadsheets separate fields with semicolons where the decimal mark is a comma. One number such as 0.5 in the
+        file shows that the point is a decimal mark after all.
+        """
         table = self._source.table
         if not (table and table.delimited and table.delimited.delimiter == ";"):
             return False
@@ -239,7 +243,7 @@ def _unwrapped(cell: Any) -> Any:
 
 def _names_no_feature(column: str) -> bool:
     words = [word.lower() for word in _WORD.findall(column)]
-    is_numbered = any(map(str.isdigit, column))  # as are id_1, id_2, ... for tokens
+    is_numbered = any(map(str.isdigit, column))  # id_1, id_2, ... may be token ids, which are features
     return (
         bool(words) and not is_numbered and ("".join(words) in _NOT_FEATURES or bool({words[0], words[-1]} & _ID_WORDS))
     )

@@ -18,7 +18,7 @@ class Inputs:
     def __init__(
         self, path: Path, columns: Sequence[str], parameters: Sequence[str], quoting: Quoting | None, settings: Settings
     ) -> None:
-        """Checks all that needs no model. Each of the `parameters` is NAME=VALUE."""
+        """Makes the checks that need no model. Each of the `parameters` is NAME=VALUE."""
         self.parameters = _by_name(parameters)
         self.source = survey(path, quoting)
         self._named = list(named_columns("--column", columns, self.source).values())

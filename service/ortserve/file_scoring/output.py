@@ -1,8 +1,8 @@
 """The output file, and the checkpoint from which a run that was stopped resumes.
 
 Rows are appended as JSON Lines: to the output itself or, for Parquet, to a file that is converted at the end. Until the
-run ends, a folder beside the output holds the checkpoint. It says how many bytes are safely on disk, and whose they
-are.
+run ends, a folder beside the output holds the checkpoint. It says how many bytes are safely on disk, and which run
+wrote them.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ _START_AGAIN = "choose another --out, or pass --overwrite to replace it"
 
 class Checkpoint(BaseModel):
     format: Literal[1, 2] = 2
-    run: dict[str, Any]  # all that decides the output, by the name that a message gives it
+    run: dict[str, Any]  # everything that decides the output, under the names that error messages use
     rows: int = 0
     size: int = 0
     crc32: int = 0
@@ -38,7 +38,7 @@ class Checkpoint(BaseModel):
 
 class Output:
     def __init__(self, file: Path, overwrite: bool) -> None:
-        """Refuses what it can at once, and changes nothing yet."""
+        """Checks the path at once, and writes nothing yet."""
         self.file = file.resolve() if file.is_symlink() else file
         self._overwrite = overwrite
         if (kind := FORMATS.get(file.suffix.lower())) not in ("json", "parquet") or file.is_dir():
@@ -93,7 +93,7 @@ class Output:
         done.first_error = done.first_error or next(iter(errors), None)
 
     async def keep_saving(self) -> None:
-        """Until it is cancelled. A checkpoint is due also while the next row takes long."""
+        """Saves checkpoints until it is cancelled. It uses a timer, so that a slow row does not delay a checkpoint."""
         saved_rows = self._progress.rows
         while True:
             await asyncio.sleep(_CHECKPOINT_EVERY_S)
@@ -137,7 +137,7 @@ class Output:
             progress = Checkpoint.model_validate_json(self._checkpoint_file.read_bytes())
         except ValidationError:
             raise ConfigError(f"{self._checkpoint_file} is damaged, or from a later ortserve; {_START_AGAIN}") from None
-        if progress.format == 1:  # it has no record of the files that rows name
+        if progress.format == 1:  # that format has no record of the files that rows name
             progress.run[NAMED_FILES] = run[NAMED_FILES]
         if changed := [name for name in run if progress.run.get(name) != run[name]]:
             raise ConfigError(

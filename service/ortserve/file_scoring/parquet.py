@@ -30,7 +30,7 @@ def to_parquet(lines: Path, out: Path, source: Source, kept: Mapping[str, str], 
         for rows in _groups(lines):
             columns = {name: [row.get(name) for row in rows] for name in schema.names}
             columns |= {name: list(map(_json_text, columns[name])) for name in found if found[name] is None}
-            if copied:  # as Arrow's arrays, since Python's values cannot hold all that those can
+            if copied:  # copied as Arrow arrays, since Python values cannot represent every Arrow value
                 unwritten = _extended(unwritten, batches, len(rows))
                 columns |= {name: unwritten[kept[name]][: len(rows)] for name in copied}
                 unwritten = unwritten.slice(len(rows))
@@ -38,7 +38,7 @@ def to_parquet(lines: Path, out: Path, source: Source, kept: Mapping[str, str], 
 
 
 def _stored_types(source: Source, kept: Mapping[str, str]) -> dict[str, Any]:
-    """Empty unless the input is Parquet."""
+    """The Arrow type of each kept column. Empty unless the input is Parquet."""
     if not (source.table and source.table.format == "parquet"):
         return {}
     with open_parquet(source.path) as parquet:
@@ -46,7 +46,7 @@ def _stored_types(source: Source, kept: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _extended(table: Any, batches: Iterator[Any], count: int) -> Any:
-    """To at least `count` rows."""
+    """`table`, extended from `batches` to at least `count` rows."""
     parts = [] if table is None else [table]
     missing = count - sum(map(len, parts))
     while missing > 0:
@@ -62,7 +62,7 @@ def _groups(lines: Path) -> Iterator[list[dict[str, Any]]]:
 
 
 def _common_types(lines: Path, names: list[str]) -> dict[str, Any]:
-    """None for a column that has none."""
+    """For each column, the Arrow type that holds all its values, or None if there is no such type."""
     types = dict.fromkeys(names, pa.null())
     widened = set[str]()
     for rows in _groups(lines):
@@ -71,7 +71,7 @@ def _common_types(lines: Path, names: list[str]) -> dict[str, Any]:
                 if kind is not None:
                     both = [kind, pa.array([row.get(name) for row in rows]).type]
                     unified = pa.unify_schemas([pa.schema([(name, x)]) for x in both], promote_options="permissive")
-                    pq.ParquetWriter(pa.MockOutputStream(), unified).close()  # it has no type for an empty object
+                    pq.ParquetWriter(pa.MockOutputStream(), unified).close()  # Parquet has no type for `{}`
                     types[name] = unified.types[0]
                     widened |= {name} if pa.null() not in both and both[0] != both[1] else set()
             except _NO_COMMON_TYPE:

@@ -57,7 +57,7 @@ def _explaining_file_errors() -> Iterator[None]:
 class Run:
     @_explaining_file_errors()
     def __init__(self, options: Options, settings: Settings) -> None:
-        """Checks all that needs no model."""
+        """Makes the checks that need no model, so that a mistake shows before the model loads."""
         if options.out.exists() and options.input.exists() and options.out.samefile(options.input):
             raise ConfigError("--out is the input itself; choose another file")
         self._output = Output(options.out, options.overwrite)
@@ -81,7 +81,7 @@ class Run:
                 "precision": served.execution.precision,
                 "columns": [inputs.columns, list(self._kept)],
                 "parameters": self._inputs.parameters,
-                "quoting": Quoting.NONE if self._quoting == Quoting.NONE else None,  # the others read the same rows
+                "quoting": Quoting.NONE if self._quoting == Quoting.NONE else None,  # unset and csv read the same rows
             }
             with self._output.opened(identity, self.source.suits_format_1) as progress:
                 display.show(progress)

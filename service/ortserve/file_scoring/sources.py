@@ -29,21 +29,21 @@ class Source:
     columns: list[str] = field(default_factory=list)  # empty if the rows are bare values
     count: int = 0
     notes: list[str] = field(default_factory=list)  # on what was left out, or may surprise
-    suits_format_1: bool = True  # the releases that wrote checkpoints of that format read the same rows from it
+    suits_format_1: bool = True  # releases that wrote format 1 checkpoints read the same rows from this input
 
     @property
     def folder(self) -> Path:
-        """To which the paths in its rows are relative."""
+        """The folder that the paths in the rows are relative to."""
         return self.path if self.path.is_dir() else self.path.parent
 
     def rows(self, columns: Collection[str]) -> Iterator[Row]:
-        """Each has at least those `columns`."""
+        """Each row has at least these `columns`."""
         if self.table:
             return self.table.rows(columns)
         return (Row(0, {FILE_COLUMN: name}) for name in _files(self.path) if is_media(name))
 
     def has_been_written(self) -> bool:
-        """Quick, and only for a table. It is also true if the file was removed or replaced."""
+        """Whether a table's file was written to, removed or replaced, judged by `stat` alone. False for a folder."""
         return self.table is not None and _stamp(self.path) != self.stamp
 
     def has_other_content(self) -> bool:
@@ -148,7 +148,7 @@ def _survey_files(path: Path) -> Source:
 
 
 def _files(path: Path, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
-    """In the order of their paths, without hidden ones. Links are followed, but not in a circle."""
+    """The relative paths of all files that are not hidden, sorted. Links are followed, unless they form a cycle."""
     if not path.is_dir():
         yield prefix.removesuffix("/") or path.name
     elif (real := os.path.realpath(path)) not in above:

@@ -28,7 +28,7 @@ MostChunks = Annotated[
 def vectors_of(
     result: Result, dimensions: int | None, normalises: bool, field: str = "dimensions"
 ) -> list[NDArray[np.float32]]:
-    """Cut to `dimensions` first, which the request has in `field`."""
+    """Cuts each vector to `dimensions` before normalising it. `field` is the request's name for that, for errors."""
     if (dimensions or 0) > (size := len(result.predictions[0])):
         raise InvalidInputError(f"{field}: the model {result.answered_by.model!r} has only {size}")
     vectors = [np.ascontiguousarray(each[:dimensions], "<f4") for each in result.predictions]

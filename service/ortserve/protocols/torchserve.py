@@ -21,7 +21,7 @@ from ortserve.web.multipart import is_form, read_form
 from ortserve.web.protocol import Dumps, Endpoint, HttpRequest, Protocol, truncated_header
 
 _INPUT_FIELDS = ("data", "body")  # of a form, in the order in which TorchServe's handlers look for them
-_FORM = re.compile(rb"(data|body)=|[A-Za-z_][\w.-]{0,40}=[^\s=]\S*\Z")  # unlike text, and base64, which may end in =
+_FORM = re.compile(rb"(data|body)=|[A-Za-z_][\w.-]{0,40}=[^\s=]\S*\Z")  # not plain text, nor base64 ending in =
 _MOST_FORM_FIELDS = 32
 _EXCEPTIONS = {
     404: "ModelNotFoundException",
@@ -108,7 +108,7 @@ def _version(request: HttpRequest, model: str) -> str | None:
 
 
 def _text_or_file(content: bytes) -> str | bytes:
-    """A text loses the line end that its file has."""
+    """UTF-8 text without its trailing line ends, or else the bytes unchanged."""
     try:
         return content if b"\0" in content else content.decode("utf-8-sig").rstrip("\r\n")
     except UnicodeDecodeError:
@@ -116,7 +116,7 @@ def _text_or_file(content: bytes) -> str | bytes:
 
 
 def _scores_by_label(ranking: list[dict[str, Any]], task: Task[Any]) -> dict[str, float]:
-    """Best first; but for a text, in the order of the model's labels."""
+    """Best first, except that a text classifier's scores are in the order of its labels."""
     scores: dict[str, float] = {}
     for each in ranking:
         scores.setdefault(each["label"], each["score"])  # ImageNet has two labels twice

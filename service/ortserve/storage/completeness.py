@@ -24,7 +24,10 @@ _CHECKSUM_LINE = re.compile(r"([0-9a-fA-F]{64}) [ *]?(.+)")
 
 
 def awaited_weights(files: Mapping[Path, StoredFile], is_in_copy: Callable[[Path, StoredFile], bool]) -> str | None:
-    """For a model without checksums. New files must never be served with the weights of an earlier upload."""
+    """Why a model without checksums must wait for its weights, or None.
+
+    New files must never be served with the weights of an earlier upload.
+    """
     if any(path.name in (MANIFEST_FILE, CHECKSUMS_FILE) for path in files):
         return None
     for weights, companions in _saved_together(files):
@@ -34,7 +37,7 @@ def awaited_weights(files: Mapping[Path, StoredFile], is_in_copy: Callable[[Path
             continue
         pauses = pairwise(sorted(times.values()))
         latest_upload = max((after for before, after in pauses if after - before > _SAME_UPLOAD_GAP_S), default=0)
-        # A file of the copy has the time of its download. Weights from before then went with its earlier content.
+        # A local file's mtime is when it was downloaded. Weights older than that belong to its earlier content.
         replaced = max((path.stat().st_mtime for path in changed if path.exists()), default=0)
         for path in weights:
             if times[path] < latest_upload or (path not in changed and times[path] < replaced):
@@ -64,7 +67,7 @@ def _onnx_weights(graph: Path, paths: Collection[Path]) -> list[Path]:
 
 
 def missing_part(folder: Path) -> str | None:
-    """Of a downloaded model, by its checksums."""
+    """What is missing or wrong in a downloaded model, by its manifests and checksums. None if it is whole."""
     bundles = {file.parent for name in (MANIFEST_FILE, f"*{PROBES_FILE}") for file in folder.rglob(name)}
     problems = [*map(_damage, bundles), *map(_mismatch, folder.rglob(CHECKSUMS_FILE))]
     return next(filter(None, problems), None)
@@ -79,7 +82,7 @@ def _damage(folder: Path) -> str | None:
 
 
 def _mismatch(checksums: Path) -> str | None:
-    """The file is as `sha256sum` writes it."""
+    """The first problem with the files that `checksums` lists, in the format of `sha256sum`. None if all match."""
     for line in filter(str.strip, checksums.read_text("utf-8-sig", "replace").splitlines()):
         if not (match := _CHECKSUM_LINE.fullmatch(line.strip())):
             return f"{CHECKSUMS_FILE} has the line {quoted(line)}, which is not a checksum and a name"

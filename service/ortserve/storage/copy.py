@@ -25,7 +25,7 @@ from ortserve.storage.store import Store, StoredFile
 
 log = logging.getLogger(__name__)
 
-_RECENT_S = 600  # an upload may still be in progress so long after its last file
+_RECENT_S = 600  # an upload may still be in progress for this long after its newest file
 
 Files = dict[Path, StoredFile]  # by their place in the copy
 Models = dict[Path, Files]  # by the model's folder; or by its file, which may have its weights beside it
@@ -40,12 +40,12 @@ class Copy:
         self._may_hold_several = may_hold_several
         self._root = cache.root / DOWNLOADS / digest(store.url)
         self.path = self._root / store.name
-        self.listed: Models = {}  # by the latest update
+        self.listed: Models = {}  # what the latest update found in the store
         self._mismatched: dict[Path, tuple[Files, str]] = {}  # not to be hashed again until they change
         self._reported: dict[Path, str] = {}
 
     def update(self, only: Collection[str] = ()) -> dict[Path, str]:
-        """`only` names models, in a folder of several. Returns why each that is not up to date was left as it is."""
+        """`only` names models, in a folder of several. Returns, by model, why any was not brought up to date."""
         with suppress(OSError):
             os.utime(self._root)  # pruning goes by this time
         listed_at = time.monotonic()
@@ -103,7 +103,7 @@ class Copy:
         return path.is_file() and self._receipt(path, file).exists()
 
     def _download(self, files: Files, scratch: Path) -> str | None:
-        """Returns why it failed, since that must not hold up the other models."""
+        """Returns the reason for a failure and does not raise it, so that the other models are still updated."""
         for path, file in files.items():
             if not (self._holds(path, file) or (kept := self._object(file)).exists()):
                 log.info("downloading %s (%.1f MB)", file.key, file.size / 2**20)
@@ -117,7 +117,7 @@ class Copy:
         return None
 
     def _publish(self, model: Path, files: Files, now: Models, scratch: Path) -> str | None:
-        """Returns why it did not."""
+        """Moves a model's downloaded files into the copy. Returns the reason if it could not."""
         if now.get(model) != files:
             return "it is still being uploaded"
         if not self._is_stale(model, files):  # another process has done it
@@ -163,7 +163,7 @@ class Copy:
 
 
 def _is_one_model(names: Collection[str]) -> bool:
-    """Even while some of its files are missing."""
+    """Whether these files are one model and not a folder of models, even while some of them are missing."""
     return is_triton_layout(names) or any(
         describes_a_model(x) or x in (PROBES_FILE, CHECKSUMS_FILE, TRITON_CONFIG) for x in names
     )

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _KEYS = ("source", "weights", "samples", "labels")
 _FUNCTION = re.compile(r"(?<=\.py):\w+$", re.IGNORECASE)  # as in model.py:build
 _LONGEST_QUIET_S = 10
-_RETRY_S = 60  # for so long after a bucket has failed, a load takes its copy and does not wait for another timeout
+_RETRY_S = 60  # for this long after a bucket has failed, loads use the cached copy and skip another timeout
 
 
 class Downloads:
@@ -32,7 +32,7 @@ class Downloads:
         self._settings = settings
         self._copies = dict[tuple[str, bool], Copy]()
         self._failed_at: dict[str, float] = {}  # by bucket
-        self.failing: frozenset[Copy] = frozenset()  # whose latest update could not reach the store
+        self.failing: frozenset[Copy] = frozenset()  # the copies whose latest update could not reach the store
 
     def local_selection(self, selection: Selection) -> Selection:
         targets = [str(self._copy(x, is_target=True).path) if is_store_url(x) else x for x in selection.targets]
@@ -43,7 +43,7 @@ class Downloads:
         return replace(version, config=version.config.model_copy(update=paths))
 
     def fetch_selection(self, selection: Selection, may_lack: bool = False) -> Selection:
-        """`may_lack` is for a server that can take up a model later."""
+        """With `may_lack`, a missing model is no error. That is for a server that can add models later."""
         for copy in self._targets(selection):
             held = self._update(copy, selection.only)
             if may_lack:
@@ -79,7 +79,7 @@ class Downloads:
         return problems
 
     def listed_models(self, selection: Selection) -> list[str]:
-        """The names in its stores, also of models that were not downloaded."""
+        """The names of the models in the selection's object stores, including those that were not downloaded."""
         return [
             path.name if path not in files else path.stem
             for copy in self._targets(selection)

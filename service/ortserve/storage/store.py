@@ -15,7 +15,7 @@ from ortserve.errors import ConfigError, StoreError, quoted
 log = logging.getLogger(__name__)
 
 _URL = re.compile(r"(s3a?|gs|az|azure|abfss?)://([^/]*)/*(.*?)/*", re.IGNORECASE)
-_PIECE_BYTES = 2**24  # each has its own time limit, which a whole model may exceed
+_PIECE_BYTES = 2**24  # each piece has its own timeout, since a whole model may take longer than one
 _LIST_S = 10
 _TRANSFER_S = 120
 _SPECIAL_PARTS = {"", ".", ".."}
@@ -42,7 +42,7 @@ def is_store_url(text: object) -> bool:
 
 class Store:
     def __init__(self, url: str) -> None:
-        """Contacts nobody yet."""
+        """Only parses the URL, and makes no request."""
         match = _URL.fullmatch(url)
         if not (match and re.fullmatch(r"\w[\w.@-]*", match[2])) or _SPECIAL_PARTS & {*(match[3] or "x").split("/")}:
             shown = re.sub(r"//[^/]*:.*@", "//...@", url)  # it may hold a key
@@ -55,7 +55,7 @@ class Store:
         self._skipped_keys: set[str] = set()
 
     def files(self) -> dict[str, StoredFile]:
-        """Those below the prefix, by their path from there."""
+        """The files below the prefix, by their path relative to it."""
         with self._reporting("list"):
             listed = self._list(self.prefix)
         found = {each["path"].removeprefix(self.prefix).lstrip("/"): _stored(each) for each in listed}
@@ -68,7 +68,7 @@ class Store:
         }
 
     def files_named(self, endings: Sequence[str]) -> dict[str, StoredFile]:
-        """Those whose key is the prefix itself with one of these endings, by their name."""
+        """The files whose key is the prefix itself with one of these endings, by their name."""
         found = {}
         for ending in endings if self.prefix else ():
             with self._reporting("read"), suppress(FileNotFoundError):
@@ -163,7 +163,7 @@ def _client(bucket: str, timeout_s: float) -> Any:
 
 
 def _client_options(scheme: str, timeout_s: float) -> Any:
-    """Once the library is given any of these, it ignores its variables for all of them."""
+    """Reads these options from the environment, since the library ignores all their variables once it is given any."""
     prefix = _VARIABLE_PREFIXES.get(scheme, "AZURE_")
     # Plain HTTP happens only if the user names such an endpoint.
     options: dict[str, Any] = {"allow_http": True, "timeout": timedelta(seconds=timeout_s)}

@@ -31,12 +31,12 @@ class Table:
         self.file = file
         self.format = format or FORMATS.get(file.suffix.lower(), "text")
         self._quoting = quoting
-        self.left_out = 0  # rows, by the latest reading
+        self.left_out = 0  # how many rows the latest pass over the file skipped
         if self.format == "parquet":
             require_extra("tables", "Parquet", "pyarrow")
 
     def rows(self, columns: Collection[str] | None = None) -> Iterator[Row]:
-        """Parquet reads only those `columns`; other formats give all."""
+        """From Parquet, only `columns` are read. Other formats give every column."""
         self.left_out = 0
         try:
             for row in self._rows_and_gaps(columns):
@@ -49,7 +49,7 @@ class Table:
 
     @cached_property
     def delimited(self) -> DelimitedFile | None:
-        """For CSV and TSV."""
+        """The reader of a CSV or TSV file. None for other formats."""
         return DelimitedFile(self.file, self._quoting) if self.format == "csv" else None
 
     def _rows_and_gaps(self, columns: Collection[str] | None) -> Iterator[Row | None]:

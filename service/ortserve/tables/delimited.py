@@ -16,12 +16,12 @@ _FIRST_ROWS = 20
 _NO_DELIMITER = "\x1f"
 _EXCEL_HINT = re.compile('"?sep=."?', re.IGNORECASE)  # a first line that names the delimiter
 _FIRST_LINE_ENDS_IN_CR = re.compile(rb'(?:"[^"]*"|[^\r\n])*+\r(?!\r*\n)')
-_HIDDEN_CR = "\ud800"  # from the csv module, which ends a row at any CR. No UTF-8 decodes to this
+_HIDDEN_CR = "\ud800"  # stands in for CR, at which the csv module would end a row. No UTF-8 decodes to this
 
 
 class _Record(NamedTuple):
     line: int
-    fields: list[str]  # none if it has an error
+    fields: list[str]  # empty if the record has an error
     lines: list[str]  # as they are in the file
     error: str | None = None  # of the csv module
 
@@ -64,7 +64,7 @@ class DelimitedFile:
                 yield Row(record.line, cells, sum(map(len, record.lines)), is_short=len(record.fields) < len(names))
 
     def _require_clear_quoting(self, record: _Record) -> None:
-        """Spreadsheets quote cells in TSV, and many data sets do not. They differ only where a cell starts with one."""
+        """Spreadsheets quote TSV cells, and many data sets do not. That matters only if a cell starts with a quote."""
         if self._is_tsv and self.delimiter == "\t" and not self._quoting and '\t"' in f"\t{record.lines[0]}":
             raise TableError(
                 f"line {record.line} of {self._file} has a cell that starts with a quotation mark, which in TSV may "
@@ -74,7 +74,7 @@ class DelimitedFile:
             )
 
     def _problem(self, record: _Record, width: int) -> str | None:
-        """Raises `TableError` for one that may hide other rows."""
+        """What is wrong with this record, if anything. Raises `TableError` for a problem that may hide other rows."""
         place = f"line {record.line} of {self._file}"
         if record.error:
             problem = f"is not valid CSV: {record.error}. A quotation mark inside quotes must be written twice"
@@ -97,11 +97,11 @@ class DelimitedFile:
         return None
 
     def _has_only_spare_delimiters(self, record: _Record, width: int) -> bool:
-        """Some programs end every row with one. In a single row, it shows that a text was cut at a comma."""
+        """Some programs end every row with a delimiter. In only some rows, it shows that a text was cut at a comma."""
         if "".join(record.fields[width:]).strip():
             return False
         is_cut_sentence = any(field.startswith(" ") and field.strip() for field in record.fields[1:])
-        is_cut_sentence |= self.has_spaced_fields  # where the space cannot tell
+        is_cut_sentence |= self.has_spaced_fields  # every field then starts with a space, so assume a cut
         return len(record.fields) == self._fewest_fields and not is_cut_sentence
 
     def _may_join_rows(self, record: _Record, width: int) -> bool:
@@ -117,7 +117,7 @@ class DelimitedFile:
 
     @cached_property
     def _fewest_fields(self) -> int:
-        """Of the rows below the header."""
+        """The smallest number of fields in any row below the header."""
         records = self._filled_records(self.delimiter)
         return min(len(record.fields) for record in islice(records, 1, None) if not record.error)
 
@@ -141,7 +141,7 @@ class DelimitedFile:
         return bool(later_names) and all(name.startswith(" ") for name in later_names)
 
     def _fit(self, delimiter: str) -> tuple[int, ...]:
-        """Empty unless it splits the header. The best one also splits the first rows as it does the header."""
+        """A sort key for a delimiter: empty unless it splits the header, and higher if the first rows split alike."""
         widths = [len(record.fields) for record in islice(self._filled_records(delimiter), _FIRST_ROWS)]
         fits_name = self._is_tsv and delimiter == "\t"
         return (fits_name, widths.count(widths[0]), widths[0]) if widths and widths[0] > 1 else ()
@@ -180,7 +180,7 @@ def _is_quoted(cell: str, record: _Record) -> bool:
 
 
 def _repeats(header: list[str], fields: list[str]) -> bool:
-    """One word, or the numbers that pandas takes for names, could also be data."""
+    """Whether a row repeats the header. One word, or pandas's numbered columns, could be data and do not count."""
     if len(header) == 1 or fields[1:] != header[1:] or fields[0].removeprefix("\ufeff") != header[0]:
         return False
     return any(map(str.isalpha, "".join(header)))

@@ -22,12 +22,12 @@ def head_of(file: Path) -> bytes:
 
 
 def read_lines(file: Path, cr_ends_a_line: bool) -> Iterator[str]:
-    """Each keeps its line end, as the file has it."""
+    """Yields each line with its line end unchanged."""
     with file.open(encoding="utf-8-sig", errors="surrogateescape", newline="" if cr_ends_a_line else "\n") as text:
         for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE + 1), ""), 1):
             if len(line) > LONGEST_LINE:
                 raise TableError(f"line {number} of {file} is over the limit of {LONGEST_LINE} characters")
-            if number == 1 and line.startswith(("\udcff\udcfe", "\udcfe\udcff")):  # as UTF-16 does
+            if number == 1 and line.startswith(("\udcff\udcfe", "\udcfe\udcff")):  # UTF-16's byte order mark
                 raise TableError(f"{file} {NOT_UTF8}")
             yield line
 

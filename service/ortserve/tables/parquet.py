@@ -16,7 +16,7 @@ _SPARK_KEY = b"org.apache.spark.sql.parquet.row.metadata"
 
 
 class _Timestamp(datetime):
-    """Python's times end at microseconds. These three have the remaining digits in their text."""
+    """Python's times stop at microseconds. This class and the next two add the nanoseconds to their `str`."""
 
     nanosecond = 0
 
@@ -42,7 +42,7 @@ def open_parquet(file: Path) -> Any:
     try:
         # Spark stores microseconds. Read as nanoseconds, its usual "9999-12-31" would wrap around to 1816.
         unit = "us" if _SPARK_KEY in (pq.read_metadata(file).metadata or {}) else "ns"
-        # Without a buffer size, it would hold a whole row group.
+        # Without a buffer size, the reader would hold a whole row group.
         return pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False, coerce_int96_timestamp_unit=unit)
     except (pa.ArrowException, OSError) as error:
         raise TableError(f"{file} is not readable Parquet: {first_line(error)}") from error

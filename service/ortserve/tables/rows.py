@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 
 class Row(NamedTuple):
-    line: int  # on which it starts. In Parquet, its number
+    line: int  # the line on which the row starts. In Parquet, the row's number
     value: Any  # a line of text, a JSON value, or a dict of a table's columns
     size: int = 0  # roughly, in bytes
-    problem: str | None = None  # as it would follow "line 7"
+    problem: str | None = None  # why the row cannot be read, worded to follow "line 7"
     is_short: bool = False  # it has fewer fields than the header, so its last cells were filled in as empty
 
 

@@ -10,7 +10,7 @@ log = logging.getLogger("ortserve.requests")
 
 
 def log_failure(error: BaseException, fields: Mapping[str, str] | None = None) -> None:
-    """`fields` describe the request, if the failure was one's."""
+    """`fields` describe the request that failed, if there was one."""
     if log.isEnabledFor(logging.DEBUG):
         trace = "".join(traceback.format_exception(error))
     else:

@@ -31,7 +31,7 @@ Series = tuple[str, str, str, int | None]
 
 
 class Durations:
-    """Counted by bucket. Only one thread at a time may change it."""
+    """A histogram of durations. Only one thread at a time may change it."""
 
     def __init__(self) -> None:
         self.clear()
@@ -43,10 +43,10 @@ class Durations:
     def clear(self) -> None:
         self.counts = [0] * (len(SECONDS) + 1)
         self.seconds = 0.0
-        # The rest is of answered requests.
+        # The remaining fields count only answered requests.
         self.inputs = 0
         self.phase_seconds = [0.0] * len(PHASES)
-        self.latest = 0.0  # since the epoch
+        self.latest = 0.0  # the time of the latest answer, in seconds since the epoch
 
     def observe_answer(self, inputs: int, phase_seconds: Sequence[float]) -> None:
         self.inputs += inputs

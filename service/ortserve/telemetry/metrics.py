@@ -1,6 +1,6 @@
 """Prometheus metrics of what has happened. Label values come from the config, never from a request.
 
-The gauges of what is the case now are read at each scrape; see ortserve.models.gauges.
+Gauges of the current state are read at each scrape; see ortserve.models.gauges.
 """
 
 import threading
@@ -20,8 +20,8 @@ from ortserve.telemetry.histograms import BATCH, ENCODE, QUEUE, REQUEST, SECONDS
 from ortserve.telemetry.usage import Usage
 
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
-_KEPT_VERSIONS = 16  # of those that a model no longer serves; each reload may bring a new one
-_KEPT_UNLOADED = 64  # each has some 150 series, so a thousand would make a scrape take seconds
+_KEPT_VERSIONS = 16  # retired versions of a model that keep their series; each reload may retire another
+_KEPT_UNLOADED = 64  # unloaded models that keep their series. At some 150 each, a thousand would take seconds to scrape
 
 Family = TypeVar("Family", Counter, Histogram)
 Backlog = tuple[Mapping[str, int], Mapping[str, float]]  # the bytes and the seconds of work of each model, in a worker
@@ -102,7 +102,7 @@ class Metrics:
         self.shadow_seconds = histogram("shadow_seconds", "Running one request as a shadow.")
 
     def render(self, shows: Callable[[Mapping[str, str]], bool] | None = None) -> bytes:
-        """`shows` takes the labels of a series."""
+        """`shows` is given the labels of each series, and returns whether to include it."""
         return generate_latest(_Filtered(self.collectors, shows) if shows else self.collectors)
 
     def note_loaded(self, model: str, is_thrashing: bool) -> None:
@@ -126,7 +126,7 @@ class Metrics:
         self.reloads.labels(model, "succeeded" if succeeded else "failed").inc()
 
     def note_served(self, model: str, versions: Collection[str]) -> None:
-        """Starts their series at 0, since `rate` misses the first rise of one that starts above that."""
+        """Starts the versions' series at 0, since Prometheus's `rate` misses the first rise of a new series."""
         self.device_failures.labels(model)
         for version in versions:
             for status in (200, 429, 500, 503, 504):

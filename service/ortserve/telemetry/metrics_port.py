@@ -18,7 +18,7 @@ _WAIT_S = 30
 
 
 class _FromLoop:
-    """The HTTP server has its own threads, and the metrics belong to the event loop."""
+    """Collects the metrics on the event loop, which owns them, for an HTTP server that has its own threads."""
 
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics

@@ -27,7 +27,7 @@ from ortserve.telemetry.variables import exporter_names, otlp_setting
 
 log = logging.getLogger(__name__)
 
-_CLOSE_S = 2  # that the last spans may delay the exit
+_CLOSE_S = 2  # the longest that exporting the last spans may delay the exit
 _REMEMBERED_BATCHES = 20_000
 _SAMPLED = trace.TraceFlags(trace.TraceFlags.SAMPLED)
 
@@ -50,7 +50,7 @@ class Tracer:
     """Use it from one event loop. Exporting has its own thread, and drops spans when its queue is full."""
 
     def __init__(self, on_batch: OnBatch | None = None) -> None:
-        """`on_batch` has another process export the span of a batch."""
+        """A worker gives `on_batch`, to have the server's process export the span of each batch."""
         resource = Resource.create()
         if str(resource.attributes["service.name"]).startswith("unknown_service"):
             resource = resource.merge(Resource({"service.name": "ortserve"}))
@@ -73,7 +73,7 @@ class Tracer:
         return self._requests.start_span(f"call {model}", trace.set_span_in_context(chain, Context()))
 
     def end(self, span: trace.Span, attributes: dict[str, Any], error_type: str | None, result: Result | None) -> None:
-        """`error_type` is for a failure of the server's."""
+        """`error_type` is set only if the server failed, and not if it refused the request."""
         if not span.is_recording():
             return
         span.set_attributes(attributes)
@@ -127,7 +127,7 @@ def _in_epoch_ns(monotonic_s: float) -> int:
 
 
 def _exporters() -> list[SpanExporter]:
-    """Raises `ConfigError` only if none of them can work."""
+    """The exporters that the variables name. Raises `ConfigError` only if none of them can work."""
     exporters = []
     problems = []
     for name in exporter_names():
@@ -143,7 +143,7 @@ def _exporters() -> list[SpanExporter]:
 
 
 def _exporter(name: str) -> SpanExporter:
-    """Each reads its endpoint, headers and certificates from the variables."""
+    """An exporter reads its own endpoint, headers and certificates from the variables."""
     if name == "console":
         return ConsoleSpanExporter()
     # The specification's default is HTTP, but Python's other tools take the usual port of gRPC to mean that.

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def open_tracer(on_batch: "OnBatch | None" = None) -> "Tracer | None":
-    """A cluster may set these variables in every pod, so they never stop a start."""
+    """A cluster may set these variables in every pod, so a problem with them is only a warning."""
     if not exporter_names():
         return None
     drop_unknown_propagators()

@@ -8,7 +8,7 @@ log = logging.getLogger(__name__)
 
 
 def otlp_setting(name: str) -> str:
-    """The one for traces, or else the one for all signals."""
+    """An OTLP exporter variable: the one for traces, or else the one for all signals."""
     return _variable(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or _variable(f"OTEL_EXPORTER_OTLP_{name}")
 
 

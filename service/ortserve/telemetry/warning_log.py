@@ -31,7 +31,7 @@ class WarningLog(logging.Handler):
             logger.removeHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        # A program that has not set up logging would have seen it on stderr, were it not for this handler.
+        # Without any handler, Python prints warnings to stderr. This handler must not take that from a program.
         is_only_handler = logging.getLogger("ortserve").handlers == [self] and not logging.root.handlers
         if is_only_handler and logging.lastResort and record.levelno >= logging.WARNING:
             logging.lastResort.handle(record)

@@ -13,14 +13,14 @@ from typing import Any
 
 from ortserve.pipeline.totals import SharedTotal
 
-_PATIENCE_S = 0.002  # with a worker that has fewer connections, but is too busy to take this one
+_PATIENCE_S = 0.002  # how long to leave a connection to a worker that has fewer, but may be too busy to take it
 _MOST_AT_ONCE = 64
 _AFTER_ERROR_S = 0.1  # such as having no file descriptors left
 
 
 class Acceptor:
     def __init__(self, listener: socket.socket, connections: SharedTotal, arriving: SharedTotal) -> None:
-        """`arriving` counts those that are still being set up. It is infinite for a worker that accepts none."""
+        """`arriving` counts connections that are still being set up. It is infinite for a worker that accepts none."""
         self._listener = listener
         self._connections = connections
         self._arriving = arriving
@@ -43,10 +43,10 @@ class Acceptor:
         self._listener.close()
 
     async def wait_closed(self) -> None:
-        """uvicorn asks this of its servers."""
+        """uvicorn calls this on each of its servers at shutdown. There is nothing to wait for."""
 
     def _accept(self, regardless: int = 0) -> None:
-        """Takes that many `regardless` of the other workers, and then any while it has the fewest."""
+        """Accepts `regardless` connections in any case, and then more while no other worker has fewer."""
         for taken in range(_MOST_AT_ONCE):
             fewest = min(map(sum, zip(self._connections.parts, self._arriving.parts, strict=True)))
             if taken >= regardless and self._connections.own + self._arriving.own > fewest:
@@ -74,7 +74,7 @@ class Acceptor:
         try:
             with suppress(OSError):  # the client has left, or failed the TLS handshake
                 _, made = await self._loop.connect_accepted_socket(self._new_connection, connection, ssl=self._tls)
-                if self._listener.fileno() < 0:  # too late for the server to have asked it to finish
+                if self._listener.fileno() < 0:  # shutdown began meanwhile, and missed this connection
                     made.shutdown()
         finally:
             self._arriving.add(-1)

@@ -49,7 +49,7 @@ class App:
     ) -> None:
         """A worker process gives `forward`, which takes all but predictions to the server's `answer_other`.
 
-        One that `is_mounted` in another program cannot know from its settings where that listens.
+        An app that `is_mounted` in another program cannot tell from its settings on which address it is reached.
         """
         pages = ("/docs", "/docs/", "/openapi.json", "/console/", "")
         settings = service.settings
@@ -129,7 +129,7 @@ class App:
         return ProxyHeadersMiddleware(app, list(self._service.settings.trusted_proxy))
 
     def _below_root(self, path: str) -> str:
-        """Some proxies take their prefix off, and some do not."""
+        """The path without `--root-path`, which some proxies remove and some do not."""
         return (
             path.removeprefix(self._root_path)
             if f"{path}/".startswith(f"{self._root_path}/") and not self._is_route(path)
@@ -148,7 +148,7 @@ class App:
         return None
 
     def _error_format(self, path: str) -> ErrorFormat:
-        """That of the protocol which has this route, or else of the one which claims its longest prefix."""
+        """The format of the protocol that has this route, or else of the one that claims the path's longest prefix."""
         path = path.removesuffix("/")
         return next((protocol.errors for pattern, protocol in self._owners if pattern.match(path)), OWN_ERRORS)
 

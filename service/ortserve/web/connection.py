@@ -15,14 +15,14 @@ STATE_KEY = "ortserve.connection"
 
 
 class Connection(Protocol):
-    is_over_limit: bool  # it is one too many, and may only ask for health
-    waiting: "set[asyncio.Task[Any] | None]"  # these are cancelled when it is lost
+    is_over_limit: bool  # it is beyond max_connections, so it gets only health checks and metrics
+    waiting: "set[asyncio.Task[Any] | None]"  # the tasks to cancel when the connection is lost
 
     def whole_body(self, scope: Scope) -> bytes | None:
-        """A body that has arrived in full, as most have by the time that they are asked for."""
+        """The request's body if it has arrived in full, as most have by now, and otherwise None."""
 
     def direct_sender(self, scope: Scope) -> Callable[[Reply], None] | None:
-        """If it can now, a function that sends a reply in one system call."""
+        """A function that sends the reply in one system call, or None if the reply must go through ASGI."""
 
 
 def connection_of(scope: Scope) -> Connection | None:

@@ -22,7 +22,7 @@ _REMEMBERED_HOSTS = 32
 
 class CrossSiteGuard:
     def __init__(self, settings: Settings) -> None:
-        self._has_key = settings.needs_key  # a page does not know it, and no browser adds it unasked
+        self._has_key = settings.needs_key  # a page does not know the key, and no browser adds it unasked
         self._origins = settings.cors_origin
         self._names = settings.allowed_host
         self._own_name = host_name(settings.host)

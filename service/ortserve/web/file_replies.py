@@ -9,7 +9,7 @@ from ortserve.web.errors import Reply
 
 _ANY_FILE = "application/octet-stream"
 _JSON = "application/json"
-# No type that a browser would run is among them.
+# How a file of each media type starts. No type that a browser would execute is listed.
 _STARTS = {
     "image/png": rb"\x89PNG",
     "image/jpeg": rb"\xff\xd8\xff",

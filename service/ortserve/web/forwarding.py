@@ -19,7 +19,7 @@ AsgiApp = ASGIApp  # for the packages that do not import Starlette
 
 class Forwarded(NamedTuple):
     scope: dict[str, Any]
-    body: bytes  # cut a little past the most that any of these routes takes
+    body: bytes  # cut just past QUICK_BODY_BYTES, which is the most that any of these routes takes
 
 
 Ask = Callable[[Forwarded], Awaitable[list[Message]]]
@@ -36,7 +36,7 @@ async def call_route(
 
 
 def forwarding(ask: Ask) -> AsgiApp:
-    """For the worker."""
+    """An ASGI app for a worker, which passes each request to the server's process through `ask`."""
     places = asyncio.Semaphore(_MOST_AT_ONCE)
 
     async def forward(scope: Scope, receive: Receive, send: Send) -> None:
@@ -57,7 +57,7 @@ def forwarding(ask: Ask) -> AsgiApp:
 
 
 async def answer_forwarded(routes: AsgiApp, request: Forwarded) -> list[Message]:
-    """For the server."""
+    """Answers a forwarded request in the server's process, and returns the reply's ASGI messages."""
     received: asyncio.Queue[Message] = asyncio.Queue()
     sent: list[Message] = []
 

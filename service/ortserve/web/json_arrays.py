@@ -18,7 +18,7 @@ _PIECE_BYTES = 2**18
 _PIECE_VALUES = 2**15
 _SHORTEST_BYTES = 256
 _MOST_SCANS = 8  # of the whole text. Ragged arrays are scanned once for each level
-_DEEPEST_ARRAY = 3  # in a reply
+_DEEPEST_ARRAY = 3  # how many levels of a reply `pieces` searches for large arrays
 _STRING_OR_ARRAY = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|((?:\[\s*+)++)([-\dtf])?', re.DOTALL)
 
 dumps = partial(orjson.dumps, option=orjson.OPT_SERIALIZE_NUMPY)
@@ -62,7 +62,7 @@ def holds_arrays(value: Any) -> bool:
 
 
 def pieces(value: Any, depth: int = 0) -> Iterator[bytes]:
-    """Joined, they are `dumps(value)`."""
+    """Yields `dumps(value)` in pieces, so that no single call holds the GIL for long."""
     if isinstance(value, np.ndarray) and value.size > _PIECE_VALUES:
         step = _PIECE_VALUES // value[0].size
         for start in range(0, len(value), step or 1):
@@ -90,7 +90,7 @@ def _closing(rank: int) -> re.Pattern[bytes]:
 
 @cache
 def _separator(rank: int) -> re.Pattern[bytes]:
-    """Between two elements of an array of this rank."""
+    """Matches the text between two elements of an array of this rank."""
     return re.compile(rb"\]\s*+" * (rank - 1) + b",")
 
 

@@ -21,7 +21,7 @@ Schema = TypeVar("Schema", bound=BaseModel)
 _MOST_FIELDS = 100
 _TINY_BYTES = 2**9
 _SMALL_BYTES = 2**15
-_VALUE_BYTES = 48  # this and the next are as Python objects
+_VALUE_BYTES = 48  # the memory of a parsed value, and below of a parsed list, as Python objects
 _CONTAINER_BYTES = 96
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
@@ -74,7 +74,7 @@ def parse_json(text: bytes, settings: Settings, memory: Reservation, arrays: boo
 
 
 def _loads(text: bytes, memory: Reservation) -> Any:
-    if len(text) > _TINY_BYTES:  # the allowance for each request covers less
+    if len(text) > _TINY_BYTES:  # the fixed allowance for each request covers a smaller body
         string_bytes = len(text) * (1 if text.isascii() and b"\\u" not in text else 4)
         memory.grow(
             string_bytes
@@ -85,7 +85,7 @@ def _loads(text: bytes, memory: Reservation) -> Any:
         return orjson.loads(text) if len(text) <= _SMALL_BYTES else _loads_without_collecting(text)
     except orjson.JSONDecodeError as error:
         problem = str(error)
-    # JavaScript makes these by cutting a string inside an emoji. They become U+FFFD, as they do in a browser.
+    # JavaScript makes lone surrogates by cutting a string inside an emoji. They become U+FFFD, as in a browser.
     fixed, count = _LONE_SURROGATE.subn(rb"\\ufffd", text.replace(rb"\\", rb"\u005c"), _MOST_LONE_SURROGATES)
     if b"NaN" in fixed:  # as Python's json module writes a missing value
         fixed = _with_null_for_nan(fixed)

@@ -19,7 +19,7 @@ class Part(NamedTuple):
 
 
 def is_form(request: HttpRequest) -> bool:
-    """Some clients give an image this type, and then send it bare."""
+    """Some clients declare multipart/form-data but send a bare image, which does not count as a form."""
     return request.header(b"content-type").lower().startswith("multipart/form-data") and not is_image(request.body)
 
 

@@ -20,8 +20,8 @@ from ortserve.web.json_arrays import dumps, pieces
 from ortserve.web.protocol import QUICK_BODY_BYTES, Endpoint, HttpRequest
 from ortserve.web.upload import receive_body
 
-HEADERS = "ortserve.headers"  # in a request's scope: the first of each name
-QUICK_RESULT_BYTES = 2**20  # of its inputs and outputs
+HEADERS = "ortserve.headers"  # in a request's scope: its headers, with the first value of each name
+QUICK_RESULT_BYTES = 2**20  # a result with inputs and outputs up to this size is written on the event loop
 _LARGE_BYTES = 2**20
 
 # Parsing needs the GIL, so more threads would add nothing but memory and a longer wait for the event loop.

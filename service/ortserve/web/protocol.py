@@ -35,7 +35,7 @@ PinnedVersion = Annotated[
 class HttpRequest:
     scope: Scope
     headers: Mapping[bytes, bytes]  # by name, in lower case
-    memory: Reservation  # to grow by what is made from the body
+    memory: Reservation  # grow it by the size of whatever is made from the body
     routing_key: bytes
     routes: Callable[[], Routes]  # with the models that its caller may use
     body: bytes = b""
@@ -52,7 +52,7 @@ class HttpRequest:
         return parse_qs(self.scope["query_string"].decode("latin-1"), True) if self.scope["query_string"] else {}
 
     def version(self, in_body: Any = None) -> str | None:
-        """The one that the path, the query or the body pins."""
+        """The version that the path, the query or the body pins."""
         if in_body is None and not self.scope["query_string"]:
             return self.path_parameters.get("version")
         if type(in_body) not in (str, int, type(None)):
@@ -81,31 +81,30 @@ class Endpoint(ABC, Generic[Asked]):
     unlisted_paths: Sequence[str] = ()  # more, which the OpenAPI document leaves out
     methods: Sequence[str] = ("POST",)
     schema: type[BaseModel] | None = None  # of its body, if that is JSON
-    is_listed_by_model = False  # the OpenAPI document also has its route for each model, with that one's example
+    is_listed_by_model = False  # the OpenAPI document repeats the route for each model, with that model's example
     takes_any_model = False  # so that a request which names none goes to a lone model
 
     def __init__(self, service: Service) -> None:
-        self.service = service
         self.settings = service.settings
 
     def is_quick(self, request: HttpRequest) -> bool:
-        """If not, `read` runs in a thread."""
+        """Whether `read` may run on the event loop. If not, it runs in a thread."""
         return len(request.body) <= QUICK_BODY_BYTES
 
     @abstractmethod
     def read(self, request: HttpRequest) -> tuple[Call, Asked] | Reply:
-        """Also returns whatever `write` needs to know of the request; or the reply, if that needs no run."""
+        """Returns the call and what `write` needs to know of the request; or the reply, if no model has to run."""
 
     @abstractmethod
     def write(self, result: Result, asked: Asked, dumps: Dumps) -> Reply:
         """Runs in a thread if the result is large. `dumps` writes JSON, arrays included, within the memory limit."""
 
     def task_of(self, request: HttpRequest, model: str, version: str | None) -> Task[Any]:
-        """That of the version which will answer, for a wire format that depends on it."""
+        """The task of the version that will answer, for a wire format that depends on it."""
         return request.routes().find(model).choose(version, request.routing_key).task
 
     def example(self, served: Version, inputs: Any) -> Any:
-        """A JSON body that this model answers, or None if it is not for this route. `inputs` are its example's."""
+        """A JSON body that this model answers, or None if it is not for this route. `inputs` is the model's example."""
         return None
 
     def describe(self, path: str, refer: Refer) -> dict[str, Any]:
@@ -120,6 +119,6 @@ class Protocol:
     endpoints: Sequence[Endpoint[Any]] = ()
     routes: APIRouter = field(default_factory=APIRouter)  # those that make no predictions
     open_paths: Sequence[str] = ()  # these need no key; one that ends in a slash stands for all below it
-    probe_paths: Sequence[str] = ()  # the same, and they are answered even beyond max_connections
-    urgent_paths: Sequence[str] = ()  # these are too, but need a key
+    probe_paths: Sequence[str] = ()  # these need no key either, and are answered even beyond max_connections
+    urgent_paths: Sequence[str] = ()  # these are answered even beyond max_connections, but need a key
     prefixes: Sequence[str] = ()  # a path below one that no route has gets its 404 in this protocol's format

@@ -17,7 +17,7 @@ from ortserve.service import Service
 from ortserve.web.app import with_cors
 from ortserve.web.uvicorn_internals import DrainingServer, OtherServer, guarded_protocol
 
-_KEEP_ALIVE_S = 75  # longer than proxies keep theirs, or they would reuse a connection just as we close it
+_KEEP_ALIVE_S = 75  # longer than a proxy's keep-alive, or it would reuse a connection just as we close it
 
 
 def http_server(
@@ -54,7 +54,7 @@ def http_server(
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
-    """uvloop's, where that exists."""
+    """A uvloop event loop where uvloop is installed, and otherwise asyncio's."""
     return auto_loop_factory()()
 
 

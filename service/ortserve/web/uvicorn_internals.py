@@ -29,7 +29,7 @@ from ortserve.web.errors import OWN_ERRORS, Reply
 
 _MAX_HEAD_BYTES = 65_536
 _USUAL_HEAD_BYTES = 4096  # the allowance for each connection covers this much
-_HEADER_BYTES = 128  # this and the next are as Python objects
+_HEADER_BYTES = 128  # the overhead of a header, and below of a pipelined request, as Python objects
 _PIPELINED_BYTES = 4096
 _SPARE_CONNECTIONS = 1000
 _OVER_LIMIT_S = 2
@@ -108,7 +108,8 @@ class _Connection(HttpToolsProtocol):
         self.app_state = {STATE_KEY: self}
         self._in_message = self._in_head = False
         self.url = b""
-        # Read since the message began or its body last grew; and the first such read, which may hold anything else too.
+        # `_loose_bytes` were read since the message began or its body last grew. `_mixed_bytes` is the size of the
+        # first of those reads, which may also hold a body or an earlier request.
         self._loose_bytes = self._mixed_bytes = 0
         self._unread: Reservation | None = None  # for a large head, and for pipelined requests
         self._unsent: Reservation | None = None
@@ -153,7 +154,7 @@ class _Connection(HttpToolsProtocol):
         return body
 
     def direct_sender(self, scope: Scope) -> Callable[[Reply], None] | None:
-        has_middleware = self.settings.cors_origin  # which has to see the reply
+        has_middleware = self.settings.cors_origin  # the CORS middleware has to see the reply
         is_ready = self.cycle.scope is scope and not (self.flow.write_paused or self.cycle.disconnected)
         return self._send_at_once if is_ready and not has_middleware else None
 
@@ -169,7 +170,7 @@ class _Connection(HttpToolsProtocol):
         cycle.on_response()
 
     def on_response_complete(self) -> None:
-        """uvicorn's own sets a timer after each reply, and cancels it at each request."""
+        """Keeps one idle timer running, where uvicorn would set one after each reply and cancel it at each request."""
         if self.transport.is_closing():
             return
         self.flow.resume_reading()

@@ -26,7 +26,7 @@ _CUT_SIDES = {"START": "left", "END": "right"}
 
 
 def _levels(vector: NDArray[Any]) -> NDArray[Any]:
-    """A vector of length 1 lies within ±1. One scale for all keeps dot products comparable between requests."""
+    """Quantises a unit vector's values to ±127. A fixed scale keeps dot products comparable between requests."""
     return np.asarray(np.rint(vector * 127))
 
 

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 def reserve_port(host: str, port: int) -> int:
-    """Returns its number, for the workers to share. gRPC alone would also share it with another server, silently."""
+    """Binds the port and returns its number, for the workers to share.
+
+    It raises if the port is in use, whereas gRPC alone would silently share the port with another server.
+    """
     require_extra("grpc", "--grpc-port", "grpc", "grpc_health", "grpc_reflection")
     reserved = bind(host, port, "--grpc-port")
     number: int = reserved.getsockname()[1]
@@ -30,7 +33,7 @@ def reserve_port(host: str, port: int) -> int:
 def grpc_server(service: Service, ask: Ask) -> "GrpcServer | None":
     if service.settings.grpc_port is None:
         return None
-    # Builds and trials start other programs and never fork to go on. gRPC would log each as a problem.
+    # Builds and trials fork only to start another program. With fork support, gRPC would log each as a problem.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     from ortserve.protocols.grpc.server import GrpcServer

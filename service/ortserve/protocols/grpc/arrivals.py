@@ -42,7 +42,7 @@ class Arrivals:
         self._held = Reservation(memory)
         self._new: dict[_Read, None] = {}  # begun since the last look. Most end before the next
         self._slow: dict[_Read, _Figures] = {}  # oldest first, each with the figures at its first look
-        self._ended_bytes = 0  # of all the slow messages so far
+        self._ended_bytes = 0  # the total size of the slow messages that have ended
         self._is_looking = False
 
     async def receive(self, rpc: Rpc) -> bytes:
@@ -89,14 +89,14 @@ class Arrivals:
         reserved = int(self._memory.used.own) - self._held.size_bytes
         now = _Figures(self._process.memory_info().rss - reserved, self._held.size_bytes, self._ended_bytes)
         if then := next(iter(self._slow.values()), None):
-            # The messages that were arriving then have ended, and the present ones may have taken their place.
+            # Messages that have ended since `then` freed memory, which current ones may reuse without any growth.
             reused = min(then.held_bytes, now.ended_bytes - then.ended_bytes)
             self._hold(now.unreserved_bytes - then.unreserved_bytes + reused)
         self._slow |= dict.fromkeys(self._new, now)
         self._new.clear()
 
     def _hold(self, size_bytes: int) -> None:
-        """Refuses the newest messages until the others fit. The oldest always goes on."""
+        """Reserves memory for the slow messages, and refuses the newest until the rest fit. The oldest is kept."""
         self._held.release()
         self._held = Reservation(self._memory)
         while size_bytes > 0 and self._slow:

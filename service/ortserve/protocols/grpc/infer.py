@@ -19,7 +19,7 @@ from ortserve.web.protocol import QUICK_BODY_BYTES
 _SPAN_NAME = f"{SERVICE.full_name}/ModelInfer"
 _SPAN_ATTRIBUTES = {"rpc.system": "grpc", "rpc.service": SERVICE.full_name, "rpc.method": "ModelInfer"}
 _AT_DEADLINE_S = 0.05  # a client cancels by its own clock, which is a little ahead
-_PARSED_SIZE = 16  # times a message's, as Python objects and arrays
+_PARSED_SIZE = 16  # parsed into Python objects and arrays, a message takes this many times its size
 
 
 class ModelInfer:

@@ -64,7 +64,7 @@ class GrpcServer:
         """Takes no more calls, and answers those in progress.
 
         gRPC cancels a call that it has received but not yet handed over, and clients do not retry that. So calls are
-        held for a moment first: a client that waits for its answer sends no other.
+        held for a moment first, since a client that is waiting for an answer sends no new call.
         """
         self._infer.paused = resume = asyncio.Event()
         try:
@@ -79,7 +79,7 @@ class GrpcServer:
             await self._server.stop(None)
 
     def _inference_handler(self) -> Any:
-        """On the wire, these are unary calls. As streams they start before their message, so `Arrivals` reads it."""
+        """Unary calls are registered as streams, so that they start before their message and `Arrivals` reads it."""
         answer = partial(answer_by_route, self._service, self._guard, self._arrivals, self._ask)
         handlers = {name: grpc.stream_unary_rpc_method_handler(partial(answer, name)) for name in ROUTES}
         handlers["ModelInfer"] = grpc.stream_unary_rpc_method_handler(self._infer.answer)

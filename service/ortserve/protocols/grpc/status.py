@@ -30,8 +30,8 @@ _HEALTH_PATHS = {"": _READY, SERVICE.full_name: _READY, "liveness": _LIVE}
 
 class _Route(NamedTuple):
     path: str
-    field: str | None = None  # of the response, if the route's body is only that
-    is_yes_or_no: bool = False  # so that a refusal is the answer "no"
+    field: str | None = None  # the response's field that holds the route's body, unless that is the whole response
+    is_yes_or_no: bool = False  # a 404 or 503 from the route is the answer "no", and not an error
 
 
 ROUTES = {
@@ -82,7 +82,7 @@ def _small_request(kind: Any, message: bytes | None) -> Any:
 
 
 async def _next_request(arrivals: Arrivals, kind: Any, rpc: Rpc) -> Any:
-    """For the standard services. None at the end of the stream."""
+    """The next request to the health or reflection service. None at the end of the stream."""
     try:
         return _small_request(kind, await arrivals.next_message(rpc))
     except RequestError as error:

@@ -19,7 +19,7 @@ _MOST_FIELDS = 4096
 
 
 def split_raw_contents(message: bytes) -> tuple[bytes, list[memoryview]]:
-    """The request without its `raw_input_contents`, and those in place. protobuf would copy each of them twice."""
+    """Returns the request without `raw_input_contents`, and a view of each of them. protobuf would copy them twice."""
     view = memoryview(message)
     others = list[memoryview]()
     raws = list[memoryview]()
@@ -28,7 +28,7 @@ def split_raw_contents(message: bytes) -> tuple[bytes, list[memoryview]]:
         if end == len(message):
             return b"".join(others), raws
         tag, at = _varint(message, start := end)
-        if tag & 7 != _LENGTH_DELIMITED:  # as all known fields are; protobuf can deal with the rest
+        if tag & 7 != _LENGTH_DELIMITED:  # an unknown field, so protobuf gets the rest of the message
             return b"".join([*others, view[start:]]), raws
         size, at = _varint(message, at)
         if (end := at + size) > len(message):
@@ -41,7 +41,7 @@ def split_raw_contents(message: bytes) -> tuple[bytes, list[memoryview]]:
 
 
 def _varint(message: bytes, start: int) -> tuple[int, int]:
-    """Its value, and where it ends."""
+    """The value of the varint at `start`, and the offset after it."""
     value = 0
     for index, byte in enumerate(message[start : start + 10]):
         value |= (byte & 127) << 7 * index

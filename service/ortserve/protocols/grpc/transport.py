@@ -20,7 +20,7 @@ _CODES = {
 
 
 def headers_of(rpc: Rpc) -> dict[bytes, bytes]:
-    """Its metadata as HTTP's headers are held: the first of a name counts."""
+    """The call's metadata in the form of HTTP headers. Of a repeated name, the first value counts."""
     return {key.encode(): x.encode() for key, x in reversed(rpc.invocation_metadata() or ()) if isinstance(x, str)}
 
 

@@ -11,7 +11,7 @@ TEI_MODELS = (Capability.EMBED, Capability.EMBED_SPARSE, Capability.EMBED_TOKENS
 
 
 def chosen_model(routes: Routes, named: str | None, needs: Collection[Capability]) -> str:
-    """Any one of the `needs` will do. A lone model is chosen even without it, so that the error can be about it."""
+    """Any one of the `needs` will do. A lone model is chosen even if it has none, so that the error names it."""
     if named is not None or len(routes.models) == 1:
         return routes.find(named).entry.name
     if routes.has_unknown_models:  # the first to be ready need not be the only one that fits

@@ -81,7 +81,7 @@ class AnyTask(Endpoint[Write]):
         body = validated(TaskRequest, fields)
         values = task.split(body.inputs)
         parameters = {key: x for key, x in (body.parameters or {}).items() if x is not None}
-        if parameters.get("truncation") is True:  # which is always on
+        if parameters.get("truncation") is True:  # truncation is always on
             del parameters["truncation"]
         if len(values) > self.settings.max_inputs:
             raise InvalidInputError(f"there are {len(values)} inputs, and max_inputs is {self.settings.max_inputs}")
@@ -170,7 +170,7 @@ def _speech(values: Any, parameters: dict[str, Any]) -> tuple[Any, dict[str, Any
 
 
 def _generated(values: Any, parameters: dict[str, Any]) -> tuple[Any, dict[str, Any], Reshape]:
-    """The client's method is not known, and each reads its own key."""
+    """Gives the text under three keys, since each method of the client reads its own, and none names itself."""
     nested = parameters.pop("generate_parameters", {})
     if not isinstance(nested, dict):
         raise InvalidInputError('generate_parameters: expected an object, such as {"max_new_tokens": 50}')

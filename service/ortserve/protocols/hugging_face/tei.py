@@ -124,7 +124,7 @@ class TeiEndpoint(Endpoint[Asked[Body]]):
 
     @abstractmethod
     def inputs(self, body: Body, task: Task[Any], request: HttpRequest) -> tuple[Sequence[Any], dict[str, Any]]:
-        """Also returns the task's parameters."""
+        """The call's inputs, and any parameters for the task."""
 
     def answer(self, result: Result, body: Body) -> Any:
         return result.predictions

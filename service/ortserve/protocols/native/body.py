@@ -39,7 +39,7 @@ def read_call(request: HttpRequest, settings: Settings, arrays: bool) -> Call:
 
 
 def read_fields(request: HttpRequest, settings: Settings, arrays: bool = False) -> tuple[dict[str, Any], bool]:
-    """The body's JSON object, or else its files as `inputs`; and whether it was files."""
+    """Returns the fields of a JSON body and False, or a body's files under `inputs` and True."""
     text = request.body.removeprefix(codecs.BOM_UTF8).lstrip()
     if not text:
         raise MalformedBodyError(f"the body is empty; {_EXAMPLE}")
@@ -60,7 +60,7 @@ def read_fields(request: HttpRequest, settings: Settings, arrays: bool = False) 
 
 
 def _is_other_file(request: HttpRequest, text: bytes) -> bool:
-    """For a body that only starts as JSON does, such as RTF or a log."""
+    """Whether a body that starts like JSON but does not parse is a file, such as RTF or a log."""
     media_type = request.header(b"content-type").partition(";")[0].strip().lower()
     return text.startswith(rb"{\rtf") or not ("json" in media_type or media_type in _TYPES_OF_ANY_BODY)
 

@@ -16,7 +16,7 @@ from ortserve.tuning.verification import Verification
 
 
 def request_parameters() -> dict[str, Any]:
-    """The JSON schema of each."""
+    """The JSON schema of each parameter that a request may have, by name."""
     return all_parameters() | {"timeout_ms": TIMEOUT_MS.json_schema()}
 
 

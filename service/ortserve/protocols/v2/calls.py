@@ -69,7 +69,7 @@ def to_call(
     version = pinned_version(served, version)
     signature = served.choose(version, routing_key).task.signature
     for tensor, raw in zip(asked.inputs, raws, strict=True):
-        if raw and tensor.datatype == datatype(BYTES):  # the elements, and those as text; each takes 4 bytes or more
+        if raw and tensor.datatype == datatype(BYTES):  # held as bytes and as text. Each element is 4 bytes or more
             memory.grow(2 * len(raw) + _ELEMENT_BYTES * min(math.prod(tensor.shape), len(raw) // 4))
     tensors = _tensors(asked, raws, signature, settings.max_inputs)
     parameters = asked.parameters or InferParameters()

@@ -68,7 +68,7 @@ def _is_list(value: Any) -> bool:
 
 
 def _json_elements(tensor: InputTensor) -> list[str | bytes]:
-    """They may be flat, or nested as the shape says."""
+    """The strings of a BYTES tensor, whose `data` may be flat, or nested as the shape says."""
     elements = tensor.data if isinstance(tensor.data, list) else []
     for size in (*tensor.shape[1:], 1):
         if all(isinstance(each, list) and len(each) == size for each in elements):
@@ -92,7 +92,7 @@ def _binary_elements(name: str, raw: memoryview, count: int) -> list[bytes]:
 
 
 def write_tensor(name: str, array: NDArray[Any], binary: bool) -> tuple[dict[str, Any], bytes]:
-    """Its entry in the response, and the bytes that follow the JSON."""
+    """The tensor's entry in the response, and the bytes that follow the JSON."""
     entry: dict[str, Any] = {"name": name, "datatype": datatype(array.dtype.name), "shape": array.shape}
     if not binary:
         return entry | {"data": array.ravel().tolist() if array.dtype == BYTES else array.ravel()}, b""

@@ -3,7 +3,7 @@
 import { element, number, percent } from "./dom.js";
 
 const FEWEST_DIGITS = 3;
-const MOST_DIGITS = 9; // which tell any two FP32 values apart
+const MOST_DIGITS = 9; // enough to tell any two FP32 values apart
 
 export function bar({ label, share, text, colour }) {
   const fill = element("div", { className: "fill" });
@@ -15,7 +15,7 @@ export function bar({ label, share, text, colour }) {
 }
 
 export function scoreBars(scored) {
-  const areShares = scored.every(({ score }) => score >= 0 && score <= 1); // a regression's are not
+  const areShares = scored.every(({ score }) => score >= 0 && score <= 1); // a regression's scores are not
   return scored.map(({ label, score, colour }) => bar({ label, colour, share: areShares ? score : 0, text: (areShares ? percent : number)(score) }));
 }
 

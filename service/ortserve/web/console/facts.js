@@ -54,7 +54,7 @@ function graphFacts({ verification, batching, tuning, skipped, dropped_devices }
     ["Skipped devices", skipped.join("; ")],
     [
       "Outputs match",
-      !accuracy && // at a lower precision, that says more
+      !accuracy && // at a lower precision, the accuracy says more than this error
         `${verification.reference} within ${small(verification.max_error)} on ${verification.probes} test inputs; ` +
           `the limit is ${small(verification.tolerance)}`,
     ],

@@ -116,7 +116,7 @@ function inputForm(model) {
   return form === "text-pair" || typeof model.example === "string" ? textForm(model) : fieldsForm(model);
 }
 
-/** Also returns the name of the parameter that it takes care of, if any. */
+/** Returns the name of the task's main parameter, or null, and the form with that parameter added. */
 function withMainParameter(model, form) {
   const { takes_labels, result } = model.view;
   if (takes_labels) return ["candidate_labels", withField(model, "candidate_labels", "Your own labels, separated by commas", form)];

@@ -8,7 +8,7 @@ import { ask, askJson, forgetKey, keepKey, storedKey } from "./server.js";
 
 const POLL_MS = 1000;
 const LONGEST_PAUSE_MS = 5000;
-const REST_PER_WORK = 4; // the answers of a server with many models take long to make and to read
+const REST_PER_WORK = 4; // the pause, as a multiple of a poll's duration: with many models, polls are slow
 const SILENCE_MS = 3500;
 const NOTHING = { models: [], warnings: [] };
 const sleepers = new Set();
@@ -27,7 +27,7 @@ function pause(milliseconds) {
   });
 }
 
-/** A server that is paused or stuck refuses nothing, so only the time tells: then it calls `onSilence`. */
+/** Calls `read` for ever. A paused or stuck server gives no error, so a slow `read` leads to `onSilence`. */
 async function poll(read, onSilence) {
   for (;;) {
     const started = performance.now();
@@ -54,7 +54,7 @@ function showSilence(cause) {
   for (const id of ["details", "server"]) byId(id).classList.toggle("outdated", Boolean(cause));
 }
 
-/** The polls go on meanwhile, since the server may come back without a key. */
+/** Shows the form for the key. Polling goes on, since the server may restart without a key. */
 function lock(refusedKey) {
   if (refusedKey !== storedKey()) return; // another has been typed since
   const needsTyping = !isLocked() || refusedKey !== null;
@@ -89,7 +89,7 @@ function dropLiveFigures() {
   show();
 }
 
-/** On its own, since a proxy may refuse /metrics and pass the rest. */
+/** Polled apart from the models, since a proxy may refuse /metrics and pass the rest. */
 async function readMetrics() {
   if (isLocked()) return;
   try {

@@ -19,7 +19,7 @@ export function record(metrics) {
   const callers = new Map(); // with the models that each has used
   for (const [, name, labels, value] of metrics.matchAll(SAMPLE)) {
     const { model, version, status, caller } = Object.fromEntries([...labels.matchAll(LABEL)].map(([, label, text]) => [label, unescaped(text)]));
-    const isPrediction = model !== "" || Number(status) > 200; // what is answered without a model, such as a preview, is not
+    const isPrediction = model !== "" || Number(status) > 200; // a success without a model, such as a preview, is no prediction
     if (!Number(value) || !isPrediction) continue;
     if (caller !== undefined) callers.set(caller, (callers.get(caller) ?? new Set()).add(model));
     const scopes = caller === undefined ? [{}, { model }, { model, version }] : [{ caller }, { caller, model }];

@@ -9,7 +9,7 @@ import { offerTrial } from "./trial.js";
 import { hasVersions, showVersions } from "./versions.js";
 
 const form = { model: null, madeFor: null }; // so that a poll does not rebuild it
-const loads = new Map(); // by model, those that the button began: null while one runs, or else why it failed
+const loads = new Map(); // by model, the loads that the button began: null while one runs, or else why it failed
 let chosen;
 
 /** Gives the last answer for a path at once, and asks for the next, one request at a time. */

@@ -25,7 +25,7 @@ async function pictureOf(file, alt) {
 
 const unshown = (error) => message(`The photo cannot be shown. ${error.message}`, "warning");
 
-/** They arrive after the answer, which does not wait for them. */
+/** Returns an empty row and adds the thumbnails as they arrive, so that the answer does not wait for them. */
 export function thumbnails(files) {
   const row = element("div", { className: "previews" });
   (async () => {
@@ -36,7 +36,7 @@ export function thumbnails(files) {
 
 const overlap = (a, b) => a.x < b.x + b.width && b.x < a.x + a.width && a.y < b.y + b.height && b.y < a.y + a.height;
 
-/** Each goes to the free line that is nearest to its box's corner. One that finds none is left to the list below. */
+/** Puts each label on the free line nearest to its box's corner. A label that finds none shows only in the list below. */
 function placeLabels(frame, labelled) {
   const taken = [];
   const measured = labelled.map(({ outline, label }) => ({ label, left: outline.offsetLeft, top: outline.offsetTop, width: label.offsetWidth, height: label.offsetHeight }));
