@@ -5,7 +5,6 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from ortserve.callers import Caller
-from ortserve.models.demand import Holds
 from ortserve.models.routes import ModelState, Routes
 from ortserve.service import Service
 
@@ -23,11 +22,13 @@ class Access:
 
     async def loaded(self, model: str) -> ModelState:
         """Waits for an on-demand model."""
-        service = self._service
+        demand = self._service.demand
         if self.routes().find(model).is_loadable:
-            holds = Holds(service.demand, service.routes)
-            await holds.add([model], model, service.settings.timeout_ms)
-            holds.release()
+            demand.hold(model)
+            try:
+                await self._service.until_loaded(model)
+            finally:
+                demand.release(model)
         return self.routes().find(model)
 
     def require_able(self, model: str, version: str | None = None) -> None:
