@@ -22,7 +22,7 @@ def detector_probes(source: Source) -> list[Image.Image]:
 def detector_graph(
     original: Original, recipe: ImageRecipe, source: Source, fixed_batch: int | None = None, is_grid: bool = False
 ) -> SourceGraph:
-    """The objects of a grid each have their own place. Any others are ranked, so rounding may reorder them."""
+    """With `is_grid`, each object has a fixed position in the output. Otherwise rounding may change their order."""
     spec = GraphSpec(inputs=(InputSpec(name="image", dtype="uint8", shape=recipe.shape),), fixed_batch=fixed_batch)
     rows = [{"image": recipe.as_bytes(image)} for image in detector_probes(source)]
     evaluation = ({"image": recipe.as_bytes(x)} for x in islice(sample_images(source.samples), _MOST_JUDGED))

@@ -24,7 +24,7 @@ def download(source: dict[str, Any], commit: str | None, progress: Progress) -> 
 
 
 def _check_settings(source: Source, snapshot: Snapshot, progress: Progress) -> None:
-    """Runs the model's loader up to where it needs the weights. Empty files show it which ones there are."""
+    """Runs the model's loader up to where it needs the weights. Empty files stand in for the weight files."""
     with tempfile.TemporaryDirectory() as scratch:
         model = Path(scratch, "model")
         for name in (*snapshot.settings, *snapshot.weights):

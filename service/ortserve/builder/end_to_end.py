@@ -59,7 +59,7 @@ def compare_with_reference(
     def error_of(graph: str, row: Tensors, exact: Tensors) -> float:
         spec = manifest.graphs[graph]
         ours = run_graph(graph, row)
-        if spec.decoder:  # the two texts part ways at some token, so the scores for that one are compared
+        if spec.decoder:  # compare the logits of the first token at which the two generated texts differ
             pairs = zip(ours[TOKENS].tolist(), exact[TOKENS].tolist(), strict=False)
             shared = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
             row = row | Options(0).with_start(shared[: spec.decoder.positions] or [0])
@@ -106,7 +106,7 @@ def _reference_step(reference: Reference, failure: str, step: Callable[..., Any]
 
 
 def open_on_cpu(folder: Path, manifest: Manifest, graph: str, for_long_texts: bool = False) -> Engine:
-    """A long text runs with fused attention, as it will be served. The plain graph would need gigabytes."""
+    """Long texts run with fused attention, as they will be served, because the plain graph would need gigabytes."""
     spec = manifest.graphs[graph]
     file = graph_file(folder, graph)
     if for_long_texts:

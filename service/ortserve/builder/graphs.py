@@ -31,7 +31,10 @@ _SAME_RUN = 1e-4  # a relative error
 def write_graph(
     name: str, graph: SourceGraph, probes: list[Probe], folder: Path, convert: bool, progress: Progress
 ) -> tuple[GraphSpec, list[str]]:
-    """Also returns warnings. Without `convert` only the probes are written, since PyTorch will run the model."""
+    """Writes the graph and its probes, and returns the completed spec and any warnings.
+
+    Without `convert` only the probes are written, since PyTorch will run the model.
+    """
     file = graph_file(folder, name)
     batches = [batch_of([probe.inputs], graph) for probe in probes]
     written = WrittenGraph({output: output for output in probes[0].outputs}, [])
@@ -86,7 +89,7 @@ def offering_torch(graph: SourceGraph, probes: list[Probe]) -> Iterator[None]:
 
 
 def are_alike(outputs: Tensors, others: Tensors) -> bool:
-    """Of two runs on this machine's CPU, or on one like it."""
+    """Whether the outputs of two runs, on this machine's CPU or a similar one, differ only by rounding."""
     return outputs.keys() == others.keys() and all(
         relative_error(outputs[name], others[name]) <= _SAME_RUN for name in outputs
     )
@@ -107,7 +110,7 @@ def _require_repeatable(graph: SourceGraph, probes: list[Probe]) -> None:
 
 
 def _require_independent_rows(graph: SourceGraph, probes: list[Probe]) -> None:
-    """A fixed batch is filled with copies of a row, which is only right if the others do not change its answer."""
+    """A fixed batch is filled with copies of a row, so a row's answer must not depend on the other rows."""
     if (size := graph.spec.fixed_batch or 1) == 1:
         return
     first, *others = [each for each in probes if _shapes(each.inputs) == _shapes(probes[0].inputs)]
@@ -123,7 +126,10 @@ def _require_independent_rows(graph: SourceGraph, probes: list[Probe]) -> None:
 
 
 def _probes_with_missing_values(probe: Probe, names: set[str], graph: SourceGraph) -> list[Probe]:
-    """So that each device is checked on them. A model may take them in only some of its columns."""
+    """A copy of `probe` with NaN in the inputs `names`, so that each device is checked on missing values.
+
+    A model may accept NaN in only some columns, so each position is tried in turn.
+    """
     places = [(name, at) for name in sorted(names) for at in islice(np.ndindex(probe.inputs[name].shape), _MOST_GAPS)]
     for name, at in places:
         row = probe.inputs | {name: probe.inputs[name].copy()}
@@ -189,7 +195,10 @@ def _probe(row: Tensors, graph: SourceGraph) -> Probe:
 
 
 def record_probes(graph: SourceGraph, sampled: list[Tensors]) -> list[Probe]:
-    """With their batch axis. `sampled` are the user's own rows, for a graph with raw inputs."""
+    """Runs the original on the test inputs. The recorded outputs still have their batch axis.
+
+    `sampled` are the user's own rows, for a graph with raw inputs.
+    """
     if not graph.spec.raw_inputs:
         return [_probe(row, graph) for row in graph.rows]
     specs = graph.spec.inputs

@@ -34,11 +34,11 @@ class NotOnHubError(SourceError):
 class Snapshot(NamedTuple):
     folder: Path  # named after its commit
     settings: list[str]  # the files that were downloaded
-    weights: list[str]  # those that it needs besides
+    weights: list[str]  # the weight files, which are downloaded separately
 
 
 def download_settings(hub_id: str, revision: str, with_code: bool, progress: Progress) -> Snapshot:
-    """All but the weights. Without the hub, an earlier download is used."""
+    """Downloads every needed file but the weights. If the hub cannot be reached, an earlier download is used."""
     import huggingface_hub as hub
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -65,7 +65,7 @@ def download_settings(hub_id: str, revision: str, with_code: bool, progress: Pro
         folder = Path(hub.hf_hub_download(hub_id, settings[0], revision=revision)).parents[settings[0].count("/")]
     download_files(hub_id, folder.name, settings[1:])  # at the first file's commit, in case the branch moves
     weights = list(_pytorch_weights(own, folder))
-    if with_code:  # which may read any of them
+    if with_code:  # the model's own code may read any safetensors file
         weights += [str(path) for path in own if path.suffix == ".safetensors" and str(path) not in weights]
     if not weights and (graph := next((name for name in ONNX_FILES if name in names), None)):
         weights = [name for name in names if name.startswith(graph)]  # with its external data
@@ -73,7 +73,7 @@ def download_settings(hub_id: str, revision: str, with_code: bool, progress: Pro
 
 
 def download_files(hub_id: str, commit: str, names: Sequence[str]) -> None:
-    """`snapshot_download` would also list the commit's tree, which some mirrors cannot do."""
+    """Downloads file by file: `snapshot_download` also lists the commit's tree, which some mirrors cannot do."""
     import huggingface_hub as hub
 
     with _downloading(hub_id, commit), ThreadPoolExecutor(_PARALLEL_FILES) as pool:
@@ -85,7 +85,10 @@ def is_pytorch_weights(file_name: str) -> bool:
 
 
 def _pytorch_weights(paths: list[PurePosixPath], downloaded: Path) -> Iterator[str]:
-    """Repositories often hold the same weights in five formats, and other files of those formats too."""
+    """Only the weight files that transformers would load.
+
+    Repositories often hold the same weights in five formats, and unrelated files of those formats too.
+    """
     names = set(map(str, paths))
     for parent, formats in product(dict.fromkeys(path.parent for path in paths), _WEIGHTS):
         candidates = (f"{parent / name}{ending}" for name in formats for ending in ("", _INDEX))
@@ -101,7 +104,7 @@ def _list_files(hub_id: str, revision: str) -> list[str]:
     import huggingface_hub as hub
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff  # type: ignore[attr-defined]
 
-    # Unlike the listing, this has a time limit, and gives up at once without a network.
+    # Unlike `list_repo_files`, this request has a time limit, and fails at once without a network.
     url = f"{hub.constants.ENDPOINT}/api/models/{hub_id}/revision/{quote(revision, safe='')}"
     hf_raise_for_status(
         http_backoff("GET", url, retry_on_exceptions=(), headers=build_hf_headers(), timeout=_TIMEOUT_S)

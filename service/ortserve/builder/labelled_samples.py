@@ -14,12 +14,15 @@ from ortserve.config.source import Source
 from ortserve.errors import SourceError
 from ortserve.runtime.session import Tensors
 
-_NEAR_CHANCE = 0.2  # of the way from guessing to being always right
+_NEAR_CHANCE = 0.2  # an accuracy within this share of the gap between guessing and 100% counts as guessing
 _MOST_SCORED = 400
 
 
 def label_numbers(labels: Sequence[str]) -> Callable[[object], int | None]:
-    """Finds a label by its name as a folder or a cell has it. Of ImageNet's "tabby, tabby cat", the first will do."""
+    """Returns a lookup from a label's name, as a folder or table cell spells it, to the label's number.
+
+    For a label with synonyms, such as ImageNet's "tabby, tabby cat", the first name is enough.
+    """
     numbers = {_plain(name): number for number, label in enumerate(labels) for name in (label.split(",")[0], label)}
     return lambda name: numbers.get(_plain(str(name)))
 
@@ -47,7 +50,7 @@ def check_labelled_samples(loaded: LoadedModel, source: Source, progress: Progre
     results = [each for of_class in by_class.values() for each in of_class]
     figure = f"it gives {fmean(results):.1%} of {len(results)} labelled samples their label"
     chance = 1 / len(by_class)
-    # By class, in case one is common.
+    # Averaged over the classes, so that always guessing the most common class does not pass.
     is_at_chance = fmean(map(fmean, by_class.values())) <= chance + _NEAR_CHANCE * (1 - chance)
     if is_at_chance and not source.allow_chance:
         suspects = (

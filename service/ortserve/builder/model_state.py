@@ -14,7 +14,7 @@ from ortserve.convert.state import attributes
 
 
 class ModelState(NamedTuple):
-    """Both are by the path of an attribute, such as `model.encoder.weight`."""
+    """Both dicts are keyed by the path of an attribute, such as `model.encoder.weight`."""
 
     tensors: dict[str, str]  # a hash of each
     others: dict[str, str]
@@ -51,7 +51,10 @@ def _hash(values: torch.Tensor | np.ndarray[Any, Any]) -> str:
 
 
 def _described(value: Any) -> str:
-    """A path counts only through what was read from it, so that a model keeps its id when it is moved."""
+    """A string that may be a file path is described only by its type, so that a moved model keeps its id.
+
+    What was read from that path still counts.
+    """
     if isinstance(value, bool | int | float | np.generic) or (isinstance(value, str) and os.sep not in value):
         return repr(value)
     return value.__qualname__ if isinstance(value, FunctionType | type) else type(value).__qualname__

@@ -26,7 +26,10 @@ from ortserve.tasks.common.image_task import ImageTask
 def original_answers(
     source: dict[str, Any], commit: str | None, bundle: str, exchange: str, progress: Progress
 ) -> list[str]:
-    """Replaces the inputs and parameters in the file `exchange` with the answers. Returns who gave them."""
+    """Replaces the inputs and parameters in the file `exchange` with the answers.
+
+    Returns the names of the references that computed them.
+    """
     local = Source.model_validate(source)
     tempfile.tempdir = str(Path(exchange).parent)
     if local.kind == "hub":
@@ -38,7 +41,7 @@ def original_answers(
     values, as_text = pickle.loads(Path(exchange).read_bytes())
     parsed = task.parameters.from_text(as_text)
     parameters = parsed.model_dump(exclude_unset=True)
-    # A library gets a photo upright, and no recording, since it would not decode those as the server does.
+    # Libraries decode files differently from the server, so they get photos already turned upright, and no audio.
     takes_images = isinstance(task, ImageTask)
     library = None if manifest.hooks or (task.takes_files and not takes_images) else loaded.reference
     library = library if library and _knows(library, parameters) else None
@@ -50,7 +53,7 @@ def original_answers(
 
     def answer(value: Any) -> Any:
         if library and open_library and (takes_images or isinstance(value, type(library.cases[0].value))):
-            with suppress(Exception):  # such as for a text that it does not cut to length
+            with suppress(Exception):  # the library may fail, as on a long text that it does not truncate
                 given = as_png(open_input(value, task.limits)) if takes_images else value
                 prediction = open_library()(
                     given, **parsed.model_dump(include={*parameters, *library.cases[0].parameters})
@@ -69,5 +72,5 @@ def original_answers(
 
 
 def _knows(library: Reference, parameters: dict[str, Any]) -> bool:
-    """Whether its call, as the build makes it, can stand for the task with these."""
+    """Whether the library call that the build uses can stand in for the task with these parameters."""
     return not library.settings and parameters.keys() <= {name for case in library.cases for name in case.parameters}

@@ -25,7 +25,7 @@ _GENERATED_AT_ONCE = 16
 
 
 def record_evaluation(graph: SourceGraph, spec: GraphSpec, progress: Progress) -> list[Probe]:
-    """Each answer is the one that its row gets alone. `spec` is that of the written graph."""
+    """Records the answer that each row gets when run alone. `spec` is that of the written graph."""
     if spec.decoder:
         return _record_texts(graph, spec, progress)
     rows = [row for row in graph.evaluation if not broken_guard(spec.guards, row, spec)]
@@ -45,7 +45,7 @@ def record_evaluation(graph: SourceGraph, spec: GraphSpec, progress: Progress) -
 
 
 def _record_texts(graph: SourceGraph, spec: GraphSpec, progress: Progress) -> list[Probe]:
-    """Generating is slow, so it ends once there are enough tokens."""
+    """Generating is slow, so recording stops once there are enough tokens."""
     upcoming = iter(graph.evaluation)
     recorded: list[Probe] = []
     tokens = 0
@@ -58,7 +58,7 @@ def _record_texts(graph: SourceGraph, spec: GraphSpec, progress: Progress) -> li
 
 
 def _batches(rows: Sequence[Tensors], spec: GraphSpec) -> Iterator[list[int]]:
-    """The numbers of rows that have equal shapes, since padding may change a model's answers."""
+    """Groups the rows' indices into batches of equal shape, since padding may change a model's answers."""
     by_shape: dict[object, list[int]] = {}
     for number, row in enumerate(rows):
         by_shape.setdefault(tuple(array.shape for array in row.values()), []).append(number)
@@ -95,7 +95,7 @@ class _Recorder:
         return alone
 
     def _together(self, rows: list[Tensors]) -> list[Tensors] | None:
-        """None if anything is wrong. Running the rows alone then either works, or names the fault."""
+        """Runs the rows as one batch. None on any failure: running them alone then works, or names the fault."""
         try:
             outputs = self._graph.original.run({name: np.stack([row[name] for row in rows]) for name in rows[0]})
         except Exception:

@@ -15,7 +15,10 @@ Sample = TypeVar("Sample")
 
 
 def read_samples(file: Path) -> dict[int, Any]:
-    """By line number, shuffled. A line is a string; a table's row or JSON object is a dict (lower-case keys)."""
+    """Shuffled samples, keyed by line number.
+
+    A plain line is a string. A table's row or a JSON object is a dict with lower-case keys.
+    """
     samples = _some_of(Table(file).rows(), file)
     for number, sample in samples.items():
         if not isinstance(sample, str | dict):
@@ -24,12 +27,12 @@ def read_samples(file: Path) -> dict[int, Any]:
 
 
 def read_json_samples(file: Path) -> dict[int, Any]:
-    """By line number, shuffled. Each line is JSON, whatever the file's name."""
+    """Shuffled samples, keyed by line number. Each line is parsed as JSON, whatever the file's name."""
     return _some_of(Table(file, format="json").rows(), file)
 
 
 def shuffled(items: list[Sample]) -> list[Sample]:
-    """Samples often come sorted by class."""
+    """A repeatable shuffle, because samples often come sorted by class."""
     return [items[index] for index in np.random.default_rng(0).permutation(len(items))]
 
 

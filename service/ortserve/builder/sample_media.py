@@ -38,7 +38,7 @@ def as_png(image: Image.Image) -> bytes:
 
 
 def babble(seconds: float, rate: int, seed: int) -> NDArray[np.float64]:
-    """Sung vowels. Unlike noise, they make a speech model write something."""
+    """Synthetic sung vowels. Unlike noise, they make a speech model write something."""
     random = np.random.default_rng(seed)
     time = np.arange(rate // 4) / rate
     syllables = []
@@ -56,7 +56,10 @@ def sample_images(folder: Path | None) -> Iterator[Image.Image]:
 
 
 def opened_samples(folder: Path | None, read: Callable[[bytes], Opened], kind: str) -> Iterator[tuple[Path, Opened]]:
-    """Different ones, in a random order that is the same each time. Files of other formats are passed over."""
+    """Yields each distinct file and what `read` makes of it, in a repeatable random order.
+
+    Files of other formats are skipped.
+    """
     if folder is None:
         return
     seen: set[int] = set()

@@ -41,21 +41,24 @@ def probe_texts(samples: Path | None) -> list[str]:
 
 
 def evaluation_texts(samples: Path | None) -> list[str]:
-    """The user's, topped up with built-in ones if they are too few to judge a precision on."""
+    """The user's texts, topped up with built-in ones if they are too few to judge a precision on."""
     own = _texts(samples) if samples else []
     built_in = _texts(Path(__file__).with_name("texts.txt"))
     return (own + built_in)[: max(len(own), len(built_in))] if len(own) < _ENOUGH_TEXTS else own
 
 
 def labelled_texts(samples: Path | None) -> Iterator[tuple[str, object]]:
-    """Those of a table with a column `label`."""
+    """The text and label of each sample that has a `label` column."""
     for each in read_samples(samples).values() if samples else ():
         if samples and isinstance(each, dict) and "label" in each:
             yield each[_text_column(each, samples)], each["label"]
 
 
 def evaluation_questions(samples: Path | None) -> list[dict[str, str]]:
-    """A line that is not a question and its context in JSON is a context, and is asked about its own words."""
+    """Each sample is JSON with a question and a context, or a plain context.
+
+    For a plain context, a question is made from its own words.
+    """
     questions = []
     own = read_samples(samples) if samples else {}
     for number, each in enumerate(own.values()):
@@ -80,7 +83,7 @@ def _question_on(context: str, number: int) -> dict[str, str]:
 
 
 def sample_rows(samples: Path | None, interface: Interface, folder: Path) -> list[Tensors]:
-    """From a file with one JSON row a line."""
+    """Encodes the samples of a file that has one JSON row on each line."""
     # Whether the graph takes missing values is known only once it is written. If not, the model fails on them.
     inputs = tuple(each.model_copy(update={"takes_missing": True}) for each in interface.graph.inputs)
     graphs = {MAIN_GRAPH: interface.graph.model_copy(update={"inputs": inputs})}

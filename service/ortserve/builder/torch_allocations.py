@@ -11,7 +11,7 @@ from ortserve.runtime.allocations import Allocation
 from ortserve.torch_internals import tree_leaves, watching_operators
 
 _FUSED_RECURRENT = ("aten.mkldnn_rnn_layer.default", "aten._cudnn_rnn.default")
-_GATES = 4  # of an LSTM, each as large as its output. Those operators hold them out of sight
+_GATES = 4  # an LSTM's gates, each as large as its output, which the fused operators allocate internally
 
 
 def allocations_of(run: Callable[[], Any]) -> list[Allocation]:
@@ -56,7 +56,7 @@ def _storages(structure: Any) -> dict[int, torch.UntypedStorage]:
 
 
 def _call_stack() -> Hashable:
-    """From the model's entry, down to the instruction."""
+    """A hash of the call stack, from the model's entry down to the current instruction."""
     places = []
     frame = inspect.currentframe()
     while frame and frame.f_code is not allocations_of.__code__:

@@ -23,7 +23,7 @@ from ortserve.runtime.session import Execution, Tensors, run_failure
 
 
 def torch_sessions(source: Source, graph: str, target: Target, resources: Resources) -> list["TorchSession"]:
-    """The graph's, and then its decoder's, if it has one."""
+    """A session for the graph, followed by one for its decoder if it has one."""
     with tempfile.TemporaryDirectory() as scratch:
         original = load_source(source, Path(scratch), lambda stage: None).graphs[graph].original
     if isinstance(original, TorchOriginal):

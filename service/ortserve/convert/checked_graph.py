@@ -70,7 +70,10 @@ class CheckedGraph:
         )
 
     def trusts(self, shapes: CallShapes) -> bool | None:
-        """None where the guards allow `shapes` but nothing like them has been compared with PyTorch yet."""
+        """Whether the graph may serve `shapes`.
+
+        None if the guards allow them, but no similar shapes have been compared with PyTorch yet.
+        """
         if shapes in self._trusted_shapes:
             return True
         verdict = self.accepts(shapes) and self._verdicts.get(self._shape_class(shapes))
@@ -82,7 +85,10 @@ class CheckedGraph:
         return self._all_hold(self._guards, shapes)
 
     def portable_guards(self) -> list[Guard]:
-        """The guards for a server, which has no PyTorch to ask: also each frozen size that no check has disproved."""
+        """The guards for a server, which cannot compare new shapes with PyTorch.
+
+        They include each size that lowering froze, unless a check has passed at another size.
+        """
         frozen = [guard for guard in self._lowering_guards if guard[0] == "Equality"]
         return self._guards + [guard for guard in frozen if guard not in self._unneeded_guards]
 
@@ -117,7 +123,10 @@ class CheckedGraph:
         return problem and f"{problem}, at input shapes {[list(shape) for shape in shapes]}"
 
     def _shape_class(self, shapes: CallShapes) -> tuple[str, CallShapes]:
-        """A class passes or fails as a whole. Tracing is only unreliable about sizes 0 and 1, and in lowering."""
+        """The key under which a check's verdict is kept. Shapes with the same key pass or fail together.
+
+        Tracing is only unreliable about sizes 0 and 1, and about shapes outside the lowering guards.
+        """
         above_one = tuple(tuple(max(size, 2) for size in shape) for shape in shapes)
         if not all(
             self._all_hold([each], shapes) or self._all_hold([each], above_one) for each in self._lowering_guards

@@ -84,7 +84,7 @@ class Conversion:
         self._refuse_running_state()
 
     def _refuse_running_state(self) -> None:
-        """Such as a peak so far: equal calls leave it alone, other values change it, and later calls read it."""
+        """Refuses state such as a running maximum, which only new input values change and later calls read."""
         reference = self._reference
         changed = set()
         for factor in (3, -3):
@@ -128,7 +128,7 @@ class Conversion:
                 yield doubled, Dynamism.ALL
         if self._counterexample is None:
             yield tensors, Dynamism.ALL
-        # The call may sit on an edge, such as a model's longest input; a trace from beside it can cover both.
+        # The call may be a special case, such as the model's longest input. A trace at a nearby shape can cover both.
         if self._counterexample is not None and _shapes(self._counterexample) != _shapes(tensors):
             yield self._counterexample, Dynamism.ALL
         yield tensors, Dynamism.ABOVE_ONE

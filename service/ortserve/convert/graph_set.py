@@ -74,7 +74,7 @@ class GraphSet:
             names = _input_names(self._module, layout)
             graph = Conversion(self._module, layout, tensors, names, self._placement).graph()
         except ConversionError as error:
-            current.failures[key] = ConversionError(*error.args)  # without the traceback, which holds the copy
+            current.failures[key] = ConversionError(*error.args)  # drops the traceback and its module copy
             raise
         self._put_first(current, signature, graph)
         return graph

@@ -26,7 +26,7 @@ from ortserve.runtime.session import Execution
 
 
 class _Runner:
-    """The wrapper's own state, apart from the module's attributes. A copy or pickle of it starts cold."""
+    """The wrapper's own state, kept apart from the module's attributes. A copy or pickle starts without graphs."""
 
     def __init__(
         self, module: nn.Module, debug: DebugOptions, options: ProviderOptions | None, fallback: str | None
@@ -84,7 +84,7 @@ class _Runner:
         return outcome.result
 
     def _call_torch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """On the real module, whose state a stateful `forward` has to advance."""
+        """Runs the user's module and not a copy, since a stateful `forward` has to advance its state."""
         with self._lock, torch.no_grad():
             weight = next(self.module.parameters(), torch.empty(0))
             precision = str(weight.dtype).replace("torch.float", "fp").replace("torch.bfloat", "bf")

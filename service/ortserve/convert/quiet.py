@@ -22,7 +22,7 @@ _this_thread = _ThreadState()
 
 @contextmanager
 def quiet(verbose: bool) -> Iterator[None]:
-    """The exporter warns about its own internals, and prints whole graphs when it fails."""
+    """Silences this thread unless `verbose`. The exporter warns about its internals, and prints graphs on failure."""
     if verbose or _this_thread.is_quiet:
         yield
         return
@@ -63,7 +63,10 @@ _hooks = _Hooks()
 
 @contextmanager
 def _logging_hook() -> Iterator[None]:
-    """Not a filter on each handler: torch adds handlers as it loads, and code under `isEnabledFor` would be traced."""
+    """Patches `isEnabledFor`, since filtering each handler is not enough.
+
+    torch adds handlers as it loads, and logging code guarded by `isEnabledFor` would be traced.
+    """
     original = logging.Logger.isEnabledFor
 
     def is_enabled_for(self: logging.Logger, level: int) -> bool:
@@ -88,7 +91,7 @@ class _QuietThreadWarning(Warning, metaclass=_MatchesInQuietThread):
 
 @contextmanager
 def _warnings_hook() -> Iterator[None]:
-    """Not `catch_warnings`, which would also undo the filters that other threads add meanwhile."""
+    """Adds and removes one filter. `catch_warnings` would also undo filters that other threads add meanwhile."""
     warnings.simplefilter("ignore", _QuietThreadWarning)
     filters = warnings.filters
     try:
@@ -101,7 +104,10 @@ def _warnings_hook() -> Iterator[None]:
 
 
 class _Stderr:
-    """Keeps working after it is removed, since a log handler that was made meanwhile holds on to it."""
+    """Drops the writes of quiet threads.
+
+    It keeps working after it is uninstalled, since a log handler that was made meanwhile still holds it.
+    """
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream

@@ -12,24 +12,10 @@ from unittest import mock
 import numpy as np
 
 _DRAWS = {random: ("random", "uniform"), np.random: ("random", "rand", "uniform")}
+# The special methods through which a model could use a number that it drew.
 _USES = (
-    *(
-        "bool",
-        "float",
-        "int",
-        "index",
-        "eq",
-        "ne",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "hash",
-        "repr",
-        "format",
-        "array",
-        "getattr",
-    ),
+    *("bool", "float", "int", "index", "eq", "ne", "lt", "le", "gt", "ge"),
+    *("hash", "repr", "format", "array", "getattr"),
 )
 
 
@@ -38,7 +24,7 @@ def random_state() -> bytes:
 
 
 def ignores_its_draws(run: Callable[[], object]) -> bool:
-    """Whether `run` never looks at the numbers that it draws, as layer drop does not in eval mode."""
+    """Whether `run` never uses the random numbers that it draws, as with LayerDrop in eval mode."""
     uses: list[object] = []
 
     def use(*arguments: object) -> NoReturn:

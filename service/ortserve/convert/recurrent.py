@@ -21,8 +21,11 @@ def _gru_shapes(sequence: torch.Tensor, state: torch.Tensor, *settings: Any) -> 
 
 @contextmanager
 def dynamic_recurrent_layers() -> Iterator[None]:
-    """Both become single ONNX operators, but torch finds their output shapes by unrolling them over the example's
-    length, which freezes it. While tracing, answer that question directly."""
+    """Gives torch the output shapes of LSTM and GRU directly while tracing.
+
+    Both become single ONNX operators, but torch would find their shapes by unrolling them over the example's length,
+    which freezes that length.
+    """
     kernels = {torch.ops.aten.lstm.input: _lstm_shapes, torch.ops.aten.gru.input: _gru_shapes}
     originals = {operator: composite_kernel(operator) for operator in kernels}
 

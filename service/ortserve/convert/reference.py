@@ -96,7 +96,7 @@ def _eval_copy(module: nn.Module) -> nn.Module:
 
 
 def _put_in_place(functions: dict[int, FunctionType], copies: Iterable[Any]) -> None:
-    """From Python 3.14 on, deepcopy does not look a function up in its memo."""
+    """Swaps our copies of functions into `copies`. From Python 3.14, deepcopy does not find functions in its memo."""
     for copied in copies if functions else ():
         holder = copied if isinstance(copied, dict | list) else getattr(copied, "__dict__", {})
         for key, value in list(enumerate(holder) if isinstance(holder, list) else holder.items()):

@@ -71,7 +71,7 @@ class ShapeAssumptions:
 
     @staticmethod
     def _is_about_ones(inequality: Any) -> bool:
-        """Whether it fails where its sizes are 1, as `4 * n != 4` does."""
+        """Whether the inequality is false when all its sizes are 1, as `4 * n != 4` is."""
         try:
             return not inequality.xreplace(dict.fromkeys(inequality.free_symbols, sympy.Integer(1)))
         except ZeroDivisionError:

@@ -100,7 +100,7 @@ class _RegistrationCounter:
 
 
 def _note_fused_step(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
-    """Unlike the others, a fused optimiser changes its parameters without raising their versions."""
+    """Raises the versions of a fused optimiser's parameters, which it changes in place without doing so."""
     for group in optimizer.param_groups:
         if group.get("fused"):
             torch.autograd.graph.increment_version([each for each in group["params"] if each.grad is not None])
@@ -194,7 +194,7 @@ def summarise(module: nn.Module) -> dict[str, Any]:
 
 
 def attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    """The path and the value of each, also inside submodules, containers and plain objects."""
+    """The path and value of each attribute, including those inside submodules, containers and plain objects."""
     for path, container, keys in _containers(module):
         yield from ((f"{path}{key}", container[key]) for key in keys)
 

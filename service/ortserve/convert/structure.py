@@ -44,7 +44,7 @@ def flatten(value: Any, leaf_types: tuple[type, ...] = (torch.Tensor,), share: b
         if isinstance(item, _CONSTANTS):
             return ("constant", kind, item)
         if isinstance(item, float | complex | np.generic):
-            return ("number", kind, np.asarray(item).dtype, np.asarray(item).tobytes())  # tells -0.0, equates NaNs
+            return ("number", kind, np.asarray(item).dtype, np.asarray(item).tobytes())  # -0.0 != 0.0, NaN == NaN
         if kind is slice:
             return ("slice", walk((item.start, item.stop, item.step), depth))
         if isinstance(item, dict):
@@ -70,7 +70,7 @@ def flatten(value: Any, leaf_types: tuple[type, ...] = (torch.Tensor,), share: b
 
 
 def _is_plain_object(item: Any) -> bool:
-    """Whether its attributes are all there is to it."""
+    """Whether the object can be rebuilt from its attributes alone."""
     if callable(item):
         return False
     if dataclasses.is_dataclass(item) or isinstance(item, SimpleNamespace):

@@ -103,7 +103,7 @@ def _causal_mask(query: Any, key: Any) -> Any:
 
 
 def _with_heads(tensor: Any, heads: int) -> Any:
-    """Repeats each of its heads."""
+    """Repeats each head of `tensor` until there are `heads`, for grouped-query attention."""
     *batch, own, length, width = tensor.shape
     if own == heads:
         return tensor
@@ -135,7 +135,7 @@ def _log_sigmoid(self: TFloat) -> Any:
 
 
 def _logaddexp(self: TFloat, other: TFloat) -> Any:
-    gap = op.Where(op.Equal(self, other), _like(0, self), op.Abs(op.Sub(self, other)))  # two infinities have none
+    gap = op.Where(op.Equal(self, other), _like(0, self), op.Abs(op.Sub(self, other)))  # inf - inf would be NaN
     return op.Add(op.Max(self, other), _log1p(op.Exp(op.Neg(gap))))
 
 
@@ -145,7 +145,7 @@ def _logaddexp2(self: TFloat, other: TFloat) -> Any:
 
 
 def _logsumexp(self: TFloat, dim: list[int], keepdim: bool = False) -> Any:
-    """OpenVINO's own overflows from 89."""
+    """Subtracts the largest value first, because OpenVINO's ReduceLogSumExp overflows for inputs from 89 up."""
     if not len(self.shape):
         return op.Identity(self)
     axes = op.Constant(value_ints=list(dim) or list(range(len(self.shape))))

@@ -22,7 +22,7 @@ class Transparent(nn.Module):
 
     @property
     def _modules(self) -> dict[str, nn.Module | None]:
-        """Not simply shared, since `del sequential[0]` gives the module a new dict."""
+        """Looked up on each access, since `del sequential[0]` gives the module a new dict."""
         return cast(nn.Module, self._ort_runner.module)._modules
 
     @_modules.setter

@@ -10,12 +10,15 @@ from ortserve.errors import ConversionError
 from ortserve.graph.alarm_outputs import BAD_DIVISOR, BAD_INDEX, USE_CPU
 from ortserve.graph.editing import Editor, data_dependent_values, infer_types, nodes_at_any_depth
 
-IN_RANGE = "ortserve.in_range"  # in the `meta` of indices that a rewrite has made, and that need no watch
+IN_RANGE = "ortserve.in_range"  # a key in `meta`: a rewrite made these indices, so they need no range check
 _FLOAT = ir.DataType.FLOAT.value
 
 
 def guard_integer_division(model: ir.Model) -> bool:
-    """Dividing by 0, or the lowest integer by -1, would kill the process with SIGFPE. Returns whether it had to act."""
+    """Adds an alarm for dividing by 0, or the lowest integer by -1, which would kill the process with SIGFPE.
+
+    Returns whether the graph was changed.
+    """
     dependent = data_dependent_values(model.graph)
     nodes = [node for node in nodes_at_any_depth(model, "Div", "Mod") if node.inputs[1] in dependent]
     if not nodes or any(output.name == BAD_DIVISOR for output in model.graph.outputs):
@@ -51,7 +54,7 @@ def guard_integer_division(model: ir.Model) -> bool:
 
 
 def watch_indices(model: ir.Model) -> None:
-    """For providers that read zeros at an index out of range."""
+    """Adds an alarm for indices out of range, for providers that silently read zeros there."""
     editor = Editor(model)
     dependent = data_dependent_values(model.graph)
     faults = []
@@ -76,7 +79,7 @@ def watch_indices(model: ir.Model) -> None:
 
 
 def unwatched_body(node: ir.Node) -> ConversionError:
-    """For a node that needs an alarm but lies in the body of another, which has no way to raise one."""
+    """The error for a node that needs an alarm but is inside a branch or loop, where no alarm can be raised."""
     return ConversionError(
         f"a branch or loop of the model holds a {node.op_type}, whose faults this provider would not report; {USE_CPU}"
     )

@@ -8,9 +8,10 @@ from ortserve.graph.editing import Editor, infer_types
 
 
 def replace_gather_nd(model: ir.Model) -> None:
-    """Some versions of its CUDA kernel copy from host memory that is gone by the time of a replay.
+    """Turns each GatherND into a Gather on the flattened table.
 
-    transformers looks each attention mask up with one. That becomes a `Gather` on the flattened table.
+    Some versions of GatherND's CUDA kernel copy from host memory that is gone by the time of a replay. transformers
+    looks each attention mask up with a GatherND.
     """
     infer_types(model)
     editor = Editor(model)

@@ -16,7 +16,7 @@ _EMPTY_EXTREMES = {"ReduceMax": -np.inf, "ReduceMin": np.inf}
 
 
 def mend_for_cpu(model: ir.Model) -> None:
-    """ONNX Runtime's largest and smallest values may pass over a NaN, and its error function makes it 1."""
+    """Preserves NaN, which ONNX Runtime's ReduceMax and ReduceMin may skip, and its Erf turns into 1."""
     editor = Editor(model)
     nodes = [node for node in editor.nodes(*_EMPTY_EXTREMES, "Erf") if not _is_cast_from_integers(node.inputs[0])]
     if not nodes:
@@ -40,7 +40,7 @@ def mend_for_openvino(editor: Editor, suspects: Suspects, nodes: list[ir.Node]) 
     for node in reversed(nodes):  # so that each still has the inputs of which `suspects` knows
         if node.domain or not (node.inputs and is_float(node.inputs[0])):
             continue
-        if node.op_type in _MIRRORED:  # it finds NaN greater than anything, but rightly not less
+        if node.op_type in _MIRRORED:  # OpenVINO's Greater is true for NaN, but its Less is correct
             editor.replace(node.outputs[0], editor.add(_MIRRORED[node.op_type], *reversed(node.inputs)))
         elif node.op_type in _EMPTY_EXTREMES and suspects.may_be_infinite(node.inputs[0]):
             editor.replace(node.outputs[0], _extreme(editor, node))
@@ -53,7 +53,10 @@ def mend_for_openvino(editor: Editor, suspects: Suspects, nodes: list[ir.Node]) 
 
 
 def mend_for_gpu(editor: Editor, suspects: Suspects, nodes: list[ir.Node], floats_are_half: bool) -> None:
-    """In FP16 any layer may overflow, and watching each would be slow. So activations pass that on to the outputs."""
+    """In FP16 any layer may overflow, and an alarm on each would be slow.
+
+    So activations are rewritten to pass NaN and infinity on to the outputs.
+    """
     for node in reversed(nodes):
         if node.domain or not (node.inputs and (numbers := node.inputs[0])):
             continue
@@ -73,7 +76,7 @@ def mend_for_gpu(editor: Editor, suspects: Suspects, nodes: list[ir.Node], float
 
 
 def _largest_in_softmax(editor: Editor, node: ir.Node) -> ir.Value:
-    """Of the values that share one sum. Before opset 13, those lie along all the axes from its own on."""
+    """The maximum of each group that the softmax normalises. Before opset 13, a group spans all later axes too."""
     if editor.model.opset_imports[""] >= 13:
         return reduced(editor, "ReduceMax", node.inputs[0], node.attributes.get_int("axis", -1))
     rows = editor.add("Flatten", node.inputs[0], axis=node.attributes.get_int("axis", 1))
@@ -89,13 +92,16 @@ def _or_nan_unless_finite(editor: Editor, node: ir.Node, witness: ir.Value) -> i
 
 
 def _is_cast_from_integers(value: ir.Value | None) -> bool:
-    """As an attention mask is."""
+    """Whether `value` is cast from a type without NaN, as an attention mask is."""
     source = cast.inputs[0] if (cast := producer_of(value, "Cast")) else None
     return source is not None and source.dtype is not None and not is_float(source)
 
 
 def _extreme_or_nan(editor: Editor, node: ir.Node) -> ir.Value:
-    """The mean finds NaN in one pass. It is also NaN for infinities of both signs, where the result is right."""
+    """ReduceMax or ReduceMin that gives NaN if any input is NaN, which a ReduceMean detects in one pass.
+
+    The mean is also NaN for infinities of both signs, but there the plain result is right and is kept.
+    """
     result, mean = (_reduce(editor, op_type, node.inputs[0], node) for op_type in (node.op_type, "ReduceMean"))
     is_infinite = editor.add("Equal", result, like(editor, -_EMPTY_EXTREMES[node.op_type], node.inputs[0]))
     missed_nan = editor.add("And", editor.add("IsNaN", mean), editor.add("Not", is_infinite))
@@ -103,7 +109,7 @@ def _extreme_or_nan(editor: Editor, node: ir.Node) -> ir.Value:
 
 
 def _extreme(editor: Editor, node: ir.Node) -> ir.Value:
-    """The largest of nothing but minus infinity would be the lowest finite number."""
+    """ReduceMax or ReduceMin for OpenVINO, whose maximum of only minus infinities is the lowest finite number."""
     infinity = like(editor, _EMPTY_EXTREMES[node.op_type], node.inputs[0])
     is_infinite = editor.add("Cast", editor.add("Equal", node.inputs[0], infinity), to=ir.DataType.FLOAT.value)
     all_are = editor.add("Cast", _reduce(editor, "ReduceMin", is_infinite, node), to=ir.DataType.BOOL.value)
@@ -111,7 +117,7 @@ def _extreme(editor: Editor, node: ir.Node) -> ir.Value:
 
 
 def _log_sum_exp(editor: Editor, node: ir.Node) -> ir.Value:
-    """It does not subtract the largest value first, and so overflows from 89."""
+    """Subtracts the largest value first. The provider's kernel does not, and overflows for inputs from 89 up."""
     largest = _reduce(editor, "ReduceMax", node.inputs[0], node, keepdims=1)
     is_finite = editor.add("Less", editor.add("Abs", largest), like(editor, np.inf, node.inputs[0]))
     shift = editor.add("Where", is_finite, largest, like(editor, 0, node.inputs[0]))
@@ -120,7 +126,7 @@ def _log_sum_exp(editor: Editor, node: ir.Node) -> ir.Value:
 
 
 def _normalised(editor: Editor, node: ir.Node) -> ir.Value:
-    """A vector of zeros stays as it is, where it would become NaN."""
+    """LpNormalization that leaves a vector of zeros as it is. OpenVINO's would give NaN."""
     kind = f"ReduceL{node.attributes.get_int('p', 2)}"
     length = reduced(editor, kind, node.inputs[0], node.attributes.get_int("axis", -1))
     zero = like(editor, 0, node.inputs[0])
@@ -128,7 +134,7 @@ def _normalised(editor: Editor, node: ir.Node) -> ir.Value:
 
 
 def _squares_short_vectors(node: ir.Node) -> bool:
-    """It would find an RMS norm there, and its kernel for that crashes on a vector shorter than a register."""
+    """OpenVINO fuses such a Pow into an RMS norm, whose kernel crashes on a vector shorter than a register."""
     shape = node.inputs[0].shape if node.op_type == "Pow" and node.inputs[0] else None
     return bool(shape and isinstance(width := shape[-1], int) and width < _REGISTER_FLOATS and exponent_of(node) == 2)
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import onnx_ir.passes.common as passes
 from numpy.typing import NDArray
 
-OLDEST_OPSET = 13  # the rewrites add operators in their form since then
+OLDEST_OPSET = 13  # the rewrites add operators in the form that they have had since this opset
 ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Where", "Cast", "Identity"),
     *("Gelu", "Relu", "Tanh", "Sigmoid", "Erf"),
@@ -20,7 +20,7 @@ class Editor:
     """Adds nodes in any order; `finish` sorts them and drops whatever is no longer read."""
 
     def __init__(self, model: ir.Model, graph: ir.Graph | None = None) -> None:
-        """`graph` is the model's own, unless it is the body of one of its nodes."""
+        """`graph` defaults to the model's main graph. Pass a branch or a loop's body to edit that instead."""
         self.model = model
         self.graph = model.graph if graph is None else graph
 
@@ -44,13 +44,13 @@ class Editor:
         return node.outputs
 
     def size(self, value: ir.Value, axis: int) -> ir.Value:
-        """As an array of one number."""
+        """The size of `value` along `axis`, as a tensor of shape [1]."""
         return self.add("Gather", self.add("Shape", value), [axis])
 
     def choice(
         self, condition: ir.Value, if_true: Callable[["Editor"], ir.Value], if_false: Callable[["Editor"], ir.Value]
     ) -> ir.Value:
-        """An If, of which each function fills one branch. They give FP32."""
+        """Adds an If node. Each function fills one branch, and returns that branch's FP32 result."""
         branches = {}
         for name, fill in (("then_branch", if_true), ("else_branch", if_false)):
             branches[name] = ir.Graph([], [], nodes=[], name=_fresh_name(name))
@@ -108,7 +108,7 @@ def like(editor: Editor, number: float, value: ir.Value | None) -> ir.Value:
 
 
 def reduced(editor: Editor, op_type: str, value: ir.Value | None, axis: int) -> ir.Value:
-    """It keeps the axis. Not for ReduceSum, whose axes became an input earlier than the others'."""
+    """Reduces `axis` to size 1. Not for ReduceSum, whose axes became an input in an earlier opset than the others'."""
     if editor.model.opset_imports[""] >= 18:
         return editor.add(op_type, value, [axis])
     return editor.add(op_type, value, axes=[axis])
@@ -124,7 +124,7 @@ def constant_of(value: ir.Value | None) -> NDArray[Any] | None:
 
 
 def number_of(value: ir.Value | None) -> float | None:
-    """Of a constant that holds one."""
+    """The value of a constant that has exactly one element, else None."""
     array = constant_of(value)
     return array.item() if array is not None and array.size == 1 else None
 
@@ -141,7 +141,7 @@ class Cut(NamedTuple):
 
 
 def slice_of(value: ir.Value | None) -> Cut | None:
-    """If it is a fixed range of one axis of another value."""
+    """Describes `value` if it is a constant slice along one axis of another value, else None."""
     node = producer_of(value, "Slice")
     if not (node and len(node.inputs) > 3 and (source := node.inputs[0]) and source.shape):
         return None
@@ -186,7 +186,7 @@ def bodies_of(node: ir.Node) -> list[ir.Graph]:
 
 
 def values_read_by(node: ir.Node) -> Iterator[ir.Value]:
-    """Its inputs, and the values beside it that its bodies read."""
+    """The node's inputs, and the values of the enclosing graph that its bodies read."""
     yield from filter(None, node.inputs)
     for body in bodies_of(node):
         for inner in body.all_nodes():

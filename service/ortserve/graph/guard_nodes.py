@@ -25,11 +25,11 @@ _UNARY = {"Not": "Not", "ToFloat": "Identity", "FloorToInt": "Floor", "TruncToIn
 
 
 def fail_unless(model: ir.Model, guards: Sequence[Guard]) -> None:
-    """A run fails, in a node that is named after the guard, at shapes for which one does not hold."""
+    """Makes a run fail at shapes that break a guard, in a node that is named after that guard."""
     editor = Editor(model)
     for guard in {describe(guard): guard for guard in guards}.values():  # no two nodes may share a name
         place = editor.add("Cast", editor.add("Not", _computed(editor, guard)), to=ir.DataType.INT64.value)
-        one = editor.add("Gather", [1], place)  # whose only place is 0
+        one = editor.add("Gather", [1], place)  # index 1, for a broken guard, is out of range
         check = one.producer()
         assert check
         check.name = GUARD_NODE + describe(guard)

@@ -58,7 +58,7 @@ def to_half(model: ir.Model, throughout: bool = False) -> None:
                 node.replace_input_with(index, half_of(value))
         for output in node.outputs:
             if output.dtype == ir.DataType.FLOAT:
-                # Readers get an FP32 cast. Those that turn out to run in FP16 reach past it, and then it goes.
+                # Consumers read a cast back to FP32. Those that run in FP16 bypass it, and an unused cast is dropped.
                 widened = editor.add("Cast", None, to=ir.DataType.FLOAT.value)
                 widened.type = ir.TensorType(ir.DataType.FLOAT)
                 editor.replace(output, widened)
@@ -77,7 +77,7 @@ def _starts_half(node: ir.Node) -> bool:
 
 
 def _fits(value: ir.Value, may_vanish: bool) -> bool:
-    """Not if it is a constant that would overflow, or one so small throughout that it would vanish, as epsilons do."""
+    """False for a constant that would overflow FP16, or whose values would all underflow, as an epsilon's do."""
     array = constant_of(value)
     largest = 0 if array is None else np.abs(array).max(initial=0)
     is_vector = array is not None and array.size > 1

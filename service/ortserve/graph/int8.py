@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortserve.errors import ConversionError
-from ortserve.graph.editing import Editor, constant_of
+from ortserve.graph.editing import Editor, constant_of, reduced
 
 _SMALLEST_SCALE = np.float32(1e-30)  # for a row of zeros
 
@@ -62,12 +62,11 @@ def _has_weights(node: ir.Node) -> bool:
 
 
 def _quantized_tokens(editor: Editor, tokens: ir.Value | None, width: int) -> tuple[ir.Value, ir.Value]:
-    """As rows of a matrix, so that QuantizeLinear itself divides each by its scale."""
-    magnitudes = editor.add("Abs", tokens)
-    if editor.model.opset_imports[""] >= 18:
-        largest = editor.add("ReduceMax", magnitudes, [-1])
-    else:
-        largest = editor.add("ReduceMax", magnitudes, axes=[-1])
+    """Returns the quantized tokens and their scales.
+
+    The tokens are flattened to the rows of a matrix, so that QuantizeLinear itself divides each by its scale.
+    """
+    largest = reduced(editor, "ReduceMax", editor.add("Abs", tokens), -1)
     scales = editor.add("Max", editor.add("Mul", largest, np.float32(1 / 127)), _SMALLEST_SCALE)
     flat_scales = editor.add("Reshape", scales, [-1])
     zero_points = editor.add("Expand", np.uint8(128), editor.add("Shape", flat_scales))

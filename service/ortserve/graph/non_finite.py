@@ -51,7 +51,7 @@ class Suspects:
         self._signs: dict[ir.Value, int] = {}
         self._masked: set[ir.Value] = set()  # by an infinite constant, and so never NaN
         self._arbitrary = {value for value in graph.inputs if value in dependent and is_float(value)}
-        self.sources: set[ir.Node] = set()  # where one arises from ordinary numbers
+        self.sources: set[ir.Node] = set()  # the nodes that can make such a value from ordinary numbers
         for node in graph.all_nodes():
             self._visit(node)
 
@@ -119,16 +119,17 @@ class Suspects:
 
 
 def watch_non_finite(editor: Editor, dependent: set[ir.Value]) -> tuple[Suspects, list[ir.Node]]:
-    """What nothing hides reaches the outputs, as it does on other providers.
+    """Adds an alarm wherever an operator could turn NaN or infinity into an ordinary number.
 
-    Returns the suspects, and the model's own nodes that depend on its inputs, in order.
+    Elsewhere such values reach the outputs, as on other providers. Returns the suspects, and the model's own nodes that
+    depend on its inputs, in order.
     """
     suspects = Suspects(editor.graph, dependent)
     for node in editor.graph.all_nodes():
         if node.graph is not editor.graph and node.outputs[0] in dependent and node in suspects.sources:
             raise unwatched_body(node)
     nodes = [node for node in editor.graph if node.outputs[0] in dependent]
-    exposed: set[ir.Value] = set()  # those that an operator may hide later
+    exposed: set[ir.Value] = set()  # values whose NaN a later operator may hide
     watches: list[tuple[ir.Value, Callable[[Editor, ir.Value], ir.Value]]] = []
     for node in reversed(nodes):
         hides = node.op_type not in _FAITHFUL and node.domain != "ai.onnx.ml"  # those never run on OpenVINO
@@ -169,7 +170,10 @@ def _layer_inputs(node: ir.Node) -> list[ir.Value]:
 
 
 def _applies_attention(node: ir.Node) -> bool:
-    """Its weights are NaN for a query that is wholly masked, and the model may discard that result afterwards."""
+    """Whether the node multiplies softmax weights with values.
+
+    Those weights are NaN for a query that is wholly masked, and the model may discard that result afterwards.
+    """
     weights = node.inputs[0] if node.op_type == "MatMul" else None
     while step := producer_of(weights, "Identity", "Dropout", "Cast", "Where"):
         weights = step.inputs[2 if step.op_type == "Where" else 0]
@@ -177,13 +181,13 @@ def _applies_attention(node: ir.Node) -> bool:
 
 
 def _terms(scores: ir.Value | None) -> Iterator[ir.Value]:
-    """A mask is watched before it is added, which leaves attention in one piece."""
+    """The addends of `scores`. Watching a mask before it is added leaves the attention pattern in one piece."""
     addition = producer_of(scores, "Add")
     return (value for value in (addition.inputs if addition else [scores]) if value)
 
 
 def exponent_of(power: ir.Node) -> float:
-    """NaN unless it is one constant number."""
+    """The exponent of a Pow node, or NaN unless it is one constant number."""
     array = constant_of(power.inputs[1])
     return float(array.item()) if array is not None and array.size == 1 else math.nan
 

@@ -50,11 +50,11 @@ def _replace_what_it_lacks(editor: Editor) -> None:
             editor.replace(node.outputs[0], editor.add("Equal", number, np.float32(signs[0] * np.inf)))
     for node in editor.nodes("IsNaN"):
         editor.replace(node.outputs[0], editor.add("Not", editor.add("Equal", node.inputs[0], node.inputs[0])))
-    for node in editor.nodes("GridSample"):  # it only knows the modes by their names before opset 20
+    for node in editor.nodes("GridSample"):  # OpenVINO knows only the modes' names from before opset 20
         if (mode := node.attributes.get_string("mode", "linear")) in ("linear", "cubic"):
             node.attributes["mode"] = ir.AttrString("mode", f"bi{mode}")
     for output in list(editor.graph.outputs):
-        if (array := constant_of(output)) is not None:  # it cannot find an output that no node makes
+        if (array := constant_of(output)) is not None:  # OpenVINO cannot find an output that no node makes
             editor.replace(output, editor.constant(array))
 
 
@@ -65,7 +65,10 @@ def _needs_care(node: ir.Node) -> bool:
 
 
 def _inexact_remainders(editor: Editor, node: ir.Node) -> ir.Value:
-    """It subtracts a rounded multiple of the divisor, so the error grows with the quotient."""
+    """Counts the quotients that are too large. OpenVINO's error in a remainder grows with the quotient.
+
+    It computes a remainder by subtracting a rounded multiple of the divisor.
+    """
     dividend, divisor = (editor.add("Abs", editor.add("Cast", value, to=_FLOAT)) for value in node.inputs)
     return outside(editor, editor.add("Div", dividend, divisor), np.float32(0), _LARGEST_QUOTIENT)
 
@@ -78,7 +81,7 @@ def _refuse_what_is_narrowed(node: ir.Node) -> None:
         raise ConversionError(f"the model computes in float64, which OpenVINO narrows to float32; {USE_CPU}")
     if node.op_type == "BitShift":
         raise ConversionError(f"the model shifts bits, and OpenVINO keeps too few of them; {USE_CPU}")
-    # A slice's end is often "the largest int64", which it does understand.
+    # A slice's end is often the largest int64, which OpenVINO handles correctly.
     for value in node.inputs[: 1 if node.op_type == "Slice" else None]:
         array = constant_of(value) if value and value.dtype and value.dtype.is_integer() else None
         if array is not None and np.abs(array.astype(np.float64)).max(initial=0) > EXACT_INTEGERS:
@@ -114,7 +117,7 @@ def _may_overflow(node: ir.Node, dtype: ir.DataType) -> bool:
 
 
 def _in_floats(editor: Editor, node: ir.Node) -> ir.Value:
-    """The node's integer result again, in floats, where its size shows."""
+    """Recomputes the node's integer result in floats, which neither wrap nor saturate."""
     if node.op_type == "Cast":
         values = editor.add("Cast", node.inputs[0], to=_FLOAT)
         return editor.add("Mul", editor.add("Sign", values), editor.add("Floor", editor.add("Abs", values)))

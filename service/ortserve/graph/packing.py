@@ -53,7 +53,7 @@ def pack_tokens(model: ir.Model, mask_name: str, through_attention: bool = False
         return packed[value]
 
     def hand_over(old: ir.Value, new: ir.Value, width: int) -> None:
-        """Readers get rows again. Those that turn out to take packed tokens reach past that, and then it goes."""
+        """Consumers read the result unpacked into rows. Packed consumers bypass that, and it is dropped if unused."""
         as_matrix = editor.add("Reshape", None, [-1, width])
         in_rows = editor.add("Gather", as_matrix, places)
         in_rows.type = new.type = old.type
@@ -89,13 +89,13 @@ def pack_tokens(model: ir.Model, mask_name: str, through_attention: bool = False
 
 
 def _masked_only_by(mask: ir.Value, graph: ir.Graph) -> set[ir.Node]:
-    """The attention that hides the padding and nothing else."""
+    """The attention nodes that mask the padding and nothing else."""
     by_others = data_dependent_values(graph, among=[value for value in graph.inputs if value is not mask])
     return {node for node in graph if node.meta.get(MASKS_ONLY_KEYS) and node.inputs[-1] not in by_others}
 
 
 def _token_layout(editor: Editor, mask: ir.Value) -> tuple[ir.Value, ...]:
-    """Where the kernel may put each token, and where each row starts. It wants the padding on the right."""
+    """The token offsets and row starts for PackedMultiHeadAttention, which needs the padding on the right."""
     add = editor.add
     lengths = add("ReduceSum", add("Cast", mask, to=ir.DataType.INT32), [1])
     positions = add("Cast", add("Range", 0, add("Squeeze", editor.size(mask, 1)), 1), to=ir.DataType.INT32)

@@ -50,7 +50,7 @@ def split_projections(model: ir.Model) -> None:
 
 
 def _parts_of(product: ir.Value) -> list[_Part]:
-    """None unless they are all that is read of it, and no two overlap."""
+    """The column ranges in which `product` is read. Empty if it is also read in another way, or two overlap."""
     reshape = only_reader(product, "Reshape")
     whole = reshape.outputs[0] if reshape else product
     if not (whole.shape and product.shape) or whole.is_graph_output() or product.is_graph_output():
@@ -75,7 +75,7 @@ def _parts_of(product: ir.Value) -> list[_Part]:
 
 
 def _ranges_read(reader: ir.Node, whole: ir.Value, size: int) -> list[range]:
-    """For each of its outputs, along the third axis."""
+    """The range of the third axis of `whole` that each output of `reader` holds."""
     assert whole.shape
     third = 2, 2 - len(whole.shape)
     if (cut := slice_of(reader.outputs[0])) and cut.source is whole and cut.axis in third:

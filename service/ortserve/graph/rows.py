@@ -33,9 +33,9 @@ def add_batch_axis(model: ir.Model) -> None:
 
 
 def summarises_the_batch(model: ir.Model) -> bool:
-    """Whether some value, such as `x.max()`, is made from the rows and has no room for each of them.
+    """Whether some value, such as `x.max()`, is computed from the rows and has no batch axis.
 
-    Probes cannot rule that out: it may only matter beyond a threshold that they do not reach.
+    Probes cannot rule out that it mixes rows: it may only matter beyond a threshold that they do not reach.
     """
     infer_types(model)
     shapes = [list(value.shape) for value in model.graph.inputs if value.shape and not value.is_initializer()]

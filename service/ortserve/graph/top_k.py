@@ -20,7 +20,8 @@ def fill_empty_top_k(model: ir.Model) -> None:
     nodes = [node for node in nodes if node.inputs[0] in may_be_empty and not _is_filled(node)]
     for node in nodes:
         editor = Editor(model, node.graph)
-        add, axis = editor.add, node.attributes.get_int("axis", -1)
+        add = editor.add
+        axis = node.attributes.get_int("axis", -1)
         shape = add("Shape", node.inputs[0])
         zeros = add("Sub", shape, shape)
         is_empty = add("Cast", add("Equal", shape, zeros), to=ir.DataType.INT64.value)
@@ -41,7 +42,8 @@ def _is_filled(node: ir.Node) -> bool:
 
 def _sized_by_values(graph: ir.Graph) -> set[ir.Value]:
     """The values whose sizes may depend on what the inputs hold."""
-    dependent, found = data_dependent_values(graph), set[ir.Value]()
+    dependent = data_dependent_values(graph)
+    found = set[ir.Value]()
     for node in graph.all_nodes():
         bodies = bodies_of(node)
         sizes = node.inputs if node.op_type in _SELECTING else node.inputs[_SIZED_FROM.get(node.op_type, 99) :]

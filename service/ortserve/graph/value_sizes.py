@@ -8,7 +8,7 @@ import onnx_ir as ir
 import onnx_ir.passes.common as passes
 from numpy.typing import NDArray
 
-from ortserve.graph.editing import Editor, infer_types
+from ortserve.graph.editing import Editor, bodies_of, infer_types
 
 Switches = dict[str, NDArray[Any]]  # values for the inputs that the rewrite adds
 _Counts = dict[ir.Value, ir.Value]  # for a value, the float that holds its number of elements
@@ -29,8 +29,8 @@ class ValueSizes:
         self._model = model
         self.nodes = list(_in_running_order(model.graph))
         self.results = list(model.graph.outputs)
-        self.usual: Switches = {}  # with these, the graph takes its own way
-        self.detours: list[tuple[Switches, ir.Value]] = []  # each leads into a branch, which computes that value
+        self.usual: Switches = {}  # with these inputs, no branch is forced
+        self.detours: list[tuple[Switches, ir.Value]] = []  # inputs that force a branch, and a value computed in it
         self._most_steps = self._new_input(_MOST_STEPS, np.array(_ANY_STEPS, np.float32))
         counts = self._counted(model.graph, {_MOST_STEPS: np.array(_DETOUR_STEPS, np.float32)})
         self.values = list(counts)
@@ -38,7 +38,7 @@ class ValueSizes:
         model.graph.sort()
 
     def _counted(self, graph: ir.Graph, way: Switches) -> _Counts:
-        """`way` leads into `graph`."""
+        """Adds nodes that count each value's elements. `way` holds the inputs that force a run into `graph`."""
         editor = Editor(self._model, graph)
         counts: _Counts = {}
         for node in list(graph):
@@ -95,9 +95,8 @@ class ValueSizes:
 
 def _in_running_order(graph: ir.Graph) -> Iterator[ir.Node]:
     for node in graph:
-        for attribute in node.attributes.values():
-            if attribute.type is ir.AttributeType.GRAPH:
-                yield from _in_running_order(attribute.as_graph())
+        for body in bodies_of(node):
+            yield from _in_running_order(body)
         yield node
 
 

@@ -78,7 +78,7 @@ def calibration_count(graph: StoredGraph) -> int:
 
 
 class HeldOutAgreement:
-    """Of `results` with the original's answers for the `held_out` inputs. Of several outputs, the worst counts."""
+    """Compares `results` with the original's answers for the `held_out` inputs. The worst output counts."""
 
     def __init__(self, interface: Interface, results: Sequence[Tensors], held_out: Sequence[Probe]) -> None:
         scoring = task_class(interface.task).scoring(interface)

@@ -20,7 +20,7 @@ from ortserve.tuning.second_pass import AccuracyCheck
 from ortserve.tuning.variants import variant
 from ortserve.tuning.verification import Verification, verify
 
-_FIRST_LAYERS_COST = 0.1  # in FP32, they cost about as much as running this share of rows again
+_FIRST_LAYERS_COST = 0.1  # first layers in FP32 cost about as much as running this share of rows again
 
 
 class Checked(NamedTuple):
@@ -42,7 +42,7 @@ class Checker:
         return open_engine(self.graph, setup, self.cache, self.source)
 
     def checked(self, setup: Setup) -> Checked:
-        """Sets the tolerance of `setup`."""
+        """Opens `setup`, checks it on the probes and grades its accuracy. Also sets `setup.tolerance`."""
         graph = self.graph
         precision = setup.target.precision
         setup.tolerance = math.inf if precision in JUDGED else None  # the accuracy budget judges it

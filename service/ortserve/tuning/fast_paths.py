@@ -52,14 +52,14 @@ def small_buckets(graph: StoredGraph) -> list[Bucket]:
 
 
 def pixel_recipe(graph: StoredGraph) -> ImageRecipe | None:
-    """For a graph whose first input is an image that the task has normalised."""
+    """The image recipe, if the graph's first input is an image that the task has normalised."""
     takes_floats = graph.spec is graph.manifest.graph and graph.spec.inputs[0].dtype == "float32"
     can_send_bytes = takes_floats and task_class(graph.manifest.task).can_send_bytes
     return ImageRecipe.model_validate(graph.manifest.settings) if can_send_bytes else None
 
 
 def as_fed(graph: StoredGraph, paths: Collection[FastPath]) -> StoredGraph:
-    """With its test inputs in the form that the rewritten graph takes."""
+    """The graph with its test inputs in the form that it takes after the rewrites of `paths`."""
     if FastPath.BYTES not in paths:
         return graph
     if not (recipe := pixel_recipe(graph)):
@@ -69,7 +69,7 @@ def as_fed(graph: StoredGraph, paths: Collection[FastPath]) -> StoredGraph:
 
 
 def improves(candidate: Candidate, best: Candidate) -> bool:
-    """Under load or for a lone request, and at no cost to the other beyond the timings' noise."""
+    """Whether `candidate` is faster under load or for a lone request, and no slower in the other beyond noise."""
     assert candidate.lone_ms
     assert best.lone_ms
     busy = candidate.rows_per_second / best.rows_per_second

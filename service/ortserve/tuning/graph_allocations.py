@@ -16,7 +16,7 @@ from ortserve.runtime.session import Session, Tensors
 
 class GraphAllocations:
     def __init__(self, file: Path, scratch: Path) -> None:
-        """The folder `scratch` must outlast it."""
+        """The folder `scratch` must exist for as long as this object is used."""
         model = ir.load(file)
         try:
             self._sizes = ValueSizes(model)
@@ -27,7 +27,7 @@ class GraphAllocations:
         self._steps = {node: step for step, node in enumerate(self._sizes.nodes)}
 
     def allocations(self, batch: Tensors) -> list[Allocation]:
-        """Those of every branch, since another row may take another way."""
+        """The allocations of every branch, since another row may take another branch."""
         sizes = self._sizes
         counts = self._counts(batch | sizes.usual)
         for switches, landmark in sizes.detours:

@@ -39,7 +39,7 @@ Factors = dict[Axis, float]  # by which the probe is stretched
 
 
 def measure_growth(graph: StoredGraph, open_original: Callable[[], object] | None = None) -> Growth | None:
-    """None if every row takes the same. `open_original` gives the runner, where that is not ONNX Runtime."""
+    """None if every row needs the same memory. `open_original` gives the runner, where that is not ONNX Runtime."""
     probe = max((each.inputs for each in graph.probes), key=_fullness)
     axes = [(spec.name, axis) for spec in graph.spec.inputs for axis, size in enumerate(spec.shape) if size == -1]
     numbers = [(name, VALUES) for name, array in probe.items() if _may_set_a_size(array)]
@@ -71,7 +71,7 @@ def _may_set_a_size(array: NDArray[Any]) -> bool:
 
 
 class _Runs:
-    """Rows repeat a probe, so they keep its values and its divisors."""
+    """Runs the model on stretched rows. Each is made by repeating a probe, so it keeps its values and divisors."""
 
     def __init__(self, model: ReportsAllocations | None, spec: GraphSpec, probe: Tensors) -> None:
         self._model = model
@@ -101,7 +101,7 @@ class _Runs:
 
 
 def _best_step(axes: list[Axis], runs: _Runs) -> tuple[float, list[list[Axis]]]:
-    """The first with which most axes can change, and their groups."""
+    """The first of `_STEPS` by which the most axes can be resized, and the groups of those axes."""
     tried: dict[float, list[list[Axis]]] = {}
     for step in _STEPS:
         tried[step] = _groups([axis for axis in axes if runs.length(axis, step) != runs.length(axis)], step, runs)
@@ -124,7 +124,10 @@ def _groups(axes: list[Axis], step: float, runs: _Runs) -> list[list[Axis]]:
 
 
 def _starting_factor(axes: list[Axis], step: float, runs: _Runs) -> float:
-    """Large enough that constant terms hardly bend the exponents, and so that one more step still runs."""
+    """How far to stretch the probe before measuring.
+
+    Far enough that constant terms hardly affect the exponents, but so that one more step still runs.
+    """
     if not axes or step < 1:
         return 1
     usual = runs.at({})
@@ -170,7 +173,7 @@ def _exponent(before_bytes: int, after_bytes: int, ratio: float) -> float:
 
 
 def _by_values(numbers: list[Axis], groups: list[list[Axis]], step: float, runs: _Runs) -> Iterator[Growth]:
-    """What comes on top for large values. The row stays small, so that it does not hide them."""
+    """The extra memory for inputs whose values set a size. The row stays small, so that its shape does not hide it."""
     usual = _bytes_by_site(runs.at({}))
     sizing = []
     for number in numbers:
@@ -193,14 +196,14 @@ def _by_values(numbers: list[Axis], groups: list[list[Axis]], step: float, runs:
 
 
 def _guessed(axes: list[Axis], runs: _Runs) -> Growth:
-    """For axes that could not be measured. Most take only one size; if not, memory may grow with their square."""
+    """The growth along axes that could not be measured. Most take only one size; the others may be quadratic."""
     sizes = [*(array.nbytes for array in runs.probe.values()), *(each.size_bytes for each in runs.at({}))]
     group = [(*axis, runs.length(axis)) for axis in axes]
     return Growth(groups=[group], running=[Power(min(max(sizes), _GUESSED_BYTES), (2,))], outputs=[])
 
 
 def _joined(parts: list[Growth]) -> Growth:
-    """Their sum."""
+    """The sum of several growths."""
     joined = Growth(groups=[group for part in parts for group in part.groups], running=[], outputs=[])
     before = 0
     for part in parts:
@@ -212,7 +215,7 @@ def _joined(parts: list[Growth]) -> Growth:
 
 
 def _totals(spans: Iterable[tuple[Allocation, float]]) -> Iterator[tuple[float, int]]:
-    """What is held together at each step where that changes, and the step. Each allocation comes with its size."""
+    """The total bytes held, and the step, wherever that total changes. `spans` pairs each allocation with its size."""
     changes: dict[int, float] = {}
     for allocation, size in spans:
         changes[allocation.made] = changes.get(allocation.made, 0) + size
@@ -222,7 +225,7 @@ def _totals(spans: Iterable[tuple[Allocation, float]]) -> Iterator[tuple[float, 
 
 
 def _bytes_by_site(allocations: list[Allocation]) -> Counter[Hashable]:
-    """The most that each holds at once. In a loop, that is one value, or all of them if they are collected."""
+    """The most bytes that each site holds at once. In a loop, that is one value, or all if they are collected."""
     by_site: dict[Hashable, list[tuple[Allocation, float]]] = {}
     for each in allocations:
         by_site.setdefault(each.site, []).append((each, each.size_bytes))
@@ -230,7 +233,7 @@ def _bytes_by_site(allocations: list[Allocation]) -> Counter[Hashable]:
 
 
 def _held_at_the_peak(growing: list[tuple[Allocation, Power]]) -> list[Power]:
-    """The values that are in memory together when most is, for a row that is near the usual limit."""
+    """The values that are in memory at the peak, for a row that is near the usual memory limit."""
     merged = _merged(power for _, power in growing if power.size_bytes)
     scale = min(
         ((_TYPICAL_LIMIT_BYTES / each.size_bytes) ** (1 / max(sum(each.exponents), 0.5)) for each in merged), default=1

@@ -103,7 +103,7 @@ class _Opening:
         return sessions
 
     def _require_same_answers(self, replaying: Runner, ordinary: Runner, bucket: Bucket) -> None:
-        """A recording that missed a step would keep giving its first answer, so it meets a different input."""
+        """Replays two different inputs, since a recording that missed a step would keep giving its first answer."""
         batches = [filling(self.graph.spec, probe.inputs, bucket) for probe in self.graph.probes[:2]]
         ours, theirs = ([runner.run(batch) for batch in batches] for runner in (replaying, ordinary))
         tolerance = TOLERANCE[self.setup.rounds_like]

@@ -21,7 +21,7 @@ VALUES = -1  # in the place of an axis: the input's values set a size, as a leng
 
 
 def extent(array: NDArray[Any], axis: int) -> float:
-    """The length of an axis, or the largest of the `VALUES`."""
+    """The length of `axis` or, if `axis` is `VALUES`, the largest absolute value in `array`."""
     if axis != VALUES:
         return float(array.shape[axis])
     return min(float(np.fmax.reduce(np.abs(array, dtype=np.float64), axis=None, initial=0)), 2.0**63)
@@ -49,7 +49,7 @@ class Growth(BaseModel):
         return self._total(self.outputs, row)
 
     def sizing_inputs(self) -> list[str]:
-        """Those whose values matter, and not only their shapes."""
+        """The inputs whose values, and not only their shapes, affect the memory needed."""
         return [name for group in self.groups for name, axis, _ in group if axis == VALUES]
 
     def _total(self, powers: list[Power], row: Tensors) -> int:
@@ -88,7 +88,7 @@ class Setup(BaseModel):
     tolerance: float | None = None  # on the probes, for int8 and bf16: measured there when it met the budget
     second_pass: SecondPass | None = None
     first_layers_in_fp32: bool = False  # of a convolutional net in int8
-    plain_attention: bool = False  # the fused one failed a check that this passed
+    plain_attention: bool = False  # fused attention failed a check that plain attention passed
 
     @property
     def rounds_like(self) -> str:
@@ -96,7 +96,7 @@ class Setup(BaseModel):
         return "fp16" if self.tf32 else self.target.precision
 
     def in_fp32(self) -> "Setup":
-        """What its second pass runs on."""
+        """The setup on which the second pass runs."""
         target = replace(self.target, precision="fp32")
         changes = {"target": target, "tolerance": None, "second_pass": None, "first_layers_in_fp32": False}
         return self.model_copy(update=changes)
@@ -126,13 +126,13 @@ class Candidate(BaseModel):
     memory_mb: int = 0
     max_error: float | None = None
     attention: AttentionLayers | None = Field(None, description="How many attention layers run in each way.")
-    batching: bool = True  # these two say which of the checks it passed
+    batching: bool = True  # whether it passed the checks of batching and, below, of padding
     padding: bool = True
     accuracy: Accuracy | None = None
     rejected: bool = False
     outdone: bool = False  # by the same target with other fast paths, or with a second pass
     busy: bool = Field(False, description="Whether it was timed while the machine was busy with other work.")
-    failures: int = 0  # in a row, of a kind that may pass
+    failures: int = 0  # consecutive failures that may be temporary
     verdict: str = ""
 
     @computed_field(description="The target and what is added to it, in words.")  # type: ignore[prop-decorator]

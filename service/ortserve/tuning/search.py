@@ -28,7 +28,7 @@ _LONGEST_TIMED = 256  # tokens. Every stream runs the texts at once, and attenti
 _TINY_S = 0.002  # for a full batch
 _MOST_ROWS = 256
 _MOST_ACCELERATOR_ROWS = 1024
-_PADDING = {False: 0.15, True: 0.3}  # the most in a batch, by whether only attention pays for it
+_PADDING = {False: 0.15, True: 0.3}  # the largest share of padding in a batch, by whether tokens are packed
 _ACCELERATOR_PADDING = 0.5  # there, one more batch costs more than a longer one
 
 
@@ -85,7 +85,7 @@ class Search:
             setup.tiny = has_fixed_cost(self._graph.file)
 
     def _most_rows(self, setup: Setup) -> int:
-        """Short of the first batch size at which the model's code would take another path."""
+        """The largest batch size to try. It stays below any size at which the model's code takes another path."""
         usual = _MOST_ROWS if self.on_cpu else _MOST_ACCELERATOR_ROWS
         wanted = min(self._asked.max_size or usual, setup.buckets[-1][0] if setup.buckets else sys.maxsize)
         spec = self._graph.spec
@@ -97,7 +97,7 @@ class Search:
         return wanted
 
     def best_batch_size(self, engine: Engine, setup: Setup, verification: Verification) -> Timing:
-        """Sets the limits of `setup`."""
+        """Times batch sizes, returns the best timing, and sets `setup.limits` to match."""
         asked = self._asked
         watch = self.stopwatch
         most_rows = self._most_rows(setup)

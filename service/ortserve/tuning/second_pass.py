@@ -32,7 +32,7 @@ def doubt_rule(interface: Interface, threshold: float) -> Callable[[Tensors], bo
 
 
 class AccuracyCheck:
-    """Of one engine, against the accuracy budget."""
+    """Checks one engine against the accuracy budget."""
 
     def __init__(self, engine: Engine, interface: Interface, held_out: Sequence[Probe], budget: AccuracyConfig) -> None:
         self._interface = interface
@@ -45,7 +45,7 @@ class AccuracyCheck:
 
     @property
     def wants_second_pass(self) -> bool:
-        """Whether it misses the budget, or has met it by luck."""
+        """Whether the engine misses the budget, or meets it so narrowly that it may be luck."""
         if not self._margins.exist:
             return False
         is_narrow = 1 - self._margins.expected_same_label > _NARROW * (1 - self._budget.same_label)
@@ -53,7 +53,7 @@ class AccuracyCheck:
 
     @property
     def share_needing_fp32(self) -> float:
-        """Of rows. Without margins, it is all of them or none."""
+        """The share of rows that must run in FP32. For outputs without margins, that is all or none."""
         if self.wants_second_pass:
             return self.second_pass().expected_share
         return 1 if self.accuracy.shortfall(self._budget) else 0
@@ -63,7 +63,7 @@ class AccuracyCheck:
         return SecondPass(threshold=threshold, expected_share=(self._margins.values < threshold).mean())
 
     def accuracy_with(self, exact: Engine) -> Accuracy:
-        """With a second pass on `exact`. Each input is judged under a threshold that was fitted without it."""
+        """The accuracy with a second pass on `exact`. Each input gets a threshold that was fitted without it."""
         doubtful = self._margins.values < self._margins.thresholds(self._budget)
         results = [
             exact.run([probe.inputs], alone=True)[0] if again else result
@@ -73,7 +73,7 @@ class AccuracyCheck:
 
 
 class _Margins:
-    """Of a lower precision's `results` for the `held_out` inputs."""
+    """The decision margins of a lower precision's `results` for the `held_out` inputs."""
 
     def __init__(
         self, interface: Interface, results: Sequence[Tensors], held_out: Sequence[Probe], comparison: HeldOutAgreement
@@ -90,11 +90,11 @@ class _Margins:
 
     @property
     def expected_same_label(self) -> float:
-        """Without a second pass, on inputs like these."""
+        """The share of labels expected to stay the same without a second pass, on inputs like these."""
         return 1 - float(_chances_of_change(self.values, self._moves).mean())
 
     def thresholds(self, budget: AccuracyConfig) -> NDArray[np.float64]:
-        """For each input, one that was fitted without it. The highest is the one to serve with."""
+        """For each input, a threshold fitted on the other folds. The server uses the highest."""
         folds = np.arange(len(self.values)) % _FOLDS
         return np.array([self._fitted(np.flatnonzero(folds != fold), budget) for fold in range(_FOLDS)])[folds]
 
@@ -110,14 +110,14 @@ class _Margins:
 
 
 def _margin(scoring: Scoring, outputs: Tensors) -> float:
-    """The smallest of any output. One that is not a number is no decision at all."""
+    """The smallest margin of any output. NaN counts as 0, the closest possible call."""
     margins = [scoring.margin(array) for array in outputs.values() if array.dtype.kind == "f"]
     return 0 if any(map(math.isnan, margins)) else min(margins, default=math.inf)
 
 
 def _chances_of_change(margins: NDArray[np.float64], moves: NDArray[np.float64]) -> NDArray[np.float64]:
-    """That a label with each margin is wrong, had it moved by any of `moves`, in either direction.
+    """The chance that a label with each margin changes, if it moved by any of `moves` in either direction.
 
-    A few hundred inputs hold too few wrong labels to count on: a model with 1.5% of them often shows under 1%.
+    Counting changed labels is too noisy on a few hundred inputs: a model with 1.5% of them often shows under 1%.
     """
     return (1 - np.searchsorted(np.sort(moves), margins, side="right") / len(moves)) / 2

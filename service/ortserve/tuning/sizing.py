@@ -18,7 +18,7 @@ Timer = Callable[[int], Timing]  # of batches with so many rows
 
 
 def grown(time: Timer, single: Timing, most_rows: int, thorough: bool) -> list[Timing]:
-    """Timings of ever larger batches, for as long as those gain anything."""
+    """Times ever larger batches, for as long as throughput improves."""
     timings = [single]
     best = single
     misses = 0
@@ -36,7 +36,10 @@ def grown(time: Timer, single: Timing, most_rows: int, thorough: bool) -> list[T
 
 
 def best_for_texts(time: Timer, single: Timing, most_rows: int, thorough: bool) -> Timing:
-    """On a CPU, where a wide range of sizes is about as fast. Only a gain that shows twice moves it from the usual."""
+    """The best batch size for texts on a CPU, where a wide range of sizes is about as fast.
+
+    It leaves the usual size only for a gain that shows in two timings.
+    """
     # A batch runs each row in about half the time that it takes alone.
     best = usual = time(max(min(_USUAL_TEXTS, most_rows, 2 * _most_rows_in_time(single)), 1))
     if not thorough and usual.batch_s > _LARGE_ENOUGH_S:

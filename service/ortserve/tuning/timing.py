@@ -41,7 +41,7 @@ class Stopwatch:
     window_s: float
     padding: float = 0  # the most that a batch's rows differ in length, as they do in service
     texts: Sequence[Tensors] = ()  # of the lengths that real ones have
-    most_rows: int = sys.maxsize  # in a batch of them
+    most_rows: int = sys.maxsize  # in a batch of `texts`
     was_busy: bool = False  # during any timing so far
 
     def quickest_rate(self, engine: Engine, streams: int, rows: int, row_s: float = 0) -> float:
@@ -53,7 +53,7 @@ class Stopwatch:
         batches, useful = self._mix(engine, rows, row_s) if self.texts and row_s else self._alike(engine, rows)
 
         def quickest_s(_: int) -> tuple[float, float]:
-            """Also how many times it went through the batches."""
+            """The sum of each batch's quickest time, and how many rounds of the batches ran."""
             durations = self._durations(engine.for_stream(), batches)
             quickest = sum(min(durations[first :: len(batches)]) for first in range(len(batches)))
             return quickest, len(durations) / len(batches)
@@ -88,7 +88,10 @@ class Stopwatch:
         return 1000 * median(self._durations(engine.for_stream(), [[self.row]], alone=True))
 
     def _notice_other_work(self) -> bool:
-        """Once it has been seen, it stays assumed: rates by CPU time and by wall time do not compare well."""
+        """Whether the machine has been busy in any timing.
+
+        It never resets, because rates by CPU time and by wall time do not compare well.
+        """
         self.was_busy = self.was_busy or contention.machine_is_busy()
         return self.was_busy
 
@@ -113,7 +116,7 @@ class Stopwatch:
         return [batch], useful
 
     def _batch(self, engine: Engine, rows: int) -> tuple[list[Tensors], float]:
-        """Also how many whole rows it amounts to."""
+        """A batch with the allowed padding, and how many full-length rows its tokens amount to."""
         if not self.padding:
             return [self.row] * rows, rows
         length = engine.spec.length_of(self.row)

@@ -26,7 +26,7 @@ WINDOW_S = {False: 0.3, True: 0.7}  # for timing one setting, by whether the tri
 
 
 def trial(request: dict[str, Any], progress: Progress) -> Any:
-    """Returns its candidate, and then the same with a second pass, if that is wanted."""
+    """Returns the target's candidate, followed by one with a second pass if that is wanted."""
     asked = TrialRequest.model_validate(request)
     if asked.limit_s:
         end_after(asked.limit_s)
@@ -80,7 +80,7 @@ class _Trial:
         return candidates
 
     def inherited(self, candidate: Candidate) -> Candidate:
-        """Keeps its timings. It is rejected if these weights call for another choice."""
+        """Checks another bundle's winner, and keeps its timings. Rejects it if these weights need another setup."""
         assert candidate.setup
         setup, _, verification, graded, _ = self._checker.checked(candidate.setup)
         candidate.max_error = verification.max_error

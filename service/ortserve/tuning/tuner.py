@@ -51,7 +51,7 @@ class Tuner:
 
     @property
     def architecture_key(self) -> str:
-        """The same for a model that has only been trained further, and so runs best in the same way."""
+        """A key that stays the same when a model is only trained further, since its best plan does too."""
         manifest = self.graph.manifest
         sizes = [manifest.files.get(name) for name in (self.graph.file.name, f"{self.graph.file.name}.data")]
         return digest(
@@ -123,7 +123,7 @@ class Tuner:
 
     @property
     def key(self) -> str:
-        """Of its plan in the cache."""
+        """The key of this graph's plan in the cache."""
         machine = list(map(machine_identity, self.targets))
         return digest(
             self.graph.manifest.graphs_version,
@@ -172,12 +172,12 @@ class Tuner:
             )
         except OrtserveError as error:
             self._interrupted |= isinstance(error, StoppedError)
-            is_verdict = type(error) is ConversionError  # of our own checks, which would give the same again
+            is_verdict = type(error) is ConversionError  # one of our checks failed, and would fail again
             return [failed.model_copy(update={"verdict": str(error), "failures": 0 if is_verdict or paths else 1})]
 
 
 def _with_fast_paths(plain: Candidate, trial: Callable[[list[FastPath]], list[Candidate]]) -> list[Candidate]:
-    """Tries each on top of the best so far. All but the best in the end, which may be `plain`, are marked."""
+    """Tries each fast path on top of the best candidate so far. Marks the losers, maybe `plain` too, as outdone."""
     best = plain
     tried = []
     for path in plain.suited_paths:

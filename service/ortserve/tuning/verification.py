@@ -40,14 +40,15 @@ class Verification(BaseModel):
 
     @property
     def allows(self) -> tuple[bool, bool]:
-        """The more it allows, the greater."""
+        """Whether batching and padding are allowed, as a tuple that compares greater when more is allowed."""
         return self.batching, self.padding
 
 
 def verify(engine: Engine, probes: Sequence[Probe], setup: Setup, skip_long: bool = False) -> Verification:
-    """Raises `ConversionError` if a row alone differs from the original. Batching and padding must earn their use.
+    """Raises `ConversionError` if a row alone differs from the original. Also checks batching and padding.
 
-    `skip_long` is for a device that has passed before: the longest text would be a third of a warm start.
+    Each of those is allowed only if it leaves the answers unchanged. `skip_long` is for a device that has passed
+    before: the longest text would be a third of a warm start.
     """
     engine = engine.for_stream()
     if skip_long:
@@ -141,7 +142,7 @@ class _NeighbourCheck:
         return problem or (self._loud_neighbour_problem(alike[0]) if engine.spec.raw_inputs else None)
 
     def _loud_neighbour_problem(self, probe: Probe) -> str | None:
-        """Probes are small numbers, and a model may only mix rows above some size."""
+        """Batches `probe` with scaled-up copies. Probes hold small numbers, and a model may mix only large ones."""
         for factor in _LOUDNESS:
             with np.errstate(over="ignore"):
                 numbers = {name: x for name, x in probe.inputs.items() if x.dtype != object}
@@ -173,7 +174,7 @@ class _NeighbourCheck:
 
 
 def _error(spec: GraphSpec, results: Sequence[Tensors], probes: Sequence[Probe]) -> float:
-    """Over all probes at once, so that an output that happens to be near zero is judged on its usual scale."""
+    """The error over all probes at once, so that an output that is near zero by chance is judged on its usual scale."""
     errors = []
     for output in spec.outputs:
         actual = [each[output.name] for each in results]

@@ -41,7 +41,7 @@ class Original(ABC):
     def run(self, batch: Tensors) -> Tensors: ...
 
     def generate(self, spec: GraphSpec, rows: Sequence[Tensors]) -> list[Tensors]:
-        """For a graph that has a decoder, the outputs of any rows. `spec` is that of the written graph."""
+        """Generates the outputs for `rows`, for a graph that has a decoder. `spec` is that of the written graph."""
         raise NotImplementedError
 
     @abstractmethod
@@ -58,10 +58,10 @@ class SourceGraph:
     """The part of a model that becomes one graph of the bundle."""
 
     original: Original
-    spec: GraphSpec  # without what the build finds out
+    spec: GraphSpec  # the build fills in the rest, such as the outputs and guards
     rows: Sequence[Tensors] = ()  # valid inputs, a typical one first; for raw inputs the build invents them
     evaluation: Iterable[Tensors] = ()  # real inputs, to judge a lower precision on
-    unordered: tuple[str, ...] = ()  # outputs; see `OutputSpec`
+    unordered: tuple[str, ...] = ()  # the outputs whose order may vary; see `OutputSpec`
     known_shapes: dict[str, tuple[int, ...]] | None = None  # of a row that the model is known to accept
     known_words: dict[str, list[str]] = field(default_factory=dict)  # for each input of strings, some that it accepts
 
@@ -80,7 +80,7 @@ class Reference:
     # library's prediction in the task's format.
     open: Callable[[], Callable[..., Any]]
     cases: Sequence[Case]
-    settings: dict[str, Any] = field(default_factory=dict)  # that replace the task's own during the check
+    settings: dict[str, Any] = field(default_factory=dict)  # these override the task's settings during the check
 
 
 LabelledRows = Iterable[tuple[Tensors, int]]  # each with the number of its label
@@ -95,7 +95,7 @@ class LoadedModel:
     notes: tuple[str, ...] = ()  # for the user, at each start
     warnings: tuple[str, ...] = ()
     reference: Reference | None = None  # raw tensors have none
-    labelled: LabelledRows = ()  # of a classifier's `samples`, for its main graph
+    labelled: LabelledRows = ()  # a classifier's labelled `samples`, as rows of its main graph
     # For a user's own code. Loads it a second time, and raises unless that gives the same model, also for the batch
     # that it is given. Returns a digest of what the model holds.
     load_again: Callable[[Tensors], str] | None = None
@@ -110,7 +110,7 @@ class LoadedModel:
 
 
 def tensor_model(source: Source, original: Original, inputs: Sequence[InputSpec], **known: Any) -> LoadedModel:
-    """`inputs` have the shapes that the model itself takes. `known` are the fields of `SourceGraph` that start so."""
+    """`inputs` have the shapes that the model itself takes. `known` sets the `known_*` fields of `SourceGraph`."""
     if source.whole:
         spec = GraphSpec(inputs=tuple(inputs), raw_inputs=True, fixed_batch=1, whole=True)
         return LoadedModel(RAW_TASK, {MAIN_GRAPH: SourceGraph(original.with_batch_axis(), spec, **known)})

@@ -29,7 +29,7 @@ class _Family:
     own: str
     source: str
     projections: tuple[str, str, str, str]  # query, key, value, output
-    results: int  # that an attention module returns
+    results: int  # how many values an attention module returns
 
 
 _FAMILIES = (
@@ -81,7 +81,7 @@ class _Attention(nn.Module):
 
 
 class _OwnAttention(_Attention):
-    """The new token is not in the cache yet. It is attended to apart, since joining the two would copy the cache."""
+    """Self-attention. The new token is scored separately, since appending it to the cache would copy the cache."""
 
     def attend(self, step: _Step, hidden: Tensor, query: Tensor) -> Tensor:
         keys, values = self.cache(step, "own")
@@ -113,7 +113,7 @@ class DecoderStep(nn.Module):
     """Gives the logits, each layer's new key and value, and the attention of any `alignment_heads`."""
 
     def __init__(self, model: Any, alignment_heads: Sequence[tuple[int, int]] = ()) -> None:
-        """`model` stays as it is, and shares its weights with this."""
+        """`model` is left unchanged: this module works on a copy that shares its weights."""
         super().__init__()
         self.model = copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *model.buffers())})
         self._alignment_heads = alignment_heads
@@ -149,7 +149,7 @@ class DecoderStep(nn.Module):
         return self.model(encoder_outputs=unread, decoder_input_ids=tokens, use_cache=False, return_dict=True)
 
     def _own_bias(self, inputs: dict[str, Tensor]) -> Tensor:
-        """For the new token, and then for each place of the cache."""
+        """The self-attention bias for the new token, followed by that for each position of the cache."""
         earlier = inputs[POSITION][:, None] - _places(inputs["own_0"])
         distances = torch.cat([torch.zeros_like(earlier[:, :1]), torch.where(earlier > 0, earlier, -1)], dim=1)
         bias = torch.where(distances >= 0, 0.0, _HIDDEN)[:, None, None]
@@ -158,7 +158,7 @@ class DecoderStep(nn.Module):
         return bias + self.bias_by_distance[distances.clamp(min=0)].transpose(1, 2).unsqueeze(2)
 
     def _replace_positions(self, decoder: Any, first_attention: Any) -> tuple[int, Tensor | None]:
-        """Returns how many there are, and T5's bias for each distance and head."""
+        """Returns the number of positions and, for T5, the attention bias for each distance and head."""
         if getattr(first_attention, "has_relative_attention_bias", False):
             bias = first_attention.compute_bias(_POSITIONS_WITHOUT_A_TABLE, 1)[0, :, :, 0]
             return _POSITIONS_WITHOUT_A_TABLE, nn.Buffer(bias.detach().T.contiguous())
@@ -172,7 +172,7 @@ class DecoderStep(nn.Module):
             tables.append(table.detach().reshape(count, -1))
             raise StopIteration  # the layers need not run
 
-        not_padding = int(config.pad_token_id == 0)  # which some models give no position
+        not_padding = int(config.pad_token_id == 0)  # some models give the pad token no position
         with parents[0].embed_positions.register_forward_hook(keep), suppress(StopIteration):
             self._run(torch.full((1, count), not_padding))
         parents[0].embed_positions = _Positions(tables[0])

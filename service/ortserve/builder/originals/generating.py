@@ -32,13 +32,14 @@ from ortserve.graph.guards import describe, holds
 from ortserve.runtime.session import Execution, Tensors
 from ortserve.runtime.types import Target
 
-# Millions of inner values round further apart than the logits, which are held to the usual limit at each load.
+# The two parts return millions of hidden values, whose rounding errors exceed those of the logits. The logits are still
+# held to the usual tolerance at each load.
 _PART_TOLERANCE = 0.02
 _PROBED_LENGTHS = (24, 3, 35, 1)  # of `START`. The first is what the tuner times, and the third makes the cache grow
 
 
 class GeneratingOriginal(Original):
-    """It runs rows that ask for logits in the model's own code, and so checks the two parts that it is split into."""
+    """`run` computes logits with the unsplit model, as the reference for the exported encoder and decoder step."""
 
     name = TorchOriginal.name
     runs_in_torch = True
@@ -63,7 +64,7 @@ class GeneratingOriginal(Original):
         )
 
     def graph_like(self, encoder: SourceGraph) -> SourceGraph:
-        """Adds the decoder to a graph of the encoder's inputs. Its `evaluation` rows ask for text already."""
+        """Adds the decoder to a graph of the encoder's inputs. The `evaluation` rows must request generated text."""
         if not encoder.spec.sequences:
             (states,) = self.parts[0].run({name: array[None] for name, array in encoder.rows[0].items()}).values()
             self.decoder = self.decoder.model_copy(update={"source_length": states.shape[1]})
@@ -80,7 +81,7 @@ class GeneratingOriginal(Original):
         return self._whole.run(batch)
 
     def generate(self, spec: GraphSpec, rows: Sequence[Tensors]) -> list[Tensors]:
-        """Our loop, with PyTorch running the parts. `spec` is that of the written graph."""
+        """Runs ortserve's generation loop, with PyTorch running both parts. `spec` is that of the written graph."""
         encoder, decoder = map(_PartRunner, self.parts)
         in_torch = spec.model_copy(update={"outputs": (spec.outputs[0].model_copy(update={"graph_name": LOGITS}),)})
         return Generator(spec, Engine(encoder_spec(in_torch), encoder), decoder).run(rows)

@@ -18,7 +18,7 @@ from ortserve.graph.editing import Editor
 
 
 def onnx_file_of(folder: Path) -> Path | None:
-    """None for a folder that has PyTorch weights, which are the original."""
+    """The folder's ONNX file. None if it also has PyTorch weights, which take precedence as the original."""
     if any(map(is_pytorch_weights, os.listdir(folder))):
         return None
     return next(filter(Path.exists, (folder / name for name in ONNX_FILES)), None)

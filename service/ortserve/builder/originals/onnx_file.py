@@ -29,8 +29,8 @@ class OnnxOriginal(Original):
     name = "ONNX Runtime on the CPU, unoptimised"
 
     def __init__(self, model: ir.Model) -> None:
-        guard_integer_division(model)  # else zeros kill the build
-        serialise_scatters(model)  # else it races
+        guard_integer_division(model)  # dividing by a probe's zeros would kill the build process
+        serialise_scatters(model)  # ONNX Runtime's ScatterND has a data race
         fill_empty_top_k(model)
         self._file = Path(tempfile.mkdtemp(), "model.onnx")
         save_graph(model, self._file)
@@ -68,16 +68,20 @@ class OnnxFile:
 
 
 def _inline_functions(model: ir.Model) -> None:
-    """Guards and other rewrites see only the graph's own nodes. ONNX Runtime would inline these itself."""
+    """Guards and other rewrites do not look inside functions. ONNX Runtime would inline the functions anyway."""
     for function in model.functions.values():
-        for domain, version in function.opset_imports.items():  # ONNX lets them differ only where operators do not
+        # Safe: ONNX lets a function's opset differ from the model's only if its operators are the same in both.
+        for domain, version in function.opset_imports.items():
             function.opset_imports[domain] = model.opset_imports.setdefault(domain, version)
     if model.functions:
         InlinePass()(model)
 
 
 def _follow_links(model: ir.Model, file: Path) -> list[Path]:
-    """ONNX refuses external data behind a link, but that is how the hub's cache and Kubernetes' volumes hold files."""
+    """Points external tensors at their real files, and returns the data files' paths.
+
+    ONNX refuses external data behind a symlink, but that is how the hub's cache and Kubernetes' volumes hold files.
+    """
     files = set()
 
     def linked(tensor: ir.ExternalTensor) -> ir.ExternalTensor:

@@ -89,13 +89,13 @@ def read_config(source: Source) -> Any:
 
 
 def location_of(source: Source, *files: str) -> str:
-    """The folder, unless it holds only an adapter and none of `files`; then the model that the adapter is for."""
+    """The model's folder, or its base model's location if the folder holds an adapter and none of `files`."""
     base = _adapter(source.path).get("base_model_name_or_path")
     return str(base) if base and not any((source.path / name).exists() for name in files) else source.location
 
 
 def load_pretrained(model_class: Any, source: Source, subfolder: str = "", unused: tuple[str, ...] = ()) -> Any:
-    """Refuses a model that would not use its checkpoint's weights. Those that start with `unused` may be missing."""
+    """Refuses a checkpoint with missing or unused weights. Weights whose names start with `unused` may be missing."""
     folder = source.path / subfolder
     if has_adapter := bool(_adapter(folder)):
         require_package("peft", f"its adapter ({_ADAPTER_CONFIG})", "convert")
@@ -110,7 +110,7 @@ def load_pretrained(model_class: Any, source: Source, subfolder: str = "", unuse
 
     model, report = load()
     missing = set(report["missing_keys"])  # transformers fills these with random numbers, and only logs it
-    if has_adapter:  # the report is then about the adapter alone; but random weights differ between two loads
+    if has_adapter:  # the report covers only the adapter, so find missing (random) weights by loading twice
         again = load()[0].state_dict()
         missing |= {
             key
@@ -134,7 +134,7 @@ def load_pretrained(model_class: Any, source: Source, subfolder: str = "", unuse
 
 
 def merge_adapters(model: Any) -> Any:
-    """Adds them into the weights where that can be done, so that they cost no time."""
+    """Merges PEFT adapters into the weights where possible, so that they add no inference time."""
     for module in model.modules() if getattr(model, "peft_config", None) else ():
         if hasattr(type(module), "merge"):
             module.merge()
@@ -145,7 +145,7 @@ def open_pipeline(task: str, source: Source, **parts: Any) -> Any:
     """transformers' own way to load and run the folder."""
     if file := onnx_file_of(source.path):
         return transformers.pipeline(task, OnnxModule(read_config(source), file, source), device="cpu", **parts)
-    parts.pop("tokenizer", None)  # it finds its own
+    parts.pop("tokenizer", None)  # the pipeline loads its own
     options = dict(MODEL_OPTIONS)
     pipeline = transformers.pipeline(
         task,
@@ -161,12 +161,12 @@ def open_pipeline(task: str, source: Source, **parts: Any) -> Any:
 
 
 def spare_attention_memory(model: Any) -> None:
-    """For a reference that reads long texts: the library's default attention, which holds no square of scores."""
+    """Switches a reference that reads long texts to SDPA attention, which holds no full matrix of scores."""
     config = model.config
     reads_long_texts = (getattr(config, "max_position_embeddings", None) or 0) > LONGEST_PROBE
-    caps_scores = getattr(config, "attn_logit_softcapping", None)  # which that attention leaves out
+    caps_scores = getattr(config, "attn_logit_softcapping", None)  # SDPA would leave the capping out
     if reads_long_texts and not caps_scores:
-        with suppress(ValueError):  # the architecture has only its own
+        with suppress(ValueError):  # the architecture does not support SDPA
             model.set_attn_implementation("sdpa")
 
 
@@ -179,7 +179,7 @@ def labels_of(config: Any) -> dict[str, Any]:
 
 
 def base_model_files(source: Source) -> list[Path]:
-    """Of a local model that the folder's adapter is for. A change to one must make a new bundle."""
+    """The files of the local base model of the folder's adapter. A change to one must make a new bundle."""
     base = Path(location_of(source, "config.json")).absolute()
     return sorted(filter(Path.is_file, base.iterdir())) if base != source.path and base.is_dir() else []
 

@@ -25,7 +25,7 @@ _OPSET = 18
 
 class ScriptOriginal(TorchOriginal):
     def __init__(self, model: nn.Module, call: Call, arguments: Sequence[str], outputs: Sequence[str]) -> None:
-        """`arguments` are the inputs in the order of its `forward`. For `outputs`, see `Source`."""
+        """`arguments` names the inputs in the order of the model's `forward`. For `outputs`, see `Source`."""
         super().__init__(model, call)
         self._script = model
         self._arguments = list(arguments)

@@ -30,7 +30,7 @@ def declared_model(model: nn.Module, source: Source, inputs: Mapping[str, InputC
 
 
 def script_arguments(model: nn.Module) -> list[Any]:
-    """Those of a TorchScript module's `forward`, which has no Python signature."""
+    """The arguments of a TorchScript module's `forward`, which has no Python signature."""
     return list(cast(Any, model.forward).schema.arguments[1:])
 
 
@@ -47,7 +47,7 @@ def _call(model: nn.Module, inputs: dict[str, torch.Tensor], by_name: bool, outp
 
 
 def _takes_names(model: nn.Module, names: list[str]) -> bool:
-    """Inputs go by name; if `forward` has none of the names, in the order written."""
+    """Whether inputs are passed by keyword. If `forward` has none of the names, they go in the config's order."""
     if isinstance(model, torch.jit.ScriptModule):
         return set(names) <= {argument.name for argument in script_arguments(model)}
     parameters = inspect.signature(model.forward).parameters

@@ -63,7 +63,10 @@ def _require_keys_to_apply(source: Source, task: str) -> None:
 
 
 def _data_of_own_code(source: Source) -> list[Path]:
-    """A model's own code may read any file beside it. model.yaml only says how the model is served."""
+    """The other files in the folder, since a model's own code may read any of them.
+
+    model.yaml is left out, because it only says how the model is served.
+    """
     if not source.trust_remote_code:
         return []
     named = set(named_files(source))

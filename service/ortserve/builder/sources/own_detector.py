@@ -36,14 +36,15 @@ def own_detector(model: nn.Module, source: Source) -> LoadedModel:
     cases = [Case(as_png(image), {"threshold": 0.0}) for image in detector_probes(source)[1:]]
     return LoadedModel(
         DETECTS_OBJECTS,
-        {MAIN_GRAPH: detector_graph(original, _RECIPE, source, fixed_batch=1)},  # it pads a batch, which moves boxes
+        # The model pads a batch, which moves boxes.
+        {MAIN_GRAPH: detector_graph(original, _RECIPE, source, fixed_batch=1)},
         _RECIPE.model_dump() | {"labels": labels, "most_objects": None, "clips": True},
         reference=Reference("the detector's own call", partial(_open_reference, model, labels, most), cases),
     )
 
 
 def _class_count(model: nn.Module) -> int | None:
-    """Of Faster R-CNN and its kin, of RetinaNet and FCOS, or of SSD."""
+    """Reads the number of classes from the head of a Faster R-CNN or its kin, a RetinaNet, an FCOS or an SSD."""
     for name, module in model.named_modules():
         if name.endswith("box_predictor.cls_score"):
             return len(module.state_dict()["weight"])

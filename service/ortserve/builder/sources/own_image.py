@@ -113,7 +113,7 @@ def _labels(source: Source, outputs: NDArray[Any]) -> Labels:
 
 
 def _map_settings(source: Source, outputs: list[Tensors]) -> dict[str, Any]:
-    """Of a segmentation model, from what it returns for some images."""
+    """The task settings of a segmentation model, inferred from its `outputs` for some images."""
     shapes = {name: list(array.shape) for name, array in outputs[0].items()}
     name = next((each for each in shapes if each in _MAP_NAMES or len(shapes) == 1), "")
     if len(shapes.get(name, ())) != 4 or outputs[0][name].dtype.kind != "f":

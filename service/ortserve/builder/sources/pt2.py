@@ -70,14 +70,14 @@ def _read(file: Path) -> ExportedProgram:
 
 
 def _nodes(program: ExportedProgram) -> Iterator[Node]:
-    """Also those inside `torch.cond`, `torch.no_grad` and the like."""
+    """Every node, including those inside `torch.cond`, `torch.no_grad` and the like."""
     for module in program.graph_module.modules():
         if isinstance(module, GraphModule):
             yield from module.graph.nodes
 
 
 def _is_in_training_mode(node: Node) -> bool:
-    """Whether it drops values at random, or normalises by the batch although it has running statistics."""
+    """Whether the node drops values at random, or normalises by the batch although it has running statistics."""
     arguments = named_arguments(node)
     if arguments.get("dropout_p"):  # attention has no other switch
         return True
@@ -90,7 +90,7 @@ def _is_in_training_mode(node: Node) -> bool:
 
 @contextmanager
 def _weights_only() -> Iterator[None]:
-    """Without this variable, torch retries with a full unpickler when a file holds more than tensors."""
+    """Forces weights-only loading. Otherwise torch retries with a full unpickler if a file has more than tensors."""
     before = os.environ.get(_WEIGHTS_ONLY)
     os.environ[_WEIGHTS_ONLY] = "1"
     try:

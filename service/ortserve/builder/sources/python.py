@@ -43,7 +43,7 @@ def load(source: Source, folder: Path, progress: Progress) -> LoadedModel:
         _forget_modules(files)
         try:
             fresh = _imported(source)
-        except SourceError:  # it registers something, which can be done only once in a process
+        except SourceError:  # the module may register something, which works only once in a process
             fresh = sys.modules[_MODULE_NAME] = module
         twin = _built(fresh, source)
         if source.weights:
@@ -70,7 +70,10 @@ def _require_same_tensors(first: ModelState, second: ModelState, source: Source)
 
 
 def _require_same_answers(first: SourceGraph, second: SourceGraph, batch: Tensors, source: Source) -> None:
-    """A model that differs even from itself is left to the checks of its graph, which name the cause."""
+    """Refuses two loads that answer differently.
+
+    A model that differs even from itself is left to the checks of its graph, which name the cause.
+    """
     answer = first.original.run(batch)
     if are_alike(second.original.run(batch), answer):
         return

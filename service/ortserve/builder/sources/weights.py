@@ -20,7 +20,7 @@ _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wr
 
 
 class _StateDict(NamedTuple):
-    name: str  # where it is in the file and its prefix, as in state_dict.model
+    name: str  # its path in the file, then its keys' prefix, as in state_dict.model
     values: dict[str, Any]  # by the model's own keys
 
 
@@ -78,7 +78,7 @@ def _read(file: Path) -> Any:
 
 
 def _state_dicts(model: nn.Module, saved: Any) -> Iterator[_StateDict]:
-    """Those that have any of the model's keys. The ones that have the most come first."""
+    """The state dicts in `saved` that have any of the model's keys, those with the most matches first."""
     own = {_WRAPPERS.sub("", key): key for key in model.state_dict()}
     if isinstance(model, nn.DataParallel):
         own = {key.removeprefix("module."): whole for key, whole in own.items()}
@@ -112,7 +112,10 @@ def _mappings(saved: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ..
 
 
 def _misfit(model: nn.Module, values: dict[str, Any]) -> str | None:
-    """It is tried on the model, since a layer may accept the keys of its older forms."""
+    """Why `values` does not fit the model, or None.
+
+    The values are really loaded, since a layer may accept the keys of its older versions.
+    """
     try:
         missing, unexpected = model.load_state_dict(values, strict=False)
     except RuntimeError as error:

@@ -31,7 +31,7 @@ _SAMPLES_AS_CASES = 2
 
 
 class AudioModel:
-    """One that answers in one pass."""
+    """An audio model that answers in one forward pass, without generating."""
 
     def __init__(self, model_class: Any, source: Source, task: str) -> None:
         extractor = open_extractor(source)
@@ -89,7 +89,7 @@ def start_as_wav(rate: int, size: int, file: bytes) -> bytes:
 
 
 def samples_of(wav: bytes) -> Any:
-    """For a pipeline, which would need the ffmpeg program to read a file."""
+    """Decodes a WAV file for a transformers pipeline, which would otherwise need the ffmpeg program."""
     with wave.open(io.BytesIO(wav)) as sound:
         return np.frombuffer(sound.readframes(sound.getnframes()), "<i2") / np.float32(32768)
 
@@ -131,7 +131,10 @@ def _spectrogram_like(extractor: Any) -> Spectrogram | None:
 
 
 def _samples_in_a_frame(config: Any, spectrogram: Spectrogram | None) -> int:
-    """transformers' own figure is missing for some models, and for others leaves out an adapter's stride."""
+    """Audio samples per output frame.
+
+    transformers' own figure is missing for some models, and for others leaves out an adapter's stride.
+    """
     adapter = config.adapter_stride**config.num_adapter_layers if getattr(config, "add_adapter", False) else 1
     if not spectrogram:
         return int(getattr(config, "inputs_to_logits_ratio", 1) * adapter)

@@ -25,7 +25,7 @@ _OFF = {"num_return_sequences": 1, "num_beam_groups": 1, "encoder_repetition_pen
 
 
 def generation_config(source: Source, task: str) -> Any:
-    """The model's own, with the changes of model.yaml. It needs no weights."""
+    """The model's saved generation config, with the overrides from model.yaml. Needs no weights."""
     require_pytorch_weights(source, task)
     try:
         config = transformers.GenerationConfig.from_pretrained(location_of(source, "config.json"))

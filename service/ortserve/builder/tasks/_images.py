@@ -26,7 +26,7 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 class Preprocessing:
-    """Of a model whose graph takes normalised pixels."""
+    """The image recipe and test images for a model whose graph takes normalised pixels."""
 
     def __init__(self, source: Source) -> None:
         self._samples = source.samples
@@ -70,7 +70,7 @@ def opened(file: bytes) -> Image.Image:
 
 
 def recipe_like(processor: Any, images: list[Image.Image], may_pad: bool = False) -> ImageRecipe:
-    """`may_pad` is for a task whose graph takes the mask of the padding."""
+    """Finds the recipe that gives the processor's pixels. `may_pad` is for a graph that takes a padding mask."""
     expected = [_pixels(processor, image) for image in images]
     is_picture = all(each.ndim == 3 and len(each) == 3 for each in expected)
     for recipe in _candidate_recipes(processor) if is_picture else ():
@@ -89,10 +89,13 @@ def _pixels(processor: Any, image: Image.Image) -> NDArray[Any]:
 
 
 def _colours(processor: Any) -> dict[str, Any]:
-    """Read from what it makes of plain colours, since processors add their own offsets and normalise twice."""
+    """Infers the normalisation from the processor's output for plain colours.
+
+    Its settings are not enough, since some processors add their own offsets or normalise twice.
+    """
     plain = (Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "blue"))
     black, white, blue = (_pixels(processor, each).reshape(3, -1).astype(np.float64) for each in plain)
-    inside = np.abs(white[0] - black[0]).argmax()  # and not in any padding
+    inside = np.abs(white[0] - black[0]).argmax()  # a pixel that is not padding
     std = 1 / (white - black)[:, inside]
     is_bgr = np.abs(blue - black)[:, inside].argmax() == 0
     return {"scale": 1 / 255, "mean": (-black[:, inside] * std).tolist(), "std": std.tolist(), "bgr": bool(is_bgr)}

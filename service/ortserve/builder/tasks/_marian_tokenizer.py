@@ -11,7 +11,7 @@ _ANSWER_TOKENIZER_FILE = "answer_tokenizer.json"
 
 
 def adapt_marian(tokenizer: Any, folder: Path) -> dict[str, Any]:
-    """Gives it a `backend_tokenizer`, and writes what that needs into the bundle. Returns the task's settings."""
+    """Gives `tokenizer` a `backend_tokenizer`, writes its files into the bundle, and returns the task's settings."""
     tokenizer.backend_tokenizer = _of_pieces(tokenizer, tokenizer.encoder)
     shutil.copyfile(tokenizer.spm_files[0], folder / _PIECES_FILE)
     vocabulary = tokenizer.target_encoder if tokenizer.separate_vocabs else tokenizer.encoder

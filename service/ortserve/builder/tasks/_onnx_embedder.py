@@ -62,7 +62,7 @@ def load_onnx_embedder(source: Source, folder: Path) -> LoadedModel:
 
 
 def _settings_folder(source: Source) -> Path:
-    """The folder itself; or, for an export that left sentence-transformers' files out, those of its original."""
+    """The folder with sentence-transformers' settings. For an export that lacks them, the original model's."""
     original = read_json(source.path / "config.json").get("_name_or_path", "")
     if source.pooling or has_saved_modules(source.path) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", original):
         return source.path

@@ -38,7 +38,7 @@ def has_saved_modules(folder: Path) -> bool:
 
 
 def saved_class(source: Source) -> str | None:
-    """The class that sentence-transformers saved, or the one with which it opens what PyLate or Stanford's did."""
+    """The model's sentence-transformers class. Models of PyLate and Stanford's ColBERT open as MultiVectorEncoder."""
     checkpoint = describe_checkpoint(source)
     is_pylates = any(module["type"] == _PYLATE_DENSE for module in read_json(source.path / "modules.json"))
     is_colbert = is_pylates or checkpoint.saved_as == "ColBERT" or checkpoint.architecture == STANFORD_COLBERT
@@ -94,7 +94,7 @@ class SavedModel:
         return model
 
     def modules_for(self, side: InputType | None) -> tuple[Any, ...]:
-        """Those that such a text passes through."""
+        """The modules that a text of this side (query, document or neither) passes through."""
         return tuple(_routed(self.model, side))
 
 
@@ -107,7 +107,7 @@ def _routed(modules: Iterable[Any], side: InputType | None) -> Iterator[Any]:
 
 
 def _route_of(router: Any, side: InputType | None) -> str:
-    """In the order that the library's Router documents."""
+    """The route for `side`, looked up in the order that the library's Router documents."""
     mapped = map(router.route_mappings.get, ((side, "text"), (side, None), (None, "text"), (None, None)))
     for name in (*mapped, side, "text", None if side else router.default_route):
         if name in router.sub_modules:
@@ -152,7 +152,7 @@ def _require_supported_modules(source: Source, class_name: str) -> None:
 
 
 def _saved_modules(source: Source) -> list[tuple[str, str]]:
-    """The subfolder and the full class name of each, in order, with those inside a Router."""
+    """The subfolder and full class name of each module, in order, including the modules inside a Router."""
 
     def with_routes(path: str, name: str) -> Iterator[tuple[str, str]]:
         yield path, name

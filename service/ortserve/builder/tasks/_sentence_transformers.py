@@ -23,7 +23,7 @@ def pooling_settings(modules: Any) -> dict[str, Any]:
 
 
 class SentenceModel(TextModel):
-    """The model as it reads one side of a search, or a text of neither."""
+    """The model as it reads one side of a search: queries, documents, or texts without an `input_type`."""
 
     def __init__(self, saved: SavedModel, folder: Path, side: InputType | None = None) -> None:
         self.modules = saved.modules_for(side)
@@ -50,7 +50,7 @@ class SentenceModel(TextModel):
         return self.modules[0].auto_model, self.modules[0].tokenizer
 
     def reads_like(self, other: "SentenceModel") -> bool:
-        """Apart from their default prompts."""
+        """Whether both sides process a text in the same way, apart from their default prompts."""
         is_alike = (self.modules, self.limit, self.filler) == (other.modules, other.limit, other.filler)
         return is_alike and self.prompt("") == other.prompt("")
 
@@ -59,7 +59,7 @@ class SentenceModel(TextModel):
         return self._library_model.preprocess([texts], self.prompt_text(None), task=self.side)
 
     def graph_spec(self, tokens: Any) -> GraphSpec:
-        """Fillers that are masked still need their own outputs, so the mask does not tell them from padding."""
+        """Declares no mask if the filler tokens are masked: unlike padding, fillers need their own outputs."""
         spec = super().graph_spec(tokens)
         return spec.model_copy(update={"mask": None}) if self.filler and not self.filler.is_attended else spec
 
@@ -77,7 +77,7 @@ class SentenceModel(TextModel):
         return Prompt(text=text, tokens=int(tokens))
 
     def _chat_template(self, prompt: str) -> ChatTemplate:
-        """Rendered around markers, so that the server needs no template engine."""
+        """Renders the chat template with markers in place of the texts, so the server needs no template engine."""
         count = 1 + self._takes_pairs
         padded = self._rendered([f" \ue001{number}\ue002 " for number in range(count)], prompt)
         tight = self._rendered([f"\ue001{number}\ue002" for number in range(count)], prompt)
@@ -132,7 +132,10 @@ def features_of(modules: Any, inputs: dict[str, torch.Tensor]) -> dict[str, Any]
 
 
 def _splade(module: Any, features: dict[str, Any]) -> torch.Tensor:
-    """The module loops over the length, which would freeze it. Taking the maximum first also saves most logarithms."""
+    """SpladePooling without its loop over the length, which would freeze the length in the export.
+
+    Taking the maximum first also saves most logarithms.
+    """
     weights: torch.Tensor = (features["token_embeddings"] * features["attention_mask"][..., None]).relu()
     weights = weights.amax(1, keepdim=True) if module.pooling_strategy == "max" else weights
     weights = weights.log1p().log1p() if module.activation_function == "log1p_relu" else weights.log1p()

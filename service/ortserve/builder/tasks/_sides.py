@@ -76,7 +76,7 @@ def _model_of_side(saved: SavedModel, folder: Path, side: InputType | None) -> S
 
 
 def _with_side(loaded: LoadedModel, side: InputType, graph_name: str, own: LoadedModel) -> LoadedModel:
-    """`own` is that side, loaded as a model by itself."""
+    """Adds a side to `loaded`. `own` is that side, loaded as a model by itself."""
     changes = {key: value for key, value in own.settings.items() if value != loaded.settings.get(key)}
     changes["graph"] = graph_name
     graph = own.graphs[MAIN_GRAPH]

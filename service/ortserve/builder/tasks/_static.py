@@ -60,7 +60,7 @@ class StaticModel(SentenceModel):
 
 
 class _Lookup(torch.nn.Module):
-    """As the library's modules, but for padded rows."""
+    """Computes what the library's static embedding modules do, but for padded rows."""
 
     config = transformers.PretrainedConfig()  # it has no positions to limit its length
 

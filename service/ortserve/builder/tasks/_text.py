@@ -97,12 +97,12 @@ class TextModel:
         )
 
     def longest_text(self) -> str:
-        """Over the limit, so that cutting is checked too."""
+        """A text over the limit, so that truncation is checked too, or else the longest that memory allows."""
         length = self.checked_length
         return self.text_of(2 * length if length == self.limit else length)
 
     def cases(self, values: Sequence[Any], **parameters: Any) -> list[Case]:
-        """Each value with the default prompt, and the first with every other."""
+        """Each value with the default prompt, and the first value with each named prompt."""
         named = [Case(values[0], parameters | {"prompt_name": name}) for name in self.prompts]
         return [*(Case(value, parameters) for value in values), *named]
 
@@ -175,7 +175,7 @@ def open_tokenizer(source: Source) -> Any:
 
 
 def real_limit(model: Any, tokenizer: Any, source: Source) -> int:
-    """Tokenizers often state no limit, or one that the position table does not have."""
+    """The most tokens that the model takes. Tokenizers often state no limit, or more than the position table has."""
     limits = [tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", None) or -1]
     for name, module in model.named_modules():
         # RoBERTa and its kin count positions from just after the padding index.
@@ -185,7 +185,7 @@ def real_limit(model: Any, tokenizer: Any, source: Source) -> int:
 
 
 def check_limit_without_weights(source: Source, tokenizer_limit: int) -> None:
-    """So that a `max_length` over what the settings state is refused before the download."""
+    """Refuses a `max_length` above the limit in the model's settings, before the weights are downloaded."""
     if source.max_length and not source.has_weights:
         limit_within([tokenizer_limit, getattr(read_config(source), "max_position_embeddings", None) or -1], source)
 
@@ -198,7 +198,10 @@ def limit_within(limits: Sequence[int], source: Source) -> int:
 
 
 def only_position(model: Any, position: torch.Tensor) -> Any:
-    """Makes a language model's head get one token of each row. On all, it costs as much as many layers."""
+    """Hooks a language model so that its head gets only the token at `position` of each row.
+
+    Running the head on every token would cost as much as many layers.
+    """
 
     def keep(encoder: Any, arguments: Any, outputs: Any) -> None:
         name, states = next(iter(outputs.items()))

@@ -37,7 +37,7 @@ def timm_recipe(config: Any) -> ImageRecipe:
 
 
 def open_timm(source: Source, with_head: bool) -> Callable[[bytes], Any]:
-    """From an image file to its logits, or to the features before the head."""
+    """Returns a function from an image file to its logits or, without the head, to its features."""
     import timm
 
     model = timm.create_model(f"local-dir:{source.location}", pretrained=True).eval()

@@ -99,7 +99,7 @@ def _require_supported(config: Any, beams: int) -> None:
 
 
 def _alignment_heads(config: Any, sizes: Any) -> tuple[tuple[int, int], ...]:
-    """A distilled model may still list those of its teacher."""
+    """The listed heads, or none if one does not exist: a distilled model may still list its teacher's."""
     heads = tuple(map(tuple, getattr(config, "alignment_heads", None) or ()))
     exist = all(layer < sizes.decoder_layers and head < sizes.decoder_attention_heads for layer, head in heads)
     return heads if exist else ()

@@ -56,7 +56,7 @@ def _token_vectors(size: int | None, features: dict[str, Any]) -> torch.Tensor:
 
 
 def _skipped_ids(text: SentenceModel) -> list[int]:
-    """The library's own mask is asked about every token."""
+    """The ids of the tokens whose vectors are dropped, found by running the library's mask on the vocabulary."""
     ids = torch.arange(len(text.tokenizer))[None]
     features = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     for module in text.modules:

@@ -47,13 +47,13 @@ def load(source: Source, folder: Path) -> LoadedModel:
 
 
 def _most_objects(processor: Any, logits: torch.Tensor) -> int | None:
-    """How many the processor keeps if it scores each label with a sigmoid, and None if it takes a softmax."""
+    """How many objects the processor keeps if it scores each label with a sigmoid. None if it uses a softmax."""
     sure = SimpleNamespace(logits=torch.full_like(logits, 9), pred_boxes=torch.zeros(*logits.shape[:2], 4))
     return len(processor.post_process_object_detection(sure, 0.9)[0]["scores"]) or None
 
 
 def _objects(model: Any, inputs: dict[str, torch.Tensor], recipe: ImageRecipe, independent: bool) -> dict[str, Any]:
-    """Normalising here leaves a waiting image a quarter of the size."""
+    """The graph normalises the image, so that a queued image is uint8, a quarter of the size of floats."""
     image = inputs["image"]
     # This fixes the size in the trace, which makes converting several times quicker.
     assert not recipe.fixed_size or tuple(image.shape[2:]) == recipe.fixed_size

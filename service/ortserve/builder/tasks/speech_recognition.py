@@ -78,7 +78,7 @@ def _alphabet(tokenizer: Any, size: int) -> Alphabet:
 
 def _open_pipeline(source: Source, frame: int) -> Callable[[bytes], Any]:
     pipeline = open_pipeline("automatic-speech-recognition", source)
-    # With an adapter it would count too many frames for a window, and repeat the words where two overlap.
+    # For a model with an adapter, the pipeline counts too many frames, and repeats words where windows overlap.
     config = pipeline.model.config
     config.__class__ = type(type(config).__name__, (type(config),), {"inputs_to_logits_ratio": frame})
     pipeline.type = "ctc"  # also where a language model is installed

@@ -25,7 +25,7 @@ _OF_ANY_SIZE = ("ForSemanticSegmentation",)  # their image_size is only that of 
 
 
 def fits(checkpoint: Checkpoint) -> bool:
-    return False  # it is what a model gets that fits no other task
+    return False  # this task is the fallback for a model that fits no other
 
 
 def load(source: Source, folder: Path) -> LoadedModel:

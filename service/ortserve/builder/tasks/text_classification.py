@@ -78,7 +78,7 @@ def _is_zero_shot(labels: Iterable[str]) -> bool:
 
 
 def _require_plain_scores(source: Source, activation: str, labels: int) -> None:
-    """Of a cross-encoder that is only an ONNX file, which holds none of what sentence-transformers adds."""
+    """Refuses an ONNX-only cross-encoder that needs sentence-transformers' extra modules or activation."""
     extras = [module["type"] for module in list(read_json(source.path / "modules.json"))[1:]]
     if not (activation.endswith("Identity") or (activation.endswith("Sigmoid") and labels == 1)):
         extras.append(activation)
@@ -146,6 +146,6 @@ def _load_cross_encoder(source: Source, folder: Path) -> LoadedModel:
 
 
 def _as_pairs(texts: list[str]) -> list[dict[str, str]]:
-    """Half of them related, and half not."""
+    """Makes a pair for each text. Half of the pairs are related, and half are not."""
     related = [" ".join(each.split()[::2]) for each in texts]
     return [{"text": related[index - index % 2], "text_pair": each} for index, each in enumerate(texts)]

@@ -41,7 +41,7 @@ def load(source: Source, folder: Path) -> LoadedModel:
     text.decoder = original.decoder
     probes = [*probe_texts(source.samples), text.longest_text()]
     few = {"max_new_tokens": min(_FEW_TOKENS, original.decoder.rules.max_new_tokens)}
-    # The model's own length is slow, so it is tried on only two: the first built-in text, and the last or a sample.
+    # Full-length generation is slow, so only two texts get it: the first built-in one, and the last or a sample.
     cases = [
         Case(probes[0], {}),
         Case(probes[-2], {}),

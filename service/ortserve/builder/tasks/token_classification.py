@@ -33,7 +33,7 @@ def load(source: Source, folder: Path) -> LoadedModel:
 
 
 def _open_pipeline(source: Source, text: TextModel) -> Callable[[str], Any]:
-    """It labels the tokens and groups the words. Only which tokens form a word is ours: see the task."""
+    """The pipeline labels the tokens and groups the words. Only the split into words is ortserve's: see the task."""
     pipeline = open_pipeline("token-classification", source, tokenizer=text.tokenizer)
 
     def predict(value: str) -> list[dict[str, Any]]:

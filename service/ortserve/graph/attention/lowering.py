@@ -123,7 +123,7 @@ class _Lowering:
         outer = self._editor
         rows = int(np.clip(sum(mask.band) / 2, _FEWEST_BLOCK_QUERIES, _MOST_BLOCK_QUERIES))
         length = outer.size(key, 1)
-        # A query that sees no key gets the mean of all values, and someone may read that.
+        # A query whose keys are all masked gets the mean of all values, so skip keys only if that result is unused.
         skips_keys = not mask.has_padding or self._ignores_padding or attention.sees_a_key
         before, after = (
             outer.constant([int(reach)]) if skips_keys and reach < math.inf else length for reach in mask.band
@@ -196,7 +196,7 @@ class _Lowering:
         return self._once((*attention.biases, _length_name(query), _length_name(key)), dense)
 
     def _padding_bias(self, mask: Mask, query: ir.Value, key: ir.Value) -> ir.Value:
-        """The kernel wants a row for each query. Where it is not read, it gets only one."""
+        """The kernel needs a bias row for each query. If the unmasked branch will run, only one row is made."""
         editor = self._editor
 
         def square() -> ir.Value:
@@ -250,7 +250,7 @@ class _Lowering:
         return self._once(("unpadded", bias, _length_name(key)), holds)
 
     def _sees_a_key(self, mask: Mask, key: ir.Value) -> ir.Value:
-        """For each query, from running counts of the keys that are not padding."""
+        """Whether each query attends to any key, from running counts of the keys that are not padding."""
         add = self._editor.add
         is_real = add("Cast", add("Equal", self._key_bias(mask, key), np.float32(0)), to=ir.DataType.INT64)
         counts = add("CumSum", add("Pad", is_real, [0, 0, 0, 1, 0, 0, 0, 0]), 3)
@@ -294,6 +294,6 @@ def _has_shape_of(first: ir.Value, second: ir.Value) -> bool:
 
 
 def _length_name(tokens: ir.Value) -> Hashable:
-    """The same for two values only if they always have the same length."""
+    """A key for the length of `tokens`. Two values get equal keys only if their lengths are always equal."""
     size = tokens.shape[1] if tokens.shape else None
     return size if isinstance(size, int) or (size is not None and size.value is not None) else tokens

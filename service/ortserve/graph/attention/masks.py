@@ -17,7 +17,7 @@ _COMPARISONS = {"LessOrEqual": (1, 0), "Less": (1, 1), "GreaterOrEqual": (-1, 0)
 
 
 class Band(NamedTuple):
-    """How far a query sees to each side. A causal mask has 0 after it."""
+    """How many positions before and after itself a query attends to. A causal mask has `after` 0."""
 
     before: float = math.inf
     after: float = math.inf
@@ -33,7 +33,7 @@ class Mask:
     conditions: tuple[tuple[ir.Value, bool], ...] = ()  # booleans by key, and what each must equal
     band: Band = EVERYWHERE
     fill: float = -math.inf
-    key_bias: ir.Value | None = None  # in place of all those: numbers that are the same for all queries and heads
+    key_bias: ir.Value | None = None  # replaces the fields above: a bias that is the same for all queries and heads
     queries: tuple[int, int] | None = None  # the slice of the positions that is left of a pruned layer's queries
 
     @property
@@ -42,7 +42,7 @@ class Mask:
 
 
 class _Sum(NamedTuple):
-    """Of a constant, and of the position along each axis times a factor."""
+    """A linear expression: a constant, plus the position along each axis times a factor."""
 
     factors: dict[int, int]  # by axis, counted from the end
     constant: int = 0
@@ -55,7 +55,7 @@ class _Sum(NamedTuple):
 
 
 def meaning_of_bias(bias: ir.Value, key_length: Size) -> Mask | None:
-    """Of numbers that are added to the scores. None if they are more than padding and a band."""
+    """The mask that an additive bias stands for. None if it expresses more than padding and a band."""
     bias = _without_broadcasts(bias)
     if (array := constant_of(bias)) is not None and not array.any():
         return Mask()
@@ -72,7 +72,7 @@ def meaning_of_bias(bias: ir.Value, key_length: Size) -> Mask | None:
 
 
 def meaning_of_condition(condition: ir.Value, wanted: bool, key_length: Size) -> Mask | None:
-    """Of booleans that equal `wanted` where a query sees a key."""
+    """The mask that a boolean tensor stands for, if it equals `wanted` where a query attends to a key."""
     condition = _without_broadcasts(condition)
     if (array := constant_of(condition)) is not None and (array == wanted).all():
         return Mask()
@@ -112,7 +112,7 @@ def _without_broadcasts(value: ir.Value) -> ir.Value:
 
 
 def _band_of(condition: ir.Value, wanted: bool, key_length: Size) -> Band | None:
-    """Of a comparison between the positions of a query and a key."""
+    """The band that `condition` describes, if it compares the positions of a query and a key."""
     if not (node := producer_of(condition, *_COMPARISONS)) or not condition.shape:
         return None
     sign, strict = _COMPARISONS[node.op_type]

@@ -25,7 +25,7 @@ class Operands:
         self._fuses_rotations = fuses_rotations
 
     def joined(self, value: ir.Value, is_key: bool = False, shared: bool = False) -> ir.Value:
-        """With `shared`, a head that several queries' heads share is there only once."""
+        """With `shared`, a key or value head that several query heads share is not repeated."""
         assert value.shape
         if len(value.shape) == 3:
             return self._transposed(value, (0, 2, 1) if is_key else (0, 1, 2))
@@ -56,7 +56,10 @@ class Operands:
         return _typed(self._editor.add("Reshape", by_token, [0, 0, shape[2]]), shape)
 
     def _rotated(self, tokens: ir.Value, rotation: _Rotation) -> ir.Value:
-        """The kernel reads tables by position. Ours have a row for each token, of one text or of all."""
+        """Applies RotaryEmbedding, which looks its cos and sin tables up by position.
+
+        The graph's tables have a row for each token, either of one text or of the whole batch.
+        """
         add = self._editor.add
         assert rotation.source.shape
         half = rotation.source.shape[3] // 2
@@ -67,7 +70,7 @@ class Operands:
         return add("RotaryEmbedding", tokens, positions, cos, sin, domain="com.microsoft")
 
     def _transposed(self, value: ir.Value, order: Sequence[int]) -> ir.Value:
-        """It reaches past transposes that this one undoes."""
+        """Transposes `value`, merging with any Transpose nodes that produced it."""
         assert value.shape
         shape = [value.shape[axis] for axis in order]
         while list(order) != sorted(order) and (node := producer_of(value, "Transpose")) and node.inputs[0]:
@@ -87,7 +90,7 @@ def _typed(value: ir.Value, shape: Sequence[int | ir.SymbolicDim]) -> ir.Value:
 
 
 def _before_sharing(value: ir.Value) -> ir.Value | None:
-    """If `value` repeats each head of another: that one."""
+    """The tensor whose heads `value` repeats, as in grouped-query attention. None if there is none."""
     reshape = producer_of(value, "Reshape")
     expand = reshape and producer_of(reshape.inputs[0], "Expand")
     source = expand.inputs[0] if expand else None
@@ -133,7 +136,7 @@ def _rotation_of(value: ir.Value) -> _Rotation | None:
 
 
 def _has_equal_halves(table: ir.Value | None) -> bool:
-    """Along its last axis, as the kernel assumes."""
+    """Whether the two halves of the table's last axis are equal, as the kernel assumes."""
     if (array := constant_of(table)) is not None:
         half = array.shape[-1] // 2 if array.ndim else 0
         return half > 0 and np.array_equal(array[..., :half], array[..., half:])

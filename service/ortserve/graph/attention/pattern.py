@@ -16,7 +16,7 @@ _STEPS_TO_MIXING = 3  # such as a cast, a guard against NaN and a reshape
 
 @dataclass(frozen=True)
 class Attention:
-    """Its values are [batch, heads, length, width], or have no axis of heads. `key` has its last two axes swapped."""
+    """The tensors are [batch, heads, length, width], or have no axis of heads. `key` has its last two axes swapped."""
 
     query: ir.Value
     key: ir.Value
@@ -25,7 +25,7 @@ class Attention:
     scale: float
     biases: list[ir.Value]  # that are added to the scores
     mask: Mask | None  # what they mean, if that is known
-    sees_a_key: ir.Value | None  # for each query. The result is set to zero for the others
+    sees_a_key: ir.Value | None  # whether each query attends to any key; if not, its result is zeroed
 
     @property
     def heads(self) -> int:
@@ -34,14 +34,14 @@ class Attention:
 
 
 def find_attention(editor: Editor) -> Iterator[Attention]:
-    """Needs inferred shapes. Each may be replaced before the next is found."""
+    """Needs inferred shapes. The caller may replace each attention before the next is found."""
     for softmax in editor.nodes("Softmax"):
         if found := _attention_at(editor, softmax):
             yield found
 
 
 def count_attention(editor: Editor) -> int:
-    """Also of the kinds that `find_attention` leaves: each softmax whose weights mix other values."""
+    """Counts each softmax whose weights mix other values, including the kinds that `find_attention` skips."""
 
     def reaches_a_product(weights: ir.Value, steps: int) -> bool:
         for reader in weights.consumers():
@@ -117,7 +117,7 @@ def _without_scale(value: ir.Value | None) -> tuple[ir.Value | None, float]:
 
 
 def _have_the_same_heads(rank: int, query: ir.Value, key: ir.Value, value: ir.Value, result: ir.Value) -> bool:
-    """None is broadcast, and their number and widths are fixed."""
+    """Whether no operand is broadcast, and the number and widths of the heads are fixed."""
     shapes = [each.shape for each in (query, key, value, result) if each.shape and len(each.shape) == rank]
     if len(shapes) < 4 or not all(all(map(same_size, shape[:-2], shapes[0][:-2])) for shape in shapes):
         return False
@@ -126,7 +126,7 @@ def _have_the_same_heads(rank: int, query: ir.Value, key: ir.Value, value: ir.Va
 
 
 def _sees_a_key(result: ir.Value, mask: Mask, key_length: Size) -> ir.Value | None:
-    """As ortserve exports `scaled_dot_product_attention`."""
+    """Finds the condition that zeroes fully masked queries in ortserve's export of `scaled_dot_product_attention`."""
     zeroing = only_reader(result, "Where")
     if not zeroing or zeroing.inputs[1] is not result or number_of(zeroing.inputs[2]) != 0 or result.is_graph_output():
         return None
