@@ -3,13 +3,14 @@
 import asyncio
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 from PIL import Image
 
 from ortserve.loading.version import Version
-from tests.support import tiny
+from tests.support import networks, tiny
 from tests.support.fakes import until
 from tests.support.pictures import saved
 from tests.support.saved import refusal
@@ -168,3 +169,19 @@ def test_the_example_classifies_each_crop(tmp_path, cache):
         assert [(each["model"], each["inputs"]) for each in answer["steps"]] == [("detector", 1), ("classifier", 3)]
         assert server.metric("ortserve_requests_total", model="classifier", status="200") == 1
         assert "not a readable image" in error_of(server.http.post("/predict/objects", content=b"\0text"), 422)
+
+
+@pytest.mark.slow
+def test_chains_in_different_workers_take_turns_at_loading_their_members(tmp_path, cache):
+    code = "async def predict(value, models): return [await each.predict([value]) for each in models.values()]"
+    for name in "abcdef":
+        networks.write_heavy(tmp_path / name, megabytes=30, value=ord(name))
+    for name in ("ab", "cd", "ef", "abcdef"):
+        chain(tmp_path / name, ", ".join(name), code)
+    flags = "--provider", "cpu", "--load", "on-demand", "--max-model-memory", "170MB", "--workers", 2
+    with serving(tmp_path, *flags, prepared=True, cache=cache) as server, ThreadPoolExecutor(6) as pool:
+        row = [[1] + [0] * 749]
+        names = ["ab", "cd", "ef"] * 4
+        for name, answer in zip(names, pool.map(lambda name: server.predict(name, row), names), strict=True):
+            assert answer == [[[[ord(member) * 10_000]] for member in name]]
+        assert "cannot have all its models loaded" in error_of(server.post("abcdef", row), 503)

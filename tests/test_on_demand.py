@@ -6,7 +6,6 @@ import shutil
 from contextlib import ExitStack
 from unittest import mock
 
-import numpy as np
 import psutil
 import pytest
 from hypothesis import given, settings
@@ -19,6 +18,7 @@ from ortserve.loading.load import Purpose
 from ortserve.models import watcher
 from ortserve.models.eviction import Resident, to_unload
 from tests.support import networks, tiny
+from tests.support import simulation as simulating
 from tests.support.fakes import until
 from tests.support.in_process import NoChildren
 from tests.support.server import error_of, serving, wait_until
@@ -122,6 +122,36 @@ def test_a_model_that_is_unloaded_as_its_device_reopens_can_be_loaded_again(serv
     server.fail_device(server.registry.routes.find("a").main)
     server.settle()
     assert answered(server, "a") == 2
+
+
+def load_together(server, names):
+    async def load():
+        async with server.registry.loaded(list(names), "chain"):
+            return loaded(server)
+
+    task = server.loop.create_task(load())
+    server.loop.run_until_idle()
+    return task
+
+
+def test_a_chains_members_go_ahead_of_a_load_that_waits_for_one_of_them(server, monkeypatch):
+    monkeypatch.setattr(simulating, "MODEL_BYTES", 2 * MODEL_BYTES)
+    server.apply("large", source="5")
+    server.settle()
+    monkeypatch.undo()
+    answered(server, "c")
+    chain = load_together(server, "ab")
+    large = server.start_asking("large")
+    server.settle()
+    assert (chain.result(), large.result()) == ("ab", 5)
+
+
+def test_a_chains_member_does_not_wait_for_the_memory_of_another_that_has_grown(server):
+    answered(server, "a")
+    server.process_bytes = 2 * MODEL_BYTES
+    chain = load_together(server, "ab")
+    server.settle()
+    assert chain.result() == "ab"
 
 
 def test_models_that_have_grown_are_unloaded(server):
@@ -284,12 +314,8 @@ async def test_an_edit_of_an_unloaded_model_is_seen_without_reading_every_config
 
 @pytest.mark.slow
 def test_memory_is_bounded_and_really_returns_and_a_model_that_cannot_fit_says_so(tmp_path, cache):
-    for name, columns in (dict.fromkeys("abcde", 10_000) | {"huge": 70_000}).items():
-        nodes = "z = MatMul(x, w)  axes = Constant<value_ints = [1]>()  y = ReduceSum(z, axes)"
-        graph = f"g (float[N, 750] x) => (float[N, 1] y) {{ {nodes} }}"
-        networks.write(
-            tmp_path / name, (graph, np.full((750, columns), ord(name[0]), np.float32)), "", np.ones((2, 750))
-        )
+    for name, megabytes in (dict.fromkeys("abcde", 30) | {"huge": 210}).items():
+        networks.write_heavy(tmp_path / name, megabytes, value=ord(name[0]))
     flags = "--load", "on-demand", "--max-model-memory", "120MB", "--idle-seconds", 3
     with serving(tmp_path, *flags, prepared=True, cache=cache) as server:
         row = [[1] + [0] * 749]
@@ -299,8 +325,9 @@ def test_memory_is_bounded_and_really_returns_and_a_model_that_cannot_fit_says_s
         before = psutil.Process(server.process.pid).memory_info().rss
         for name in "abcdeab":
             assert server.predict(name, row) == [[ord(name) * 10_000]]
-            assert server.http.get("/models").json()["memory"]["CPU"]["used_bytes"] <= 135e6
             assert psutil.Process(server.process.pid).memory_info().rss - before < 165e6
+            # A first load may turn out larger than its estimate, and another model then leaves.
+            wait_until(lambda: server.http.get("/models").json()["memory"]["CPU"]["used_bytes"] <= 120e6)
         assert server.metric("ortserve_model_unloads_total", reason="memory")
         wait_until(lambda: not server.metric("ortserve_model_memory_bytes"))
         assert psutil.Process(server.process.pid).memory_info().rss - before < 55e6

@@ -13,7 +13,6 @@ import pickle
 import random
 import re
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -22,8 +21,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 from ortserve.callers import NOBODY, Caller, Callers
 from ortserve.config.server import Settings
 from ortserve.errors import (
-    DeadlineError,
-    NoRoomError,
     NotLoadedError,
     NotReadyError,
     OverloadedError,
@@ -32,13 +29,12 @@ from ortserve.errors import (
 )
 from ortserve.loading.version import Version
 from ortserve.models.control import Control
-from ortserve.models.demand import Demand
+from ortserve.models.demand import Demand, Holds
 from ortserve.models.memory import ModelMemory
 from ortserve.models.routes import ModelState, Routes
 from ortserve.models.shadow import MOST_WAITING_BYTES, Sample, SampleSink
 from ortserve.pipeline.call import Call, Member, Result, VersionId
 from ortserve.pipeline.chain import ChainPipeline
-from ortserve.pipeline.deadline import within
 from ortserve.pipeline.memory import MemoryBudget, Reservation
 from ortserve.pipeline.pipeline import Pipeline
 from ortserve.statuses import CLIENT_GONE, explained
@@ -84,8 +80,6 @@ class Service:
         self.metrics = metrics
         self.tracer = tracer
         self.control = control
-        # Two chains that each hold some of their members could wait for each other's memory for ever.
-        self.loading_members = asyncio.Lock()
         self.warnings = warnings or WarningLog()
         self.logs_requests = settings.logs_requests
         self.random = random.Random()  # its own, since a hook may seed the global one
@@ -98,25 +92,6 @@ class Service:
             raise UnauthorizedError("send the API key in the header `Authorization: Bearer <key>`")
         return caller
 
-    async def until_loaded(self, name: str, timeout_ms: float | None = None) -> None:
-        """For a model that is held. It also returns if the load fails, which choosing a version then reports."""
-        if not ((before := self.routes().models.get(name)) and before.is_loadable):
-            return
-        setback = before.setback
-
-        def has_outcome(routes: Routes) -> object:
-            now = routes.models.get(name)
-            return not now or now.traffic or not now.is_on_demand or now.setback not in (None, setback)
-
-        limit_ms = min(timeout_ms or self.settings.timeout_ms, self.settings.timeout_ms)
-        self.demand.want(name)
-        try:
-            await within(limit_ms, self.demand.until(has_outcome))
-        except DeadlineError:
-            now = self.routes().models.get(name)
-            cause = "is still loading, or waits for memory" if now and now.prepared else "is still being converted"
-            raise DeadlineError(f"no answer within timeout_ms ({limit_ms:g}): the model {name!r} {cause}") from None
-
 
 class ServiceRequest:
     """Leaving its block counts it, frees its memory and hands it to any shadows. Set its outcome before that."""
@@ -124,13 +99,12 @@ class ServiceRequest:
     __slots__ = (
         "_client",
         "_headers",
-        "_held",
+        "_holds",
         "_result",
         "_samples",
         "_service",
         "_span",
         "_started",
-        "_waited_ms",
         "caller",
         "error",
         "id",
@@ -148,7 +122,7 @@ class ServiceRequest:
         self.routing_key = headers.get(b"x-routing-key") or service.random.randbytes(8)
         self.memory = Reservation(service.memory)
         self.caller = service.callers.stranger
-        self._held: tuple[str, ...] = ()  # on-demand models
+        self._holds: Holds | None = None
         self.model = ""  # only ever a name from the config, since it becomes a metric's label
         self.version = ""  # that answered or refused it
         self.status = CLIENT_GONE  # the HTTP status that the caller gets, or the one that corresponds to it
@@ -160,15 +134,14 @@ class ServiceRequest:
         self._result: Result | None = None
         self._samples: tuple[tuple[SampleSink, Sample], ...] = ()
         self._span: Any = None
-        self._waited_ms = 0.0  # for on-demand models
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.memory.release()
-        for name in self._held:
-            self._service.demand.release(name)
+        if self._holds:
+            self._holds.release()
         self._count()
         if self.error:
             _drop_tracebacks(self.error)
@@ -222,7 +195,7 @@ class ServiceRequest:
         except NotLoadedError as error:
             name = error.model
         self.count_for(self.routes().find(name))
-        await self._hold(name, self._service.settings.timeout_ms)
+        await self._hold([name])
         return await read()
 
     async def predict(self, call: Call) -> Result:
@@ -230,9 +203,9 @@ class ServiceRequest:
         model = self.count_for(routes.find_capable(call.model, call.needs) if call.needs else routes.find(call.model))
         if model.is_on_demand:
             del routes, model
-            await self._hold(self.model, call.timeout_ms or self._service.settings.timeout_ms)
-            if call.timeout_ms and self._waited_ms:  # the server's own limit follows a recording's length
-                call.timeout_ms = self._time_left(call.timeout_ms)
+            holds = await self._hold([self.model], call.timeout_ms)
+            if call.timeout_ms:  # otherwise the server's own limit starts afresh, and follows a recording's length
+                call.timeout_ms = holds.time_left(call.timeout_ms)
             routes = self.routes()
             model = routes.find(self.model)
         version = model.choose(call.version, self.routing_key)
@@ -266,51 +239,20 @@ class ServiceRequest:
             callers.refund(self.caller, inputs)
             raise
 
-    async def _hold(self, name: str, limit_ms: float) -> None:
-        """Keeps an on-demand model loaded until the request ends."""
-        if name not in self._held:
-            self._held += (name,)
-            self._service.demand.hold(name)
-        if self._service.routes().find(name).is_loadable:
-            self._service.callers.charge(self.caller, 0)  # a caller that is over its rate gets nothing loaded
-            started = time.monotonic()
-            await self._service.until_loaded(name, self._time_left(limit_ms))
-            self._waited_ms += (time.monotonic() - started) * 1000
-
-    def _time_left(self, limit_ms: float) -> float:
-        if limit_ms <= self._waited_ms:
-            raise DeadlineError(f"no answer within timeout_ms ({limit_ms:g}): loading its model took longer")
-        return limit_ms - self._waited_ms
+    async def _hold(self, models: Sequence[str], timeout_ms: float | None = None) -> Holds:
+        """Keeps these on-demand models loaded until the request ends."""
+        service = self._service
+        holds = self._holds = self._holds or Holds(service.demand, service.routes)
+        if holds.unloaded_among(models):
+            service.callers.charge(self.caller, 0)  # a caller that is over its rate gets nothing loaded
+        await holds.add(models, self.model, min(timeout_ms or math.inf, service.settings.timeout_ms))
+        return holds
 
     async def _hold_members(self, uses: Sequence[str], call: Call) -> None:
-        """Those that are loaded on demand. The wait for them is part of the chain's one deadline."""
-        service = self._service
-        names = self.routes().on_demand_among(uses)
-        limit_ms = min(call.timeout_ms or math.inf, service.settings.timeout_ms)
-        if not any(self.routes().models[name].is_loadable for name in names):
-            for name in names:
-                await self._hold(name, limit_ms)
-            return
-        started = time.monotonic()
-        await within(limit_ms, service.loading_members.acquire())
-        self._waited_ms += (time.monotonic() - started) * 1000
-        try:
-            for name in names:
-                self._require_room_for(names)
-                await self._hold(name, limit_ms)
-        finally:
-            service.loading_members.release()
-        call.timeout_ms = self._time_left(limit_ms)
-
-    def _require_room_for(self, members: Sequence[str]) -> None:
-        sizes = Counter[str]()
-        for model in filter(None, map(self.routes().models.get, members)):
-            sizes.update(model.main.sizes if model.main else model.summary.least_sizes if model.summary else {})
-        try:
-            if memory := self._service.model_memory:
-                memory.require_possible(self.model, sizes)
-        except NoRoomError as error:
-            raise NotReadyError(f"the chain {self.model!r} cannot have all its models loaded: {error}") from None
+        """The wait for a chain's on-demand members is part of its one deadline."""
+        holds = await self._hold(self.routes().on_demand_among(uses), call.timeout_ms)
+        if holds.waited_ms:
+            call.timeout_ms = holds.time_left(min(call.timeout_ms or math.inf, self._service.settings.timeout_ms))
 
     async def _answer_with(self, chosen: "_Chosen", call: Call) -> Result:
         original_inputs = pickle.dumps(call.inputs) if chosen.shadows and chosen.may_change_inputs else None

@@ -44,3 +44,10 @@ def run(model, **inputs):
     ir.external_data.load_to_model(model)
     session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options, ["CPUExecutionProvider"])
     return session.run(None, inputs)[0]
+
+
+def write_heavy(folder, megabytes, value):
+    """A model of that size. For a row of 750 numbers, it gives their sum times `value` times 1,000 for each 3 MB."""
+    nodes = "z = MatMul(x, w)  axes = Constant<value_ints = [1]>()  y = ReduceSum(z, axes)"
+    graph = f"g (float[N, 750] x) => (float[N, 1] y) {{ {nodes} }}"
+    write(folder, (graph, np.full((750, megabytes * 1000 // 3), value, np.float32)), "", np.ones((2, 750)))

@@ -19,7 +19,7 @@ from ortserve.config.server import Settings
 from ortserve.errors import BundleGoneError, OrtserveError, SourceError
 from ortserve.loading.load import Purpose
 from ortserve.loading.version import Version, version_id
-from ortserve.models import supervisor
+from ortserve.models import open_versions, supervisor
 from ortserve.models.registry import Registry
 from ortserve.pipeline.call import Call
 from ortserve.pipeline.leases import Leases
@@ -232,7 +232,7 @@ def simulation(**flags):
     nothing = SimpleNamespace(read=lambda: None, keep=lambda *_: None, refuse=lambda _: None, forget=lambda: None)
     with (
         mock.patch.object(supervisor, "Accepted", return_value=nothing),
-        mock.patch.object(supervisor, "release_unused_memory"),
+        mock.patch.object(open_versions, "release_unused_memory"),
         mock.patch.object(supervisor, "_RETRY_AFTER_S", (0,)),
         mock.patch.object(contention, "becomes_idle", return_value=True),
     ):

@@ -6,7 +6,8 @@ So all sizes are scaled up to account for that.
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -57,7 +58,9 @@ class ModelMemory:
         self._claims: set[Claim] = set()
         self._holds = Counter[str]()
         self._last_used: dict[str, float] = {}
-        self._in_order = asyncio.Lock()  # so that small models cannot keep a large one waiting for ever
+        self._waiting: list[object] = []  # a token for each load that needs room, in the order of arrival
+        self._one_group_at_a_time = asyncio.Lock()
+        self._group: Collection[str] = ()
         self._changed = asyncio.Event()
 
     def hold(self, model: str) -> None:
@@ -92,21 +95,36 @@ class ModelMemory:
         self.note_devices(dict.fromkeys(expected, 0))
         if self.is_held(model) and self._has_room(expected):
             return self.claim(model, False, expected)
-        async with self._in_order:
+        async with self._turn_of(model):
             self._measure_growth()
             while self.is_held(model):
                 self.require_possible(model, least)
                 room = self._room_for(model)
                 needed = {device: min(size, room.get(device, size)) for device, size in expected.items()}
-                self._unload_for(needed)
+                staying = self._group if model in self._group else (model,)
+                self._unload_for(needed, staying)
                 # What is leaving still takes its memory. A model that has grown must not shut this one out for ever.
-                is_last = all(each.is_pinned or each.model == model for each in self._claims if each.stage != "leaving")
+                is_last = all(x.is_pinned or x.model in staying for x in self._claims if x.stage != "leaving")
                 is_leaving = any(each.stage == "leaving" for each in self._claims)
                 if self._has_room(needed) or (is_last and not is_leaving):
                     return self.claim(model, False, needed)
                 self._changed.clear()
                 await self._changed.wait()
         return None
+
+    @asynccontextmanager
+    async def loading_together(self, models: Collection[str]) -> AsyncIterator[None]:
+        """For a chain's members. The chain holds some while it waits for the rest, so those must not wait for it.
+
+        They therefore go ahead of other loads, and two chains take turns.
+        """
+        async with self._one_group_at_a_time:
+            self._group = models
+            self._changed.set()
+            try:
+                yield
+            finally:
+                self._group = ()
 
     def require_possible(self, model: str, sizes: Sizes, is_pinned: bool = False) -> None:
         """A default limit refuses no model that is loaded at the start."""
@@ -154,6 +172,19 @@ class ModelMemory:
             if each.can_unload and now - each.last_used >= (self._idle_s or 0):
                 self._models[each.name].evict("idle")
 
+    @asynccontextmanager
+    async def _turn_of(self, model: str) -> AsyncIterator[None]:
+        """Loads wait for room in order, so that small models cannot keep a large one waiting for ever."""
+        self._waiting.append(token := object())
+        try:
+            while self._waiting[0] is not token and model not in self._group:
+                self._changed.clear()
+                await self._changed.wait()
+            yield
+        finally:
+            self._waiting.remove(token)
+            self._changed.set()
+
     def _measure_growth(self) -> None:
         if not self._claims:
             self._without_models = self._measure()
@@ -171,10 +202,10 @@ class ModelMemory:
         used = self.used(with_leaving=False)
         return [Resident(name, sizes, self._last_used.get(name, 0), can_unload(name)) for name, sizes in used.items()]
 
-    def _unload_for(self, needed: Sizes) -> None:
+    def _unload_for(self, needed: Sizes, staying: Collection[str] = ()) -> None:
         residents = self._residents()
         names = to_unload(residents, needed, self.limits)
-        if names is None and all(each.can_unload or self._is_pinned(each.name) for each in residents):
+        if names is None and all(x.can_unload or x.name in staying or self._is_pinned(x.name) for x in residents):
             names = [each.name for each in residents if each.can_unload]
         for name in names or ():
             self._models[name].evict("memory")

@@ -2,18 +2,24 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from ortserve.config.discovery import ModelEntry
 from ortserve.config.server import Settings
+from ortserve.errors import NoRoomError, NotReadyError
 from ortserve.loading.loader import Loader
-from ortserve.models.demand import Turns
+from ortserve.models.background import BackgroundTasks
+from ortserve.models.conversion_queue import ConversionQueue
 from ortserve.models.memory import ModelMemory
+from ortserve.models.open_versions import CLOSE_S
 from ortserve.models.routes import ModelState, Routes
 from ortserve.models.spare_capacity import SpareCapacity
-from ortserve.models.supervisor import CLOSE_S, Supervisor, Surroundings, Workers
+from ortserve.models.supervisor import Supervisor
+from ortserve.models.surroundings import Surroundings, Workers
 from ortserve.pipeline.threads import in_own_thread
 from ortserve.runtime.memory import resident_memory
 from ortserve.telemetry.metrics import Metrics
@@ -52,12 +58,12 @@ class Registry:
             self._note_state,
             off_loop,
             self.memory,
-            Turns(),
+            ConversionQueue(),
             settings.load,
             workers,
         )
         self._supervisors.update({name: Supervisor(state, self._around) for name, state in states.items()})
-        self._removals: set[asyncio.Task[None]] = set()
+        self._removals = BackgroundTasks()
         self._has_stuck_threads = False
         self._changed = asyncio.Event()
 
@@ -79,9 +85,7 @@ class Registry:
         if supervisor := self._supervisors.pop(name, None):
             self._publish(models={other: each for other, each in self.routes.models.items() if other != name})
             supervisor.unload()
-            removal = asyncio.create_task(self._forget(name, supervisor))
-            self._removals.add(removal)
-            removal.add_done_callback(self._removals.discard)
+            self._removals.start(self._forget(name, supervisor))
 
     def hold(self, model: str) -> None:
         self.memory.hold(model)
@@ -89,10 +93,18 @@ class Registry:
     def release(self, model: str) -> None:
         self.memory.release(model)
 
-    def want(self, model: str) -> None:
-        if supervisor := self._supervisors.get(model):
-            self._around.metrics.cold_requests.labels(model).inc()
-            supervisor.want()
+    @asynccontextmanager
+    async def loaded(self, models: Sequence[str], needed_by: str) -> AsyncIterator[None]:
+        """See `Demand`."""
+        with ExitStack() as holds:
+            async with self.memory.loading_together(models) if len(models) > 1 else nullcontext():
+                self._require_room_for(models, needed_by)
+                for name in models:
+                    self.hold(name)
+                    holds.callback(self.release, name)
+                    await self._load_on_demand(name)
+                    self._require_room_for(models, needed_by)  # again, now that this one's size has been measured
+            yield
 
     def start_draining(self) -> None:
         self._publish(is_draining=True)
@@ -112,13 +124,37 @@ class Registry:
         for name in list(self._supervisors):
             self.remove(name)
         have_loads_ended = await self._around.off_loop(self._around.loader.close)
-        if self._removals:
-            await asyncio.wait(self._removals, timeout=3 * CLOSE_S)
-        return have_loads_ended and not (self._removals or self._has_stuck_threads)
+        if self._removals.running:
+            await asyncio.wait(self._removals.running, timeout=3 * CLOSE_S)
+        return have_loads_ended and not (self._removals.running or self._has_stuck_threads)
+
+    async def _load_on_demand(self, name: str) -> None:
+        if not (name in self.routes.models and self.routes.models[name].is_loadable):
+            return
+        earlier_setback = self.routes.models[name].setback
+
+        def has_outcome(routes: Routes) -> object:
+            now = routes.models.get(name)
+            return not now or now.traffic or not now.is_on_demand or now.setback not in (None, earlier_setback)
+
+        self._around.metrics.cold_requests.labels(name).inc()
+        self._supervisors[name].want()
+        await self.until(has_outcome)
+
+    def _require_room_for(self, members: Sequence[str], chain: str) -> None:
+        if len(members) == 1:  # its own load checks that
+            return
+        sizes = Counter[str]()
+        for model in filter(None, map(self.routes.models.get, members)):
+            sizes.update(model.main.sizes if model.main else model.summary.least_sizes if model.summary else {})
+        try:
+            self.memory.require_possible(chain, sizes)
+        except NoRoomError as error:
+            raise NotReadyError(f"the chain {chain!r} cannot have all its models loaded: {error}") from None
 
     async def _forget(self, name: str, supervisor: Supervisor) -> None:
-        await supervisor.until_closed()
-        self._has_stuck_threads |= supervisor.has_stuck_threads
+        if not await supervisor.until_closed():
+            self._has_stuck_threads = True
         if name not in self._supervisors:
             self._around.metrics.forget(name)
         if not self.routes.is_draining:

@@ -11,37 +11,33 @@ import math
 import time
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain, repeat
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 from ortserve.config.discovery import ModelEntry
-from ortserve.config.model import WhenLoaded
 from ortserve.config.versions import RolloutConfig
 from ortserve.errors import BundleGoneError, NoRoomError, OrtserveError, StoppedError, message_of
 from ortserve.loading.load import Purpose
-from ortserve.loading.loader import Loader
 from ortserve.loading.prepared import Prepared
 from ortserve.loading.version import Version
 from ortserve.models import edit
 from ortserve.models.accepted import Accepted
+from ortserve.models.background import BackgroundTasks
 from ortserve.models.comparison import Comparison
-from ortserve.models.demand import Turns
 from ortserve.models.differences import require_same_vectors
 from ortserve.models.edit import Versions
-from ortserve.models.memory import Claim, ModelMemory, Reason
+from ortserve.models.memory import Claim, Reason
+from ortserve.models.open_versions import OpenVersions
 from ortserve.models.rollout import RolloutStoppedError, require_agreement, rollout_report
-from ortserve.models.routes import UNCHECKED, ModelState, Phase, Routes, Setback
-from ortserve.models.shadow import Shadow
-from ortserve.models.spare_capacity import SpareCapacity
+from ortserve.models.routes import UNCHECKED, ModelState, Phase, Setback
+from ortserve.models.shadow_set import ShadowSet
+from ortserve.models.surroundings import Surroundings
 from ortserve.runtime import contention
-from ortserve.runtime.memory import release_unused_memory
-from ortserve.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
-CLOSE_S = 5  # by then no request is left, so only a stuck thread takes longer
 _REOPEN_AFTER_S = (1, 2, 4, 8, 15)
 _RETIME_AFTER_S = (30, 30, 60, 120, 300, 900)  # the first is also how long the server must have been idle
 _LOOK_FOR_CALLERS_S = 0.25
@@ -49,38 +45,9 @@ _RETRY_AFTER_S = (5, 15, 60, 300)  # of an on-demand model that has failed to lo
 _THRASHING_S = 60  # a model that is loaded again so soon was unloaded for lack of memory, and not of use
 
 
-class Workers(Protocol):
-    """Other processes that answer for the same models; see ortserve.workers."""
-
-    async def open(self, version: Version) -> None:
-        """Returns once they can all answer for it. Follow it with `close`, even if it raises."""
-
-    async def close(self, version: Version) -> None:
-        """Returns once none of them uses it."""
-
-    def publish(self, routes: Routes) -> None: ...
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    """What all the supervisors of a server share."""
-
-    loader: Loader
-    metrics: Metrics
-    spare: SpareCapacity
-    routes: Callable[[], Routes]
-    publish: Callable[[ModelState], None]
-    off_loop: Callable[..., "asyncio.Future[Any]"]  # calls a function with these arguments in a thread
-    memory: ModelMemory
-    background: Turns
-    when_loaded: WhenLoaded | None  # a model that does not say
-    workers: Workers | None = None
-
-
 class Supervisor:
     def __init__(self, state: ModelState, around: Surroundings) -> None:
         self.state = state
-        self.has_stuck_threads = False
         self._name = state.entry.name
         self._around = around
         self._is_unloaded = False
@@ -89,14 +56,12 @@ class Supervisor:
         self._waking: asyncio.Task[None] | None = None  # may be beside an edit, and loads what was prepared before it
         self._unloaded_traffic: Mapping[str, float] = {}
         self._evicted_at = -math.inf  # for memory
-        self._claims: dict[Version, Claim] = {}
         self._reopening: dict[Version, asyncio.Task[None]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()  # those, and the ones that close versions
-        self._unrouted: dict[Version, asyncio.Task[Any] | None] = {}  # and the task that loaded each
+        self._tasks = BackgroundTasks()  # all of the above, and those that close versions
+        self._open = OpenVersions(self._name, around, self._tasks)
         self._retime_attempts = 0
         self._keep_their_plans: set[int] = set()  # the serials of versions whose faster precision was refused
-        self._shadows: list[Shadow] = []  # that the config asks for
-        self._guard_shadows: list[Shadow] = []
+        self._shadows = ShadowSet(around.metrics, around.spare)
         self._guard_woken = asyncio.Event()
 
     # Events
@@ -124,7 +89,7 @@ class Supervisor:
             self._set(is_waking=True)
             self._waking = self._spawn(self._wake())
         elif self._editing:
-            self._around.background.hurry(self._editing)
+            self._around.conversions.hurry(self._editing)
         else:
             self.apply(lambda: state.entry)
 
@@ -144,10 +109,11 @@ class Supervisor:
         self._around.metrics.note_unloaded(self._name, reason)
         log.info("%s: unloaded, %s", self._name, "to make room" if reason == "memory" else "since it is idle")
 
-    async def until_closed(self) -> None:
-        """After `unload`."""
-        while self._tasks:
-            await asyncio.wait(self._tasks)
+    async def until_closed(self) -> bool:
+        """After `unload`. Returns whether every thread of its versions has ended."""
+        while self._tasks.running:
+            await asyncio.wait(self._tasks.running)
+        return not self._open.has_stuck_threads
 
     def _on_device_fault(self, reason: str) -> None:
         self._guard_woken.set()
@@ -169,11 +135,9 @@ class Supervisor:
         for version in {*before.versions.values()} - {*versions.values()}:
             if (reopening := self._reopening.pop(version, None)) and reopening is not asyncio.current_task():
                 reopening.cancel()
-            self._claims[version].stage = "leaving"
-            self._spawn(self._close(version, was_served=True))
-        for version in versions.values():
-            self._unrouted.pop(version, None)
-        comparisons = self._follow_config(entry, versions, traffic)
+            self._open.retire(version)
+        self._open.keep(versions.values())
+        self._shadows.follow_config(entry, versions, traffic)
         self._set(
             entry=entry,
             versions=versions,
@@ -181,8 +145,8 @@ class Supervisor:
             device_errors={
                 name: x for name, x in before.device_errors.items() if versions.get(name) in self._reopening
             },
-            shadows=(*self._shadows, *self._guard_shadows),
-            comparisons=comparisons,
+            shadows=self._shadows.running,
+            comparisons=self._current_comparisons(versions) | self._shadows.comparisons,
             **({"prepared": {}, "is_waking": False, "setback": None} if versions else {}),
         )
         if versions:
@@ -192,32 +156,8 @@ class Supervisor:
             log.info("%s: the traffic goes %s", self._name, split)
         self._reopen_failed()
 
-    def _follow_config(
-        self, entry: ModelEntry, versions: Versions, traffic: Mapping[str, float]
-    ) -> dict[str, Comparison]:
-        """Starts and stops the config's shadows. Returns the comparisons of which neither side has been replaced."""
-        comparisons = self._current_comparisons(versions)
-        unwanted = self._shadows
-        self._shadows = []
-        for name, version in versions.items():
-            against = [versions[other] for other in traffic if other != name]
-            share = entry.config.versions[name].shadow if name in entry.config.versions else 0
-            if not (against and share):
-                continue
-            sides = version.serial, frozenset(each.serial for each in against)
-            if shadow := next((each for each in unwanted if each.comparison.sides == sides), None):
-                unwanted.remove(shadow)
-                shadow.share = share
-            else:
-                comparison = Comparison(name, version, against, self._around.metrics)
-                shadow = Shadow(version, against, share, comparison, self._around.spare)
-            self._shadows.append(shadow)
-            comparisons[name] = shadow.comparison
-        for shadow in unwanted:
-            shadow.stop()
-        return comparisons | {each.comparison.id.version: each.comparison for each in self._guard_shadows}
-
     def _current_comparisons(self, versions: Versions) -> dict[str, Comparison]:
+        """Those of which neither side has been replaced."""
         return {name: each for name, each in self.state.comparisons.items() if each.is_among(versions.values())}
 
     def _settle(self, **changes: Any) -> None:
@@ -232,8 +172,7 @@ class Supervisor:
             task.cancel()
         self._editing = None
         self._retiming = None
-        if self._guard_shadows:
-            self._stop_guard_shadows()
+        if self._stop_guard_shadows():
             self._forget_guard()
 
     def _cancel_waking(self) -> None:
@@ -246,32 +185,21 @@ class Supervisor:
         """Drops its report, and its comparisons of versions that never served."""
         self._set(rollout=None, comparisons=self._current_comparisons(self.state.versions))
 
-    def _stop_guard_shadows(self) -> None:
-        if stopped := self._guard_shadows:
-            self._guard_shadows = []
-            for shadow in stopped:
-                shadow.stop()
-            self._set(shadows=tuple(self._shadows))
+    def _stop_guard_shadows(self) -> bool:
+        """Returns whether there were any."""
+        if had_any := self._shadows.stop_guard():
+            self._set(shadows=self._shadows.running)
+        return had_any
 
     def _working_versions(self) -> list[Version]:
         return [each for each in self.state.versions.values() if not each.executor.devices.failure]
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._clean_up_after)
+        task = self._tasks.start(work)
+        task.add_done_callback(self._open.close_unrouted)
         return task
 
-    def _clean_up_after(self, task: "asyncio.Task[None]") -> None:
-        self._tasks.discard(task)
-        self._close_unrouted(task)
-
-    def _close_unrouted(self, task: "asyncio.Task[Any] | None") -> None:
-        for version in [each for each, loaded_by in self._unrouted.items() if loaded_by is task]:
-            del self._unrouted[version]
-            self._spawn(self._close(version))
-
-    # Loading and closing
+    # Loading
 
     async def _load(
         self, entry: ModelEntry, purpose: Purpose, goes_first: bool = False, claim: Claim | None = None, **options: Any
@@ -279,33 +207,13 @@ class Supervisor:
         """The version is closed when the calling task ends, unless it has been routed by then."""
         around = self._around
         claim = claim or around.memory.claim(self._name, is_pinned=not self.state.is_on_demand)
-        task = asyncio.current_task()
         on_fault = partial(_call_on_loop, asyncio.get_running_loop(), self._on_device_fault)
         load = around.loader.prepare(
             entry, purpose, on_progress=self._showing_progress(), on_device_fault=on_fault, **options
         )
         if goes_first:
             around.loader.let_go_first(load)
-        loading = around.off_loop(around.loader.load, load)
-        try:
-            await asyncio.wait([loading])  # which, when it is cancelled, leaves the load running
-        except asyncio.CancelledError:
-            load.cancel()
-            claim.stage = "leaving"
-            self._spawn(self._close_when_loaded(loading, claim))
-            raise
-        if loading.exception():
-            around.memory.free(claim)
-        version: Version = loading.result()
-        self._unrouted[version] = task
-        self._claims[version] = claim
-        around.memory.note_devices(version.meter.capacities)
-        if purpose not in (Purpose.REOPEN, Purpose.RETIME):
-            around.memory.require_possible(self._name, version.sizes, claim.is_pinned)
-        around.memory.note_loaded(claim, version.sizes)
-        if around.workers:
-            await around.workers.open(version)
-        return version
+        return await self._open.load(load, claim)
 
     def _showing_progress(self) -> Callable[[str], None]:
         """For the calling task's load, from any thread."""
@@ -316,33 +224,6 @@ class Supervisor:
                 self._set(stage=stage)
 
         return partial(_call_on_loop, asyncio.get_running_loop(), show)
-
-    async def _close_when_loaded(self, loading: "asyncio.Future[Version]", claim: Claim) -> None:
-        with suppress(Exception):
-            self._claims[await loading] = claim
-            await self._close(loading.result())
-        self._around.memory.free(claim)
-
-    async def _close(self, version: Version, was_served: bool = False) -> None:
-        around = self._around
-        identity = version.id
-        claim = self._claims.pop(version)
-        claim.stage = "leaving"
-        if around.workers:
-            await around.workers.close(version)
-        await version.pipeline.leases.until_unused()
-        if not await around.off_loop(version.pipeline.close, CLOSE_S):
-            self.has_stuck_threads = True
-            log.warning("%s: version %s still has a thread at work, and is freed when that ends", *identity)
-        del version
-        if was_served and self.state.versions and identity.version not in self.state.by_pin:
-            log.info("%s: version %s is unloaded", *identity)
-        await self._free_memory()
-        around.memory.free(claim)
-
-    async def _free_memory(self) -> None:
-        if not self._around.routes().is_draining:
-            await self._around.off_loop(release_unused_memory)
 
     # Edits
 
@@ -357,7 +238,7 @@ class Supervisor:
             if isinstance(error, StoppedError) and self._around.routes().is_draining:  # the signal reached a child
                 return
             self._fail(error, purpose)
-            self._spawn(self._free_memory())
+            self._spawn(self._open.free_memory())
         if read:
             self._around.metrics.count_reload(self._name, succeeded=not self.state.load_error)
 
@@ -385,8 +266,7 @@ class Supervisor:
         old_main = self.state.main
         self._cancel_waking()
         self._route(entry, edit.versions_after(self.state, entry, loaded), entry.config.traffic)
-        for version in self.state.versions.values():
-            self._claims[version].is_pinned = not is_on_demand
+        self._open.set_pinned(self.state.versions.values(), not is_on_demand)
         self._settle(is_on_demand=is_on_demand, load_error=None, stopped_for=None, is_unchecked=is_unchecked)
         for version in loaded.values():
             edit.log_loaded(version, old_main, time.monotonic() - started)
@@ -454,11 +334,11 @@ class Supervisor:
             self._set(entry=entry, is_on_demand=True, stage="waiting to be converted")
         traffic = entry.config.traffic
         is_urgent = bool(self.state.prepared) or around.memory.is_held(self._name)
-        async with around.background.turn(asyncio.current_task(), is_urgent):
+        async with around.conversions.turn(asyncio.current_task(), is_urgent):
             versions = sorted(entry.versions().items(), key=lambda each: -traffic.get(each[0], 0))
             prepared = {name: await self._convert(version) for name, version in versions}
         if any(each.source.hooks for each in prepared.values()):  # they were imported, and may hold much
-            self._spawn(self._free_memory())
+            self._spawn(self._open.free_memory())
         while self._waking:
             await asyncio.wait([self._waking])
         if self.state.versions:
@@ -585,20 +465,13 @@ class Supervisor:
         self._stop_guard_shadows()
 
     def _start_guard_shadows(self, needs: RolloutConfig, new: Versions) -> list[Comparison]:
-        state = self.state
-        for name, version in new.items():
-            against = [state.versions[name]] if name in state.traffic else state.essential
-            label = version.id.version + ("-edited" if version.id.version in state.by_pin else "")
-            comparison = Comparison(label, version, against, self._around.metrics)
-            shadow = Shadow(version, against, 1, comparison, self._around.spare, self._guard_woken.set)
-            self._guard_shadows.append(shadow)
-        comparisons = [each.comparison for each in self._guard_shadows]
+        comparisons = self._shadows.start_guard(self.state, new, self._guard_woken.set)
         log.info("%s: comparing the edit with the serving version on %d live inputs", self._name, needs.inputs)
         self._set(
             phase=Phase.COMPARING,
             is_starting=False,  # the accepted version serves meanwhile
-            comparisons=self._follow_config(state.entry, state.versions, state.traffic),
-            shadows=(*self._shadows, *self._guard_shadows),
+            comparisons=self._current_comparisons(self.state.versions) | self._shadows.comparisons,
+            shadows=self._shadows.running,
             rollout=partial(rollout_report, needs, comparisons),
         )
         return comparisons
@@ -625,7 +498,7 @@ class Supervisor:
                 message = message_of(error)
                 log.error("%s could not be reopened, and will be tried again: %s", failed.entry.title, message)
                 self._set(device_errors={**self.state.device_errors, name: message})
-                self._close_unrouted(asyncio.current_task())
+                self._open.close_unrouted(asyncio.current_task())
                 await asyncio.sleep(wait_s)
             else:
                 self._route(self.state.entry, {**self.state.versions, name: version}, self.state.traffic)

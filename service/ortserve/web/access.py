@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from ortserve.callers import Caller
+from ortserve.models.demand import Holds
 from ortserve.models.routes import ModelState, Routes
 from ortserve.service import Service
 
@@ -22,13 +23,11 @@ class Access:
 
     async def loaded(self, model: str) -> ModelState:
         """Waits for an on-demand model."""
-        demand = self._service.demand
+        service = self._service
         if self.routes().find(model).is_loadable:
-            demand.hold(model)
-            try:
-                await self._service.until_loaded(model)
-            finally:
-                demand.release(model)
+            holds = Holds(service.demand, service.routes)
+            await holds.add([model], model, service.settings.timeout_ms)
+            holds.release()
         return self.routes().find(model)
 
     def require_able(self, model: str, version: str | None = None) -> None:

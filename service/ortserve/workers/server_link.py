@@ -5,8 +5,8 @@ import os
 import socket
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -15,11 +15,12 @@ from typing import Any
 
 from ortserve.callers import ByKey, Callers
 from ortserve.config.server import Settings
-from ortserve.errors import message_of
+from ortserve.errors import NotReadyError, message_of
 from ortserve.executor.devices import DeviceWatch
 from ortserve.executor.executor import Executor
 from ortserve.executor.running_ratio import RunningRatio
 from ortserve.loading.version import Version, version_id
+from ortserve.models.background import BackgroundTasks
 from ortserve.models.routes import Routes
 from ortserve.pipeline.chain import ChainPipeline
 from ortserve.pipeline.memory import MemoryBudget
@@ -60,26 +61,20 @@ class ServerLink:
         self._versions: dict[int, Version] = {}
         self._queues: dict[QueueId, RemoteQueue] = {}
         self._answers: dict[int, asyncio.Future[Any]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = BackgroundTasks()
         self._skipped = Counter[int]()
         self._questions = count()
         self._holds = Counter[str]()
-        self._routes_changed = asyncio.Event()
+        self._has_routes = asyncio.Event()
 
     async def connect(self, connection: socket.socket) -> None:
         """Returns once this worker can answer for every model that the server has."""
         await asyncio.get_running_loop().create_unix_connection(lambda: self.channel, sock=connection)
         self._tick()
-        await self._routes_changed.wait()
+        await self._has_routes.wait()
 
     async def ask(self, request: Forwarded) -> Any:
-        number = next(self._questions)
-        answer = self._answers[number] = asyncio.get_running_loop().create_future()
-        self.channel.send("request", number, request)
-        try:
-            return await answer
-        finally:
-            del self._answers[number]
+        return await self._answer_to("request", next(self._questions), request)
 
     def hold(self, model: str) -> None:
         self._holds[model] += 1
@@ -92,13 +87,15 @@ class ServerLink:
             del self._holds[model]
             self.channel.send("release", model)
 
-    def want(self, model: str) -> None:
-        self.channel.send("want", model)
-
-    async def until(self, holds: Callable[[Routes], object]) -> None:
-        while not holds(self.routes):
-            self._routes_changed.clear()
-            await self._routes_changed.wait()
+    @asynccontextmanager
+    async def loaded(self, models: Sequence[str], needed_by: str) -> AsyncIterator[None]:
+        number = next(self._questions)
+        try:
+            if refusal := await self._answer_to("load", number, models, needed_by):
+                raise NotReadyError(refusal)
+            yield
+        finally:
+            self.channel.send("end_load", number)
 
     def on_callers(self, callers: ByKey) -> None:
         self.callers.from_file = callers
@@ -108,12 +105,12 @@ class ServerLink:
             answer.set_result(messages)
 
     def on_open(self, serial: int, spec: VersionSpec) -> None:
-        self._opening[serial] = self._spawn(self._open(serial, spec))
+        self._opening[serial] = self._tasks.start(self._open(serial, spec))
 
     def on_close(self, serial: int) -> None:
         """The routes no longer lead to it."""
         self._opening.pop(serial).cancel()
-        self._spawn(self._close(serial))
+        self._tasks.start(self._close(serial))
 
     def on_routes(self, changed: PublishedRoutes, removed: set[str]) -> None:
         send = partial(self.channel.send, "sample")
@@ -126,7 +123,7 @@ class ServerLink:
             for name, (state, serials, shadows) in changed.items()
         }
         self.routes = Routes({name: x for name, x in self.routes.models.items() if name not in removed} | models)
-        self._routes_changed.set()
+        self._has_routes.set()
 
     def on_cost(self, queue: QueueId, cost: QueueCost) -> None:
         if queue in self._queues:
@@ -158,6 +155,14 @@ class ServerLink:
 
     def on_exit(self, drains: bool) -> None:
         self._on_exit(drains)
+
+    async def _answer_to(self, question: str, number: int, *arguments: Any) -> Any:
+        answer = self._answers[number] = asyncio.get_running_loop().create_future()
+        self.channel.send(question, number, *arguments)
+        try:
+            return await answer
+        finally:
+            del self._answers[number]
 
     async def _open(self, serial: int, spec: VersionSpec) -> None:
         try:
@@ -202,12 +207,6 @@ class ServerLink:
             for name, content in spec.files.items():
                 Path(folder, name).write_bytes(content)
             return load_task(bundle.manifest, Path(folder), self._settings, spec.sends_bytes, spec.own_folder)
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
 
     def _tick(self) -> None:
         asyncio.get_running_loop().call_later(TICK_S, self._tick)

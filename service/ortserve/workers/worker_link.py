@@ -3,15 +3,16 @@
 import asyncio
 import pickle
 import socket
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
 from ortserve.batching.batcher import BatchRun, Job
 from ortserve.callers import ByKey
-from ortserve.errors import RequestError
+from ortserve.errors import NotReadyError, RequestError
 from ortserve.executor.queue import Queue
 from ortserve.loading.version import Version
+from ortserve.models.background import BackgroundTasks
 from ortserve.models.shadow import SampleSink
 from ortserve.pipeline.call import VersionId
 from ortserve.service import Service
@@ -44,7 +45,8 @@ class WorkerLink:
         self._jobs: dict[int, tuple[QueueId, Queue, Job]] = {}
         self._costs: dict[QueueId, QueueCost] = {}
         self._awaited_reports: dict[int, asyncio.Future[None]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._loads: dict[int, asyncio.Task[None]] = {}
+        self._tasks = BackgroundTasks()
 
     async def connect(self, connection: socket.socket) -> None:
         await asyncio.get_running_loop().create_unix_connection(lambda: self.channel, sock=connection)
@@ -99,6 +101,8 @@ class WorkerLink:
         self._abandon_all()
         for model in self._held.copy():
             self.on_release(model)
+        for number in self._loads.copy():
+            self.on_end_load(number)
 
     def on_hold(self, model: str) -> None:
         self._held.add(model)
@@ -108,8 +112,22 @@ class WorkerLink:
         self._held.remove(model)
         self._service.demand.release(model)
 
-    def on_want(self, model: str) -> None:
-        self._service.demand.want(model)
+    def on_load(self, number: int, models: Sequence[str], needed_by: str) -> None:
+        """The models are held until `on_end_load`, by when the worker has taken its own holds."""
+
+        async def load() -> None:
+            try:
+                async with self._service.demand.loaded(models, needed_by):
+                    self._on_change()  # so that the new routes arrive before the answer
+                    self.channel.send("answer", number, None)
+                    await asyncio.Event().wait()
+            except NotReadyError as error:
+                self.channel.send("answer", number, str(error))
+
+        self._loads[number] = asyncio.create_task(load())
+
+    def on_end_load(self, number: int) -> None:
+        self._loads.pop(number).cancel()
 
     def on_submit(self, queue_id: QueueId, number: int, rows: list[PackedRow], caller: str) -> None:
         queue = self.held[queue_id[0]].executor.queues[queue_id[1]]
@@ -172,9 +190,7 @@ class WorkerLink:
         async def answer() -> None:
             self.channel.send("answer", number, await self._answer(request))
 
-        task = asyncio.create_task(answer())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks.start(answer())
 
     def _shadow(self, number: int) -> SampleSink | None:
         shadows = (each for model in self._service.routes().models.values() for each in model.shadows)
