@@ -102,10 +102,45 @@ def decode(row):
     assert "helpers" not in sys.modules
 
 
-def test_a_file_that_is_read_from_elsewhere_is_reported(tmp_path):
+def reading(file):
+    return f"from pathlib import Path\nSCALE = int(Path({str(file)!r}).read_text())\ndecode = lambda row: SCALE"
+
+
+def test_a_file_that_hooks_read_from_elsewhere_counts_in_the_version(tmp_path, cache):
+    folder = model_folder(tmp_path / "m", hooks=reading(outside := tmp_path / "scale.txt"))
+    versions = []
+    for scale in (3, 5, 3):
+        outside.write_text(str(scale))
+        with ortserve.load(folder) as model:
+            assert model.predict([[1, 1, 1]]) == [scale]
+            versions.append(model.version)
+    assert versions[0] == versions[2] != versions[1]
+
+    (entry,) = Selection([str(folder)]).entries()
+    built = export_model(entry, {"": built_here(folder, cache)[0]}, tmp_path / "built")
+    outside.write_text("7")
+    assert "scale.txt, which has changed or gone since this version was built" in refusal(built)
+
+
+def test_a_file_that_hooks_rewrite_does_not_count_in_the_version(tmp_path):
+    (counter := tmp_path / "starts.txt").write_text("0")
+    folder = model_folder(
+        tmp_path / "m", hooks=f"{reading(counter)}\nPath({str(counter)!r}).write_text(str(SCALE + 1))"
+    )
+    with ortserve.load(folder) as first, ortserve.load(folder) as second:
+        assert first.version == second.version
+
+
+@pytest.mark.anyio
+async def test_an_unloaded_model_gets_a_new_version_if_such_a_file_has_changed(tmp_path, cache):
     (outside := tmp_path / "scale.txt").write_text("3")
-    with ortserve.load(model_folder(tmp_path / "m", hooks=f"open({str(outside)!r}).close()\ndecode = len")) as model:
-        assert "scale.txt, so a change to that" in model._runner.version.warnings[0]
+    folder = model_folder(tmp_path / "m", hooks=reading(outside))
+    async with service_for(folder, cache, load="on-demand") as service:
+        await service.registry.until(lambda routes: service.model.summary)
+        before = service.model.summary.bundle
+        outside.write_text("5")
+        answer = (await service.http.post("/predict", json={"inputs": [[1, 1, 1]]})).json()
+    assert (answer["predictions"], answer["version"] == before) == ([5], False)
 
 
 @pytest.mark.anyio

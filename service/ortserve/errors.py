@@ -40,7 +40,7 @@ class BundleError(OrtserveError):
 
 
 class BundleGoneError(BundleError):
-    """The bundle has been pruned or replaced since it was last used."""
+    """The bundle has been pruned or replaced since it was last used, or a file that its code reads has changed."""
 
 
 class NoRoomError(OrtserveError):

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from ortserve.builder.end_to_end import compare_with_reference, open_on_cpu
 from ortserve.builder.examine import digest_of, examine, users_rows
 from ortserve.builder.graphs import broken_guard, offering_torch, original_outputs, write_graph
-from ortserve.builder.hooks import READS_OUTSIDE, copy_own_code, require_own_files_kept, try_own_code
+from ortserve.builder.hooks import copy_own_code, require_own_files_kept, try_own_code
 from ortserve.builder.labelled_samples import check_labelled_samples
 from ortserve.builder.originals.base import SourceGraph
 from ortserve.builder.recording import record_evaluation
@@ -31,6 +32,7 @@ from ortserve.child import Progress
 from ortserve.config.fields import CHAIN_TASK
 from ortserve.config.source import HOOKS_FILE, Source
 from ortserve.runtime.cpu import usable_cores
+from ortserve.runtime.session import Tensors
 
 
 def identify(source: dict[str, Any], recipe: str, commit: str | None, cache_dir: str, progress: Progress) -> Any:
@@ -81,7 +83,7 @@ def build(
         _write_evaluation(key, graph, specs[key], folder, evaluate, progress)
     manifest = Manifest(
         **dict(examined.interface) | {"graphs": specs},
-        version=bundle_version(local, recipe, examined.origin),
+        version="",  # see `_finish`
         own_rows=examined.own_rows,
         build_rules=BUILD_RULES,
         source=name,
@@ -100,13 +102,20 @@ def build(
         manifest = manifest.model_copy(update={"compared_with": compared_with})
     if local.hooks:
         require_own_files_kept(local, folder)
-        warnings += try_own_code(manifest, folder, lambda key, row: original_outputs(graphs[key], specs[key], row))
-    write_manifest(folder, manifest.model_copy(update={"warnings": tuple(warnings)}))
-    return examined.origin.model_dump()
+
+    def run(key: str, row: Tensors) -> Tensors:
+        return original_outputs(graphs[key], specs[key], row)
+
+    return _finish(manifest, folder, local, recipe, examined.origin, run)
 
 
-def change_hooks(source: dict[str, Any], earlier: str, version: str, out: str, progress: Progress) -> bool:
-    """Fills `out` with the graphs of the bundle `earlier` and the source's hooks. Returns False if they do not go."""
+def change_hooks(
+    source: dict[str, Any], recipe: str, origin: dict[str, Any], earlier: str, out: str, progress: Progress
+) -> Any:
+    """Fills `out` with the graphs of the bundle `earlier`, which has this `origin`, and with the source's hooks.
+
+    Returns the new bundle's `Origin`, or None if the graphs have to be built again.
+    """
     progress("taking in the new hooks")
     local = Source.model_validate(source)
     old = Bundle(Path(earlier))
@@ -116,17 +125,13 @@ def change_hooks(source: dict[str, Any], earlier: str, version: str, out: str, p
     kept = old.manifest.files.keys() - {HOOKS_FILE, *old.manifest.own_files}
     for name in kept:
         link_or_copy(old.folder / name, folder / name)
-    changes = {"version": version, "graphs_of": old.manifest.graphs_version, "own_files": copy_own_code(local, folder)}
+    changes = {"outside_files": {}, "graphs_of": old.manifest.graphs_version, "own_files": copy_own_code(local, folder)}
     manifest = old.manifest.model_copy(update=changes | {"hooks": bool(local.hooks)})
     # With other rows, the graph would have been checked and calibrated differently.
     if old.damage() or digest_of(users_rows(local, manifest, folder)) != manifest.own_rows:
-        return False
-    warnings = [each for each in manifest.warnings if not each.startswith(READS_OUTSIDE)]
-    if local.hooks:
-        engine = cache(partial(open_on_cpu, folder, manifest))
-        warnings += try_own_code(manifest, folder, lambda graph, row: engine(graph).run([row])[0])
-    write_manifest(folder, manifest.model_copy(update={"warnings": tuple(warnings)}))
-    return True
+        return None
+    engine = cache(partial(open_on_cpu, folder, manifest))
+    return _finish(manifest, folder, local, recipe, Origin(**origin), lambda graph, row: engine(graph).run([row])[0])
 
 
 def _build_chain(source: Source, recipe: str, folder: Path) -> Any:
@@ -136,12 +141,27 @@ def _build_chain(source: Source, recipe: str, folder: Path) -> Any:
         settings={"file": source.path.name, "function": source.function or "predict"},
         hooks=True,
         own_files=(source.path.name, *copy_own_code(source, folder)),
-        version=bundle_version(source, recipe, Origin()),
+        version="",
         build_rules=BUILD_RULES,
         source=source.path.name,
     )
-    write_manifest(folder, manifest.model_copy(update={"warnings": tuple(try_own_code(manifest, folder))}))
-    return Origin().model_dump()
+    return _finish(manifest, folder, source, recipe, Origin())
+
+
+def _finish(
+    manifest: Manifest,
+    folder: Path,
+    source: Source,
+    recipe: str,
+    origin: Origin,
+    run: Callable[[str, Tensors], Tensors] | None = None,
+) -> Any:
+    """Tries the user's own code, which settles the version id, and writes the manifest. Returns the `Origin`."""
+    outside_files = try_own_code(manifest, folder, run) if manifest.hooks else {}
+    origin = origin.with_outside_files(outside_files)
+    version = bundle_version(source, recipe, origin)
+    write_manifest(folder, manifest.model_copy(update={"version": version, "outside_files": outside_files}))
+    return origin.model_dump()
 
 
 def _share_the_cores() -> None:

@@ -58,7 +58,9 @@ def examine(
         files = with_weights_beside(files)
     # A commit stands for all the files of a hub model.
     names = [] if commit else [os.path.relpath(file, source.path.parent) for file in files]
-    origin = Origin(commit=commit, files=names, state=state)
+    # Only a finished build shows which other files the hooks read. With the same hooks, they are those of the last one.
+    recorded = cache.read("origins", recipe, Origin) or Origin()
+    origin = Origin(commit=commit, files=names, state=state, outside_files=recorded.outside_files)
     if (earlier := cache.find(source, recipe, origin)) and not _answers_like(earlier, loaded):
         origin.answers = digest(loaded.task, [_hashes(probe.outputs) for each in probes.values() for probe in each])
     return Examined(loaded, interface, probes, origin, digest_of(own_rows))

@@ -5,6 +5,7 @@ import os
 import re
 import site
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -23,19 +24,23 @@ _RUNS_TEXT = ("eval", "exec", "__import__")
 
 
 @contextmanager
-def files_read(home: Path) -> Iterator[list[Path]]:
+def files_read(home: Path, in_any_thread: bool = True) -> Iterator[list[Path]]:
     """Collects the user's files that the block imports or opens, so that a change to one makes a new bundle.
 
     What native code opens is not seen, except by safetensors. `is_self_contained` covers the rest.
     """
     opened: set[str] = set()
     listening = True
+    thread = threading.get_ident()
 
     def listen(event: str, arguments: tuple[Any, ...]) -> None:
-        if listening and event == "open" and not isinstance(arguments[0], int):
+        if not listening or event != "open" or isinstance(arguments[0], int):
+            return
+        if in_any_thread or threading.get_ident() == thread:
             path, _, flags = arguments
-            if not flags & (os.O_WRONLY | os.O_RDWR):
-                opened.add(os.path.abspath(os.fsdecode(path)))
+            # A file that the code rewrites after reading it, such as a counter, would make a new bundle at every load.
+            note = opened.discard if flags & (os.O_WRONLY | os.O_RDWR) else opened.add
+            note(os.path.abspath(os.fsdecode(path)))
 
     modules_before = set(sys.modules)
     files: list[Path] = []

@@ -11,7 +11,7 @@ from pathlib import Path
 from ortserve.builder.end_to_end import prediction_for
 from ortserve.builder.files_read import files_read
 from ortserve.builder.originals.base import Case
-from ortserve.bundle.identity import own_files
+from ortserve.bundle.identity import file_hash, own_files
 from ortserve.bundle.manifest import Interface
 from ortserve.config.source import HOOKS_FILE, Source
 from ortserve.errors import ConfigError, ConversionError, SourceError, first_line
@@ -20,7 +20,6 @@ from ortserve.tasks import load_task
 from ortserve.tasks.common.hooks import Hooked, import_hooks
 from ortserve.tasks.common.own_code import OwnCode
 
-READS_OUTSIDE = "its own code reads a file that is no part of its version"
 _BUNDLES_OWN = re.compile(
     r"bundle\.json|model\.ya?ml|model\.(decoder\.)?onnx.*|(\w+\.)?(probes|evaluation|usual_texts)\.npz"
 )
@@ -63,9 +62,14 @@ def example_rows(interface: Interface, folder: Path) -> list[Tensors]:
         raise SourceError(f"{HOOKS_FILE}: EXAMPLE is not a valid input: {error}") from error
 
 
-def try_own_code(interface: Interface, folder: Path, run: Callable[[str, Tensors], Tensors] | None = None) -> list[str]:
-    """Loads it, and tries any example of its hooks. `run` gives a graph's outputs for a row. Returns warnings."""
-    with files_read(folder) as read:
+def try_own_code(
+    interface: Interface, folder: Path, run: Callable[[str, Tensors], Tensors] | None = None
+) -> dict[str, str]:
+    """Loads it, and tries any example of its hooks. `run` gives a graph's outputs for a row.
+
+    Returns the value for `Interface.outside_files`. Imported code counts as a library, and is left out.
+    """
+    with files_read(folder, in_any_thread=False) as read:
         task = load_task(interface, folder, own_folder=folder)
         try:
             if run and isinstance(task, Hooked) and task.own_example is not None:
@@ -74,11 +78,9 @@ def try_own_code(interface: Interface, folder: Path, run: Callable[[str, Tensors
             raise
         except Exception as error:
             raise SourceError(f"{HOOKS_FILE}: decode fails on EXAMPLE: {first_line(error)}") from error
-    return [
-        f"{READS_OUTSIDE}, {file}, so a change to that changes its answers unseen; list the file under `files`"
-        for file in read
-        if file.suffix not in (".py", ".so") and not file.is_relative_to(os.path.abspath(folder.parent))
-    ][:3]
+    workspace = os.path.abspath(folder.parent)
+    outside = [file for file in read if file.suffix not in (".py", ".so") and not file.is_relative_to(workspace)]
+    return {str(file): sha256 for file in outside if (sha256 := file_hash(file))}
 
 
 def _hooked(interface: Interface, folder: Path) -> Hooked:

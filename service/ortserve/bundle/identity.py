@@ -45,6 +45,10 @@ class Origin(BaseModel):
     # shows whether it has changed.
     state: str | None = None
     answers: str | None = None  # of its test inputs, if only they tell it from an earlier bundle
+    outside_files: list[str] = []  # the absolute paths of `Interface.outside_files`
+
+    def with_outside_files(self, paths: Iterable[str]) -> "Origin":
+        return self.model_copy(update={"outside_files": sorted(paths)})
 
 
 def digest(*parts: Any) -> str:
@@ -113,7 +117,8 @@ def _bundle_files(folder: Path) -> Iterator[Path]:
 def bundle_version(source: Source, recipe: str, origin: Origin) -> str:
     folder = source.path.parent
     hashes = _hashes(folder, (folder / name for name in origin.files))
-    return digest(recipe, origin.commit, hashes, *filter(None, (origin.state, origin.answers)))
+    outside = [file_hash(Path(path)) for path in origin.outside_files]
+    return digest(recipe, origin.commit, hashes, *filter(None, (origin.state, origin.answers, outside)))
 
 
 def is_visible(relative: PurePath) -> bool:

@@ -92,6 +92,7 @@ class Interface(_Record):
     settings: dict[str, Any] = {}  # the task's own
     hooks: bool = False  # the user's own code decides the form of its inputs and predictions
     own_files: tuple[str, ...] = ()  # those that `files` named, and a chain's own
+    outside_files: dict[str, str] = {}  # that the user's code read from outside the bundle: SHA-256 by absolute path
 
     @property
     def graph(self) -> GraphSpec:

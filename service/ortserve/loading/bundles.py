@@ -16,6 +16,7 @@ from ortserve.config.source import Source
 from ortserve.errors import BundleError, ConfigError, ConversionError, SourceError
 from ortserve.release import __version__
 
+_BUILDER = "ortserve.builder.build"
 _NETWORKS = "networks"
 _UNCONVERTIBLE = "unconvertible"
 
@@ -24,8 +25,8 @@ class _Network(BaseModel):
     """The bundle that a source made last, with any hooks."""
 
     bundle: str
-    origin: Origin
-    id: str  # what the bundle's would have been without them
+    origin: Origin  # this and the id are as they would have been without the hooks
+    id: str
 
 
 class _Unconvertible(BaseModel):
@@ -95,11 +96,11 @@ class BundleBuilder:
             with self._remembering_failure(source, recipe, refresh):
                 bundle, origin = self._build(source, recipe, arguments, stale=doubted)
             if network:
-                made = _Network(
-                    bundle=bundle.manifest.version, origin=origin, id=bundle_version(source, network, origin)
-                )
+                bare = origin.with_outside_files(())
+                made = _Network(bundle=bundle.manifest.version, origin=bare, id=bundle_version(source, network, bare))
                 self.cache.write(_NETWORKS, network, made)
-        return Built(bundle, local, origin, stamp_files(source.path.parent / name for name in origin.files))
+        other_files = [source.path.parent / name for name in (*origin.files, *origin.outside_files)]
+        return Built(bundle, local, origin, stamp_files(other_files))
 
     def _cached(self, source: Source, recipe: str, origin: Origin | None) -> Bundle | None:
         bundle = self.cache.find(source, recipe, origin) if origin else None
@@ -116,18 +117,22 @@ class BundleBuilder:
         earlier = self.cache.bundle(made.bundle)
         if not (earlier and self._will_do(earlier.manifest)):
             return None
-        version = bundle_version(source, recipe, made.origin)
         with self.cache.workspace(recipe) as workspace:
             out = workspace / "bundle"
-            paths = {"source": source.model_dump(mode="json"), "earlier": str(earlier.folder), "out": str(out)}
-            fits = self.children.call(
-                "ortserve.builder.build:change_hooks", paths | {"version": version}, self.progress, self.low_priority
-            )
-            if not fits or recipe_key(source) != recipe:
+            arguments = {
+                "source": source.model_dump(mode="json"),
+                "recipe": recipe,
+                "origin": made.origin.model_dump(),
+                "earlier": str(earlier.folder),
+                "out": str(out),
+            }
+            found = self.children.call(f"{_BUILDER}:change_hooks", arguments, self.progress, self.low_priority)
+            if not found or recipe_key(source) != recipe:
                 return None
+            origin = Origin.model_validate(found)
             bundle = self.cache.publish(out)
-            self.cache.write("origins", recipe, made.origin)
-        return bundle, made.origin
+            self.cache.write("origins", recipe, origin)
+        return bundle, origin
 
     @contextmanager
     def _remembering_failure(self, source: Source, recipe: str, refresh: bool) -> Iterator[None]:
@@ -169,7 +174,7 @@ class BundleBuilder:
         return bundle, origin
 
     def _in_child(self, function: str, arguments: dict[str, Any]) -> Origin:
-        found = self.children.call(f"ortserve.builder.build:{function}", arguments, self.progress, self.low_priority)
+        found = self.children.call(f"{_BUILDER}:{function}", arguments, self.progress, self.low_priority)
         return Origin.model_validate(found)
 
 

@@ -6,11 +6,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from ortserve.bundle.identity import file_hash
 from ortserve.bundle.manifest import Interface
 from ortserve.config.fields import CHAIN_TASK
 from ortserve.config.server import InputLimits
 from ortserve.config.source import HOOKS_FILE
-from ortserve.errors import BundleError
+from ortserve.errors import BundleError, BundleGoneError
 from ortserve.plugins import plugin_module, plugin_names
 from ortserve.tasks.chain import Chain
 from ortserve.tasks.common.base import Task
@@ -40,6 +41,7 @@ def load_task(
     own_folder: Path | None = None,
 ) -> Task[Any]:
     """`own_folder` is the folder of another process's `Task.own_code`, which must outlive this task."""
+    _require_same_outside_files(interface)
     if interface.task == CHAIN_TASK:
         return Chain(interface, limits or InputLimits(), _own_code(interface.own_files, folder, own_folder))
     task = task_class(interface.task)(interface, folder, limits or InputLimits())
@@ -49,3 +51,13 @@ def load_task(
 
 def _own_code(files: Sequence[str], folder: Path, own_folder: Path | None) -> OwnCode:
     return OwnCode(own_folder or folder, files, is_lasting=bool(own_folder))
+
+
+def _require_same_outside_files(interface: Interface) -> None:
+    """Otherwise the same version id would give other answers."""
+    for path, sha256 in interface.outside_files.items():
+        if file_hash(Path(path)) != sha256:
+            raise BundleGoneError(
+                f"its own code reads {path}, which has changed or gone since this version was built; build it again, "
+                "with that file beside the code and listed under `files`"
+            )
