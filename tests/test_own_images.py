@@ -45,6 +45,24 @@ def test_each_source_takes_a_photo(tmp_path, kind):
         assert scores(model.predict(PHOTO)[0]) == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.parametrize(("count", "last"), [(1, "Sigmoid"), (2, "Sigmoid"), (1, "Identity")])
+def test_scores_get_one_sigmoid_even_if_their_logits_lie_between_0_and_1(tmp_path, count, last):
+    code = f"""
+from torch import nn
+def build():
+    nn.init.constant_((layer := nn.Linear(3, {count})).weight, 0.01)
+    nn.init.constant_(layer.bias, 0.5)
+    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Sigmoid(), layer, nn.{last}())
+"""
+    source = tiny.write_model(tmp_path, "source: model.py", model=code)
+    with ortserve.load(
+        source, task="image-classification", labels=COLOURS[:count], image=IMAGE, provider="cpu"
+    ) as model:
+        assert model._runner.version.execution.nodes["cpu"]
+        expected = (NORMALISED.sigmoid().sum() * 0.01 + 0.5).sigmoid().item()
+        assert scores(model.predict(PHOTO)[0]) == pytest.approx(dict.fromkeys(COLOURS[:count], expected), abs=1e-5)
+
+
 def test_the_same_model_as_an_embedder(tmp_path):
     with ortserve.load(colour_model(tmp_path / "m.onnx"), task="image-embedding", image=IMAGE, provider="cpu") as model:
         np.testing.assert_allclose(model.predict(PHOTO), [NORMALISED], atol=1e-5)

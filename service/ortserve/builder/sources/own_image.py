@@ -1,13 +1,16 @@
 """Gives a model of raw tensors the image task that its model.yaml describes."""
 
 import io
+import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -17,7 +20,8 @@ from ortserve.builder.sample_media import VARYING_SIZES, as_png, probe_images, s
 from ortserve.bundle.manifest import MAIN_GRAPH, GraphSpec
 from ortserve.config.own_images import CLASSIFIES_IMAGES, SEGMENTS_IMAGES, ImageConfig
 from ortserve.config.source import Source
-from ortserve.errors import ConfigError, SourceError, first_line
+from ortserve.errors import ConfigError, OrtserveError, SourceError, first_line
+from ortserve.graph.activation import ends_in_sigmoid
 from ortserve.runtime.session import Tensors
 from ortserve.tasks.common.image import open_upright_rgb
 from ortserve.tasks.common.image_recipe import ImageRecipe
@@ -57,7 +61,7 @@ def with_image_task(loaded: LoadedModel, source: Source, image: ImageConfig) -> 
         reference = Reference(_REFERENCE, partial(_open_segmenter, image, partial(_outputs, raw), maps), cases)
         return replace(loaded, settings=recipe.model_dump() | maps, reference=reference if has_reference else None)
     outputs = np.array([run(row[name]) for row in rows])
-    labels = _labels(source, outputs) if source.task == CLASSIFIES_IMAGES else None
+    labels = _labels(source, outputs, partial(_has_sigmoid, raw, rows[0])) if source.task == CLASSIFIES_IMAGES else None
 
     def row_of(file: bytes) -> Tensors:
         return {name: recipe.apply(open_upright_rgb(file))}
@@ -102,14 +106,26 @@ def _run(graph: SourceGraph, pixels: NDArray[Any]) -> NDArray[Any]:
     return np.ravel(first[0])
 
 
-def _labels(source: Source, outputs: NDArray[Any]) -> Labels:
+def _labels(source: Source, outputs: NDArray[Any], has_sigmoid: Callable[[], bool]) -> Labels:
     count = outputs.shape[1]
     names = source.labels or tuple(map(str, range(count)))
     if len(names) != count:
         raise ConfigError(f"labels: there are {len(names)}, but the model gives {count} scores")
-    if count > 1 and outputs.min() >= 0 and np.allclose(outputs.sum(1), 1, atol=1e-4):
-        return Labels(labels=list(names), activation="none")  # it ends in a softmax, and a second would flatten it
+    ends_in_softmax = count > 1 and outputs.min() >= 0 and np.allclose(outputs.sum(1), 1, atol=1e-4)
+    if ends_in_softmax or (outputs.min() >= 0 and outputs.max() <= 1 and has_sigmoid()):
+        return Labels(labels=list(names), activation="none")  # a second activation would flatten the scores
     return Labels(labels=list(names), activation="softmax" if count > 1 else "sigmoid")
+
+
+def _has_sigmoid(graph: SourceGraph, row: Tensors) -> bool:
+    """For a model whose test scores all lie between 0 and 1, as a few small logits may by chance."""
+    batch = {name: np.array([pixels] * (graph.spec.fixed_batch or 2)) for name, pixels in row.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            graph.original.write_graph(file := Path(folder, "model.onnx"), [batch])
+        except OrtserveError:  # it runs only on PyTorch, so those scores are all the evidence
+            return True
+        return ends_in_sigmoid(ir.load(file))
 
 
 def _map_settings(source: Source, outputs: list[Tensors]) -> dict[str, Any]:
@@ -124,8 +140,8 @@ def _map_settings(source: Source, outputs: list[Tensors]) -> dict[str, Any]:
     count = shapes[name][1]
     labels = list(source.labels or map(str, range(max(count, 2))))
     if count == 1 and len(labels) <= 2:
-        ends_in_sigmoid = all(each[name].min() >= 0 and each[name].max() <= 1 for each in outputs)
-        return {"output": name, "labels": ["background", *labels][-2:], "threshold": 0.5 if ends_in_sigmoid else 0}
+        are_probabilities = all(each[name].min() >= 0 and each[name].max() <= 1 for each in outputs)
+        return {"output": name, "labels": ["background", *labels][-2:], "threshold": 0.5 if are_probabilities else 0}
     if len(labels) != count:
         raise ConfigError(f"labels: there are {len(labels)}, but the model gives {count} maps of scores")
     return {"output": name, "labels": labels}
