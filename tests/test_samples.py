@@ -3,6 +3,7 @@
 import pytest
 
 import ortserve
+from ortserve.builder.labelled_samples import label_numbers
 from ortserve.builder.sample_media import sample_images
 from ortserve.builder.samples import _texts
 from ortserve.config.discovery import Selection
@@ -67,3 +68,8 @@ def test_a_tab_in_yaml_is_named(tmp_path):
     tiny.write_model(tmp_path, "source: m.onnx\nbatching:\n\tmax_size: 2")
     with pytest.raises(ConfigError, match=r"(?s)(?=.*line 3)(?=.* tab)"):
         Selection([str(tmp_path)]).entries()
+
+
+def test_labels_that_differ_only_in_a_sign_or_in_case_stay_apart():
+    number_of = label_numbers(["-1", "1", "A-", "A", "a", "sea lion", "tabby, tabby cat"])
+    assert list(map(number_of, (-1, 1, "a-", "A", "a", "Sea-Lion", "tabby", "other"))) == [0, 1, 2, 3, 4, 5, 6, None]

@@ -1,5 +1,6 @@
 """Scores a classifier on the `samples` that carry a label, and refuses one that does no better than guessing."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
@@ -24,7 +25,8 @@ def label_numbers(labels: Sequence[str]) -> Callable[[object], int | None]:
     For a label with synonyms, such as ImageNet's "tabby, tabby cat", the first name is enough.
     """
     numbers = {_plain(name): number for number, label in enumerate(labels) for name in (label.split(",")[0], label)}
-    return lambda name: numbers.get(_plain(str(name)))
+    exact = {label: number for number, label in enumerate(labels)}
+    return lambda name: exact.get(str(name), numbers.get(_plain(str(name))))
 
 
 def in_class_folders(folder: Path | None, labels: Sequence[str], row_of: Callable[[bytes], Tensors]) -> LabelledRows:
@@ -67,4 +69,5 @@ def check_labelled_samples(loaded: LoadedModel, source: Source, progress: Progre
 
 
 def _plain(name: str) -> str:
-    return " ".join(name.casefold().replace("_", " ").replace("-", " ").split())
+    """A hyphen between words is a space. Any other counts, as in `-1` and `A-`."""
+    return " ".join(re.sub(r"_|(?<=\w)-(?=\w)", " ", name.casefold()).split())
