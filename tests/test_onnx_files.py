@@ -227,6 +227,19 @@ def test_a_division_inside_a_local_function_is_guarded(tmp_path):
             model.predict([[0, 3]])
 
 
+def test_the_lowest_integer_divided_by_a_constant_minus_one_is_an_error_and_not_a_crash(tmp_path):
+    with with_function(tmp_path, "int64", "k = Constant <value_int = -1> () y = Div(x, k)") as model:
+        assert np.array_equal(model.predict([[2, -3]]), [[-2, 3]])
+        with pytest.raises(InvalidInputError, match="divi"):
+            model.predict([[-(2**63), 3]])
+
+
+def test_a_graph_that_is_served_whole_may_return_its_input(tmp_path):
+    file = tiny.save_onnx(tmp_path / "m.onnx", "g (float[3] x) => (float[3] y, float[3] x) { y = Neg(x) }")
+    with ortserve.load(file, provider="cpu", batching={"enabled": False}) as model:
+        assert model.predict({"x": [1, 2, 3]}) == [{"y": [-1, -2, -3], "x": [1, 2, 3]}]
+
+
 def test_missing_values_reach_a_local_function(tmp_path):
     body = "k = Constant <value_float = 7.0> () gaps = IsNaN(x) y = Where(gaps, k, x)"
     with with_function(tmp_path, "float", body) as model:

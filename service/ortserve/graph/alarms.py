@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ortserve.errors import ConversionError
 from ortserve.graph.alarm_outputs import BAD_DIVISOR, BAD_INDEX, USE_CPU
-from ortserve.graph.editing import Editor, data_dependent_values, infer_types, nodes_at_any_depth
+from ortserve.graph.editing import Editor, constant_of, data_dependent_values, infer_types, nodes_at_any_depth
 
 IN_RANGE = "ortserve.in_range"  # a key in `meta`: a rewrite made these indices, so they need no range check
 _FLOAT = ir.DataType.FLOAT.value
@@ -20,7 +20,7 @@ def guard_integer_division(model: ir.Model) -> bool:
     Returns whether the graph was changed.
     """
     dependent = data_dependent_values(model.graph)
-    nodes = [node for node in nodes_at_any_depth(model, "Div", "Mod") if node.inputs[1] in dependent]
+    nodes = [node for node in nodes_at_any_depth(model, "Div", "Mod") if _may_trap(node, dependent)]
     if not nodes or any(output.name == BAD_DIVISOR for output in model.graph.outputs):
         return False
     infer_types(model)
@@ -51,6 +51,14 @@ def guard_integer_division(model: ir.Model) -> bool:
     add_alarm(editor, BAD_DIVISOR, faults)
     editor.finish()
     return has_acted
+
+
+def _may_trap(division: ir.Node, dependent: set[ir.Value]) -> bool:
+    dividend, divisor = division.inputs
+    if divisor in dependent:
+        return True
+    constant = constant_of(divisor) if dividend in dependent else None
+    return constant is not None and constant.dtype.kind == "i" and bool((constant == -1).any())
 
 
 def watch_indices(model: ir.Model) -> None:

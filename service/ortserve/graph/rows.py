@@ -18,7 +18,8 @@ def add_batch_axis(model: ir.Model) -> None:
         return editor.add(op_type, value, [0]) if takes_axes_as_input else editor.add(op_type, value, axes=[0])
 
     for index, value in enumerate(list(graph.outputs)):
-        if value.name not in MESSAGES:  # an alarm is about the whole batch
+        is_an_input = value.is_graph_input() and not value.is_initializer()  # which gets its axis below
+        if value.name not in MESSAGES and not is_an_input:  # an alarm is about the whole batch
             batch = on_first_axis("Unsqueeze", value)
             batch.type = value.type
             batch.name, value.name = value.name, batch.name

@@ -78,6 +78,7 @@ class Session:
         self.fetched_names = [value.name for value in self._session.get_outputs()]
         self._alarms = [name for name in self.fetched_names if name in MESSAGES]
         self.output_names = [name for name in self.fetched_names if name not in self._alarms]
+        self._passed_through = [name for name in self.output_names if name in self.input_names]
         self._narrows_numbers = provider.narrows_numbers
         self.execution = self._inspect()
         if self.execution.backend != target.backend:
@@ -117,6 +118,8 @@ class Session:
     def checked(self, arrays: Sequence[NDArray[Any]]) -> Tensors:
         """Names the arrays, which are in the order of `fetched_names`, and drops the alarms. Raises if one is set."""
         outputs = dict(zip(self.fetched_names, arrays, strict=True))
+        for name in self._passed_through:  # ONNX Runtime returns a view of the input, and does not keep that alive
+            outputs[name] = outputs[name].copy()
         if self._alarms:
             alarms.check_outputs({name: outputs.pop(name) for name in self._alarms})
         return outputs

@@ -17,7 +17,7 @@ from ortserve.tuning.plan import Rewritten, Setup
 
 _NOTES_FILE = "rewritten.json"
 _REWRITING_PATHS = frozenset({FastPath.FUSED, FastPath.PACKED, FastPath.BYTES, FastPath.REPLAY})
-_REWRITES_VERSION = 3  # raise it when a rewrite gives another graph, or caches keep the old one until the next release
+_REWRITES_VERSION = 4  # raise it when a rewrite gives another graph, or caches keep the old one until the next release
 
 
 class Variant(NamedTuple):
