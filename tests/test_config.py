@@ -8,6 +8,7 @@ from ortserve.config.model import read_model_config
 from ortserve.config.server import load_settings
 from ortserve.errors import ConfigError
 from ortserve.runtime.cpu import usable_cores
+from ortserve.runtime.memory import total_memory
 
 LINES = [
     "source: org/Model",
@@ -138,6 +139,25 @@ def test_cores_follow_affinity_and_quota(tmp_path, monkeypatch, files, cores):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(
+    ("group", "file"),
+    [
+        ("0::/", "memory.max"),
+        ("0::/system.slice/ortserve.service", "system.slice/memory.max"),
+        ("4:memory:/docker/abc", "memory/memory.limit_in_bytes"),
+    ],
+)
+def test_memory_follows_the_limit_of_a_container_or_a_unit(tmp_path, group, file):
+    for name, text in {
+        "proc/self/cgroup": group,
+        "sys/fs/cgroup/memory.max": "max",
+        f"sys/fs/cgroup/{file}": 123,
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert total_memory(tmp_path) == 123
 
 
 @pytest.mark.parametrize("description", ["config.json", "modules.json", "adapter_config.json"])

@@ -7,7 +7,7 @@ import yaml
 from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
 
 from ortserve.config.fields import AS_LIST, YAML_BLANKS, Section
-from ortserve.config.model import WordLoader
+from ortserve.config.word_loader import WordLoader
 from ortserve.errors import ConfigError
 
 MOST_CALLERS = 10_000

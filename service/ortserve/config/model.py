@@ -11,7 +11,8 @@ from ortserve.config.device import DeviceChoice
 from ortserve.config.fields import AS_LIST, LOWER, Section, explain, one_of
 from ortserve.config.own_images import ImageConfig, listed_labels
 from ortserve.config.versions import RolloutConfig, Share, named_versions, traffic_shares
-from ortserve.errors import ConfigError, quoted
+from ortserve.config.word_loader import WordLoader
+from ortserve.errors import ConfigError
 from ortserve.plugins import plugin_names
 
 FORMAT = 1
@@ -186,17 +187,6 @@ class ModelConfig(LoadConfig):
         defaults = self.model_dump(include=keys)
         own = version.model_dump(include=keys & version.model_fields_set)
         return ModelConfig.model_validate(defaults | own | self.overridden_by(version).model_dump())
-
-
-class WordLoader(yaml.BaseLoader):
-    """Leaves every value a string for pydantic to convert, so that `revision: 0123e45` is not read as a number."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for index, key in enumerate(keys):
-            if key in keys[:index]:
-                raise yaml.YAMLError(f"the key {quoted(key)} is given twice")
-        return super().construct_mapping(node, deep)
 
 
 def read_model_config(path: Path, completed: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> ModelConfig:

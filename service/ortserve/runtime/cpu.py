@@ -1,10 +1,14 @@
 """How much CPU this process may use. Neither ONNX Runtime nor OpenVINO reads a container's quota."""
 
 import math
+import operator
 import os
 import platform
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+
+from ortserve.runtime.cgroups import cgroup_values, text_of
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -17,7 +21,7 @@ def processor_identity() -> list[str]:
     """The processor's name and instruction sets, which virtual machines vary independently."""
     facts = [
         line
-        for line in _text(Path("/proc/cpuinfo")).splitlines()
+        for line in text_of(Path("/proc/cpuinfo")).splitlines()
         if line.startswith(("model name", "flags", "Features"))
     ]
     return [platform.machine(), *sorted(set(facts))]
@@ -30,24 +34,8 @@ def has_bfloat16() -> bool:
 
 def _quotas(root: Path) -> Iterator[float]:
     """The quota, in cores, of this process's cgroup and of each one above it."""
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        own = Path(group.lstrip("/"))
-        for level in (own, *own.parents):
-            if not controllers:
-                quota, _, period = _text(root / "sys/fs/cgroup" / level / "cpu.max").partition(" ")
-            elif "cpu" in controllers.split(","):
-                folder = root / "sys/fs/cgroup/cpu" / level
-                quota = _text(folder / "cpu.cfs_quota_us")
-                period = _text(folder / "cpu.cfs_period_us")
-            else:
-                break
-            if quota.isdigit():  # "max" and "-1" mean no quota
-                yield int(quota) / int(period)
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+    values = partial(cgroup_values, "cpu", root=root)
+    in_two_files = map(operator.add, values("cpu.cfs_quota_us"), values("cpu.cfs_period_us"))  # in version 1
+    for words in filter(None, (*values("cpu.max"), *in_two_files)):
+        if words[0].isdigit():  # "max" and "-1" mean no quota
+            yield int(words[0]) / int(words[1])

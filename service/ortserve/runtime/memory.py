@@ -4,14 +4,14 @@ import ctypes
 import gc
 import platform
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from ortserve.runtime.cgroups import cgroup_values
+
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def release_unused_memory() -> None:
@@ -36,13 +36,11 @@ def memory_without_code() -> int:
     return resident_memory() - sum(int(each.rss) for each in maps if ".so" in Path(each.path).name)
 
 
-def total_memory() -> int:
-    """The machine's memory in bytes, or the container's limit if that is lower."""
-    limits = [psutil.virtual_memory().total]
-    for file in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):  # "max" means no limit
-            limits.append(int(Path(file).read_text()))
-    return int(min(limits))
+def total_memory(root: Path = Path("/")) -> int:
+    """The machine's memory in bytes, or the tightest cgroup limit if that is lower."""
+    files = ("memory.max", "memory.limit_in_bytes")
+    words = [word for file in files for each in cgroup_values("memory", file, root) for word in each]
+    return int(min([psutil.virtual_memory().total, *(int(word) for word in words if word != "max")]))
 
 
 def return_large_blocks_at_once() -> None:
