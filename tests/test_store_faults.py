@@ -2,10 +2,15 @@
 
 import ssl
 import subprocess
+from pathlib import Path
 
 import pytest
 
+from ortserve.config.discovery import Selection
+from ortserve.config.server import Settings
 from ortserve.errors import SourceError, StoreError
+from ortserve.storage.copy import is_selected
+from ortserve.storage.downloads import Downloads
 from ortserve.storage.store import Store
 from tests.support.s3 import fetched, nobody
 from tests.support.scripted_s3 import scripted_bucket
@@ -129,3 +134,12 @@ def test_an_edit_of_model_yaml_waits_for_no_weights(bucket, tmp_path):
     assert fetched(URL, tmp_path) == files
     files |= upload(bucket, ["model.yaml"], b"new")
     assert fetched(URL, tmp_path) == files
+
+
+def test_one_models_unfinished_upload_is_no_problem_of_another(bucket, tmp_path):
+    upload(bucket, [SHARDS[1]], b"old", age_s=DAY_S)
+    upload(bucket, ["config.json", SHARDS[0]], b"new")
+    downloads = Downloads(Settings(cache_dir=tmp_path))
+    problems = [downloads.refresh(Selection([URL], only=[name])) for name in ("all", "other")]
+    assert list(map(len, problems)) == [1, 0]
+    assert [is_selected(Path(name), ["bert"]) for name in ("bert", "bert.onnx", "bert.large")] == [True, True, False]

@@ -18,6 +18,7 @@ from ortserve.bundle.cache import DOWNLOADS, Cache
 from ortserve.bundle.folder import PROBES_FILE
 from ortserve.bundle.identity import digest, is_visible, visible_files
 from ortserve.config.discovery import describes_a_model, is_triton_layout
+from ortserve.config.source import FILE_KINDS
 from ortserve.config.triton import TRITON_CONFIG
 from ortserve.errors import StoreError
 from ortserve.storage.completeness import CHECKSUMS_FILE, WEIGHTS_ENDINGS, awaited_weights, missing_part
@@ -86,7 +87,7 @@ class Copy:
         return self.path / next((top.removesuffix(x) for x in WEIGHTS_ENDINGS if top.endswith(f".onnx{x}")), top)
 
     def _is_wanted(self, model: Path, only: Collection[str]) -> bool:
-        return not only or model == self.path or model.name in only or model.stem in only
+        return model == self.path or is_selected(model, only)
 
     def _gone(self, models: Models, only: Collection[str]) -> set[Path]:
         """What the copy of a folder of models has, and the store no longer does."""
@@ -160,6 +161,11 @@ class Copy:
     def _object(self, file: StoredFile) -> Path:
         """An ETag follows the content, so uploading the same file again changes nothing."""
         return self._root / ".objects" / digest(file.key, file.size, file.etag or file.modified)
+
+
+def is_selected(model: Path, only: Collection[str]) -> bool:
+    """Whether `only` is empty, or names the model of this folder or file."""
+    return not only or model.name in only or (model.suffix.lower() in FILE_KINDS and model.stem in only)
 
 
 def _is_one_model(names: Collection[str]) -> bool:

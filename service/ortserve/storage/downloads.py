@@ -14,7 +14,7 @@ from ortserve.config.discovery import ModelEntry, Selection
 from ortserve.config.server import Settings
 from ortserve.config.source import FILE_KINDS
 from ortserve.errors import BundleError, ConfigError, OrtserveError, SourceError, StoreError
-from ortserve.storage.copy import Copy
+from ortserve.storage.copy import Copy, is_selected
 from ortserve.storage.store import Store, is_store_url
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,8 @@ class Downloads:
             self._failed_at = {}
         used = self._targets(selection)
         local = self.local_selection(selection)
-        problems = [why for copy in used for why in self._update(copy, selection.only).values()]
+        held = {path: why for copy in used for path, why in self._update(copy, selection.only).items()}
+        problems = [why for path, why in held.items() if is_selected(path, selection.only)]
         for name, location in local.locations().items() if all(copy.path.exists() for copy in used) else ():
             with suppress(OrtserveError, OSError):
                 for version in local.read(name, location).versions().values():
