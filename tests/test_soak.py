@@ -94,7 +94,9 @@ def test_no_request_is_wrong_lost_or_hung_and_memory_is_flat(server, models, cac
         tiny.write_model(models / name, f"source: ../../{factor}.onnx\nload: on-demand")
     # Less than the rare models' weights. What a GPU's driver takes is too hard to foresee for such a limit.
     unloading = {"max_model_memory": "150MB"} if provider == "cpu" else {"idle_seconds": 0.1}
-    with soaking(models, cache, provider, workers=workers, **unloading) as soaked:
+    # These callers would overload a software adapter, which would rightly refuse some of them.
+    patience = {"max_queue_seconds": 600, "timeout_ms": 600_000} if provider == "webgpu" else {}
+    with soaking(models, cache, provider, workers=workers, **unloading, **patience) as soaked:
         callers, memory, end, factor = OrdinaryCallers(soaked, server), [], time.monotonic() + SECONDS, 2
         with calling(*[callers.run] * 10, *[partial(call_rare_models, soaked)] * 2) as all_running:
             while (time.monotonic() < end or factor < 4) and all_running():
