@@ -281,6 +281,7 @@ def test_bad_files_and_labels_are_explained(served):
         assert "JSON" not in message
     photo = served.status("clip")["example"]
     assert "{} once" in error_of(served.post("clip", photo, candidate_labels=LABELS, hypothesis_template="{0.x}"), 422)
+    assert "does not apply" in error_of(served.post("nli", "good", candidate_labels=LABELS, prompt_name="query"), 422)
     assert "needs SigLIP" in error_of(served.post("clip", photo, candidate_labels=LABELS, multi_label=True), 422)
     assert "77 tokens" in error_of(served.post("clip", photo, candidate_labels=["a" * 99]), 422)
     assert "for images" in error_of(served.post("clip", {"text": "a"}, candidate_labels=LABELS), 422)

@@ -1,6 +1,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -35,6 +36,13 @@ def test_attributes_and_methods_reach_the_model():
     assert wrapper.double().gain.dtype == model.gain.dtype == torch.float64
     with pytest.raises(AttributeError, match="missing"):
         _ = wrapper.missing
+
+
+def test_a_patched_forward_can_be_restored():
+    wrapper = wrap(Model())
+    with mock.patch.object(wrapper, "forward", return_value="patched"):
+        assert wrapper() == "patched"
+    assert "forward" not in vars(wrapper)
 
 
 def test_state_dict_keys_are_unchanged_also_inside_a_parent():

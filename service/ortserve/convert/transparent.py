@@ -42,7 +42,10 @@ class Transparent(nn.Module):
             setattr(self._ort_runner.module, name, value)
 
     def __delattr__(self, name: str) -> None:
-        delattr(self._ort_runner.module, name)
+        if name in vars(self):
+            del vars(self)[name]
+        else:
+            delattr(self._ort_runner.module, name)
 
     def __getitem__(self, key: Any) -> Any:
         return cast(Any, self._ort_runner.module)[key]

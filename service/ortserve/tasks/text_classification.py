@@ -116,6 +116,8 @@ class TextClassification(Task[TextClassificationParameters]):
             )
         if parameters.function_to_apply:
             raise InvalidInputError("function_to_apply does not apply to candidate_labels; see multi_label")
+        if parameters.prompt_name is not None:
+            raise InvalidInputError("prompt_name does not apply to candidate_labels; see hypothesis_template")
         return self.encoder.encode_beside_each(text, parameters.sentences("This example is {}."))
 
     def example(self) -> Any:

@@ -25,6 +25,7 @@ class Access:
         """Waits for an on-demand model."""
         service = self._service
         if self.routes().find(model).is_loadable:
+            service.callers.charge(self.caller, 0)  # as for a prediction
             holds = Holds(service.demand, service.routes)
             await holds.add([model], model, service.settings.timeout_ms)
             holds.release()
