@@ -162,6 +162,19 @@ def test_models_that_have_grown_are_unloaded(server):
     assert loaded(server) == "b"
 
 
+def test_the_only_loaded_model_stays_although_the_process_has_grown():
+    with simulation(load="on-demand", max_model_memory=int(1.5 * MODEL_BYTES)) as server:
+        server.apply("a", source="2")
+        server.settle()
+        answered(server, "a")
+        server.process_bytes = 2 * MODEL_BYTES
+        server.do(server.registry.memory.look)
+        assert loaded(server) == "a"
+        server.apply("b", source="3", load="at-start")
+        server.settle()
+        assert loaded(server) == "b"
+
+
 def test_models_are_converted_one_at_a_time_and_a_wanted_one_at_once():
     def converting():
         return [work.args[0].entry.name for work, _ in server.pending]

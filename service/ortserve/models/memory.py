@@ -186,13 +186,13 @@ class ModelMemory:
             self._changed.set()
 
     def _measure_growth(self) -> None:
-        if not self._claims:
+        if all(each.stage == "loaded" and not each.sizes for each in self._claims):  # such as chains
             self._without_models = self._measure()
         at_load = sum(each.sizes.get(HOST, 0) for each in self._claims)
         growth = min(max((self._measure() - self._without_models) / at_load, 1), _MOST_GROWTH) if at_load else 1
         # A version that is loading or leaving holds only part of its size, so that figure may be too low.
         is_exact = all(each.stage == "loaded" for each in self._claims)
-        is_known = all(each.sizes for each in self._claims)
+        is_known = all(each.sizes or each.stage == "loaded" for each in self._claims)
         self._growth = growth if is_exact else max(growth * is_known, self._growth * _FORGETTING, 1)
 
     def _residents(self) -> list[Resident]:
@@ -206,9 +206,18 @@ class ModelMemory:
         residents = self._residents()
         names = to_unload(residents, needed, self.limits)
         if names is None and all(x.can_unload or x.name in staying or self._is_pinned(x.name) for x in residents):
-            names = [each.name for each in residents if each.can_unload]
+            names = [each.name for each in sorted(residents, key=lambda each: each.last_used) if each.can_unload]
+        if names and not needed and self._is_last_and_fits(names, residents):
+            names.pop()  # nothing else wants its room, and every request would have to load it again
         for name in names or ():
             self._models[name].evict("memory")
+
+    def _is_last_and_fits(self, names: list[str], residents: list[Resident]) -> bool:
+        """Whether unloading these leaves no on-demand model, although the last of them fitted when it was loaded."""
+        room = self._room_for(names[-1])
+        at_load = sum((Counter(x.sizes) for x in self._claims if x.model == names[-1]), Counter[str]())
+        is_last = all(each.name in names or self._is_pinned(each.name) for each in residents)
+        return is_last and all(size <= room.get(device, size) for device, size in at_load.items())
 
     def _is_pinned(self, model: str) -> bool:
         return any(each.is_pinned for each in self._claims if each.model == model)
