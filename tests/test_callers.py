@@ -87,6 +87,14 @@ async def test_no_route_tells_a_caller_of_other_models(folder, cache):
             assert f'ortserve_caller_inputs_total{{caller="{caller}",model="{model}"}} 1.0' in usage
 
 
+@pytest.mark.anyio
+async def test_a_model_that_a_caller_cannot_reach_is_logged(folder, cache, logged_warnings):
+    (folder / "keys.yaml").write_text("search: {key: s-key, models: [mien, chained]}")
+    async with service_for(folder / "models", cache, keys_file=folder / "keys.yaml"):
+        assert "search may use the model 'mien', which is not served now" in logged_warnings()
+        assert "cannot use the chain chained unless it may use all of secret" in logged_warnings()
+
+
 @pytest.mark.parametrize("workers", [pytest.param(2, marks=pytest.mark.slow), 1])
 def test_keys_rates_and_loads_on_demand_hold_on_a_real_server(folder, cache, workers):
     def status(key, model="mine"):

@@ -149,7 +149,7 @@ async def test_a_missing_member_and_a_circle_fail_at_load(folder, cache):
     assert "no model 'absent'" in errors["lacking"]
     assert "a -> b -> a" in errors["a"]
     assert "async def predict(value, models)" in errors["plain"]
-    assert "needs its models beside it" in refusal(folder / "twice")
+    assert "only `ortserve serve` runs" in refusal(folder / "twice")
 
 
 def test_the_example_classifies_each_crop(tmp_path, cache):

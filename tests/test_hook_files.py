@@ -77,6 +77,7 @@ def test_files_are_part_of_a_version_and_travel_in_its_bundle(tmp_path, cache):
     ("config", "code", "cause"),
     [
         ("", "open('scale.txt')\ndecode = str", "only those files beside it that `files` lists"),
+        ("", "async def encode(value): ...", "encode cannot be async"),
         ("files: [absent.json]", "decode = str", "absent.json does not exist"),
         ("", "class Parameters: x = 1\ndef decode(row, *, parameters): ...", "subclass of pydantic.BaseModel"),
         ("files: model.yaml", "decode = str", "has a model.yaml of its own"),

@@ -9,6 +9,7 @@ from ortserve.callers import ByKey, Callers, KeysFile
 from ortserve.child import Children
 from ortserve.config.discovery import Selection
 from ortserve.config.server import Settings
+from ortserve.errors import quoted
 from ortserve.loading.loader import Loader
 from ortserve.models.control import Control
 from ortserve.models.gauges import Gauges
@@ -61,7 +62,8 @@ class Assembly:
             lambda: resident_memory() - sum(memory.by_model.copy().values()),
         )
         self._callers = Callers(settings)
-        self._keys = keys = KeysFile(settings.keys_file, self._apply_keys) if settings.keys_file else None
+        with self._warnings.collecting():
+            self._keys = keys = KeysFile(settings.keys_file, self._apply_keys) if settings.keys_file else None
         gauges = Gauges(
             self._routes,
             memory,
@@ -118,12 +120,12 @@ class Assembly:
         self._callers.from_file = callers
         routes = self.registry.routes
         for caller in callers.values():
-            for chain in sorted(
-                (routes.models.keys() & (caller.models or ())) - routes.seen_by(caller.models).models.keys()
-            ):
-                log.warning(
-                    "%s cannot use the chain %s, since its `models` lack one of the members", caller.name, chain
-                )
+            for name in sorted((caller.models or set()) - routes.seen_by(caller.models).models.keys()):
+                if not (model := routes.models.get(name)):
+                    log.warning("%s may use the model %s, which is not served now", caller.name, quoted(name))
+                else:
+                    members = ", ".join(model.entry.config.members)
+                    log.warning("%s cannot use the chain %s unless it may use all of %s", caller.name, name, members)
         if self.publisher:
             self.publisher.callers = callers
 

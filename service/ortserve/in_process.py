@@ -68,7 +68,7 @@ def one_model(source: str, version: object, settings: Settings) -> ModelEntry:
 def open_alone(entry: ModelEntry) -> Version:
     """Only a server has callers to refuse or to give up on. Here, a `Window` bounds the work."""
     if entry.config.uses:
-        raise ConfigError(f"{entry.name} is a chain, which needs its models beside it; serve the folder of them all")
+        raise ConfigError(f"{entry.name} is a chain, which only `ortserve serve` runs; give that its models' folder")
     unbounded = {"max_queue_seconds": math.inf, "timeout_ms": math.inf, "max_inputs": MOST_INPUTS}
     settings = load_settings().model_copy(update=unbounded | dict.fromkeys(("provider", "backend", "precision")))
     with closing(Loader(settings)) as loader:

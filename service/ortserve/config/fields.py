@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Sequence
+from pathlib import PurePath
 from typing import Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
@@ -61,5 +62,6 @@ def explain(error: ValidationError, name_field: Callable[[str], str] = str) -> s
     field = ".".join(str(part)[:60] for part in problem["loc"])
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] not in ("value_error", "missing", "extra_forbidden", "too_short", "too_long"):
-        message += f", not {quoted(problem['input'])}"
+        given = problem["input"]
+        message += f": {quoted(str(given), 200)}" if isinstance(given, PurePath) else f", not {quoted(given)}"
     return f"{name_field(field)}: {message}" if field else message

@@ -121,7 +121,7 @@ class TextClassification(Task[TextClassificationParameters]):
         return self.encoder.encode_beside_each(text, parameters.sentences("This example is {}."))
 
     def example(self) -> Any:
-        if self._is_cross_encoder:
+        if self._is_cross_encoder or self.view.ranks_documents:
             return {"text": "a funny film", "text_pair": "A comedy that never lets up."}
         return "A warm, funny film."
 

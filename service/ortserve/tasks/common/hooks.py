@@ -22,6 +22,9 @@ def import_hooks(code: OwnCode) -> ModuleType:
     module = code.run(HOOKS_FILE)
     if not any(callable(getattr(module, name, None)) for name in ("encode", "decode")):
         raise SourceError(f"{HOOKS_FILE} must define encode(value), decode(prediction), or both")
+    for name in ("encode", "decode"):
+        if inspect.iscoroutinefunction(getattr(module, name, None)):
+            raise SourceError(f"{HOOKS_FILE}: {name} cannot be async; it runs in a thread, so use a plain `def`")
     return module
 
 

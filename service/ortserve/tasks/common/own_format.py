@@ -97,6 +97,9 @@ def as_json(value: Any, function: str) -> Any:
             return converted(value.tolist())
         if isinstance(value, float) and not np.isfinite(value):
             raise InvalidInputError(f"the model's {function} gives NaN or infinity for this input")
+        if inspect.iscoroutine(value):
+            value.close()
+            raise OwnCodeError(f"{function} returned a coroutine; put `await` before the call")
         try:
             orjson.dumps(value)
         except TypeError as error:
