@@ -2,7 +2,9 @@
 
 import io
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import openai
@@ -26,6 +28,7 @@ from tests.support.generators import TEXTS, generated
 from tests.support.in_process import NoChildren
 from tests.support.pictures import picture, saved
 from tests.support.saved import refusal
+from tests.support.scoring import score
 from tests.support.server import error_of, serving
 
 pytestmark = [
@@ -240,6 +243,17 @@ def test_other_ways_to_run_give_the_same_texts(folder, options, config):
     (folder / "bart/model.yaml").write_text(f"source: .\n{config}")
     with ortserve.load(folder / "bart", **options) as model:
         assert model.predict(TEXTS) == generated(folder / "bart", TEXTS)
+
+
+def test_scoring_shows_its_progress_within_a_long_recording(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sounds").mkdir()
+    (tmp_path / "sounds/talk.wav").write_bytes(media.sound_file(SOUNDS[-1]))
+    with mock.patch("ortserve.cli.predict.log") as log, mock.patch("ortserve.cli.predict._LOG_EVERY_S", -1):
+        status, _, rows = score(folder / "whisper", "sounds", "--provider", "cpu")
+    lines = [each.args[1] for each in log.info.call_args_list]
+    assert (status, len(rows)) == (0, 1)
+    assert any(re.fullmatch(r"'talk.wav': 0:00:0[1-9] of 0:00:11", line) for line in lines), lines
 
 
 def test_model_yaml_replaces_saved_settings(tmp_path):
