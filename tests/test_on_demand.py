@@ -329,7 +329,7 @@ async def test_an_edit_of_an_unloaded_model_is_seen_without_reading_every_config
 def test_memory_is_bounded_and_really_returns_and_a_model_that_cannot_fit_says_so(tmp_path, cache):
     for name, megabytes in (dict.fromkeys("abcde", 30) | {"huge": 210}).items():
         networks.write_heavy(tmp_path / name, megabytes, value=ord(name[0]))
-    flags = "--load", "on-demand", "--max-model-memory", "120MB", "--idle-seconds", 3
+    flags = "--load", "on-demand", "--max-model-memory", "120MB", "--idle-seconds", 8
     with serving(tmp_path, *flags, prepared=True, cache=cache) as server:
         row = [[1] + [0] * 749]
         assert "needs 210 MB of CPU memory, and --max-model-memory allows 120 MB" in error_of(
@@ -341,6 +341,7 @@ def test_memory_is_bounded_and_really_returns_and_a_model_that_cannot_fit_says_s
             assert psutil.Process(server.process.pid).memory_info().rss - before < 165e6
             # A first load may turn out larger than its estimate, and another model then leaves.
             wait_until(lambda: server.http.get("/models").json()["memory"]["CPU"]["used_bytes"] <= 120e6)
+            assert server.status(name)["state"] == "ready"  # so that was not for being idle
         assert server.metric("ortserve_model_unloads_total", reason="memory")
         wait_until(lambda: not server.metric("ortserve_model_memory_bytes"))
         assert psutil.Process(server.process.pid).memory_info().rss - before < 55e6
