@@ -249,8 +249,12 @@ def test_scoring_shows_its_progress_within_a_long_recording(folder, tmp_path, mo
     monkeypatch.chdir(tmp_path)
     (tmp_path / "sounds").mkdir()
     (tmp_path / "sounds/talk.wav").write_bytes(media.sound_file(SOUNDS[-1]))
-    with mock.patch("ortserve.cli.predict.log") as log, mock.patch("ortserve.cli.predict._LOG_EVERY_S", -1):
-        status, _, rows = score(folder / "whisper", "sounds", "--provider", "cpu")
+    with (
+        mock.patch("ortserve.cli.predict.log") as log,
+        mock.patch("ortserve.cli.predict._LOG_EVERY_S", -1),
+        ThreadPoolExecutor(1) as pool,  # the browser of this file's other tests keeps an event loop in this thread
+    ):
+        status, _, rows = pool.submit(score, folder / "whisper", "sounds", "--provider", "cpu").result()
     lines = [each.args[1] for each in log.info.call_args_list]
     assert (status, len(rows)) == (0, 1)
     assert any(re.fullmatch(r"'talk.wav': 0:00:0[1-9] of 0:00:11", line) for line in lines), lines
